@@ -1,0 +1,189 @@
+"""Placements as plain values, written and read in torch's notation."""
+
+import math
+import numbers
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..errors import ExploreError
+
+REDUCE_OPS = ("sum", "avg", "min", "max", "product", "band", "bor", "bxor")
+MAX_RANKS = 256
+
+
+class Placement(NamedTuple):
+    kind: str  # R, S, _S, P, _NormP or MaskP
+    dim: int = 0
+    op: str = ""
+    factor: float = 1  # the split factor of _S, the order of _NormP
+
+    @property
+    def is_shard(self) -> bool:
+        return self.kind in ("S", "_S")
+
+    @property
+    def is_partial(self) -> bool:
+        return self.kind in ("P", "_NormP", "MaskP")
+
+    def __str__(self) -> str:
+        match self.kind:
+            case "R":
+                return "R"
+            case "S":
+                return f"S({self.dim})"
+            case "_S":
+                return f"_S({self.dim}, {int(self.factor)})"
+            case "_NormP":
+                return f"_NormP({repr(float(self.factor)).removesuffix('.0')})"
+        return f"{self.kind}({self.op})"
+
+
+Mesh = tuple[int, ...]
+Layout = tuple[Placement, ...]  # one tensor: a placement per mesh dim
+Layouts = tuple[Layout, ...]  # a source or an output: a layout per tensor
+Pattern = tuple[Layout | None, ...]  # None stands for "*"
+
+R = Placement("R")
+MASK = Placement("MaskP", op="sum")
+
+
+def shard(dim: int) -> Placement:
+    return Placement("S", dim)
+
+
+def partial(op: str) -> Placement:
+    return Placement("P", op=op)
+
+
+def replicated(mesh: Mesh) -> Layout:
+    return (R,) * len(mesh)
+
+
+def show_layout(layout: Layout) -> str:
+    return "".join(map(str, layout))
+
+
+@lru_cache(maxsize=4096)
+def show(layouts: Layouts | None) -> str:
+    return ", ".join(map(show_layout, layouts or ()))
+
+
+_TOKEN = re.compile(
+    r"""[\s,\[\]()]*(?:[\w.]+\.)?_?
+    (?P<name>replicated?|stridedshard|shard|normpartial|normp|maskpartial|maskp|partial|r|s|p)
+    \s*(?:(?P<digits>-?\d+)|\((?P<args>(?:[^()]|\([^()]*\))*)\))?[\s,\[\]()]*""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def _placement(name: str, args: list[str]) -> Placement:
+    if name.startswith("r") and not args:
+        return R
+    if name.startswith("mask"):
+        return MASK
+    if name.startswith("norm") and len(args) <= 1:
+        order = float(args[0]) if args else 2.0
+        if order != 0 and math.isfinite(order):
+            return Placement("_NormP", factor=order)
+    if name.startswith("p") and len(args) <= 1:
+        op = {"prod": "product", "mean": "avg"}.get(args[0], args[0]) if args else "sum"
+        if op in REDUCE_OPS:
+            return partial(op)
+    if name in ("s", "shard") and len(args) == 1:
+        return shard(int(args[0]))
+    if name.startswith("s") and len(args) == 2 and int(args[1]) > 0:
+        return Placement("_S", int(args[0]), factor=int(args[1]))
+    raise ValueError(name)
+
+
+@lru_cache(maxsize=4096)
+def parse_layout(text: str) -> Layout:
+    """The placements of one tensor, such as `S(0)R` or `(Shard(dim=0), Replicate())`."""
+    found: list[Placement] = []
+    position = 0
+    try:
+        while position < len(text) or not found:
+            token = _TOKEN.match(text, position)
+            if token is None or text.count("(") != text.count(")"):
+                raise ValueError(text)
+            words = (token["digits"] or token["args"] or "").lower().split(",")
+            args = [word.split("=")[-1].strip(" '\"") for word in words if word.strip()]
+            found.append(_placement(token["name"].lower(), args))
+            position = token.end()
+    except ValueError:
+        raise ExploreError(
+            f"Cannot read the placement {text!r}. Write R, S(dim), _S(dim, factor), _NormP(order) "
+            f"or P(op) with op one of {', '.join(REDUCE_OPS)}."
+        ) from None
+    return tuple(found)
+
+
+def _split_commas(text: str) -> list[str]:
+    parts, depth = [""], 0
+    for char in text:
+        depth += (char in "([") - (char in ")]")
+        if char == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += char
+    if len(parts) > 1 and not parts[-1].strip():
+        parts.pop()
+    return [part.strip() for part in parts]
+
+
+def as_text(value: object) -> str:
+    """Torch's Placement objects print in the notation, so text is the one way in."""
+    if isinstance(value, Sequence) and not isinstance(value, (str, Placement)):
+        return "[" + ", ".join(map(as_text, value)) + "]"
+    return str(value)
+
+
+def parse_pattern(value: object, mesh_ndim: int | None = None) -> Pattern:
+    """A layout or `*` for each tensor. Brackets around the whole list are optional."""
+    parts = _split_commas(as_text(value))
+    if len(parts) == 1 and parts[0][:1] in ("[", "(") and parts[0][-1:] in ("]", ")"):
+        inner = parse_pattern(parts[0][1:-1], mesh_ndim)
+        one_tensor = len(inner) == mesh_ndim and all(p and len(p) == 1 for p in inner)
+        return (tuple(p[0] for p in inner if p),) if one_tensor else inner
+    return tuple(None if part == "*" else parse_layout(part) for part in parts)
+
+
+def parse_layouts(text: str) -> Layouts:
+    return tuple(map(parse_layout, _split_commas(text))) if text else ()
+
+
+def split_rule(text: str) -> tuple[str, str]:
+    sides = [side.strip() for side in re.split("->|→|=>", text)]
+    if len(sides) != 2 or not all(sides):
+        raise ExploreError(f"Cannot read the rule {text!r}. Write it like 'S(0), R -> S(0)'.")
+    return sides[0], sides[1]
+
+
+def fit_layout(layout: Layout, ndim: int, mesh: Mesh, what: str) -> Layout:
+    """The layout with negative dims resolved, if it suits the tensor and the mesh."""
+    if len(layout) != len(mesh):
+        raise ExploreError(
+            f"{show_layout(layout)} for {what} has {len(layout)} placement(s), but the mesh "
+            f"{mesh} needs {len(mesh)}: one per mesh dim, as in {'S(0)' + 'R' * (len(mesh) - 1)}."
+        )
+    for placement in layout:
+        if placement.is_shard and not -ndim <= placement.dim < ndim:
+            fix = f"use a dim from 0 to {ndim - 1}" if ndim else "a scalar cannot be sharded"
+            raise ExploreError(f"{placement} is out of range for {what} with {ndim} dim(s): {fix}.")
+    return tuple(p._replace(dim=p.dim % ndim) if p.is_shard else p for p in layout)
+
+
+def is_count(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def parse_mesh(mesh: object) -> Mesh:
+    sizes = getattr(mesh, "shape", None) or mesh  # a DeviceMesh lends its shape
+    sizes = tuple(sizes) if isinstance(sizes, (tuple, list)) else (sizes,)
+    if not sizes or not all(map(is_count, sizes)):
+        raise ExploreError(f"mesh must be a positive world size or a shape like (2, 2), not {mesh!r}.")
+    if math.prod(sizes) > MAX_RANKS:
+        raise ExploreError(f"mesh={mesh!r} has more than {MAX_RANKS} ranks; use a smaller mesh.")
+    return tuple(map(int, sizes))

@@ -1,0 +1,146 @@
+"""Splitting an array into the pieces that ranks hold, and putting them together.
+
+Ranks are numbered row by row over the mesh. Arithmetic is in NumPy at full width, which is
+quick on small arrays and adds no rounding of its own.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .notation import Layout, Mesh, Placement
+
+Array = np.ndarray[Any, Any]
+Shape = tuple[int, ...]
+Divide = Callable[[Array, Placement, int], list[Array]]
+
+_COMBINE: dict[str, Any] = {
+    "sum": np.add,
+    "avg": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "product": np.multiply,
+    "band": np.bitwise_and,
+    "bor": np.bitwise_or,
+    "bxor": np.bitwise_xor,
+}
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    return tensor.to(wide_dtype(tensor.dtype)).numpy(force=True)
+
+
+def to_tensor(array: Array, like: torch.Tensor) -> torch.Tensor:
+    """A new contiguous tensor with the dtype and device of `like`."""
+    return torch.from_numpy(np.array(array, order="C")).to(like.device, like.dtype)
+
+
+def _chunks(items: Sequence[int], count: int) -> list[Sequence[int]]:
+    step = -(-len(items) // count)
+    return [items[i * step : (i + 1) * step] for i in range(count)]
+
+
+@functools.lru_cache(maxsize=1024)
+def shard_indices(size: int, placement: Placement, count: int) -> tuple[Array, ...]:
+    """The indices that each rank holds: as torch.chunk, with empty shards at the tail."""
+    blocks = [_chunks(block, count) for block in _chunks(range(size), int(placement.factor))]
+    return tuple(
+        np.array([i for block in blocks for i in block[rank]], dtype=np.int64)
+        for rank in range(count)
+    )
+
+
+def coordinates(mesh: Mesh) -> list[tuple[int, ...]]:
+    return list(itertools.product(*map(range, mesh)))
+
+
+def held_indices(size: int, dim: int, layout: Layout, mesh: Mesh, rank: int) -> Array:
+    """The global indices along one dim that a rank holds."""
+    held = np.arange(size)
+    for placement, count, at in zip(layout, mesh, np.unravel_index(rank, mesh), strict=True):
+        if placement.is_shard and placement.dim == dim:
+            held = held[shard_indices(len(held), placement, count)[at]]
+    return held
+
+
+@functools.lru_cache(maxsize=8192)
+def local_shapes(shape: Shape, layout: Layout, mesh: Mesh) -> tuple[Shape, ...] | None:
+    """The shape that each rank holds, or None if the layout shards a dim that is not there."""
+    shapes = [tuple(shape)]
+    for placement, count in zip(layout, mesh, strict=True):
+        dim = placement.dim
+        if not placement.is_shard:
+            shapes = [held for held in shapes for _ in range(count)]
+        elif 0 <= dim < len(shape):
+            shapes = [
+                (*held[:dim], len(indices), *held[dim + 1 :])
+                for held in shapes
+                for indices in shard_indices(held[dim], placement, count)
+            ]
+        else:
+            return None
+    return tuple(shapes)
+
+
+def split(array: Array, layout: Layout, mesh: Mesh, divide: Divide) -> list[Array]:
+    """Each rank's piece. `divide` makes the pieces of a partial; replicas are one object."""
+
+    def parts(piece: Array, placement: Placement, count: int) -> list[Array]:
+        if placement.is_shard:
+            held = shard_indices(piece.shape[placement.dim], placement, count)
+            return [piece.take(indices, placement.dim) for indices in held]
+        if placement.kind in ("R", "MaskP") or count == 1:
+            return [piece] * count  # an index is masked only once it meets its table
+        return divide(piece, placement, count)
+
+    pieces = [array]
+    for placement, count in zip(layout, mesh, strict=True):
+        distinct = {id(piece): piece for piece in pieces}
+        divided = {key: parts(piece, placement, count) for key, piece in distinct.items()}
+        pieces = [part for piece in pieces for part in divided[id(piece)]]
+    return pieces
+
+
+def combine(parts: Sequence[Array], placement: Placement) -> Array:
+    if placement.kind == "R":
+        return parts[0]
+    if placement.is_shard:
+        joined = np.concatenate(parts, placement.dim)
+        if placement.kind == "S":
+            return joined
+        order = shard_indices(joined.shape[placement.dim], placement, len(parts))
+        return joined.take(np.argsort(np.concatenate(order)), placement.dim)
+    if placement.kind == "_NormP":
+        powers = [np.power(part, placement.factor) for part in parts]
+        return np.asarray(np.power(functools.reduce(np.add, powers), 1 / placement.factor))
+    total = functools.reduce(_COMBINE[placement.op], parts)
+    return np.asarray(total / len(parts) if placement.op == "avg" else total)
+
+
+def assemble(pieces: Sequence[Array], layout: Layout, mesh: Mesh) -> Array:
+    """The inverse of `split`, for pieces whose shapes are the layout's `local_shapes`."""
+    for placement, count in zip(reversed(layout), reversed(mesh), strict=True):
+        pieces = [combine(pieces[i : i + count], placement) for i in range(0, len(pieces), count)]
+    return pieces[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def replica_pairs(layout: Layout, mesh: Mesh) -> tuple[tuple[int, int], ...]:
+    """Pairs of ranks that must hold the same values."""
+    first: dict[tuple[int, ...], int] = {}
+    pairs = []
+    for rank, coordinate in enumerate(coordinates(mesh)):
+        key = tuple(at for at, p in zip(coordinate, layout, strict=True) if p.kind != "R")
+        if first.setdefault(key, rank) != rank:
+            pairs.append((first[key], rank))
+    return tuple(pairs)

@@ -1,0 +1,31 @@
+"""Strings that know how to show themselves in a notebook."""
+
+import html
+import re
+from typing import Any
+
+
+class Text(str):
+    """Shows as plain text with its line breaks, without quotes."""
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str | None:
+        return f'<pre class="tex2jax_ignore" style="white-space: pre-wrap">{html.escape(self)}</pre>'
+
+
+class Markdown(Text):
+    def _repr_html_(self) -> None:
+        return None
+
+    def _repr_markdown_(self) -> str:
+        return str(self)
+
+
+class Code(Markdown):
+    """Python source, which shows as a highlighted cell."""
+
+    def _repr_markdown_(self) -> str:
+        fence = "`" * max(3, 1 + max(map(len, re.findall("`+", self)), default=0))
+        return f"{fence}python\n{self}\n{fence}"
