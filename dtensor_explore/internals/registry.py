@@ -1,0 +1,120 @@
+"""Reading DTensor's registries of rules, and swapping one op's rule for a while."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import schemas
+from .private import private
+from .schemas import Overload
+
+
+@dataclass(eq=False)
+class Override:
+    """A rule on trial."""
+
+    op: Overload
+    rule: Callable[..., Any]
+    single_dim: bool
+    schema_info: Any = None
+    misfits: list[str] = field(default_factory=list)  # what did not suit the calls seen so far
+
+
+active: list[Override] = []
+
+
+def _tables() -> dict[str, dict[Overload, Any]]:
+    """In the order in which DTensor looks."""
+    return {
+        "single_dim": private.single_dim_rules,
+        "op_strategy": private.op_strategies,
+        "prop_rule": private.prop_rules,
+    }
+
+
+def registered_ops() -> dict[str, set[Overload]]:
+    return {
+        **{path: set(table) for path, table in _tables().items()},
+        "handler": set(private.handlers),
+        "decomposition": set(private.decomposition_table),
+    }
+
+
+def path_of(op: Overload) -> str:
+    if op in private.handlers:
+        return "handler"
+    for path, table in _tables().items():
+        if op in table:
+            return path
+    return "decomposition" if private.decompositions.has_decomp(op) else "none"
+
+
+def schema_info(op: Overload) -> Any:
+    return private.schema_infos.get(op) or private.single_dim_schema_infos.get(op)
+
+
+def full_schema_info(op: Overload) -> Any:
+    """A cache key that holds every argument."""
+    keywords = [p.name for p in schemas.parameters(op) if p.keyword_only]
+    return private.RuntimeSchemaInfo(0, keywords or None, needs_pytree=True)
+
+
+def fake_kernel_advice(op: Overload) -> str:
+    return (
+        f"{op} has no fake kernel, which DTensor needs to find the output's shape: "
+        "add one with `@your_op.register_fake` or `torch.library.register_fake`"
+    )
+
+
+def _is_users(rule: Any) -> bool:
+    function = getattr(rule, "func", rule)
+    module = getattr(function, "__module__", None) or ""
+    return module.endswith("_register_sharding") or not module.startswith("torch.")
+
+
+def has_users_rule(op: Overload) -> bool:
+    return any(op in table and _is_users(table[op]) for table in _tables().values())
+
+
+def ignored_registration(op: Overload) -> str:
+    """Why DTensor passes over a rule that the user registered for this op, if it does."""
+    path = "composite" if schemas.is_composite(op) else path_of(op)
+    for name, table in _tables().items():
+        if name != path and op in table and _is_users(table[op]):
+            why = {
+                "handler": "the op has a handler, which bypasses rules",
+                "composite": "torch turns the op into others first; give those a rule",
+            }.get(path, f"its {path} rule comes first; use dx.try_rule to replace that")
+            return f"DTensor ignores the rule registered for {op}: {why}"
+    return ""
+
+
+def _restore(table: dict[Overload, Any], op: Overload, entry: Any) -> None:
+    if entry is None:
+        table.pop(op, None)
+    else:
+        table[op] = entry
+
+
+@contextmanager
+def overridden(overrides: Sequence[Override]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for override in overrides:
+            op = override.op
+            inherited = schema_info(op)
+            stack.callback(private.clear_caches)
+            infos = (private.schema_infos, private.single_dim_schema_infos)
+            for table in (*_tables().values(), *infos):
+                stack.callback(_restore, table, op, table.get(op))
+                table.pop(op, None)
+            if override.single_dim:
+                private.register_single_dim(op, override.schema_info or inherited)(override.rule)
+            else:
+                private.register_sharding(op)(override.rule)
+                if info := override.schema_info or (inherited and full_schema_info(op)):
+                    private.schema_infos[op] = info
+            private.clear_caches()
+            active.append(override)
+            stack.callback(active.remove, override)
+        yield

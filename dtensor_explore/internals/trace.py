@@ -1,0 +1,115 @@
+"""Recording the aten calls that a function makes on plain tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..errors import ExploreError
+from . import schemas
+from .private import private
+from .trees import leaves, replace, tensors_in
+
+# Autograd and tensor literals add these around the calls that matter.
+BOOKKEEPING = ("aten.detach.default", "aten.lift_fresh.default")
+_ALLOCATORS = ("empty", "new_empty")
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, gaps and overlaps included."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
+        return tensor.clone()
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+@dataclass
+class AtenCall:
+    op: schemas.Overload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any = None
+
+
+@dataclass
+class Trace:
+    calls: list[AtenCall] = field(default_factory=list)
+    result: Any = None
+    random: str = ""  # the op that drew random numbers
+    uninitialised: str = ""  # the op that allocated memory without filling it
+    # Tensors from outside the call, each with its values and gradient at first sight.
+    outside: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = field(
+        default_factory=list
+    )
+
+
+def _generator_state(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, trace: Trace, inputs: list[torch.Tensor], poison: int, copy: bool) -> None:
+        super().__init__()
+        self.trace, self.poison, self.copy = trace, poison, copy
+        self.known = {id(tensor): tensor for tensor in inputs}
+        self.device = inputs[0].device if inputs else torch.device("cpu")
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = schemas.stem(op)
+        if private.DTensor in types:
+            raise ExploreError(
+                "The callable uses a DTensor from outside, which would run collectives on your "
+                "process group. Pass that tensor as an argument."
+            )
+        for tensor in tensors_in((args, kwargs)):
+            if id(tensor) not in self.known and name != "lift_fresh":
+                self.known[id(tensor)] = tensor
+                grad = tensor.grad if tensor.is_leaf else None
+                grad = grad if grad is None else grad.clone()
+                self.trace.outside.append((tensor, snapshot(tensor), grad))
+        kept = replace((args, kwargs), torch.Tensor, snapshot) if self.copy else (args, kwargs)
+        call = AtenCall(op, *kept)
+        seeded = schemas.has_tag(op, "nondeterministic_seeded")
+        if seeded and any(isinstance(leaf, torch.Generator) for leaf in leaves((args, kwargs))):
+            # The user's generator must not advance.
+            args, kwargs = replace((args, kwargs), torch.Generator, torch.Generator.clone_state)
+            self.trace.random = str(op)
+        before = _generator_state(self.device) if seeded else None
+        size = args[0].numel() if name.startswith("resize") else None
+        call.result = op(*args, **kwargs)
+        if before is not None and not torch.equal(before, _generator_state(self.device)):
+            self.trace.random = str(op)
+        if name.startswith(_ALLOCATORS) or (size is not None and call.result.numel() > size):
+            self.trace.uninitialised = str(op)
+            if call.result.layout == torch.strided:
+                call.result.fill_(self.poison)
+        self.known.update((id(tensor), tensor) for tensor in tensors_in(call.result))
+        self.trace.calls.append(call)
+        return call.result
+
+
+def record(
+    function: Callable[[], Any],
+    inputs: list[torch.Tensor],
+    trace: Trace,
+    poison: int = 0,
+    copy_arguments: bool = False,
+) -> Trace:
+    """Fill `trace`, also if the function raises. Fresh memory is set to `poison`, so that two
+    recordings differ if any of it reaches the result."""
+    with _Recorder(trace, inputs, poison, copy_arguments):
+        trace.result = function()
+    made = {id(t) for call in trace.calls[:-1] for t in tensors_in(call.result)}
+    for call in trace.calls:  # autograd detaches a view that it cannot differentiate
+        if str(call.op) == BOOKKEEPING[0] and id(call.args[0]) in made:
+            swap = {id(call.result): call.args[0]}
+            trace.result = replace(trace.result, torch.Tensor, lambda t, swap=swap: swap.get(id(t), t))  # type: ignore[misc]
+    trace.calls = [c for c in trace.calls if str(c.op) not in BOOKKEEPING] or trace.calls[:1]
+    return trace
