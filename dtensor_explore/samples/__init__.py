@@ -1,0 +1,1 @@
+"""An op and its arguments, captured once into an immutable sample."""

@@ -1,0 +1,127 @@
+"""Finding ops from what people type."""
+
+import difflib
+import fnmatch
+import functools
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from ..errors import ExploreError
+from ..internals import opinfo, schemas
+from ..internals.opinfo import OpInfo
+from .program import name_of
+
+_PREFIXES = re.compile(r"^(torch\.)?(ops\.)?(Tensor\.)?")
+
+
+def full_name(info: OpInfo) -> str:
+    return str(info.name) + (f".{info.variant_test_name}" if info.variant_test_name else "")
+
+
+@functools.cache
+def _tables() -> list[dict[str, list[OpInfo]]]:
+    """OpInfos by name, from the most exact kind of name to the loosest."""
+    tables: list[dict[str, list[OpInfo]]] = [defaultdict(list) for _ in range(5)]
+    for info in opinfo.database():
+        aliases = [alias.name for alias in info.aliases]
+        kinds = [
+            [info.name],
+            [full_name(info), *aliases],
+            [info.name.removeprefix("nn.functional.")],
+            [info.aten_name],
+            [name.rpartition(".")[2] for name in (info.name, *aliases)],
+        ]
+        for table, names in zip(tables, kinds, strict=True):
+            for name in set(names) - {None}:
+                table[name].append(info)
+    return tables
+
+
+def _tidy(name: str) -> str:
+    name = _PREFIXES.sub("", name.strip().replace("::", "."))
+    return re.sub(r"^(F|functional)\.", "nn.functional.", name)
+
+
+def infos_named(name: str) -> list[OpInfo]:
+    name = _tidy(name)
+    for spelling in (name, name.removeprefix("nn.functional.")):
+        for table in _tables():
+            if found := table.get(spelling):
+                names = sorted({info.name for info in found})
+                if len(names) > 1 and table is _tables()[-1]:
+                    raise ExploreError(f"{name!r} is ambiguous. Did you mean {', '.join(names)}?")
+                return found
+    return []
+
+
+def in_place_infos(name: str) -> list[OpInfo]:
+    name = _tidy(name)
+    found = infos_named(name[:-1]) if re.search("[^_]_$", name) else []
+    return [info for info in found if info.inplace_variant is not None]
+
+
+def unknown(name: str) -> ExploreError:
+    tidy = _tidy(name)
+    operator = schemas.find_operator(tidy.rpartition(".")[0])
+    if operator is not None:
+        overloads = ", ".join(map(str, schemas.overloads_of(operator)))
+        return ExploreError(f"Unknown overload {name!r}. Did you mean {overloads}?")
+    word = tidy.removeprefix("aten.").lower()
+    by_spelling = {key.lower(): found[0].name for t in _tables() for key, found in t.items()}
+    close = difflib.get_close_matches(word, by_spelling, n=8, cutoff=0.7)
+    inside = sorted((key for key in by_spelling if word and word in key), key=len)
+    near = list(dict.fromkeys(by_spelling[key] for key in close + inside))[:8]
+    advice = f"Did you mean {', '.join(near)}?" if near else "Try a name such as 'add' or 'F.relu'."
+    return ExploreError(f"Unknown op {name!r}. {advice}")
+
+
+def operator_named(name: str) -> Any:
+    return schemas.find_operator(_tidy(name))
+
+
+def function_named(name: str) -> Any:
+    """The function to call with the user's own arguments."""
+    if (operator := operator_named(name)) is not None:
+        return operator
+    tidy = _tidy(name)
+    homes = (torch.Tensor,) if "Tensor." in name else (torch, torch.nn.functional, torch.Tensor)
+    for home in homes:
+        found: Any = home
+        for part in tidy.split("."):
+            found = getattr(found, part, None) if part else None
+        if callable(found) and not isinstance(found, type):
+            if schemas.is_native_function(found) or infos_named(tidy) or in_place_infos(tidy):
+                return found
+    if (operator := operator_named(f"aten.{tidy}")) is not None:
+        return operator
+    if infos := infos_named(name):
+        return function_named(infos[0].name) if infos[0].name != tidy else infos[0].op
+    raise unknown(name)
+
+
+def name_of_function(function: Any) -> str:
+    """The name under which OpInfo may know a torch function."""
+    for info in opinfo.database():
+        if function is info.op or function is info.method_variant:
+            return str(info.name)
+    name = name_of(function)
+    if not name.startswith("torch.") or isinstance(function, torch.nn.Module):
+        label = getattr(function, "__name__", type(function).__name__)
+        raise ExploreError(
+            f"OpInfo has no samples for {label}. Pass its arguments, as in "
+            "explore(op, x, y), or several calls with samples=[(x, y), ...]."
+        )
+    return re.sub(r"^torch\._C\._nn\.|^torch\._C\.", "", name)
+
+
+def all_names() -> list[str]:
+    return sorted(_tables()[0])
+
+
+def matching(pattern: str) -> list[str]:
+    """The OpInfo names that a glob matches."""
+    tidy = _tidy(pattern).removeprefix("aten.")
+    return fnmatch.filter(all_names(), tidy) or fnmatch.filter(all_names(), f"*.{tidy}")

@@ -1,0 +1,269 @@
+"""The sample: a call's tensors, and a way to make the call on others like them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..internals import schemas
+from ..internals.trace import Trace, record, snapshot
+from ..internals.trees import leaves, replace, tensors_in
+from .program import Program, Ref, Transcript, Writer
+from .traits import Traits, read_traits
+
+Tensors = Sequence[torch.Tensor]
+Function = Callable[[Tensors], Any]
+Outside = Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]]
+
+_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
+
+
+def show_tensor(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    name = str(dtype).removeprefix("torch.")
+    for long, short in _SHORT_DTYPES.items():
+        name = name.replace(long, short)
+    return f"{name}[{','.join(map(str, shape))}]"
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    name: str
+    args: str  # the non-tensor arguments, as text
+    tensors: tuple[torch.Tensor, ...]  # never handed to the op or to the user
+    program: Program
+    single: bool = False  # the program is one aten call, whose tensors are all inputs
+    autograd: tuple[str, ...] = ()  # for each input "", "leaf" or "inner"; empty if none needs it
+    function: Function | None = None  # the user's own call, which the program only imitates
+    outside: Outside = ()  # tensors that `function` changes though they are not its inputs
+    known_traits: Traits | None = None
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        return self.known_traits or capture(self.program, self.tensors, self.autograd).traits
+
+    @functools.cached_property
+    def shapes(self) -> str:
+        return ", ".join(
+            show_tensor(t.dtype, () if t.is_nested else t.shape) for t in self.tensors
+        )
+
+    @property
+    def op(self) -> schemas.Overload:
+        """Of a `single` sample, as are `slots` and `output_slots`."""
+        return self.program.calls[0].function
+
+    @functools.cached_property
+    def slots(self) -> tuple[int, ...]:
+        """For each tensor argument of the aten call, which input it is."""
+        call = self.program.calls[0]
+        return tuple(x.number for x in leaves((call.args, call.kwargs)) if isinstance(x, Ref))
+
+    @functools.cached_property
+    def output_slots(self) -> tuple[int, ...]:
+        """For each output, which of the aten call's results it is."""
+        return tuple(map(self.program.calls[0].results.index, self.program.outputs))
+
+    def aten_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        call = self.program.calls[0]
+        arguments: tuple[Any, Any] = (call.args, call.kwargs)
+        arguments = replace(arguments, Ref, lambda ref: self.tensors[ref.number])
+        return arguments
+
+    def prepare(self, tensors: Tensors) -> list[torch.Tensor]:
+        """Inputs that the call is free to write to and to differentiate."""
+        mutated = self.traits.mutated
+        if not mutated and not self.autograd:
+            return list(tensors)
+        own = [snapshot(t) if i in mutated else t for i, t in enumerate(tensors)]
+        return with_autograd(own, self.autograd)
+
+    def invoke(self, prepared: Tensors, function: Function | None = None) -> list[torch.Tensor]:
+        """The outputs of the call. One that returns nothing gives the inputs that it writes to."""
+        try:
+            result = (function or self.function or self.program)(prepared)
+        finally:
+            restore(self.outside)
+        return [prepared[i] for i in self.traits.mutated] if result is None else tensors_in(result)
+
+    def run(self, tensors: Tensors, function: Function | None = None) -> list[torch.Tensor]:
+        return self.invoke(self.prepare(tensors), function or (self.program if self.single else None))
+
+    def with_tensors(self, tensors: Tensors) -> "Sample":
+        """The same call, captured anew on other tensors."""
+        function = self.program if self.single else self.function or self.program
+        return capture(function, tensors, self.autograd, self.name, self.args)
+
+
+def with_autograd(tensors: Tensors, autograd: Sequence[str]) -> list[torch.Tensor]:
+    made = list(tensors)
+    for i, kind in enumerate(autograd):
+        if kind:
+            made[i] = made[i].detach().requires_grad_()
+        if kind == "inner":
+            made[i] = made[i].clone()
+    return made
+
+
+def restore(outside: Outside) -> None:
+    for tensor, values, grad in outside:
+        if not same_values(tensor, values):
+            tensor.data.copy_(values)
+        if tensor.is_leaf and tensor.requires_grad:
+            if grad is None or tensor.grad is None:
+                tensor.grad = grad if grad is None else grad.clone()
+            else:
+                tensor.grad.data.copy_(grad)
+
+
+def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if not (is_dense(a) and is_dense(b)):
+        return True
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if a.dtype == torch.complex32:
+        a, b = a.to(torch.complex64), b.to(torch.complex64)
+    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def show_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    def is_plain(value: Any) -> bool:
+        return not any(isinstance(leaf, (Ref, torch.Tensor)) for leaf in leaves(value))
+
+    named = [f"{name}={value!r}" for name, value in kwargs.items() if is_plain(value)]
+    return ", ".join([*(repr(value) for value in args if is_plain(value)), *named])
+
+
+def _why_untestable(first: Trace, inputs: Tensors, outputs: Tensors, repeats: bool) -> str:
+    if not inputs:
+        return "the call takes no tensor, so there is nothing to place"
+    if not outputs:
+        return f"the call returns {type(first.result).__name__}, not a tensor"
+    if not all(map(is_dense, [*inputs, *outputs])):
+        return "sparse, nested and quantized tensors have no placements"
+    if any(t.numel() == 0 for t in inputs):
+        return "an input is empty, so every placement looks alike"
+    if first.random:
+        return f"the result is random ({first.random}), so there is nothing to compare with"
+    dynamic = any(schemas.has_tag(call.op, "dynamic_output_shape") for call in first.calls)
+    if not dynamic and all(t.numel() == 0 for t in outputs):
+        return "the output is empty, so every placement looks alike"
+    if not repeats and first.uninitialised:
+        return f"the result is uninitialised memory ({first.uninitialised})"
+    return "" if repeats else "two runs give different results, so the op is random or has state"
+
+
+def _one_aten_call(trace: Trace, inputs: Tensors, outputs: Tensors) -> Program | None:
+    if len(trace.calls) != 1 or not outputs:
+        return None
+    call, writer = trace.calls[0], Writer(inputs)
+    arguments = writer.refer((tuple(call.args), call.kwargs))
+    writer.add(call.op, arguments, call.result)
+    program = writer.finish(outputs)
+    is_clean = set(program.outputs) <= set(program.calls[0].results) and not program.constants
+    return program if is_clean and tensors_in((call.args, call.kwargs)) else None
+
+
+def capture(
+    function: Function,
+    tensors: Tensors,
+    autograd: Sequence[str] = (),
+    name: str = "",
+    args: str = "",
+) -> Sample:
+    """Run the call twice to learn what it is. Whatever it raises reaches the caller."""
+    tensors = tuple(map(snapshot, tensors))
+    first, second = Trace(), Trace()
+    inputs, again = (with_autograd(list(map(snapshot, tensors)), autograd) for _ in range(2))
+    writes = [schemas.write_count(t) for t in inputs]
+    try:
+        record(lambda: function(inputs), inputs, first)
+    finally:
+        changed = [each for each in first.outside if _has_changed(*each)]
+        restore(changed)
+    mutated = tuple(
+        i
+        for i, t in enumerate(inputs)
+        if schemas.write_count(t) != writes[i] or not same_values(t, tensors[i])
+    )
+
+    def outputs_of(result: Any, given: Tensors) -> list[torch.Tensor]:
+        return [given[i] for i in mutated] if result is None else tensors_in(result)
+
+    outputs = outputs_of(first.result, inputs)
+    aten = _one_aten_call(first, inputs, outputs)
+    transcript = Transcript(again)
+
+    def transcribe() -> Any:
+        with transcript:
+            return function(again)
+
+    try:
+        if aten and not (first.random or first.uninitialised):
+            second.result = aten(again)
+        else:
+            record(transcribe, again, second, poison=1)
+    finally:
+        restore(changed)
+    repeated = outputs_of(second.result, again)
+    repeats = len(repeated) == len(outputs) and all(map(same_values, outputs, repeated))
+    traits = read_traits(
+        first, inputs, outputs, mutated, _why_untestable(first, tensors, outputs, repeats)
+    )
+    if len(first.calls) == 1:
+        name = str(first.calls[0].op)
+    if aten:
+        call = aten.calls[0]
+        names = [parameter.name for parameter in schemas.parameters(call.function)]
+        args = show_arguments((), {**dict(zip(names, call.args, strict=False)), **call.kwargs})
+    return Sample(
+        name,
+        args,
+        tensors,
+        aten or transcript.writer.finish(repeated),
+        single=aten is not None,
+        autograd=tuple(autograd) if any(autograd) and not aten else (),
+        function=function,
+        outside=changed,
+        known_traits=traits,
+    )
+
+
+def _has_changed(tensor: torch.Tensor, values: torch.Tensor, grad: torch.Tensor | None) -> bool:
+    now = tensor.grad if tensor.is_leaf else None
+    if now is None or grad is None:
+        return now is not grad or not same_values(tensor, values)
+    return not (same_values(tensor, values) and same_values(now, grad))
+
+
+def refused(name: str, args: str, tensors: Tensors, reason: str) -> Sample:
+    """A call that could not be captured, kept so that the table can say why."""
+    kept = tuple(map(snapshot, tensors))
+    return Sample(name, args, kept, Program((), ()), known_traits=Traits(untestable=reason))
+
+
+def as_aten_call(sample: Sample, every_output: bool = False) -> Sample:
+    """A `single` sample with the aten call's own tensors, in its order."""
+    call = sample.program.calls[0]
+    if sample.slots == tuple(range(len(sample.tensors))) and (
+        sample.program.returns_last_result or not every_output
+    ):
+        return dataclasses.replace(sample, function=None)
+    kept = None if every_output else sample.output_slots
+    return of_aten_call(call.function, *sample.aten_arguments(), kept=kept)
+
+
+def of_aten_call(op: Any, args: Any, kwargs: Any, kept: Sequence[int] | None = None) -> Sample:
+    def call(tensors: Tensors) -> Any:
+        supply = iter(tensors)
+        own_args, own_kwargs = replace((args, kwargs), torch.Tensor, lambda _: next(supply))
+        result = op(*own_args, **own_kwargs)
+        return result if kept is None else [list(leaves(result))[i] for i in kept]
+
+    return capture(call, tensors_in((args, kwargs)), name=str(op))

@@ -1,0 +1,148 @@
+"""What one run of a call reveals about it."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..internals import schemas
+from ..internals.trace import AtenCall, Trace
+from ..internals.trees import leaves, tensors_in
+
+# What an input may hold, by the name of the aten argument that it reaches. Later roles win.
+ROLES = ("data", "sorted", "index", "unchecked", "fixed")
+_INTEGER_ROLES = {
+    "index": re.compile("index|indices|target"),
+    "unchecked": re.compile("repeats|targets"),
+    "fixed": re.compile(".*(pivots|offset.*|lengths|sorter|bag_size|batch_sizes|maximum_indices)"),
+}
+_SORTED = ("boundaries", "sorted_sequence", "bins")
+
+
+class Meta(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Traits:
+    outputs: tuple[Meta, ...] = ()
+    mutated: tuple[int, ...] = ()  # the inputs that the call writes to
+    roles: tuple[str, ...] = ()
+    scalars: tuple[float, ...] = ()  # numbers in the arguments, where behaviour may change
+    eps: float = 0.0  # of the coarsest floating-point type that the call touches
+    ops: tuple[schemas.Overload, ...] = ()
+    takes_non_finite: bool = False  # whether its kernels are of kinds that are safe on NaN and inf
+    ends_in_sizes: bool = False  # whether only its last aten call is told the output's shape
+    untestable: str = ""
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def spells_shape(value: Any, shape: Sequence[int]) -> bool:
+    return (
+        isinstance(value, (list, tuple))
+        and 0 < len(value) == len(shape)
+        and all(type(n) is int and n in (-1, size) for n, size in zip(value, shape, strict=True))
+    )
+
+
+def size_parameter(op: schemas.Overload, args: Any, kwargs: Any, shape: Sequence[int]) -> str:
+    """The name of the argument that spells out the output's shape, if there is one."""
+    for name, value in schemas.named_arguments(op, args, kwargs).items():
+        if re.fullmatch("(input_|self_)?(sizes?|shape)", name) and spells_shape(value, shape):
+            return name
+    return ""
+
+
+def _takes_sizes(call: AtenCall) -> bool:
+    result = call.result
+    return isinstance(result, torch.Tensor) and bool(
+        size_parameter(call.op, call.args, call.kwargs, result.shape)
+    )
+
+
+def _role(op: schemas.Overload, name: str, tensor: torch.Tensor) -> str:
+    if name in _SORTED:
+        return "sorted"
+    if is_inexact(tensor.dtype) or tensor.dtype == torch.bool:
+        return "data"
+    role = next((role for role, names in _INTEGER_ROLES.items() if names.fullmatch(name)), "data")
+    if role == "index" and tensor.dtype == torch.uint8:
+        return "data"  # a mask of the old kind
+    trusting = re.search("backward|unsafe", schemas.stem(op))
+    return "unchecked" if role == "index" and trusting else role
+
+
+def _roles(calls: Sequence[AtenCall], inputs: Sequence[torch.Tensor]) -> tuple[str, ...]:
+    roles = ["data"] * len(inputs)
+    origins = {id(tensor): {i} for i, tensor in enumerate(inputs)}
+    for call in calls:
+        feeding: set[int] = set()
+        for name, value in schemas.named_arguments(call.op, call.args, call.kwargs).items():
+            for tensor in tensors_in(value):
+                role = _role(call.op, name, tensor)
+                for i in origins.get(id(tensor), ()):
+                    if role == "data":
+                        feeding.add(i)
+                    roles[i] = max(roles[i], role, key=ROLES.index)
+        # Follow a tensor through views and integer arithmetic, but not into argmax and its like.
+        if schemas.is_view(call.op) or re.match("clone|_to_copy|cat|stack", schemas.stem(call.op)):
+            carried = feeding
+        elif schemas.has_tag(call.op, "pointwise"):
+            carried = {i for i in feeding if not is_inexact(inputs[i].dtype)}
+        else:
+            carried = set()
+        for tensor in tensors_in(call.result):
+            origins.setdefault(id(tensor), set()).update(
+                i for i in carried if is_inexact(inputs[i].dtype) == is_inexact(tensor.dtype)
+            )
+    pairs = zip(roles, inputs, strict=True)
+    return tuple("data" if tensor.dtype == torch.bool else role for role, tensor in pairs)
+
+
+def _scalars(trace: Trace) -> tuple[float, ...]:
+    found: set[float] = set()
+    for call in trace.calls:
+        named = schemas.named_arguments(call.op, call.args, call.kwargs)
+        for parameter in schemas.parameters(call.op):
+            if re.search("number|float|Tensor", parameter.type):
+                found.update(v for v in leaves(named[parameter.name]) if type(v) in (int, float))
+    return tuple(sorted(v for v in found if math.isfinite(v) and v not in (0, 1))[:16])
+
+
+def _is_elementwise(op: schemas.Overload) -> bool:
+    return (
+        schemas.is_view(op)
+        or any(schemas.has_tag(op, tag) for tag in ("pointwise", "reduction"))
+        or bool(re.match("is|nan|_to_copy|scalar_tensor|(ones|zeros|full)_like", schemas.stem(op)))
+    ) and not schemas.stem(op).startswith(("special_", "istft"))
+
+
+def read_traits(
+    trace: Trace,
+    inputs: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+    mutated: tuple[int, ...],
+    untestable: str,
+) -> Traits:
+    calls = trace.calls
+    dtypes = {t.dtype for t in [*inputs, *tensors_in([call.result for call in calls])]}
+    return Traits(
+        outputs=tuple(Meta(tuple(t.shape), t.dtype) for t in outputs if not t.is_nested),
+        mutated=mutated,
+        roles=_roles(calls, inputs),
+        scalars=_scalars(trace),
+        eps=max((torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype)), default=0.0),
+        ops=tuple(call.op for call in calls),
+        takes_non_finite=all(_is_elementwise(call.op) for call in calls),
+        ends_in_sizes=not untestable
+        and len(outputs) == 1
+        and [i for i, call in enumerate(calls) if _takes_sizes(call)] == [len(calls) - 1],
+        untestable=untestable,
+    )

@@ -1,0 +1,152 @@
+"""Samples from the user's own callable and arguments."""
+
+import copy
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import ExploreError, describe
+from ..internals import schemas
+from ..internals.convert import is_dtensor, local_part, our_layout
+from ..internals.trees import replace, tensors_in
+from ..placements.notation import Mesh, Pattern
+from .program import Ref
+from .sample import Sample, Tensors, capture, is_dense, show_arguments, show_tensor
+from .traits import is_inexact
+
+MAX_ELEMENTS = 2**22
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A callable with its non-tensor arguments in place."""
+
+    callee: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, tensors: Tensors) -> Any:
+        args, kwargs = replace((self.args, self.kwargs), Ref, lambda ref: tensors[ref.number])
+        return self.callee(*args, **kwargs)
+
+
+def bind(callee: Any, args: Any, kwargs: Any) -> tuple[Bound, list[torch.Tensor]]:
+    tensors = tensors_in((args, kwargs))
+    refs = (Ref(i) for i in range(len(tensors)))
+    return Bound(callee, *replace((tuple(args), kwargs), torch.Tensor, lambda _: next(refs))), tensors
+
+
+class _WithParameters:
+    """A module call whose last tensors are the module's parameters."""
+
+    def __init__(self, call: Bound, names: list[str]) -> None:
+        self._call, self._names = call, names
+        self._own = threading.local()  # ranks must not swap parameters in one shared module
+
+    def __call__(self, tensors: Tensors) -> Any:
+        if not hasattr(self._own, "module"):
+            self._own.module = copy.deepcopy(self._call.callee)
+        parameters = dict(zip(self._names, tensors[-len(self._names) :], strict=True))
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return torch.func.functional_call(self._own.module, parameters, args, kwargs)
+
+        return Bound(call, self._call.args, self._call.kwargs)(tensors)
+
+
+def callable_name(callee: Any) -> str:
+    if schemas.is_overload(callee) or schemas.is_packet(callee):
+        return str(callee)
+    if isinstance(callee, functools.partial):
+        return callable_name(callee.func)
+    return getattr(callee, "__name__", type(callee).__name__)
+
+
+def _plain(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    """A tensor with values. A DTensor's are made up, as fetching them would take a collective."""
+    values = local_part(tensor) if is_dtensor(tensor) else tensor
+    whole = not is_dtensor(tensor) or all(p.is_replicate() for p in tensor.placements)  # type: ignore[attr-defined]
+    if whole and not values.is_meta:
+        if not is_dtensor(tensor):
+            return tensor if device == "cpu" else tensor.to(device)
+        made = values.detach()
+    else:
+        generator = torch.Generator().manual_seed(0)
+        pool = values.detach().flatten().cpu() if not values.is_meta else torch.zeros(0)
+        if is_inexact(tensor.dtype):
+            pool = torch.arange(-16, 17) / 4
+        elif not len(pool):
+            pool = torch.arange(2)
+        made = pool[torch.randint(len(pool), tensor.shape, generator=generator)]
+    where = device if values.is_meta or device != "cpu" else values.device
+    return torch.empty_like(
+        torch.empty_strided(tensor.shape, tensor.stride(), device="meta"),
+        dtype=tensor.dtype,
+        device=where,
+    ).copy_(made)
+
+
+def _check(name: str, tensors: Tensors) -> None:
+    if not all(map(is_dense, tensors)):
+        raise ExploreError(f"{name} was given a sparse, nested or quantized tensor: pass dense ones.")
+    if (total := sum(t.numel() for t in tensors)) > MAX_ELEMENTS:
+        raise ExploreError(
+            f"The tensors given to {name} hold {total:,} elements, past the size limit of "
+            f"{MAX_ELEMENTS:,}. Use smaller ones with the same ranks and the same even or odd sizes."
+        )
+
+
+def mesh_of(tree: Any) -> Mesh | None:
+    """The shape of the mesh that the DTensors among these arguments live on."""
+    shapes = {tuple(t.device_mesh.shape) for t in tensors_in(tree) if is_dtensor(t)}  # type: ignore[attr-defined]
+    if len(shapes) > 1:
+        raise ExploreError(f"The DTensor arguments are on meshes of different shapes: {shapes}.")
+    return shapes.pop() if shapes else None
+
+
+def parameters_of(callee: Any) -> dict[str, torch.Tensor]:
+    return dict(callee.named_parameters()) if isinstance(callee, torch.nn.Module) else {}
+
+
+def from_call(
+    callee: Any, args: Any, kwargs: dict[str, Any], device: str, placed: int | None
+) -> tuple[Sample, Pattern]:
+    """The sample, and the layouts that DTensor arguments fix.
+
+    A module's parameters count as inputs if `placed`, the number of tensors that the user gave
+    placements for, includes them, or if any is a DTensor. Otherwise they are replicated.
+    """
+    name, parameters = callable_name(callee), parameters_of(callee)
+    tensors = tensors_in((args, kwargs))
+    exposed = bool(parameters) and (
+        placed == len(tensors) + len(parameters) or any(map(is_dtensor, parameters.values()))
+    )
+    _check(name, [*tensors, *parameters.values()])
+    if isinstance(callee, torch.nn.Module):
+        stand_ins = {
+            id(p): torch.nn.Parameter(_plain(p, device).detach().clone(), p.requires_grad)
+            for p in parameters.values()
+        }
+        try:
+            callee = copy.deepcopy(callee, stand_ins)
+        except Exception as error:
+            raise ExploreError(f"{name} cannot be copied: {describe(error)}") from error
+        callee = callee if device == "cpu" else callee.to(device)
+    call, _ = bind(callee, args, kwargs)
+    tensors += parameters.values() if exposed else ()
+    fixed = tuple(our_layout(t.placements, t.ndim) if is_dtensor(t) else None for t in tensors)  # type: ignore[attr-defined]
+    autograd = ["" if not t.requires_grad else "leaf" if t.is_leaf else "inner" for t in tensors]
+    function = _WithParameters(call, list(parameters)) if exposed else call
+    text = show_arguments(args, kwargs)
+    try:
+        sample = capture(function, [_plain(t, device) for t in tensors], autograd, name, text)
+    except ExploreError:
+        raise
+    except Exception as error:
+        given = ", ".join(filter(None, [*(show_tensor(t.dtype, t.shape) for t in tensors), text]))
+        raise ExploreError(f"{name} rejects the arguments ({given}): {describe(error)}") from error
+    return sample, fixed

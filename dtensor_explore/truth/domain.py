@@ -1,0 +1,145 @@
+"""Fresh data for a trial, kept inside the op's domain."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from ..errors import describe
+from ..placements.partials import REACH, grid_of
+from ..placements.pieces import Array, to_array, to_tensor
+from ..samples.sample import Sample
+from .trials import Rng, Trial
+
+Data = list[tuple[Array, float]]  # for each input, its values and their grid
+
+
+def _pick(rng: Rng, pool: Array, shape: tuple[int, ...]) -> Array:
+    return np.asarray(pool[np.asarray(rng.random(shape) * len(pool)).astype(int)])
+
+
+class Domain:
+    def __init__(self, sample: Sample) -> None:
+        self._sample = sample
+        self._own = [to_array(tensor) for tensor in sample.tensors]
+        self._roles = sample.traits.roles
+        self.last_refusal = ""
+
+    def bounds(self, i: int) -> tuple[int, int] | None:
+        """Where the pieces of an index must stay."""
+        if self._roles[i] in ("data", "sorted"):
+            return None
+        pool = self._index_pools[i]
+        return min(0, int(pool.min())), int(pool.max())
+
+    @functools.cached_property
+    def _index_pools(self) -> dict[int, Array]:
+        """The values that each index may take."""
+        pools = {}
+        for i, role in enumerate(self._roles):
+            if role not in ("data", "sorted"):
+                size = self._probe(i) if role == "index" else int(self._own[i].max()) + 1
+                pools[i] = np.union1d(np.arange(min(size, 4096)), self._own[i])
+        return pools
+
+    def _probe(self, i: int) -> int:
+        """The size of what an index points into, found by asking the op, which checks it."""
+        tensors = list(self._sample.tensors)
+        known = int(self._own[i].max()) + 1
+        shapes = [t.shape for t in tensors] + [meta.shape for meta in self._sample.traits.outputs]
+        sizes = {n for shape in shapes for n in (*shape, math.prod(shape)) if n > known}
+        for size in sorted(sizes, reverse=True):
+            tensors[i] = torch.full_like(tensors[i], size - 1)
+            try:
+                self._sample.run(tensors)
+                return size
+            except Exception as error:
+                self.last_refusal = describe(error)
+        return known
+
+    def candidates(self, trial: Trial, rng: Rng) -> Iterator[Data]:
+        """The trial's data, then ever tamer versions of it, until the op accepts one."""
+        own = [(array, grid_of(array)) for array in self._own] if trial.special == "own" else None
+        if own:
+            yield own
+            return
+        traits = self._sample.traits
+        if trial.special == "non-finite" and not (traits.takes_non_finite and traits.eps):
+            return
+        fresh = [self._fresh(i, trial, rng) for i in range(len(self._own))]
+        yield fresh
+        if trial.special == "non-finite":
+            return
+        free = [i for i, role in enumerate(self._roles) if role == "data"]
+        for tame in (_positive, _below_one, _definite):
+            yield [tame(*item) if i in free else item for i, item in enumerate(fresh)]
+        own = [(array, grid_of(array)) for array in self._own]
+        for changed in (free, *([i] for i in np.roll(free, -int(rng.random() * len(free))))):
+            yield [fresh[i] if i in changed else item for i, item in enumerate(own)]
+        yield own
+
+    def _fresh(self, i: int, trial: Trial, rng: Rng) -> tuple[Array, float]:
+        own, role, dtype = self._own[i], self._roles[i], self._sample.tensors[i].dtype
+        if role == "fixed" or (role == "sorted" and "fixed" in self._roles):
+            return own, grid_of(own)
+        if role in ("index", "unchecked"):
+            return _pick(rng, self._index_pools[i], own.shape).astype(own.dtype), 1
+        steps = trial.steps(rng, own.shape)
+        grid = trial.grid * (trial.first_scale if i == 0 else 1)
+        if own.dtype == bool:
+            nonzero = trial.name in ("one nonzero", "one zero")
+            return np.asarray(steps != 0 if nonzero else steps > 0), 1
+        if own.dtype.kind in "fc":
+            grid = min(grid, torch.finfo(dtype).max / 2**11)  # leave room for sums
+            grid = 2.0 ** math.floor(math.log2(grid))
+            values = steps * grid
+            if own.dtype.kind == "c":
+                values = values + 1j * grid * trial.steps(rng, own.shape)
+        else:
+            # Narrow integers stay small, as overflow would refute true rules.
+            grid = min(grid, {1: 0.25, 2: 1}.get(own.itemsize, 32))
+            values = np.sign(steps) * np.ceil(np.abs(steps) * max(grid, 0.25))
+            values, grid = np.abs(values) if own.dtype.kind == "u" else values, 1
+        values = self._special(trial, rng, np.asarray(values), dtype)
+        if role == "sorted" and own.ndim:
+            values = np.sort(values, -1)
+        return values.astype(own.dtype), grid
+
+    def _special(self, trial: Trial, rng: Rng, values: Array, dtype: torch.dtype) -> Array:
+        inexact = dtype.is_floating_point or dtype.is_complex
+        if trial.special == "non-finite" and dtype.is_floating_point:
+            odd = _pick(rng, np.array([np.nan, np.inf, -np.inf]), values.shape)
+            return np.where(rng.random(values.shape) < max(0.2, 1.5 / values.size), odd, values)
+        if trial.special == "arguments" and (scalars := self._sample.traits.scalars):
+            near = _pick(rng, np.array(scalars), values.shape)
+            near = near * _pick(rng, np.array([1, 1, 1, -1, 0.5, 2]), values.shape)
+            near = near + values * (rng.random(values.shape) < 0.5)
+            info = torch.finfo(dtype) if inexact else torch.iinfo(dtype)
+            near = np.clip(near, max(info.min / 16, -1e30), min(info.max / 16, 1e30))
+            return to_array(to_tensor(near, torch.empty(0, dtype=dtype)))
+        return values
+
+
+def _positive(values: Array, grid: float) -> tuple[Array, float]:
+    if values.dtype == bool:
+        return values, grid
+    return np.asarray(np.where(values == 0, grid, np.abs(values.real)), values.dtype), grid
+
+
+def _below_one(values: Array, grid: float) -> tuple[Array, float]:
+    if values.dtype.kind not in "fc":
+        return np.asarray(values % 2, values.dtype), grid
+    steps = np.abs(np.round(values.real / grid)) % (REACH - 1) + 1
+    return np.asarray(steps / REACH, values.dtype), 1 / REACH
+
+
+def _definite(values: Array, grid: float) -> tuple[Array, float]:
+    """Square matrices become Hermitian with a dominant diagonal, so positive definite."""
+    if values.dtype.kind not in "fc" or values.ndim < 2 or values.shape[-1] != values.shape[-2]:
+        return values, grid
+    lower = np.tril(values, -1)
+    mirrored = lower + np.conj(np.swapaxes(lower, -1, -2))
+    diagonal = np.ceil(np.abs(mirrored).sum(-1) / grid) * grid + REACH * grid
+    return mirrored + diagonal[..., None] * np.eye(values.shape[-1]), grid

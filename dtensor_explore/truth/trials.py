@@ -1,0 +1,114 @@
+"""The named trials: what data each one makes, and how it divides partials."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..placements.partials import REACH, Style
+from ..placements.pieces import Array, Shape
+
+Rng = np.random.Generator
+Steps = Callable[[Rng, Shape], Array]  # data in units of the trial's grid
+
+
+def _between(low: int, high: int) -> Steps:
+    return lambda rng, shape: np.floor(rng.random(shape) * (high + 1 - low) + low)
+
+
+_positive = _between(1, REACH)
+
+
+def _signed(rng: Rng, shape: Shape) -> Array:
+    steps = _between(-REACH, REACH - 1)(rng, shape)
+    return steps + (steps >= 0)
+
+
+def _whole(rng: Rng, shape: Shape) -> Array:
+    """Multiples of four steps, which halve and quarter on the grid."""
+    steps = _between(-REACH // 4, REACH // 4 - 1)(rng, shape)
+    return (steps + (steps >= 0)) * 4
+
+
+def _mostly_zero(rng: Rng, shape: Shape) -> Array:
+    return np.asarray(_signed(rng, shape) * (rng.random(shape) < 0.5))
+
+
+def _spot(rng: Rng, shape: Shape) -> Array:
+    noise = np.asarray(rng.random(shape))
+    return np.asarray(noise == noise.max())
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    steps: Steps = _signed
+    grid: float = 0.25  # a power of two, so that sums are exact
+    style: Style = Style()
+    first_scale: float = 1  # of the first input against the others
+    special: str = ""  # own, arguments or non-finite: data that `steps` cannot make
+    data_of: str = ""  # the trial whose random numbers it shares
+
+
+NAIVE = Trial("equal split", _whole, style=Style("equal", "all"))
+OWN_VALUES = Trial("sample values", special="own")
+_NAMED = (
+    NAIVE,
+    Trial("unequal split", _whole, style=Style("unequal", "first")),
+    Trial("mixed signs", style=Style(owner="last")),
+    Trial("changing ownership"),
+    Trial("negated data", lambda rng, shape: -_signed(rng, shape), data_of="changing ownership"),
+    Trial("all positive", _positive),
+    Trial("all negative", _between(-REACH, -1)),
+    Trial("ties", _between(-1, 2), 1, Style(spread=1 / 16)),
+    Trial("zeros", _mostly_zero),
+    Trial("all zero", _between(0, 0)),
+    Trial("zero pieces", _between(0, 0), style=Style("equal", "all")),
+    Trial("one nonzero", lambda rng, shape: _signed(rng, shape) * _spot(rng, shape)),
+    Trial("one zero", lambda rng, shape: _positive(rng, shape) * ~_spot(rng, shape)),
+    Trial("rounding edges", _between(-7, 7), 0.5, Style(spread=1 / 8)),
+    Trial("below one", _between(1, REACH - 1), 1 / REACH, Style(spread=1 / 4)),
+    Trial("tiny values", grid=2.0**-13),
+    Trial("large values", grid=4),
+    Trial("huge values", grid=512),
+    Trial("large first input", grid=1 / 16, first_scale=128),
+    Trial("small first input", grid=2, first_scale=1 / 128),
+    Trial("far apart", style=Style(spread=64)),
+    Trial("near the arguments", special="arguments"),
+    Trial("NaN and inf", special="non-finite"),
+    OWN_VALUES,
+)
+_REPEATED = (
+    "changing ownership",
+    "ties",
+    "zeros",
+    "near the arguments",
+    "below one",
+    "rounding edges",
+    "all positive",
+    "large first input",
+)
+_CYCLE = [trial for trial in _NAMED if trial.name in _REPEATED]
+
+
+def trials(extra: int) -> list[Trial]:
+    """The named trials, then `extra` more that repeat several kinds with new random numbers."""
+    kinds = (_CYCLE[i % len(_CYCLE)] for i in range(extra))
+    again = [
+        Trial(f"random {i + 1}", t.steps, t.grid, t.style, t.first_scale, t.special)
+        for i, t in enumerate(kinds)
+    ]
+    return [*_NAMED, *again]
+
+
+def simple_trials() -> list[Trial]:
+    """Small whole numbers, for counterexamples that people read."""
+    return [
+        Trial(f"small integers {i}", _between(-reach, reach), 1, Style(spread=(reach + 1) / REACH))
+        for i, reach in enumerate((1, 2, 2, 3, 3, 4, 9))
+    ]
+
+
+def trial_named(name: str) -> Trial:
+    extra = int(name.removeprefix("random ")) if name.startswith("random ") else 0
+    return next(trial for trial in (*trials(extra), *simple_trials()) if trial.name == name)
