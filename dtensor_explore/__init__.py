@@ -1,0 +1,8 @@
+"""Explore the placement rules of PyTorch's DTensor: what is true, claimed and computed."""
+
+from . import accessor as _accessor  # noqa: F401  (registers df.dx)
+from .errors import ExploreError
+from .table.case import Case
+from .table.explore import explore
+
+__all__ = ["Case", "ExploreError", "explore"]

@@ -1,0 +1,1 @@
+"""The table: `explore`, verdicts, and the data of a case."""

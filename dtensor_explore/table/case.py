@@ -1,0 +1,121 @@
+"""The handle in each row."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import torch
+
+from ..errors import ExploreError
+from ..internals import registry
+from ..internals.sandbox import sandbox
+from ..internals.trace import snapshot
+from ..placements.notation import show
+from .evidence import Evidence
+from .records import Finding, Study
+from .verdicts import Row
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from ..text import Code, Text
+
+
+class Case:
+    """One row's data and methods.
+
+    The tensors are those of the counterexample if the rule is false or the real run failed,
+    and otherwise the sample's own. They are copies, made when asked for.
+    """
+
+    __slots__ = ("finding", "row", "study")
+
+    def __init__(self, study: Study, finding: Finding, row: Row) -> None:
+        self.study, self.finding, self.row = study, finding, row
+
+    @property
+    def rule(self) -> str:
+        return f"{show(self.finding.source)} -> {show(self.row.output)}"
+
+    @contextmanager
+    def evidence(self) -> Iterator[Evidence]:
+        """The row's data, inside a sandbox with the rules that were on trial when it was made."""
+        if not self.finding.source:
+            raise ExploreError(f"This row has no placements to show: {self.row.reason}.")
+        with sandbox(), registry.overridden(self.study.overrides):
+            yield Evidence(self.study, self.finding, self.row)
+
+    @property
+    def inputs(self) -> list[torch.Tensor]:
+        """The whole input tensors."""
+        if not self.finding.source or self.row.verdict == "untested":
+            return list(map(snapshot, self.study.sample.tensors))
+        with self.evidence() as evidence:
+            return list(map(snapshot, evidence.witness.tensors))
+
+    @property
+    def expected(self) -> Any:
+        """What the unsplit call gives: a tensor, or a tuple for several outputs."""
+        with self.evidence() as evidence:
+            return _unpacked([e.tensor for e in evidence.draw.expected])
+
+    @property
+    def local_inputs(self) -> list[list[torch.Tensor]]:
+        """For each rank, its piece of each input."""
+        with self.evidence() as evidence:
+            ranks = zip(*evidence.witness.pieces, strict=True)
+            return [[t.clone(memory_format=torch.contiguous_format) for t in rank] for rank in ranks]
+
+    @property
+    def local_outputs(self) -> list[Any]:
+        """For each rank, its result in the form of `expected`, or the exception that it raises.
+        Where the real run is wrong, these are what DTensor's ranks hold."""
+        with self.evidence() as evidence:
+            return [o if isinstance(o, Exception) else _unpacked(o) for o in evidence.local_outputs]
+
+    def explain(self) -> "Text":
+        """In plain words: why the rule holds or fails, and what DTensor does."""
+        from .explain import explain
+
+        return explain(self)
+
+    def steps(self) -> pd.DataFrame:
+        """The aten calls of the real run, with the first that goes wrong marked."""
+        from .steps import steps
+
+        with self.evidence() as evidence:
+            return steps(evidence)
+
+    def plot(self) -> "Figure":
+        """The inputs, each rank's pieces and result, and the reassembled and expected results."""
+        from ..plots.case import plot_case
+
+        return plot_case(self)
+
+    def repro(self, form: str = "cell") -> "Code":
+        """Code that checks this row with torch alone: a "cell", a "torchrun" script or a "pytest"."""
+        from ..repro.write import repro
+
+        return repro(self, form)
+
+    def __repr__(self) -> str:
+        return f"<Case {self.rule}>" if self.row.output else "<Case untested>"
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Case)
+            and (self.row, self.finding.source) == (other.row, other.finding.source)
+            and (self.study is other.study or self.study.key == other.study.key)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.row, self.finding.source))
+
+    def __deepcopy__(self, memo: Any) -> "Case":
+        return self  # nothing in it changes
+
+
+def _unpacked(tensors: list[torch.Tensor]) -> Any:
+    copies = tuple(map(snapshot, tensors))
+    return copies[0] if len(copies) == 1 else copies
