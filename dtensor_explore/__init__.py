@@ -1,8 +1,11 @@
 """Explore the placement rules of PyTorch's DTensor: what is true, claimed and computed."""
 
 from . import accessor as _accessor  # noqa: F401  (registers df.dx)
+from .audit.coverage import coverage
+from .audit.storage import load
+from .audit.sweep import sweep
 from .errors import ExploreError
 from .table.case import Case
 from .table.explore import explore
 
-__all__ = ["Case", "ExploreError", "explore"]
+__all__ = ["Case", "ExploreError", "coverage", "explore", "load", "sweep"]

@@ -37,11 +37,15 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
+    if tensor.dtype == torch.float32:  # the usual case, for which NumPy's cast is quicker
+        return tensor.numpy(force=True).astype(np.float64)
     return tensor.to(wide_dtype(tensor.dtype)).numpy(force=True)
 
 
 def to_tensor(array: Array, like: torch.Tensor) -> torch.Tensor:
     """A new contiguous tensor with the dtype and device of `like`."""
+    if like.dtype == torch.float32 and like.is_cpu:
+        return torch.from_numpy(np.array(array, np.float32, order="C"))
     return torch.from_numpy(np.array(array, order="C")).to(like.device, like.dtype)
 
 
@@ -103,8 +107,8 @@ def split(array: Array, layout: Layout, mesh: Mesh, divide: Divide) -> list[Arra
             return [piece] * count  # an index is masked only once it meets its table
         return divide(piece, placement, count)
 
-    pieces = [array]
-    for placement, count in zip(layout, mesh, strict=True):
+    pieces = parts(array, layout[0], mesh[0])
+    for placement, count in zip(layout[1:], mesh[1:], strict=True):
         distinct = {id(piece): piece for piece in pieces}
         divided = {key: parts(piece, placement, count) for key, piece in distinct.items()}
         pieces = [part for piece in pieces for part in divided[id(piece)]]

@@ -106,7 +106,9 @@ def reached_ops() -> dict[schemas.Overload, list[OpInfo]]:
     with Progress("Searching OpInfo", len(opinfo.database())) as progress:
         for info in opinfo.database():
             if dtype := _dtype_for(info, "cpu", None):
-                entries = itertools.islice(_entries(info, "cpu", dtype, False), _SCANNED)
+                entries = list(itertools.islice(_entries(info, "cpu", dtype, False), _SCANNED))
+                if info.inplace_variant is not None:
+                    entries += itertools.islice(_entries(info, "cpu", dtype, True), 4)
                 for op in {call.op for entry in entries for call in entry.aten_calls()}:
                     reached[op].append(info)
             progress.advance(1)
@@ -133,12 +135,8 @@ def _operator_entries(operator: Any, device: str, dtype: torch.dtype | None) -> 
     ops, stem = set(schemas.overloads_of(operator)), schemas.stem(operator)
     if str(operator).startswith("aten."):
         in_place = names.in_place_infos(stem)
-        related = [
-            info
-            for info in opinfo.database()
-            if stem in (info.name, info.aten_name, info.name.replace(".", "_"))
-        ]
-        infos = in_place or related or names.infos_named(stem.strip("_").removesuffix("_forward"))
+        bare = stem.strip("_").removesuffix("_forward")
+        infos = in_place or names.infos_for_stem(stem) or names.infos_for_stem(bare)
         entries = _all_entries(infos, device, dtype, bool(in_place)) if infos else []
         if found := inner_entries(entries, ops):
             return found

@@ -57,9 +57,24 @@ def infos_named(name: str) -> list[OpInfo]:
     return []
 
 
+@functools.cache
+def _by_stem() -> dict[str, list[OpInfo]]:
+    table = defaultdict(list)
+    for info in opinfo.database():
+        plain = info.name.removeprefix("nn.functional.").replace(".", "_")
+        for stem in {plain, info.aten_name, *(a.name.replace(".", "_") for a in info.aliases)}:
+            table[stem].append(info)
+    return dict(table)
+
+
+def infos_for_stem(stem: str) -> list[OpInfo]:
+    """The OpInfos named after an aten op."""
+    return _by_stem().get(stem, [])
+
+
 def in_place_infos(name: str) -> list[OpInfo]:
-    name = _tidy(name)
-    found = infos_named(name[:-1]) if re.search("[^_]_$", name) else []
+    name = _tidy(name).removeprefix("nn.functional.")
+    found = infos_for_stem(name[:-1]) if re.search("[^_]_$", name) else []
     return [info for info in found if info.inplace_variant is not None]
 
 

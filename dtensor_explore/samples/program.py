@@ -37,7 +37,15 @@ class Call:
     def function(self) -> Any:
         return self.known or _function_named(self.name)
 
+    @functools.cached_property
+    def _is_flat(self) -> bool:
+        nested = ([arg for arg in self.args if not isinstance(arg, Ref)], self.kwargs)
+        return not any(isinstance(leaf, Ref) for leaf in leaves(nested))
+
     def run(self, values: Any) -> Any:
+        if self._is_flat:
+            own = [values[arg.number] if type(arg) is Ref else arg for arg in self.args]
+            return self.function(*own, **self.kwargs)
         args, kwargs = replace((self.args, self.kwargs), Ref, lambda ref: values[ref.number])
         return self.function(*args, **kwargs)
 

@@ -173,8 +173,8 @@ def _source_limit(sample: Sample, options: Options, work: float) -> float:
     calls = 1 if sample.single else 1 + len(traits.ops)
     if sample.single and registry.path_of(sample.op) == "decomposition":
         calls = 3
-    cost = calls * max(1, math.prod(mesh) / 2) * 3 ** (len(mesh) - 1) + elements / 2**15
-    return max(FEWEST_SOURCES, work / cost)
+    cost = calls * max(1, math.prod(mesh) / 2) * 10 ** (len(mesh) - 1) + elements / 2**15
+    return max(FEWEST_SOURCES if cost > 20 else 64, work / cost)
 
 
 def _patterns(subject: Subject, options: Options) -> list[Pattern]:

@@ -20,9 +20,7 @@ def build(cases: Sequence[Case]) -> pd.DataFrame:
     findings = [case.finding for case in cases]
     rows = [case.row for case in cases]
 
-    def text(values: list[str]) -> Any:
-        return pd.Series(_object_array(values), dtype=str)
-
+    text = _object_array  # pandas gives these its own string dtype
     sources, outputs = [show(f.source) for f in findings], [show(row.output) for row in rows]
     return pd.DataFrame(
         {

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..errors import describe
-from ..placements.notation import Layout, Layouts, Mesh, show_layout
+from ..placements.notation import Layout, Layouts, Mesh, replicated, show_layout
 from ..placements.partials import Divider
 from ..placements.pieces import split, to_array, to_tensor, wide_dtype
 from ..samples.sample import Sample, Tensors
@@ -35,13 +35,20 @@ class Draw:
 
     def __init__(self, sample: Sample, name: str, tensors: Tensors, splitter: Splitter) -> None:
         self.sample, self.name, self.tensors = sample, name, tuple(tensors)
-        self.pieces = functools.cache(splitter)
+        self._splitter = splitter
+        self._pieces: dict[tuple[int, Layout], list[torch.Tensor]] = {}
         self.expected = [Expected(output) for output in sample.run(self.tensors)]
         self.no_twin_because = ""
 
     @classmethod
     def of(cls, sample: Sample, witness: Witness) -> "Draw":
         return cls(sample, witness.trial, witness.tensors, lambda i, _: list(witness.pieces[i]))
+
+    def pieces(self, i: int, layout: Layout) -> list[torch.Tensor]:
+        """Each rank's piece of input `i`."""
+        if (found := self._pieces.get((i, layout))) is None:
+            found = self._pieces[i, layout] = self._splitter(i, layout)
+        return found
 
     def by_rank(self, source: Layouts) -> list[tuple[torch.Tensor, ...]]:
         return list(zip(*[self.pieces(i, layout) for i, layout in enumerate(source)], strict=True))
@@ -173,6 +180,8 @@ class Drawer:
         self, trial: Trial, tensors: Tensors, grids: list[float], i: int, layout: Layout
     ) -> list[torch.Tensor]:
         tensor = tensors[i]
+        if layout == replicated(self.mesh):
+            return [tensor] * math.prod(self.mesh)
         whole = to_array(tensor)
         rng = self._rng
         if any(placement.is_partial for placement in layout):

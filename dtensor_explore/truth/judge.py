@@ -1,6 +1,5 @@
 """Running the trials: each source's local calls once, every candidate output against them."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from .local_call import LocalCalls
 from .trials import Trial, trial_named, trials
 
 _FEW_ELEMENTS = 8  # in a tensor this small, one trial sees few orderings and signs
+_MEMO_ELEMENTS = 2**23
 _IDEMPOTENT = ("", "avg", "min", "max")
 
 Results = list[list[Array]] | Failure  # by output, then by rank
@@ -164,7 +164,7 @@ class Truth:
             if isinstance(outputs, Failure):
                 return outputs
             by_rank.append(outputs)
-        if sum(math.prod(e.array.shape) for e in draw.expected) * len(memo) > 2**24:
+        if len(memo) * by_rank[0][0].size > _MEMO_ELEMENTS:
             memo.clear()
         return [list(pieces) for pieces in zip(*by_rank, strict=True)]
 

@@ -1,0 +1,1 @@
+"""Many ops at once: sweeps, coverage, and saved tables."""

@@ -1,0 +1,61 @@
+"""Keeping a sweep's finished ops on disk, so that a killed sweep can resume."""
+
+import json
+import shutil
+from typing import Any
+from urllib.parse import quote, unquote
+
+import pandas as pd
+import torch
+
+from ..errors import ExploreError
+from ..table.frame import cases_of
+from ..table.options import Options
+from . import storage
+
+
+class Checkpoint:
+    """Each op goes to a file of its own in `<out>.parts`; the whole table then replaces those."""
+
+    def __init__(self, out: Any, options: Options) -> None:
+        self._file, self._folder = storage.sweep_paths(out)
+        self._settings = json.loads(json.dumps({"torch": str(torch.__version__), **options.as_dict()}))
+        self.done: dict[str, pd.DataFrame] = {}
+        if self._file.exists():
+            frame, header = storage.read(self._file)
+            self._check(header.get("sweep"))
+            origins = [case.study.origin for case in cases_of(frame)]
+            self.done.update(iter(frame.groupby(pd.Series(origins, index=frame.index), sort=False)))
+        manifest = self._folder / "settings.json"
+        try:
+            if manifest.exists():
+                self._check(json.loads(manifest.read_bytes()))
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, ValueError) as error:
+            raise ExploreError(f"Cannot keep a sweep in {self._folder}: {error}") from error
+        storage.write_atomically(manifest, json.dumps(self._settings).encode())
+        for part in sorted(self._folder.glob("*.parquet")):
+            self.done[unquote(part.stem)] = storage.read(part)[0]
+
+    def _check(self, saved: Any) -> None:
+        if not isinstance(saved, dict):
+            raise ExploreError(f"{self._file} holds something other than a sweep: choose another out.")
+        changes = [
+            f"{name} was {saved.get(name)!r} and is now {value!r}"
+            for name, value in self._settings.items()
+            if saved.get(name) != value
+        ]
+        if changes:
+            raise ExploreError(
+                f"Cannot resume the sweep in {self._file}: {'; '.join(changes)}. "
+                "Use the same torch and options, or another out."
+            )
+
+    def add(self, name: str, data: bytes) -> None:
+        # Capitals are escaped too, since "T" and "t" are both ops and some disks mix them up.
+        stem = "".join(f"%{ord(c):02x}" if c.isupper() else quote(c, safe="").lower() for c in name)
+        storage.write_atomically(self._folder / f"{stem}.parquet", data)
+
+    def finish(self, everything: pd.DataFrame) -> None:
+        storage.write_atomically(self._file, storage.to_bytes(everything, {"sweep": self._settings}))
+        shutil.rmtree(self._folder)
