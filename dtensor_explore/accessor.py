@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from .table import query
+from .table.summary import summary
 from .text import Code, Markdown
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Accessor:
 
     def summary(self) -> Markdown:
         """A few lines of Markdown for a pull request, with what was untested or left out."""
-        return query.summary(self._frame)
+        return summary(self._frame)
 
     def browse(self) -> "Browser":
         """A widget to filter, sort and page the table, and to open any row."""

@@ -29,3 +29,11 @@ class Code(Markdown):
     def _repr_markdown_(self) -> str:
         fence = "`" * max(3, 1 + max(map(len, re.findall("`+", self)), default=0))
         return f"{fence}python\n{self}\n{fence}"
+
+
+def number(value: Any, digits: int = 6) -> str:
+    """One element of an array, briefly."""
+    value = value.item() if hasattr(value, "item") else value
+    if isinstance(value, complex):
+        return f"{value.real:.{digits}g}{value.imag:+.{digits}g}j"
+    return f"{value + 0.0:.{digits}g}" if isinstance(value, float) else str(value)

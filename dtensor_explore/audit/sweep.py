@@ -19,7 +19,7 @@ from ..progress import Progress
 from ..samples import names
 from ..table.frame import cases_of
 from ..table.options import Options
-from ..table.query import left_out
+from ..table.summary import left_out
 from . import storage
 from .checkpoint import Checkpoint
 
@@ -48,7 +48,7 @@ def _resolve(op: Any) -> list[str]:
     if infos := names.infos_named(name):
         whole = len(infos) == len(names.infos_named(infos[0].name))
         return [infos[0].name if whole else name]
-    if names.in_place_infos(name) or names.operator_named(f"aten.{name}") is not None:
+    if names.in_place_infos(name) or names.aten_packet_for(name) is not None:
         return [name]
     raise names.unknown(name)
 
@@ -56,11 +56,11 @@ def _resolve(op: Any) -> list[str]:
 def resolve_ops(ops: Any) -> list[str]:
     if isinstance(ops, str):
         # `torch.all` is an op too; it is reached as "torch.all" or in a list.
-        ops = ["*"] if ops == "all" else [name for name in ops.split(",") if name.strip()]
+        ops = ["*"] if ops == "all" else ops.split(",")
     elif callable(ops) or not isinstance(ops, Iterable):
         ops = [ops]
     with sandbox():
-        found = list(dict.fromkeys(name for op in ops for name in _resolve(op)))
+        found = list(dict.fromkeys(name for op in ops if op != "" for name in _resolve(op)))
     if not found:
         raise ExploreError("No ops to sweep. Give names or globs, 'registered' or 'all'.")
     return found

@@ -53,6 +53,15 @@ def device_mesh(mesh: Mesh, device_type: str, rank: int) -> Any:
     return made
 
 
+def is_placement(value: object) -> bool:
+    return isinstance(value, (private.placement_types.Placement, private.ShardingPlaceholder))
+
+
+def is_tensor_description(value: object) -> bool:
+    """Whether it is what a rule gets in place of a tensor."""
+    return isinstance(value, (private.DTensorSpec, private.TensorMeta))
+
+
 def is_dtensor(value: object) -> bool:
     return isinstance(value, private.DTensor)
 

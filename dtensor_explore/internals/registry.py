@@ -5,9 +5,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..placements.notation import R
 from . import schemas
+from .convert import device_mesh, torch_layout
 from .private import private
 from .schemas import Overload
+from .trees import replace
 
 
 @dataclass(eq=False)
@@ -58,6 +61,19 @@ def full_schema_info(op: Overload) -> Any:
     """A cache key that holds every argument."""
     keywords = [p.name for p in schemas.parameters(op) if p.keyword_only]
     return private.RuntimeSchemaInfo(0, keywords or None, needs_pytree=True)
+
+
+def output_ndims(op: Overload, args: Any, kwargs: Any) -> list[int | None]:
+    """For a rule's arguments, the rank of each output, or None for one that is no tensor."""
+    mesh = device_mesh((1,), "cpu", 0)
+
+    def spec(meta: Any) -> Any:
+        return private.DTensorSpec(mesh, torch_layout((R,)), tensor_meta=meta)
+
+    schema = private.OpSchema(op, *replace((tuple(args), kwargs), private.TensorMeta, spec))
+    metas = private.propagator._propagate_tensor_meta_non_cached(schema)
+    listed = [metas] if isinstance(metas, private.TensorMeta) else metas or []
+    return [meta and len(meta.shape) for meta in listed]
 
 
 def fake_kernel_advice(op: Overload) -> str:

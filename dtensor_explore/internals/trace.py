@@ -1,6 +1,6 @@
 """Recording the aten calls that a function makes on plain tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,12 +17,18 @@ BOOKKEEPING = ("aten.detach.default", "aten.lift_fresh.default")
 _ALLOCATORS = ("empty", "new_empty")
 
 
+def storage_span(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """How many elements of storage a tensor stretches over."""
+    reach = sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
+    return 1 + reach if all(shape) else 0
+
+
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides, gaps and overlaps included."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
         return tensor.clone()
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    span = storage_span(tensor.shape, tensor.stride())
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 

@@ -162,7 +162,7 @@ def entries_for(op: Any, device: str, dtype: torch.dtype | None) -> list[Entry]:
         return _all_entries(infos, device, dtype)
     if infos := names.in_place_infos(name):
         return _all_entries(infos, device, dtype, in_place=True)
-    if (operator := names.operator_named(f"aten.{name.removeprefix('torch.')}")) is not None:
+    if (operator := names.aten_packet_for(name)) is not None:
         return _operator_entries(operator, device, dtype)
     raise names.unknown(name)
 

@@ -97,6 +97,11 @@ def operator_named(name: str) -> Any:
     return schemas.find_operator(_tidy(name))
 
 
+def aten_packet_for(name: str) -> Any:
+    """The aten op with a torch function's name, or None."""
+    return operator_named("aten." + _tidy(name).removeprefix("nn.functional.").replace(".", "_"))
+
+
 def function_named(name: str) -> Any:
     """The function to call with the user's own arguments."""
     if (operator := operator_named(name)) is not None:
@@ -110,7 +115,7 @@ def function_named(name: str) -> Any:
         if callable(found) and not isinstance(found, type):
             if schemas.is_native_function(found) or infos_named(tidy) or in_place_infos(tidy):
                 return found
-    if (operator := operator_named(f"aten.{tidy}")) is not None:
+    if (operator := aten_packet_for(tidy)) is not None:
         return operator
     if infos := infos_named(name):
         return function_named(infos[0].name) if infos[0].name != tidy else infos[0].op

@@ -3,12 +3,11 @@
 import base64
 import dataclasses
 import json
-import math
 from typing import Any
 
 import torch
 
-from ..internals.trace import snapshot
+from ..internals.trace import snapshot, storage_span
 from ..placements.notation import Placement, parse_layout
 from ..samples.program import Call, Program, Ref
 from ..samples.sample import Sample, is_dense
@@ -33,16 +32,11 @@ class Opaque:
     text: str
 
 
-def _storage_span(shape: Any, stride: Any) -> int:
-    reach = sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
-    return 1 + reach if math.prod(shape) else 0
-
-
 def _pack_tensor(tensor: torch.Tensor) -> list[Any]:
     if not is_dense(tensor):  # its row is untested, and only names the shape
         shape = () if tensor.is_nested else tensor.shape
         tensor = torch.zeros((), dtype=tensor.dtype).expand(shape)
-    flat = snapshot(tensor).as_strided((_storage_span(tensor.shape, tensor.stride()),), (1,))
+    flat = snapshot(tensor).as_strided((storage_span(tensor.shape, tensor.stride()),), (1,))
     data = base64.b64encode(flat.cpu().view(torch.uint8).numpy().tobytes()).decode()
     return [tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.requires_grad, data]
 

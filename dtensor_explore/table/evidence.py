@@ -1,6 +1,7 @@
 """Remaking the data behind one row."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ import torch
 from ..errors import ExploreError, describe
 from ..internals.dispatch import Report
 from ..internals.world import open_world
+from ..placements.pieces import Array
 from ..samples.sample import capture
+from ..truth.compare import Failure, compare, tolerance
 from ..truth.draw import Draw, Witness
 from ..truth.judge import Truth
 from ..truth.trials import OWN_VALUES
@@ -45,8 +48,11 @@ class Evidence:
 
     @functools.cached_property
     def draw(self) -> Draw:
+        return self.draw_of(self.witness)
+
+    def draw_of(self, witness: Witness) -> Draw:
         try:
-            return Draw.of(self.sample, self.witness)
+            return Draw.of(self.sample, witness)
         except ExploreError:
             raise
         except Exception as error:
@@ -68,6 +74,14 @@ class Evidence:
             except Exception as error:
                 outputs.append(error)
         return outputs
+
+    def output_failure(self, draw: Draw, pieces: Sequence[Array], k: int) -> Failure | None:
+        relative = tolerance(self.sample.traits.eps)
+        return compare(pieces, self.row.output[k], self.mesh, draw.expected[k], relative)
+
+    def refutation(self, draw: Draw) -> Failure | None:
+        """How the row's rule fails on this data, if it does."""
+        return self.truth.refute(draw, self.source, self.row.output)
 
     @functools.cached_property
     def local_outputs(self) -> list[list[torch.Tensor] | Exception]:

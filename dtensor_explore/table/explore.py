@@ -22,7 +22,7 @@ from . import cache_keys, frame, sources
 from .case import Case
 from .investigation import Investigation
 from .options import Options
-from .query import left_out
+from .summary import left_out
 from .records import Finding, Study
 from .verdicts import Row, rows_of
 

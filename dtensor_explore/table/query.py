@@ -1,4 +1,4 @@
-"""Filtering a table and summing it up."""
+"""Filtering a table, and grouping its rows by rule."""
 
 import re
 from collections import Counter
@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from ..errors import ExploreError
+from ..internals.schemas import unwrap_custom_op
 from ..placements.notation import Layouts, Placement, as_text, parse_layouts, parse_pattern, split_rule
+from ..samples.user import callable_name
 from ..text import Markdown
 from .case import Case
 from .frame import cases_of, require
@@ -17,6 +19,7 @@ from .records import Study
 from .verdicts import VERDICTS
 
 Mask = np.ndarray[Any, np.dtype[np.bool_]]
+Positions = np.ndarray[Any, Any]
 
 DISPATCHES = ("ok", "wrong", "raises", "diverges", "skipped")
 PATHS = ("single_dim", "op_strategy", "prop_rule", "decomposition", "handler", "composite", "none")
@@ -40,8 +43,8 @@ def where(column: "pd.Series[Any]", test: Callable[[Any], Any]) -> Mask:
 
 
 def _fits(wanted: Any, exact: bool = False) -> Callable[[Layouts], bool]:
-    word = as_text(wanted).strip().lower().removesuffix("ed")
-    if kind := next((test for name, test in _KINDS.items() if word and name.startswith(word) and len(word) > 4), None):
+    word = as_text(wanted).strip().lower()
+    if kind := _KINDS.get({"replicated": "replicate", "sharded": "shard"}.get(word, word)):
         return lambda layouts: kind([p for layout in layouts for p in layout])
 
     def fits(layouts: Layouts) -> bool:
@@ -57,9 +60,7 @@ def _fits(wanted: Any, exact: bool = False) -> Callable[[Layouts], bool]:
 
 
 def _is_op(name: str, wanted: Any) -> bool:
-    asked = wanted if isinstance(wanted, str) else getattr(wanted, "_opoverload", wanted)
-    if not isinstance(asked, str):
-        asked = str(asked) if "." in str(asked) and " " not in str(asked) else asked.__name__
+    asked = wanted if isinstance(wanted, str) else callable_name(unwrap_custom_op(wanted))
     return f".{asked.removeprefix('torch.').removeprefix('ops.')}." in f".{name}."
 
 
@@ -67,8 +68,7 @@ def _matches(frame: pd.DataFrame, key: str, wanted: Any) -> Mask:
     if key == "text":
         needle = str(wanted).lower()
         columns = [frame[name] for name in _SEARCHED if name in frame]
-        found = [c.str.contains(re.escape(needle), case=False, na=False).to_numpy(bool) for c in columns]
-        return np.logical_or.reduce(found)
+        return np.logical_or.reduce([where(c, lambda text: needle in text.lower()) for c in columns])
     if key == "redistributes":
         moved = np.fromiter((case.finding.moved for case in cases_of(frame)), bool, len(frame))
         return np.asarray(moved == bool(wanted))
@@ -86,7 +86,8 @@ def _matches(frame: pd.DataFrame, key: str, wanted: Any) -> Mask:
         return where(frame[key], lambda text: fits(parse_layouts(text)))
     if key in _CHOICES and wanted not in _CHOICES[key]:
         raise ExploreError(f"{key} cannot be {wanted!r}; it is one of {', '.join(_CHOICES[key])}.")
-    return where(frame[key], lambda value: _is_op(value, wanted) if key == "op" else value == wanted)
+    equal = where(frame[key], lambda value: value == wanted)
+    return where(frame[key], lambda name: _is_op(name, wanted)) if key == "op" and not equal.any() else equal
 
 
 def mask(frame: pd.DataFrame, criteria: dict[str, Any]) -> Mask:
@@ -109,103 +110,33 @@ def sample_numbers(cases: Sequence[Case]) -> np.ndarray[Any, Any]:
     return np.array([numbers.setdefault(s.key, len(numbers)) for s in studies], dtype=int)[codes]
 
 
+class RuleIndex:
+    """Groups any selection of a table's rows by op and rule."""
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        require(frame, "op", "rule", "valid", "claimed", "verdict")
+        ops, (rules, distinct) = pd.factorize(frame["op"])[0], pd.factorize(frame["rule"])
+        self._rule = pd.factorize(ops * (len(distinct) + 1) + rules)[0]
+        self._sample = sample_numbers(cases_of(frame))
+        self._valid, self._claimed = (frame[c].fillna(False).to_numpy(bool) for c in ("valid", "claimed"))
+        self.gravity = pd.Index(VERDICTS).get_indexer(frame["verdict"].astype(object))
+        self._gravest_first = np.lexsort((self.gravity, self._rule))
+
+    def group(self, keep: Mask) -> tuple[Positions, dict[str, Positions]]:
+        """The position of each rule's gravest row, and the rule's counts of samples."""
+        order = self._gravest_first[keep[self._gravest_first]]
+        pairs = self._rule[order] * (self._sample.max(initial=0) + 1) + self._sample[order]
+        order = order[~pd.Series(pairs).duplicated().to_numpy()]
+        starts = np.flatnonzero(np.diff(self._rule[order], prepend=-1))
+        flags = {"holds": self._valid[order], "claimed_in": self._claimed[order], "samples": order >= 0}
+        counts = {name: np.add.reduceat(flag.astype(np.int64), starts) for name, flag in flags.items()}
+        return order[starts], counts
+
+
 def rules(frame: pd.DataFrame) -> pd.DataFrame:
-    require(frame, "op", "source", "output", "rule", "valid", "claimed", "verdict")
-    rows = frame[["op", "rule", "source", "output", "verdict", "case"]].reset_index(drop=True)
-    rows["sample"] = sample_numbers(cases_of(frame))
-    rows["rank"] = rows["verdict"].map({verdict: i for i, verdict in enumerate(VERDICTS)})
-    for name in ("valid", "claimed"):
-        rows[name] = frame[name].fillna(False).to_numpy(bool)
-    rows = rows.sort_values("rank", kind="stable").drop_duplicates(["op", "rule", "sample"])
-    found = (
-        rows.groupby(["op", "rule"], sort=False)
-        .agg(
-            source=("source", "first"),
-            output=("output", "first"),
-            verdict=("verdict", "first"),
-            holds=("valid", "sum"),
-            claimed_in=("claimed", "sum"),
-            samples=("sample", "size"),
-            case=("case", "first"),
-        )
-        .reset_index()
-    )
-    return found.astype({"holds": "int64", "claimed_in": "int64", "samples": "int64"})
-
-
-def _studies(cases: Sequence[Case]) -> list[Study]:
-    return list(dict.fromkeys(case.study for case in cases))
-
-
-def left_out(cases: Sequence[Case], only_unasked: bool = False) -> list[str]:
-    """What the budget cut, for each op, and how to ask for it."""
-    by_origin: dict[str, list[Study]] = {}
-    for study in _studies(cases):
-        by_origin.setdefault(study.origin, []).append(study)
-    notes = []
-    for origin, studies in by_origin.items():
-        options, (taken, total) = studies[0].options, studies[0].samples
-        if taken < total and not (only_unasked and options.max_samples):
-            notes.append(
-                f"{origin}: left out {total - taken:,} of {total:,} samples; "
-                f"max_samples={total} explores them all."
-            )
-        cut = [s.sources for s in {s.key: s for s in studies}.values() if s.sources[0] < s.sources[1]]
-        if cut and not (only_unasked and options.max_sources):
-            total = sum(count for _, count in cut)
-            notes.append(
-                f"{origin}: left out {total - sum(n for n, _ in cut):,} of {total:,} sources in "
-                f"{len(cut)} sample(s); name others with inputs=, or raise max_sources."
-            )
-    return notes
-
-
-def _code(text: str) -> str:
-    """A Markdown code span, inside which any text stays text."""
-    text = " ".join(text.split())
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
-
-
-def _listed(lines: Sequence[str], most: int = 8) -> list[str]:
-    more = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
-    return [f"  - {line}" for line in [*lines[:most], *more]]
-
-
-def summary(frame: pd.DataFrame) -> Markdown:
-    require(frame, "verdict", "dispatch", "strides", "reason")
-    cases = cases_of(frame)
-    if not cases:
-        return Markdown("The table has no rows.")
-    studies, counts, table = _studies(cases), Counter(frame["verdict"]), rules(frame)
-    ops = list(dict.fromkeys(frame["op"]))
-    title = ", ".join(map(_code, ops)) if len(ops) <= 4 else f"{len(ops):,} ops"
-    versions = ", ".join(dict.fromkeys(study.torch_version for study in studies))
-    meshes = ", ".join(dict.fromkeys("x".join(map(str, study.mesh)) for study in studies))
-    lines = [
-        f"{title} on torch {versions}, mesh {meshes}: "
-        f"{len({s.key for s in studies}):,} sample(s), {len(frame):,} rows.",
-        "",
-        "- Rows: " + ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in VERDICTS) + ".",
-    ]
-    findings = list(dict.fromkeys(case.finding for case in cases if case.finding.source))
-    runs = Counter(finding.dispatch for finding in findings)
-    if findings:
-        shown = ", ".join(f"{runs[kind]:,} {kind}" for kind in DISPATCHES if runs[kind])
-        odd = sum(finding.strides == "mismatch" for finding in findings)
-        lines.append(f"- Real run, by source: {shown}" + (f"; {odd:,} with a stride mismatch." if odd else "."))
-    for verdict in ("incorrect", "missing"):
-        found = [
-            f"{_code(f'{op}: {rule}')} (holds in {holds} of {samples} samples)"
-            for op, rule, holds, samples in table.loc[
-                table["verdict"] == verdict, ["op", "rule", "holds", "samples"]
-            ].itertuples(index=False)
-        ]
-        if found:
-            lines += [f"- {len(found):,} {verdict} rule(s):", *_listed(found)]
-    if untested := Counter(frame.loc[(frame["verdict"] == "untested").to_numpy(), "reason"]):
-        reasons = [f"{count:,} row(s): {_code(reason)}" for reason, count in untested.most_common()]
-        lines += ["- Untested:", *_listed(reasons, 4)]
-    if notes := left_out(cases):
-        lines += ["- Left out:", *_listed([_code(note) for note in notes], 4)]
-    return Markdown("\n".join(lines))
+    require(frame, "source", "output")
+    index = RuleIndex(frame)
+    positions, counts = index.group(np.ones(len(frame), dtype=bool))
+    rows = frame.iloc[positions]
+    found = rows[["op", "rule", "source", "output", "verdict"]].assign(**counts, case=rows["case"].to_numpy())
+    return found.iloc[np.argsort(index.gravity[positions], kind="stable")].reset_index(drop=True)

@@ -11,6 +11,7 @@ from .investigation import Answers, Investigation
 from .real_run import Outcome
 
 VERDICTS = ("incorrect", "missing", "correct", "implied", "invalid", "untested")
+SYMBOLS = dict(zip(VERDICTS, "✗+✓○·?", strict=True))  # so that colour never stands alone
 MAX_MIXED = 256  # valid mixed rows for one source of a call with several outputs
 
 
@@ -23,7 +24,7 @@ class Row(NamedTuple):
     reason: str
 
 
-def _simpler(layout: Layout) -> Iterator[Layout]:
+def simpler(layout: Layout) -> Iterator[Layout]:
     """Layouts that, if they hold, make this one old news."""
     for k, p in enumerate(layout):
         if p.kind == "_S" or (p.kind == "P" and p.op in ("avg", "min", "max")):
@@ -41,9 +42,9 @@ def _is_implied(study: Investigation, source: Layouts, output: Layouts, judged: 
         or any(p.is_shard and shape[p.dim] <= 1 for layout, shape in placed for p in layout)
         or any(0 in shape and set(layout) != {R} for layout, shape in placed if len(output) > 1)
         or any(
-            simpler in standing
+            plainer in standing
             for layout, standing in zip(output, judged.standing, strict=True)
-            for simpler in _simpler(layout)
+            for plainer in simpler(layout)
         )
     )
 
@@ -64,7 +65,7 @@ def _outputs(study: Investigation, answers: Answers) -> tuple[list[Layouts], int
         standing = judged.standing
         if (count := math.prod(map(len, standing))) > MAX_MIXED:
             standing = [
-                [x for x in kept if not any(s in kept for s in _simpler(x))] for kept in standing
+                [x for x in kept if not any(s in kept for s in simpler(x))] for kept in standing
             ]
         mixed = list(itertools.islice(itertools.product(*standing), MAX_MIXED))
         left_out = count - len({*mixed, *filter(judged.holds, agreeing + named)})

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..errors import describe
+from ..internals.trace import storage_span
 from ..placements.notation import Layout, Layouts, Mesh, replicated, show_layout
 from ..placements.partials import Divider
 from ..placements.pieces import split, to_array, to_tensor, wide_dtype
@@ -124,16 +125,21 @@ class Draw:
         return again.gap < failure.gap / 1000 < math.inf
 
 
+def overlaps(tensor: torch.Tensor) -> bool:
+    """Whether elements may share memory, as in an expanded tensor."""
+    reach = 1
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step < reach:
+            return True
+        reach += (size - 1) * step
+    return False
+
+
 def _keep_strides(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """The values in the memory layout of `like`, unless its elements overlap."""
-    if values.stride() == like.stride():
+    if values.stride() == like.stride() or overlaps(like):
         return values
-    reach = 1
-    for step, size in sorted(zip(like.stride(), like.shape, strict=True)):
-        if size > 1 and step < reach:
-            return values
-        reach += (size - 1) * step
-    return values.new_zeros(reach).as_strided(like.shape, like.stride()).copy_(values)
+    return values.new_zeros(storage_span(like.shape, like.stride())).as_strided(like.shape, like.stride()).copy_(values)
 
 
 class Drawer:

@@ -45,13 +45,17 @@ class Judgement:
         return all(layout in kept for layout, kept in zip(output, self.standing, strict=False))
 
 
+def trials_for(sample: Sample) -> list[Trial]:
+    smallest = min(tensor.numel() for tensor in sample.tensors)
+    return trials(24 if smallest < _FEW_ELEMENTS else 4)
+
+
 class Truth:
-    def __init__(self, sample: Sample, mesh: Mesh, seed: int, more_trials: int = 0) -> None:
+    def __init__(self, sample: Sample, mesh: Mesh, seed: int) -> None:
         self.sample, self.mesh = sample, mesh
         self.drawer = Drawer(sample, mesh, seed)
         self.calls = LocalCalls(sample, mesh)
-        smallest = min(tensor.numel() for tensor in sample.tensors)
-        self.trials = trials(more_trials + (24 if smallest < _FEW_ELEMENTS else 4))
+        self.trials = trials_for(sample)
         self._relative = tolerance(sample.traits.eps)
         self._kept: dict[tuple[str, tuple[int, ...]], Draw | None] = {}
 
@@ -93,6 +97,14 @@ class Truth:
                 why = self.drawer.domain.last_refusal or "the output is always empty"
                 judgement.untested = f"no trial gave a result to compare: {why}"
         return judgements
+
+    def refute(self, draw: Draw, source: Layouts, output: Layouts) -> Failure | None:
+        """How one rule fails on one draw, if it does."""
+        count = len(draw.expected)
+        judgement = Judgement([[layout] for layout in output[:count]], [{} for _ in range(count)])
+        self._try(draw, 0, source, judgement, {})
+        refutation = judgement.refutation(output)
+        return refutation.failure if refutation else None
 
     def unsafe(self, source: Layouts) -> str:
         for i, (role, layout) in enumerate(zip(self.sample.traits.roles, source, strict=True)):

@@ -1,0 +1,1 @@
+"""Writing a strategy: trying a rule, drafting one, and seeing what changed."""

@@ -1,0 +1,217 @@
+"""`try_rule`: one rule in place of DTensor's, for the length of a block."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ..errors import ExploreError
+from ..internals import registry, schemas
+from ..internals.convert import is_placement, is_tensor_description, torch_placement
+from ..internals.registry import Override
+from ..internals.sandbox import sandbox
+from ..internals.schemas import Overload
+from ..internals.trees import leaves
+from ..placements.notation import R, parse_pattern, split_rule
+from ..samples import catalog, names
+from ..samples.program import name_of
+
+
+def _reached_overloads(op: Any) -> list[Overload]:
+    """The ops that DTensor sees when this is called."""
+    op = schemas.unwrap_custom_op(op)
+    if not (isinstance(op, str) or callable(op)):
+        raise ExploreError(f"op must be an overload, a torch function or a name, not {op!r}.")
+    name = op if isinstance(op, str) else name_of(op)
+    operator = op if schemas.is_overload(op) or schemas.is_packet(op) else names.operator_named(name)
+    operator = operator or names.aten_packet_for(name)
+    if operator is not None:
+        found = [each for each in schemas.overloads_of(operator) if not schemas.is_composite(each)]
+        if found := [each for each in found if each is operator or not schemas.writes_out(each)]:
+            return found
+    with sandbox():
+        entries = catalog.entries_for(op, "cpu", None)
+        traces = [[call.op for call in entry.aten_calls()] for entry in entries[:40]]
+    if (alone := {ops[0] for ops in traces if len(ops) == 1}) and not schemas.is_overload(op):
+        return sorted(alone, key=str)
+    inner = ", ".join(sorted({str(each) for ops in traces for each in ops}))
+    raise ExploreError(
+        f"Torch turns {name} into other ops before DTensor sees it, so a rule for it is never "
+        f"used. Give op= one of those: {inner}."
+    )
+
+
+def _tensor_parameters(op: Overload) -> list[schemas.Parameter]:
+    return [p for p in schemas.parameters(op) if "Tensor" in p.type]
+
+
+def _fixed_output_count(op: Overload) -> int | None:
+    types = schemas.return_types(op)
+    return None if any("List" in kind for kind in types) else len(types)
+
+
+def _read_rules(texts: Sequence[str]) -> list[tuple[str, list[Any], list[Any]]]:
+    rules = []
+    for text in texts:
+        if not isinstance(text, str):
+            raise ExploreError(f"rule holds {text!r}; write each rule as a string like 'S(0), R -> S(0)'.")
+        sides = [parse_pattern(side) for side in split_rule(text)]
+        if any(layout is None or len(layout) != 1 for side in sides for layout in side):
+            raise ExploreError(
+                f"The rule {text!r} must give each tensor one placement. DTensor itself repeats "
+                "a rule over the dims of a mesh."
+            )
+        inputs, outputs = ([layout[0] for layout in side if layout] for side in sides)
+        if any(p.kind == "MaskP" for p in inputs + outputs):
+            raise ExploreError(f"The rule {text!r} uses MaskP, which needs a shape: write a function.")
+        rules.append((text, outputs, inputs))
+    return rules
+
+
+def _count_complaint(op: Overload, text: str, outputs: int, inputs: int) -> str:
+    """What is wrong with these numbers of placements, as far as the schema tells."""
+    tensors = _tensor_parameters(op)
+    fewest = sum(p.type == "Tensor" for p in tensors)
+    if schemas.has_tag(op, "pointwise"):
+        fewest = min(fewest, 1)  # a number may stand in for a tensor
+    if inputs < fewest or (inputs > len(tensors) and not any("List" in p.type for p in tensors)):
+        return (
+            f"The rule {text!r} has {inputs} input placement(s), but {op} takes {len(tensors)} "
+            f"tensor(s): {', '.join(p.name for p in tensors)}. Give one for each."
+        )
+    if _fixed_output_count(op) not in (None, outputs):
+        return (
+            f"The rule {text!r} has {outputs} output placement(s), but {op} returns "
+            f"{_fixed_output_count(op)}. Give one for each."
+        )
+    return ""
+
+
+class _Checked:
+    """A rule that names what does not fit, where DTensor would drop it or fail obscurely."""
+
+    def __init__(self, op: Overload, rule: Any, single_dim: bool) -> None:
+        self._op, self._rule, self._single_dim = op, rule, single_dim
+        self.misfits: list[str] = []
+
+    def _given(self, args: Any, kwargs: Any, inputs: int) -> list[tuple[str, list[Any], list[Any]]]:
+        if not callable(self._rule):
+            return self._rule
+        returned = self._rule(self._op, args, kwargs) if self._single_dim else self._rule(*args, **kwargs)
+        try:
+            if self._single_dim:
+                count = _fixed_output_count(self._op)
+                pairs = [(list(r[: count or len(r) - inputs]), list(r[count or len(r) - inputs :])) for r in returned]
+            else:
+                pairs = [(list(outputs), [p for p in leaves(list(ins)) if p is not None]) for outputs, ins in returned]
+            if not all(p is None or is_placement(p) for pair in pairs for side in pair for p in side):
+                raise TypeError("not a placement")
+        except (TypeError, ValueError) as error:
+            form = "[*outputs, *inputs] lists" if self._single_dim else "(outputs, inputs) pairs of lists"
+            self.misfits.append(f"The rule returned {returned!r}. Return a list of {form} of placements.")
+            raise ExploreError(self.misfits[-1]) from error
+        return [(f"{', '.join(map(str, ins))} -> {', '.join(map(str, outs))}", outs, ins) for outs, ins in pairs]
+
+    def _fit(self, text: str, placements: list[Any], tensors: list[tuple[str, int]], side: str) -> list[Any] | None:
+        if len(placements) != len(tensors):
+            self.misfits.append(
+                f"The rule {text!r} has {len(placements)} {side} placement(s), but this call of "
+                f"{self._op} has {len(tensors)}: {', '.join(name for name, _ in tensors)}. Give one for each."
+            )
+            return None
+        fitted = []
+        for placement, (name, ndim) in zip(placements, tensors, strict=True):
+            ours = isinstance(placement, tuple)
+            dim = placement.dim if (placement.is_shard if ours else hasattr(placement, "dim")) else None
+            if dim is not None and not (-ndim if ours else 0) <= dim < ndim:
+                fix = f"use a dim from 0 to {ndim - 1}" if ndim else "a scalar cannot be sharded"
+                self.misfits.append(
+                    f"The rule {text!r} shards dim {dim} of {name}, which is out of range for its "
+                    f"{ndim} dim(s): {fix}."
+                )
+                return None
+            if ours:
+                placement = torch_placement(placement if dim is None else placement._replace(dim=dim % ndim))
+            fitted.append(placement)
+        return fitted
+
+    def __call__(self, args: Any, kwargs: Any) -> list[tuple[list[Any], list[Any]]]:
+        named = schemas.named_arguments(self._op, args, kwargs)
+        inputs = [
+            (f"`{name}`", len(tensor.shape))
+            for name, value in named.items()
+            for tensor in (value if isinstance(value, (list, tuple)) and not is_tensor_description(value) else [value])
+            if is_tensor_description(tensor)
+        ]
+        ndims = registry.output_ndims(self._op, args, kwargs)
+        outputs = [(f"output {k}", ndim or 0) for k, ndim in enumerate(ndims)]
+        replicate = torch_placement(R)
+        whole = ([None if ndim is None else replicate for ndim in ndims], [replicate] * len(inputs))
+        rules = [whole]
+        for text, outs, ins in self._given(args, kwargs, len(inputs)):
+            fitted_inputs = self._fit(text, ins, inputs, "input")
+            fitted_outputs = fitted_inputs and self._fit(text, outs, outputs, "output")
+            if fitted_inputs and fitted_outputs and (fitted_outputs, fitted_inputs) not in rules:
+                rules.append((fitted_outputs, fitted_inputs))
+        return rules
+
+
+def _is_single_dim(rule: Callable[..., Any], op: Overload) -> bool:
+    """Torch's single-dim form is `(op, args_schema, kwargs_schema)`."""
+    parameters = list(inspect.signature(rule).parameters.values())
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if len(positional) != 3 or positional == [p.name for p in schemas.parameters(op)][:3]:
+        return False
+    by_name = re.fullmatch("_?(op|func)(_.*)?", positional[0]) or "args" in positional[1]
+    return bool(by_name) or len(schemas.parameters(op)) < 3
+
+
+def _override(op: Overload, rule: Any, schema_info: Any) -> Override:
+    if registry.path_of(op) == "handler":
+        raise ExploreError(
+            f"DTensor runs {op} through a handler that bypasses rules, so this one would not "
+            "decide the result. Change the handler in torch, or try the rule on a custom op that wraps it."
+        )
+    if schemas.lacks_fake_kernel(op):
+        raise ExploreError(f"{registry.fake_kernel_advice(op)}.")
+    single_dim = callable(rule) and _is_single_dim(rule, op)
+    checked = _Checked(op, rule, single_dim)
+    if not callable(rule):
+        schema_info = schema_info or registry.full_schema_info(op)
+
+    def in_single_dim_form(_: Any, args: Any, kwargs: Any) -> list[list[Any]]:
+        return [outputs + inputs for outputs, inputs in checked(args, kwargs)]
+
+    def in_register_sharding_form(*args: Any, **kwargs: Any) -> Any:
+        return checked(args, kwargs)
+
+    function = in_single_dim_form if single_dim else in_register_sharding_form
+    return Override(op, function, single_dim, schema_info, checked.misfits)
+
+
+def try_rule(op: Any, rule: Any, *, schema_info: Any = None) -> AbstractContextManager[None]:
+    """Use `rule` in place of DTensor's own inside a `with` block, then restore everything.
+
+    Args:
+        op: an overload, a packet, a torch function, a name, or a `torch.library.custom_op`.
+        rule: strings such as ["S(0), R -> S(0)"], with tensors in the order of the aten op; or a
+            function in `register_sharding`'s form; or one in torch's single-dim form,
+            `(op, args_schema, kwargs_schema)`. The all-replicated rule is added if it is missing.
+        schema_info: the `RuntimeSchemaInfo` that makes DTensor's cache key. By default a function
+            gets the key that registering it would give, so a gap in that key shows in the table.
+    """
+    if not callable(rule):
+        if not isinstance(rule, (str, list, tuple)):
+            raise ExploreError(f"rule must be a list of strings or a function, not {rule!r}.")
+        rule = _read_rules([rule] if isinstance(rule, str) else rule)
+    ops = _reached_overloads(op)
+    if not callable(rule):
+        complaints = {
+            each: next(filter(None, (_count_complaint(each, t, len(o), len(i)) for t, o, i in rule)), "")
+            for each in ops
+        }
+        if all(complaints.values()):
+            raise ExploreError(complaints[ops[0]])
+        ops = [each for each in ops if not complaints[each]]
+    return registry.overridden([_override(each, rule, schema_info) for each in ops])

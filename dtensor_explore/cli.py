@@ -1,0 +1,152 @@
+"""The command line: a thin front on `sweep` and `coverage`."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from .audit.coverage import REGISTRATIONS, registrations
+from .audit.storage import load
+from .audit.sweep import sweep
+from .errors import ExploreError
+from .table.frame import cases_of
+from .table.summary import left_out
+from .table.verdicts import VERDICTS
+
+CLEAN, FAULTS, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
+
+
+def _mesh(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(size) for size in text.strip("()[] ").replace("x", ",").split(",") if size)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a mesh shape such as 2,2") from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dtensor-explore",
+        description="Check DTensor's sharding rules on torch's OpInfo samples.",
+        epilog="Exit status: 0 when clean, 1 for an incorrect rule, 2 for bad usage.",
+    )
+    add = parser.add_argument
+    ops = parser.add_mutually_exclusive_group()
+    ops.add_argument("--op", help="names and globs, joined by commas; '*' is every op (default: add)")
+    ops.add_argument("--all-registered", action="store_true", help="every op that has a DTensor rule")
+    add("--incorrect-only", action="store_true", help="skip the search for missing rules")
+    add("--allow-composite", action="store_true", help="also check calls of several aten ops, and each of those ops")
+    add("--device", default="cpu")
+    add("--dtype", help="of the samples (default: float32)")
+    ranks = parser.add_mutually_exclusive_group()
+    ranks.add_argument("--world-size", type=int, default=2, metavar="N")
+    ranks.add_argument("--mesh", type=_mesh, help="a mesh shape, such as 2,2")
+    add("--max-samples", type=int, metavar="N", help="for each op (default: 32)")
+    add("--backward", action="store_true", help="also compare gradients")
+    add("--show-repro", nargs="?", const=1, type=int, default=0, metavar="N", help="print N repros for each rule; -1 for all")
+    add("--report", action="store_true", help="count the ops by how they are registered")
+    add("--report-full", action="store_true", help="list those ops too")
+    add("--verbose", action="store_true", help="show every sample of a rule, and the correct rules")
+    add("--workers", type=int, metavar="N", help="how many processes (default: one for each core, up to 8)")
+    add("--out", metavar="FILE", help="save the table as Parquet; the same command resumes")
+    add("--baseline", metavar="FILE", help="a saved table; fail only on faults that it does not have")
+    return parser
+
+
+def _report(full: bool) -> None:
+    table = registrations()
+    print("How ops are registered with DTensor")
+    for kind in REGISTRATIONS:
+        print(f"  {kind + ' only' * (kind == 'decomposition'):<20}{table[kind].sum():>6}")
+    direct = table[["prop_rule", "op_strategy", "single_dim"]].any(axis=1)
+    print(f"  {'with a rule':<20}{direct.sum():>6}\n  {'none':<20}{(table['path'] == 'none').sum():>6}")
+    for kind in REGISTRATIONS if full else ():
+        print(f"\n{kind}:", *(f"  {op}" for op in table.loc[table[kind], "op"]), sep="\n")
+
+
+def _faults(table: pd.DataFrame) -> set[tuple[str, str]]:
+    rows = table[table["verdict"] == "incorrect"]
+    return set(zip(rows["op"], rows["rule"], strict=True))
+
+
+def _print_rules(rows: pd.DataFrame, verdict: str, known: set[tuple[str, str]], options: Any) -> None:
+    found = rows[rows["verdict"] == verdict]
+    if len(found):
+        print(f"  {verdict}:")
+    for (op, rule), group in found.groupby(["op", "rule"], sort=False):
+        old = " (in the baseline)" * (verdict == "incorrect" and (op, rule) in known)
+        print(f"    {op}: {rule}  [{len(group)} sample(s)]{old}")
+        for row in group.head(len(group) if options.verbose else int(verdict == "incorrect")).itertuples():
+            print(f"        {row.shapes} {row.args}".rstrip() + f": {row.reason}" * bool(row.reason))
+        count = len(group) if options.show_repro < 0 else options.show_repro
+        for case in group["case"].head(count if verdict != "correct" else 0):
+            try:
+                print(f"\n{case.repro()}")
+            except ExploreError as error:
+                print(f"        no repro: {error}")
+
+
+def _print_table(table: pd.DataFrame, known: set[tuple[str, str]], options: Any) -> None:
+    cases = cases_of(table)
+    counts, skipped = {}, []
+    for name, rows in table.groupby(pd.Series([case.study.origin for case in cases]), sort=False):
+        verdicts = ("incorrect", "missing", "correct")[: 2 + options.verbose]
+        if rows["verdict"].isin(verdicts).any():
+            print(f"\n{name}")
+        for verdict in verdicts:
+            _print_rules(rows, verdict, known, options)
+        untested = rows[rows["verdict"] == "untested"]
+        for reason, group in untested.groupby("reason", sort=False):
+            part = f" ({group['sample_id'].nunique()} sample(s))" * (len(untested) < len(rows))
+            skipped.append(f"  {name}{part}: {reason}")
+        rules = rows.drop_duplicates(["op", "rule", "verdict"])["verdict"].value_counts()
+        counts[name] = {"samples": rows["sample_id"].nunique()}
+        counts[name] |= {verdict: rules.get(verdict, 0) for verdict in VERDICTS if verdict not in ("implied", "invalid")}
+    if skipped:
+        print("\nSkipped", *skipped, sep="\n")
+        if any("composites are skipped" in line for line in skipped):
+            print("  Pass --allow-composite to check the composite calls.")
+    if notes := left_out(cases, only_unasked=not options.verbose):
+        print("\nLeft out", *(f"  {note}" for note in notes), sep="\n")
+    totals = pd.DataFrame.from_dict(counts, orient="index")
+    totals.loc["total"] = totals.sum()
+    print("\nSummary, in distinct rules", totals.to_string(), sep="\n")
+
+
+def _run(options: Any) -> int:
+    if options.report or options.report_full:
+        _report(options.report_full)
+        if options.op is None and not options.all_registered:
+            return CLEAN
+    known = _faults(load(options.baseline)) if options.baseline else set()
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # printed below instead
+        table = sweep(
+            "registered" if options.all_registered else ("add" if options.op is None else options.op).split(","),
+            workers=options.workers,
+            out=options.out,
+            mesh=options.world_size if options.mesh is None else options.mesh,
+            dtype=options.dtype,
+            device=options.device,
+            max_samples=options.max_samples,
+            backward=options.backward,
+            incorrect_only=options.incorrect_only,
+            composites="split" if options.allow_composite else "skip",
+        )
+    _print_table(table, known, options)
+    new = _faults(table) - known
+    print(f"\n{len(new)} {'new ' * bool(options.baseline)}incorrect rule(s).")
+    return FAULTS if new else CLEAN
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return _run(options)
+    except ExploreError as error:
+        print(f"dtensor-explore: {error}", file=sys.stderr)
+        return BAD_USAGE
+    except KeyboardInterrupt:
+        print("Interrupted." + " The same command resumes." * bool(options.out), file=sys.stderr)
+        return INTERRUPTED

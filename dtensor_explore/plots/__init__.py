@@ -1,0 +1,1 @@
+"""Pictures. Only this part imports matplotlib, and only when something is drawn."""

@@ -1,0 +1,140 @@
+"""`case.plot()`: from the inputs, through the ranks, to the result that should have been."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..placements.notation import Layout, show_layout
+from ..placements.pieces import Array, assemble, local_shapes, replica_pairs, to_array
+from ..table.case import Case
+from ..table.evidence import Evidence
+from ..table.real_run import OUTPUT
+from ..truth.compare import Expected, compare, differences, tolerance
+from ..truth.draw import Draw
+from .canvas import ALARM, MUTED, Grid, Panel, Picture, Words, clipped, column, heading, sheet
+from .tensor import TensorPanel
+
+_MOST_INPUTS, _MOST_RANKS = 4, 8
+
+
+class _Result(NamedTuple):
+    """One tensor that the call gives."""
+
+    name: str
+    expected: Expected
+    layout: Layout
+    pieces: list[Array | str]  # by rank; text where a rank has nothing
+
+
+def _bare_results(evidence: Evidence, draw: Draw) -> list[_Result]:
+    def piece(outputs: Sequence[object] | Exception, k: int) -> Array | str:
+        if isinstance(outputs, Exception):
+            return f"raises {type(outputs).__name__}: {outputs}"
+        if len(outputs) != len(draw.expected):
+            return f"{len(outputs)} outputs, not {len(draw.expected)}"
+        return to_array(outputs[k])  # type: ignore[arg-type]
+
+    ranks, many = evidence.bare_outputs(draw), len(draw.expected) > 1
+    return [
+        _Result(f"output {k}" if many else "result", expected, layout, [piece(r, k) for r in ranks])
+        for k, (expected, layout) in enumerate(zip(draw.expected, evidence.row.output, strict=False))
+    ]
+
+
+def _real_results(evidence: Evidence, draw: Draw) -> list[_Result]:
+    real, reports = evidence.real_run(draw)
+    results = []
+    for group, wanted in real.reference(draw, bool(evidence.finding.gradients)).items():
+        for k, (i, expected) in enumerate(wanted.items()):
+            held = [r.groups[group][k] if k < len(r.groups.get(group, ())) else None for r in reports]
+            layout = next((h.layout for h in held if h), evidence.row.output[0])
+            pieces = [
+                to_array(h.local) if h else report.error or report.stranded or "nothing"
+                for h, report in zip(held, reports, strict=True)
+            ]
+            if expected:
+                name = "result" if group == OUTPUT and len(wanted) == 1 else f"{group} {i}"
+                results.append(_Result(name, expected, layout, pieces))
+    return results
+
+
+def _trouble(text: str) -> Words:
+    return Words("\n".join(textwrap.wrap(clipped(text, 150), 38)), color=ALARM, fontsize=8.5)
+
+
+def flow(evidence: Evidence, draw: Draw, real: bool = False) -> Panel:
+    """The call on the whole tensors and on each rank, and how the results compare."""
+    mesh, source = evidence.mesh, evidence.source
+    relative = tolerance(evidence.sample.traits.eps)
+
+    def problem(result: _Result) -> str:
+        arrays = [piece for piece in result.pieces if not isinstance(piece, str)]
+        if len(arrays) < len(result.pieces):
+            return "a rank has no result to put together"
+        failure = compare(arrays, result.layout, mesh, result.expected, relative)
+        return failure.text if failure else ""
+
+    results = _real_results(evidence, draw) if real else _bare_results(evidence, draw)
+    shown = next(filter(problem, results), results[0])
+    want, limit = shown.expected.array, relative * shown.expected.scale
+    arrays = [piece for piece in shown.pieces if not isinstance(piece, str)]
+    odd: dict[int, Array] = {}
+    marked = focus = None
+    together: Panel = _trouble(f"Cannot be put together: {problem(shown)}.")
+    if local_shapes(want.shape, shown.layout, mesh) == tuple(a.shape for a in arrays):
+        got = assemble(arrays, shown.layout, mesh)
+        marked = differences(got, want) > limit
+        pairs = replica_pairs(shown.layout, mesh)
+        odd = {b: differences(arrays[b], arrays[a]) > limit for a, b in pairs}
+        focus = tuple(map(int, np.unravel_index(marked.argmax(), want.shape))) if want.size else None
+        title = f"reassembled as {show_layout(shown.layout)}"
+        together = TensorPanel(title, got, marked=marked, focus=focus)
+
+    def inputs(tensors: Sequence[object], whole: bool) -> list[Panel | None]:
+        return [
+            TensorPanel(
+                f"input {i}" if whole else f"{show_layout(source[i])} piece",
+                to_array(tensor),  # type: ignore[arg-type]
+                focus=focus,
+            )
+            for i, tensor in enumerate(tensors[:_MOST_INPUTS])
+        ]
+
+    def arrow() -> Words:
+        return Words("\n→", fontsize=14, color=MUTED)
+
+    label = "expected" if shown.name == "result" else f"expected {shown.name}"
+    expected = TensorPanel(label, want, marked=marked, focus=focus)
+    rows = [[Words("\n\nunsplit", weight="bold"), *inputs(draw.tensors, True), arrow(), expected]]
+    for rank, pieces in enumerate(draw.by_rank(source)[:_MOST_RANKS]):
+        piece = shown.pieces[rank]
+        local: Panel = (
+            _trouble(piece)
+            if isinstance(piece, str)
+            else TensorPanel(f"local {shown.name}", piece, marked=odd.get(rank), focus=focus)
+        )
+        rows.append([Words(f"\n\nrank {rank}", weight="bold"), *inputs(pieces, False), arrow(), local])
+    rows.append([*[None] * (len(rows[0]) - 1), together])
+    if marked is not None and marked.any():
+        verdict = Words(f"✗ {marked.sum():,} of {want.size:,} values differ (boxed).", color=ALARM)
+    elif trouble := problem(shown) or (real and evidence.row.reason):
+        verdict = Words("✗ " + "\n".join(textwrap.wrap(clipped(str(trouble), 240), 70)), color=ALARM)
+    else:
+        verdict = Words("✓ The reassembled result equals the expected one.")
+    hidden = {"input": len(source) - _MOST_INPUTS, "rank": len(shown.pieces) - _MOST_RANKS, "result": len(results) - 1}
+    left_out = ", ".join(f"{count} more {what}(s)" for what, count in hidden.items() if count > 0)
+    return column(Grid(rows), verdict, Words(f"Not drawn: {left_out}.", color=MUTED) if left_out else None)
+
+
+def plot_case(case: Case) -> Picture:
+    sample = case.study.sample
+    with case.evidence() as evidence:
+        rescued = case.row.verdict == "correct" and not case.row.valid
+        real = evidence.run_at_fault
+        body = flow(evidence, evidence.draw, real)
+        who = "DTensor's real run" if real else "The bare op on each rank's pieces"
+        detail = f'{who}, with the data of "{evidence.witness.trial}". {sample.args}'
+    note = Words("DTensor does extra work, and gets it right.", color=MUTED) if rescued else None
+    return sheet(column(heading(f"{clipped(sample.name, 40)}: {case.rule} is {case.row.verdict}", detail), body, note))

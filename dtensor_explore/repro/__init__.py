@@ -1,0 +1,1 @@
+"""Code that checks one row with torch alone."""

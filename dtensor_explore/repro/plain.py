@@ -1,0 +1,143 @@
+"""The check of a rule on plain tensors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ..errors import describe
+from ..internals.trees import tensors_in
+from ..placements.notation import Layout, Mesh, Placement
+from ..placements.pieces import local_shapes, replica_pairs, shard_indices
+from ..samples.program import Transcript
+from ..table.evidence import Evidence
+from ..truth.compare import tolerance
+from ..truth.draw import Draw
+from .literals import function_source, placements_literal, tensor_literal
+
+_OPERATORS = {"sum": "+", "avg": "+", "product": "*", "band": "&", "bor": "|", "bxor": "^"}
+_RUN_LOCAL = """\
+def run_local(function, *pieces):
+    try:
+        return function(*pieces)
+    except Exception as error:
+        raise AssertionError(f"the op fails on a rank's pieces: {error!r}") from error
+"""
+
+
+def inputs_literal(tensors: Sequence[torch.Tensor], autograd: Sequence[str]) -> list[str]:
+    suffix = {"leaf": ".requires_grad_()", "inner": ".requires_grad_().clone()"}
+    kinds = autograd or [""] * len(tensors)
+    return [tensor_literal(t) + suffix.get(kind, "") for t, kind in zip(tensors, kinds, strict=True)]
+
+
+def _local_source(evidence: Evidence, pieces: Sequence[torch.Tensor], rank: int, name: str) -> str:
+    """What this rank calls, found by watching it: sizes and masks differ from rank to rank."""
+    sample, function = evidence.sample, evidence.local_function(rank)
+    if function is sample.program:
+        return function_source(sample.program, len(pieces), name)
+    inputs = sample.prepare([piece.detach() for piece in pieces])
+    transcript, note = Transcript(inputs), ""
+
+    def watched(tensors: Sequence[torch.Tensor]) -> object:
+        with transcript:
+            return function(tensors)
+
+    try:
+        outputs = tensors_in(sample.invoke(inputs, watched))
+    except Exception as error:
+        outputs, note = [], f"raise RuntimeError({describe(error)!r})"
+    source = function_source(transcript.writer.finish(outputs), len(pieces), name)
+    return source.removesuffix("return []\n") + f"{note}\n" if note else source
+
+
+def definitions(evidence: Evidence, draw: Draw) -> tuple[list[str], list[str]]:
+    """The functions that the check needs, and the call that each rank makes."""
+    sample = evidence.sample
+    whole = function_source(sample.program, len(sample.tensors), "op")
+    names, calls = {whole: "op"}, []
+    failure = evidence.refutation(draw)
+    raises = failure is not None and failure.kind == "raises"
+    for rank, pieces in enumerate(draw.by_rank(evidence.source)):
+        name = names.setdefault(_local_source(evidence, pieces, rank, "op"), f"op_on_rank_{rank}")
+        arguments = ", ".join(inputs_literal(pieces, sample.autograd))
+        calls.append(f"run_local({name}, {arguments})" if raises else f"{name}({arguments})")
+    sources = [source.replace("def op(", f"def {name}(", 1) for source, name in names.items()]
+    return sources + [_RUN_LOCAL] * raises, calls
+
+
+def _joined(parts: list[str], placement: Placement, sizes: list[int]) -> str:
+    listed = f"[{', '.join(parts)}]"
+    if placement.kind == "R":
+        return parts[0]
+    if placement.is_shard:
+        joined = f"torch.cat({listed}, {placement.dim})"
+        if placement.kind == "S":
+            return joined
+        order = np.argsort(np.concatenate(shard_indices(sum(sizes), placement, len(parts))))
+        return f"{joined}[{':, ' * placement.dim}{order.tolist()}]"
+    if placement.kind == "_NormP":
+        return f"(torch.stack({listed}) ** {placement.factor:g}).sum(0) ** (1 / {placement.factor:g})"
+    if placement.op in ("min", "max"):
+        return f"torch.stack({listed}).a{placement.op}(0)"
+    total = f"({f' {_OPERATORS[placement.op]} '.join(parts)})"
+    return f"({total} / {len(parts)})" if placement.op == "avg" else total
+
+
+def _assembled(k: int, shape: tuple[int, ...], layout: Layout, mesh: Mesh) -> str:
+    parts = [f"local[{rank}][{k}]" for rank in range(int(np.prod(mesh)))]
+    for level in reversed(range(len(mesh))):
+        placement, count = layout[level], mesh[level]
+        held = local_shapes(shape, layout[: level + 1], mesh[: level + 1]) or ()
+        sizes = [s[placement.dim] if placement.is_shard else 0 for s in held]
+        parts = [
+            _joined(parts[i : i + count], placement, sizes[i : i + count])
+            for i in range(0, len(parts), count)
+        ]
+    return parts[0]
+
+
+def _opening(evidence: Evidence, draw: Draw) -> list[str]:
+    arguments = ", ".join(inputs_literal(draw.tensors, evidence.sample.autograd))
+    return [f"expected = op({arguments})"]
+
+
+def _closeness(evidence: Evidence, draw: Draw, k: int) -> str:
+    slack = 16 if evidence.row.valid else 1
+    atol = tolerance(evidence.sample.traits.eps) * draw.expected[k].scale * slack
+    return f"rtol=0, atol={atol:.2g}, equal_nan=True"
+
+
+def in_one_process(evidence: Evidence, draw: Draw, calls: list[str]) -> list[str]:
+    mesh, output = evidence.mesh, evidence.row.output
+    lines = [*_opening(evidence, draw), "local = ["]
+    lines += [f"    {call},  # rank {rank}" for rank, call in enumerate(calls)]
+    lines += ["]", f"assert all(len(outputs) == len(expected) == {len(output)} for outputs in local)"]
+    for k, (layout, expected) in enumerate(zip(output, draw.expected, strict=False)):
+        shape, close = expected.array.shape, _closeness(evidence, draw, k)
+        wanted = local_shapes(shape, layout, mesh)
+        lines.append(f"shapes = [tuple(outputs[{k}].shape) for outputs in local]")
+        lines.append(f'assert shapes == {wanted and list(wanted)}, f"the ranks hold shapes {{shapes}}"')
+        if wanted is None:
+            break
+        for a, b in replica_pairs(layout, mesh):
+            lines.append(f"torch.testing.assert_close(local[{b}][{k}], local[{a}][{k}], {close})")
+        lines.append(f"combined = {_assembled(k, shape, layout, mesh)}")
+        lines.append(f"torch.testing.assert_close(combined, expected[{k}], {close})")
+    return lines
+
+
+def on_each_rank(evidence: Evidence, draw: Draw, calls: list[str]) -> list[str]:
+    """The body of `check(mesh)`: DTensor only puts the ranks' results together."""
+    output = evidence.row.output
+    lines = [*_opening(evidence, draw), "local = ["]
+    lines += [f"    lambda: {call}," for call in calls]
+    lines += ["][mesh.get_rank()]()", f"assert len(local) == len(expected) == {len(output)}"]
+    for k, layout in enumerate(output[: len(draw.expected)]):
+        lines += [
+            f"want = expected[{k}].detach().contiguous()",
+            f"got = DTensor.from_local(local[{k}].detach(), mesh, {placements_literal(layout)}, "
+            "shape=want.shape, stride=want.stride())",
+            "assert_same(got, want)",
+        ]
+    return lines

@@ -1,0 +1,92 @@
+"""A table in a few lines, with what was untested or left out."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import pandas as pd
+
+from ..text import Markdown
+from .case import Case
+from .frame import cases_of, require
+from .query import DISPATCHES, rules
+from .records import Study
+from .verdicts import VERDICTS
+
+
+def _studies(cases: Sequence[Case]) -> list[Study]:
+    return list(dict.fromkeys(case.study for case in cases))
+
+
+def left_out(cases: Sequence[Case], only_unasked: bool = False) -> list[str]:
+    """What the budget cut, for each op, and how to ask for it."""
+    by_origin: dict[str, list[Study]] = {}
+    for study in _studies(cases):
+        by_origin.setdefault(study.origin, []).append(study)
+    notes = []
+    for origin, studies in by_origin.items():
+        options, (taken, total) = studies[0].options, studies[0].samples
+        if taken < total and not (only_unasked and options.max_samples):
+            notes.append(
+                f"{origin}: left out {total - taken:,} of {total:,} samples; "
+                f"max_samples={total} explores them all."
+            )
+        cut = [s.sources for s in {s.key: s for s in studies}.values() if s.sources[0] < s.sources[1]]
+        if cut and not (only_unasked and options.max_sources):
+            total = sum(count for _, count in cut)
+            notes.append(
+                f"{origin}: left out {total - sum(n for n, _ in cut):,} of {total:,} sources in "
+                f"{len(cut)} sample(s); name others with inputs=, or raise max_sources."
+            )
+    return notes
+
+
+def _code(text: str) -> str:
+    """A Markdown code span, inside which any text stays text."""
+    text = " ".join(text.split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _listed(lines: Sequence[str], most: int = 8) -> list[str]:
+    more = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
+    return [f"  - {line}" for line in [*lines[:most], *more]]
+
+
+def summary(frame: pd.DataFrame) -> Markdown:
+    require(frame, "verdict", "dispatch", "strides", "reason")
+    cases = cases_of(frame)
+    if not cases:
+        return Markdown("The table has no rows.")
+    studies, counts, table = _studies(cases), Counter(frame["verdict"]), rules(frame)
+    ops = list(dict.fromkeys(frame["op"]))
+    title = ", ".join(map(_code, ops)) if len(ops) <= 4 else f"{len(ops):,} ops"
+    versions = ", ".join(dict.fromkeys(study.torch_version for study in studies))
+    meshes = ", ".join(dict.fromkeys("x".join(map(str, study.mesh)) for study in studies))
+    lines = [
+        f"{title} on torch {versions}, mesh {meshes}: "
+        f"{len({s.key for s in studies}):,} sample(s), {len(frame):,} rows.",
+        "",
+        "- Rows: " + ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in VERDICTS) + ".",
+    ]
+    findings = list(dict.fromkeys(case.finding for case in cases if case.finding.source))
+    runs = Counter(finding.dispatch for finding in findings)
+    if findings:
+        shown = ", ".join(f"{runs[kind]:,} {kind}" for kind in DISPATCHES if runs[kind])
+        odd = sum(finding.strides == "mismatch" for finding in findings)
+        lines.append(f"- Real run, by source: {shown}" + (f"; {odd:,} with a stride mismatch." if odd else "."))
+    for verdict in ("incorrect", "missing"):
+        found = [
+            f"{_code(f'{op}: {rule}')} (holds in {holds} of {samples} samples)"
+            for op, rule, holds, samples in table.loc[
+                table["verdict"] == verdict, ["op", "rule", "holds", "samples"]
+            ].itertuples(index=False)
+        ]
+        if found:
+            lines += [f"- {len(found):,} {verdict} rule(s):", *_listed(found)]
+    if untested := Counter(frame.loc[(frame["verdict"] == "untested").to_numpy(), "reason"]):
+        reasons = [f"{count:,} row(s): {_code(reason)}" for reason, count in untested.most_common()]
+        lines += ["- Untested:", *_listed(reasons, 4)]
+    if notes := left_out(cases):
+        lines += ["- Left out:", *_listed([_code(note) for note in notes], 4)]
+    return Markdown("\n".join(lines))

@@ -1,0 +1,1 @@
+"""The notebook widget. Only this part imports ipywidgets and anywidget."""

@@ -1,0 +1,154 @@
+// Draws the one page that Python sends. All text goes in through textContent, never as HTML.
+
+function make(tag, properties = {}, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+function textRow(tag, cells) {
+  return make("tr", {}, ...cells.map((textContent) => make(tag, { textContent })));
+}
+
+async function copy(text, button) {
+  let done = true;
+  try {
+    await navigator.clipboard.writeText(text);
+  } catch {
+    // The clipboard API is missing on plain HTTP.
+    const area = make("textarea", { value: text });
+    button.after(area);
+    area.select();
+    done = document.execCommand("copy");
+    area.remove();
+  }
+  button.textContent = done ? "Copied" : "Select the code and copy it";
+}
+
+const SECTIONS = {
+  explanation: (text) => [make("pre", { className: "dx-explanation", textContent: text })],
+  picture: (png, title) => [make("img", { src: `data:image/png;base64,${png}`, alt: title })],
+  steps: ({ columns, rows }) => [
+    make("table", { className: "dx-steps" },
+      make("thead", {}, textRow("th", columns)),
+      make("tbody", {}, ...rows.map((cells) => textRow("td", cells)))),
+  ],
+  repro: (code) => {
+    const button = make("button", { className: "dx-copy", textContent: "Copy" });
+    button.onclick = () => copy(code, button);
+    return [button, make("pre", { className: "dx-repro", textContent: code })];
+  },
+};
+
+function render({ model, el }) {
+  const head = make("thead");
+  const body = make("tbody");
+  const status = make("span", { className: "dx-status", role: "status" });
+  const details = make("div", { className: "dx-details" });
+  let focusRow = null; // the row to focus once the next page has come
+
+  function ask(name, value) {
+    model.set(name, value);
+    model.save_changes();
+  }
+
+  function turn(step) {
+    const { number, pages } = model.get("page");
+    const wanted = Math.max(0, Math.min(pages - 1, number + step));
+    if (wanted !== number) ask("page_number", wanted);
+    return wanted !== number;
+  }
+
+  const pagers = [
+    ["«", "First page", -Infinity], ["‹", "Previous page", -1],
+    ["›", "Next page", 1], ["»", "Last page", Infinity],
+  ].map(([textContent, title, step]) =>
+    make("button", { textContent, title, ariaLabel: title, step, onclick: () => turn(step) }));
+
+  function onKey(event, tr, position) {
+    const page = (step, row) => { if (turn(step)) focusRow = row; };
+    const actions = {
+      ArrowDown: () => (tr.nextSibling ? tr.nextSibling.focus() : page(1, 0)),
+      ArrowUp: () => (tr.previousSibling ? tr.previousSibling.focus() : page(-1, -1)),
+      ArrowRight: () => page(1, 0), PageDown: () => page(1, 0), End: () => page(Infinity, -1),
+      ArrowLeft: () => page(-1, 0), PageUp: () => page(-1, 0), Home: () => page(-Infinity, 0),
+      Enter: () => ask("selected", position), " ": () => ask("selected", position),
+    };
+    if (!actions[event.key] || event.shiftKey || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    event.stopPropagation();
+    actions[event.key]();
+  }
+
+  function drawHead(columns) {
+    const sort = model.get("sort");
+    const focused = head.contains(document.activeElement) && document.activeElement.name;
+    head.replaceChildren(make("tr", {}, ...columns.map((name) => {
+      const active = sort.column === name;
+      const arrow = active ? (sort.descending ? " ▼" : " ▲") : "";
+      const onclick = () => ask("sort", { column: name, descending: active && !sort.descending });
+      const ariaSort = active ? (sort.descending ? "descending" : "ascending") : "none";
+      return make("th", { ariaSort }, make("button", { name, textContent: name + arrow, onclick }));
+    })));
+    [...head.querySelectorAll("button")].find((button) => button.name === focused)?.focus();
+  }
+
+  function drawPage() {
+    const page = model.get("page");
+    drawHead(page.columns);
+    body.replaceChildren(...page.rows.map(({ position, verdict, cells }) => {
+      const tr = Object.assign(textRow("td", cells), { tabIndex: 0, className: `dx-${verdict}` });
+      for (const cell of tr.children) cell.title = cell.textContent;
+      tr.dataset.position = position;
+      tr.onclick = () => ask("selected", position);
+      tr.onkeydown = (event) => onKey(event, tr, position);
+      return tr;
+    }));
+    status.textContent = page.status;
+    for (const button of pagers) {
+      button.disabled = page.number === (button.step < 0 ? 0 : page.pages - 1);
+    }
+    if (focusRow !== null) [...body.children].at(focusRow)?.focus();
+    focusRow = null;
+    markSelected();
+  }
+
+  function markSelected() {
+    for (const tr of body.children) {
+      tr.ariaSelected = String(Number(tr.dataset.position) === model.get("selected"));
+    }
+  }
+
+  function drawDetails() {
+    const found = model.get("details");
+    markSelected();
+    if (model.get("selected") < 0 || found.position !== model.get("selected")) {
+      const idle = "Click a row, or press Enter on it, for its explanation, picture, steps and repro.";
+      const textContent = model.get("selected") < 0 ? idle : "Running this row…";
+      details.replaceChildren(make("p", { className: "dx-hint", textContent }));
+      return;
+    }
+    details.replaceChildren(...Object.entries(SECTIONS).map(([name, draw]) => {
+      const problem = found.problems[name];
+      const content = problem
+        ? [make("p", { className: "dx-hint", textContent: problem })]
+        : draw(found[name], found.title);
+      return make("details", { open: true },
+        make("summary", { textContent: name }), make("div", { className: "dx-scroll" }, ...content));
+    }));
+  }
+
+  const root = make("div", { className: "dx-browser tex2jax_ignore" },
+    make("style", { textContent: `.${model.get("static_class")} { display: none; }` }),
+    make("div", { className: "dx-scroll" }, make("table", { className: "dx-table" }, head, body)),
+    make("div", { className: "dx-pager" }, ...pagers, status),
+    details);
+  root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys and Enter
+  el.append(root);
+  model.on("change:page change:sort", drawPage);
+  model.on("change:details change:selected", drawDetails);
+  drawPage();
+  drawDetails();
+}
+
+export default { render };
