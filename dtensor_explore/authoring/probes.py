@@ -67,8 +67,9 @@ class Prober:
             moved[rng.choice(sizes)] = 1
         shapes = [[moved[n] for n in shape] for shape in old]
         longest = [shape for shape in shapes if len(shape) == max(map(len, shapes))]
-        for _ in range(rng.choice([0, 0, 1, 1, 2])):
-            lead, grow = rng.randint(2, 5), rng.random() < 0.65
+        grow = rng.random() < 0.55
+        for _ in range(rng.choice([0, 0, 1, 1, 2] + [3, 4] * (not grow))):
+            lead = rng.randint(2, 5)
             for shape in rng.choice([shapes, longest, longest, [rng.choice(shapes)]]):
                 shape[:] = [lead, *shape] if grow else shape[1:]
         places = [(shape, d) for shape in shapes for d in range(len(shape))]

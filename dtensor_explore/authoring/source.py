@@ -12,7 +12,6 @@ from .vocabulary import Vocabulary, variable
 
 Group = tuple[Vocabulary, list[Clause]]
 _DT = "torch.distributed.tensor"
-_PROPAGATOR = "DTensor._op_dispatcher.sharding_propagator"
 
 
 def _indented(lines: Sequence[str]) -> list[str]:
@@ -74,6 +73,7 @@ def _conditions(vocabulary: Vocabulary) -> list[str]:
 
 def _group_lines(vocabulary: Vocabulary, clauses: list[Clause], single_dim: bool) -> list[str]:
     lines: list[str] = []
+    clauses = sorted(clauses, key=lambda c: (not c.loops, "Partial" in str(c.inputs), "Partial" in str(c.outputs)))
     for words, alike in itertools.groupby(clauses, lambda clause: _describe(clause, vocabulary)):
         lines += [*comment(words).split("\n"), *itertools.chain(*(_clause_lines(c, single_dim) for c in alike))]
     definitions, needed = vocabulary.definitions(), set()
@@ -150,11 +150,12 @@ def registration(op: schemas.Overload, function: str, single_dim: bool) -> str:
     else:
         code = f"@register_sharding({target})\n{function}"
         if registry.path_of(op) == "single_dim":
-            after += ["# DTensor would prefer the single-dim rule that it has.", f"{_PROPAGATOR}.op_single_dim_strategy_funcs.pop({target}, None)"]
+            after += ["# DTensor would prefer the single-dim rule that it has.", f"propagator.op_single_dim_strategy_funcs.pop({target}, None)"]
         integers = [i for i, p in enumerate(parameters) if p.type in ("int", "Optional[int]")]
         keyed = not keywords and positions[:1] == integers[:1]
         if not keyed:
-            after += ["# register_sharding leaves all but int arguments out of DTensor's cache key.", f"{_PROPAGATOR}.op_to_schema_info[{target}] = {info}"]
+            after += ["# register_sharding leaves all but int arguments out of DTensor's cache key.", f"propagator.op_to_schema_info[{target}] = {info}"]
+    after = ["propagator = DTensor._op_dispatcher.sharding_propagator", *after] * bool(after)
     return "\n\n".join([code, "\n".join(after) + "\n"]) if after else code
 
 

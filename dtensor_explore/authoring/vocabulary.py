@@ -128,7 +128,7 @@ class Vocabulary:
         for name in self.one_dim:
             found += [
                 Guard(f"d != {name}", f"but `{name}`", 0.5),
-                Guard(f"d == {name}", f"that is `{name}`", 0.5),
+                Guard(f"d == {name}", f"that is `{name}`", 1.5),
                 Guard(f"d < {name}", f"before `{name}`"),
                 Guard(f"d > {name}", f"after `{name}`"),
                 Guard(f"{name} is not None", f"if `{name}` is given"),

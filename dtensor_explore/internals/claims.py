@@ -61,7 +61,11 @@ class Claims:
         try:
             for layout in source:
                 private.check_partials(torch_layout(layout))
-            with patched(private.sharding_prop, "_select_min_cost_strategy", select):
+            # As in the dispatcher, autograd is off; with it on, decompositions trace other ops.
+            with (
+                torch._C._AutoDispatchBelowADInplaceOrView(),
+                patched(private.sharding_prop, "_select_min_cost_strategy", select),
+            ):
                 sharding = private.propagate(schema)
         except Exception as error:
             return self._refusal(error)

@@ -11,11 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..errors import describe
 from ..placements.notation import Layout, Layouts, replicated
 from .convert import device_mesh, is_dtensor, local_part, our_layout, torch_layout
+from .guards import Guarded
 from .private import private
 from .sandbox import patched
 from .scheduler import current
 from .trace import BOOKKEEPING, AtenCall
 from .trees import leaves, tensors_in
+from .widen import Widened
 from .world import World
 
 # What torch says when it meets a collective or a group feature that our ranks do not have.
@@ -200,6 +202,8 @@ def run(
     watch_steps: bool = False,
     detailed: bool = False,
     replicate_plain: bool = False,
+    guarded: bool = False,
+    wide: bool = False,
     prefer: tuple[Any, tuple[Layout | None, ...]] | None = None,
 ) -> tuple[list[Report], str]:
     """Each rank's report, and how their collectives clashed if they did.
@@ -222,8 +226,12 @@ def run(
                 lambda failed, *_: private.clear_caches() if failed or stage.masked or prefer else None
             )
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if guarded:  # first, since the modes above it must see DTensors
+                stack.enter_context(Guarded())
             if watch_steps or detailed:
                 stack.enter_context(_Steps(stage))
+            if wide:
+                stack.enter_context(Widened())
             job(stage)
 
     with (

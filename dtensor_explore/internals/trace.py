@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import ExploreError
-from . import schemas
+from . import guards, schemas
 from .private import private
 from .trees import leaves, replace, tensors_in
 
@@ -89,6 +89,7 @@ class _Recorder(TorchDispatchMode):
             self.trace.random = str(op)
         before = _generator_state(self.device) if seeded else None
         size = args[0].numel() if name.startswith("resize") else None
+        guards.check(op, args, kwargs)
         call.result = op(*args, **kwargs)
         if before is not None and not torch.equal(before, _generator_state(self.device)):
             self.trace.random = str(op)

@@ -44,6 +44,8 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 def to_tensor(array: Array, like: torch.Tensor) -> torch.Tensor:
     """A new contiguous tensor with the dtype and device of `like`."""
+    if not array.size:  # NumPy would lend it strides of zero
+        return torch.empty(array.shape, dtype=like.dtype, device=like.device)
     if like.dtype == torch.float32 and like.is_cpu:
         return torch.from_numpy(np.array(array, np.float32, order="C"))
     return torch.from_numpy(np.array(array, order="C")).to(like.device, like.dtype)

@@ -20,7 +20,7 @@ from .canvas import ALARM, CHAR, MUTED, Grid, Panel, Picture, Words, clipped, co
 from .case import flow
 
 _BAR = 11  # units: the longest bar
-_MOST_NAMED = 4
+_MOST_NAMED = 6
 
 
 class _Bar:
@@ -61,7 +61,7 @@ def _funnel(cases: Sequence[Case], total: int) -> Panel:
         for name in run if removes else ():
             rules = list(dict.fromkeys(removed[name]))
             left -= len(removed[name])
-            lines = [f"− {clipped(rule, 60)}" for rule in rules[:_MOST_NAMED]]
+            lines = [f"✗ {clipped(rule, 60)}" for rule in rules[:_MOST_NAMED]]
             lines += [f"   and {len(rules) - _MOST_NAMED:,} more"] * (len(rules) > _MOST_NAMED)
             bar = _Bar(left, len(removed[name]), len(cases))
             rows.append([Words(name), bar, Words("\n".join(lines), color=ALARM)])

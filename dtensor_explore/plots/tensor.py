@@ -73,8 +73,8 @@ class TensorPanel:
 
     @staticmethod
     def _text(value: Any) -> str:
-        short = number(value, 5)
-        return short if len(short) <= 7 else number(value, 3)
+        exact = number(value, 9)
+        return exact if len(exact) <= 7 else number(value, 3)
 
     @property
     def _slice_height(self) -> float:

@@ -11,7 +11,7 @@ from ..table.verdicts import SYMBOLS, VERDICTS
 from .canvas import CHAR, INK, MUTED, Grid, Picture, Words, clipped, column, heading, sheet, write
 
 _COLOURS = dict(zip(VERDICTS, ("#c5221f", "#f6b73c", "#2f7fc1", "#cfe3f7", "#f3f3f3", "#b9b9b9"), strict=True))
-_MOST_SOURCES, _MOST_OUTPUTS = 50, 36
+_FEW, _MOST_SOURCES, _MOST_OUTPUTS = 24, 60, 36
 _WIDTH = 1.2
 
 
@@ -50,8 +50,8 @@ class _Labels:
 
 
 def _most_telling(gravest: "pd.Series[int]", most: int) -> list[str]:
-    """All labels if they fit; else the gravest of those that are not all invalid, in table order."""
-    if len(gravest) > most and (gravest != VERDICTS.index("invalid")).any():
+    """All labels if they are few; else the gravest that are not all invalid, in table order."""
+    if len(gravest) > _FEW and (gravest != VERDICTS.index("invalid")).any():
         gravest = gravest[gravest != VERDICTS.index("invalid")]
     kept = set(gravest.sort_values(kind="stable").index[:most])
     return [label for label in gravest.index if label in kept]
@@ -71,7 +71,7 @@ def plot_verdicts(frame: pd.DataFrame) -> Picture:
         }
     )
     gravest = {side: rows.groupby(side, sort=False)["gravity"].min() for side in ("source", "output")}
-    sources = _most_telling(gravest["source"], _MOST_SOURCES if len(gravest["source"]) > 60 else 60)
+    sources = _most_telling(gravest["source"], _MOST_SOURCES)
     outputs = _most_telling(gravest["output"], _MOST_OUTPUTS)
     cells = rows[rows["source"].isin(sources)].groupby(["source", "output"])["gravity"].min().to_dict()
     verdicts = [[VERDICTS[cells[s, o]] if (s, o) in cells else "" for o in outputs] for s in sources]
@@ -84,8 +84,8 @@ def plot_verdicts(frame: pd.DataFrame) -> Picture:
         (0.3, 0.25),
     )
     counts = frame["verdict"].value_counts()
-    legend = Grid([[_Cells([[v]]), Words(f"{v} ({counts.get(v, 0):,} rows)", va="top")] for v in VERDICTS], (0.3, 0.15))
-    notes = ["A cell shows the gravest verdict of its samples."] * (len(cells) < rows["source"].isin(sources).sum())
+    legend = Grid([[_Cells([[v]]), _Labels([f"{v} ({counts.get(v, 0):,} rows)"], upright=False)] for v in VERDICTS], (0.3, 0.15))
+    notes = ["A cell shows the gravest verdict of its samples."] * bool(rows.duplicated(["source", "output"]).any())
     for side, shown in (("source", sources), ("output", outputs)):
         hidden = gravest[side].drop(shown)
         if len(hidden):

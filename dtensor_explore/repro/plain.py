@@ -1,12 +1,13 @@
 """The check of a rule on plain tensors."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from ..errors import describe
-from ..internals.trees import tensors_in
+from ..internals.guards import Guarded
 from ..placements.notation import Layout, Mesh, Placement
 from ..placements.pieces import local_shapes, replica_pairs, shard_indices
 from ..samples.program import Transcript
@@ -34,20 +35,18 @@ def inputs_literal(tensors: Sequence[torch.Tensor], autograd: Sequence[str]) -> 
 def _local_source(evidence: Evidence, pieces: Sequence[torch.Tensor], rank: int, name: str) -> str:
     """What this rank calls, found by watching it: sizes and masks differ from rank to rank."""
     sample, function = evidence.sample, evidence.local_function(rank)
-    if function is sample.program:
+    if function is sample.program and not sample.traits.guarded:
         return function_source(sample.program, len(pieces), name)
     inputs = sample.prepare([piece.detach() for piece in pieces])
     transcript, note = Transcript(inputs), ""
-
-    def watched(tensors: Sequence[torch.Tensor]) -> object:
-        with transcript:
-            return function(tensors)
-
     try:
-        outputs = tensors_in(sample.invoke(inputs, watched))
+        with Guarded():
+            outputs = sample.invoke(inputs, functools.partial(transcript.watch, function))
     except Exception as error:
         outputs, note = [], f"raise RuntimeError({describe(error)!r})"
     source = function_source(transcript.writer.finish(outputs), len(pieces), name)
+    if "would corrupt memory" in note:  # do not hand the user a crash
+        source = source.partition("\n")[0] + "\n    return []\n"
     return source.removesuffix("return []\n") + f"{note}\n" if note else source
 
 

@@ -19,6 +19,7 @@ from .literals import custom_names, function_source
 from .shrink import shrink
 
 FORMS = ("cell", "torchrun", "pytest")
+_SHRUNK = "The data below are simpler than the sample's, and show the same."
 _DT = "torch.distributed.tensor"
 # What the code must import if it uses the word, in groups.
 _IMPORTS = (
@@ -60,7 +61,7 @@ def _header(case: Case, form: str, real: bool, strides: bool, notes: list[str]) 
     lines = [
         f"{case.rule} is {row.verdict} for {sample.name}({called})" + (f": {saw}." if saw else "."),
         f"This runs {'real DTensor' if real else 'the op on plain pieces'}; the check "
-        + ("fails for as long as that is so." if fails else "passes."),
+        + ("fails." if fails else "passes."),
         *notes,
     ]
     if custom := custom_names(sample.program):
@@ -88,6 +89,7 @@ def _real_check(evidence: Evidence, strides: bool, notes: list[str]) -> list[str
             small, draw = shrink(evidence)
             sample, witness = small.sample, draw.witness(evidence.source)
             eps = sample.traits.eps
+            notes += [_SHRUNK] * (draw is not evidence.draw)
         except ExploreError as error:  # a loaded row whose op this process lacks
             notes.append(f"The data are not shrunk: {error}")
     count = len(sample.tensors)
@@ -125,6 +127,7 @@ def repro(case: Case, form: str) -> Code:
                 blocks.append(distributed.threads_launcher(mesh, device, finding))
         else:
             small, draw = shrink(evidence)
+            notes += [_SHRUNK] * (draw is not evidence.draw)
             blocks, calls = plain.definitions(small, draw)
             ending = plain.in_one_process(small, draw, calls)
             if form == "torchrun":

@@ -23,6 +23,7 @@ from .sample import show_arguments
 from .user import bind
 
 _LARGE = 2**14  # elements; such samples come last
+_RANKED = 128  # samples; choosing more by novelty is slow, and gains little
 _SCANNED = 40  # samples of each OpInfo that are traced to learn which aten ops it reaches
 
 
@@ -156,7 +157,7 @@ def entries_for(op: Any, device: str, dtype: torch.dtype | None) -> list[Entry]:
     if schemas.is_overload(op) or schemas.is_packet(op):
         return _operator_entries(op, device, dtype)
     name = op if isinstance(op, str) else names.name_of_function(op)
-    if (operator := names.operator_named(name)) is not None:
+    if name not in names.all_names() and (operator := names.operator_named(name)) is not None:
         return _operator_entries(operator, device, dtype)
     if infos := names.infos_named(name):
         return _all_entries(infos, device, dtype)
@@ -179,9 +180,8 @@ def _features(entry: Entry) -> set[Any]:
 
 
 def varied(entries: Sequence[Entry], count: int) -> list[int]:
-    """The positions of `count` entries that differ the most in ranks, sizes and arguments."""
-    if len(entries) <= count:
-        return list(range(len(entries)))
+    """The positions of `count` entries that differ the most in ranks, sizes and arguments,
+    the most telling first."""
     features = [_features(entry) for entry in entries]
     worth = []
     for entry in entries:
@@ -190,9 +190,9 @@ def varied(entries: Sequence[Entry], count: int) -> list[int]:
         worth.append(0.001 if not usable else 1 if any(t.numel() > 1 for t in tensors) else 0.2)
     seen: Counter[Any] = Counter()
     waiting, chosen = list(range(len(entries))), []
-    for _ in range(count):
+    for _ in range(min(count, _RANKED)):
         best = max(waiting, key=lambda i: worth[i] * sum(0.25 ** seen[f] for f in features[i]))
         waiting.remove(best)
         chosen.append(best)
         seen.update(features[best])
-    return sorted(chosen)
+    return (chosen + waiting)[:count]

@@ -46,8 +46,8 @@ def _tidy(name: str) -> str:
 
 
 def infos_named(name: str) -> list[OpInfo]:
-    name = _tidy(name)
-    for spelling in (name, name.removeprefix("nn.functional.")):
+    tidy = _tidy(name)
+    for spelling in (name, tidy, tidy.removeprefix("nn.functional.")):
         for table in _tables():
             if found := table.get(spelling):
                 names = sorted({info.name for info in found})

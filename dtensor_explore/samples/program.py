@@ -158,6 +158,10 @@ class Transcript(TorchFunctionMode):
         super().__init__()
         self.writer = Writer(inputs)
 
+    def watch(self, function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Any:
+        with self:
+            return function(inputs)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = self.writer.refer((tuple(args), kwargs or {}))
         try:

@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..internals import schemas
+from ..internals.guards import Guarded
 from ..internals.trace import Trace, record, snapshot
 from ..internals.trees import leaves, replace, tensors_in
+from ..internals.widen import Widened
 from .program import Program, Ref, Transcript, Writer
 from .traits import Traits, read_traits
 
@@ -92,8 +95,15 @@ class Sample:
             restore(self.outside)
         return [prepared[i] for i in self.traits.mutated] if result is None else tensors_in(result)
 
-    def run(self, tensors: Tensors, function: Function | None = None) -> list[torch.Tensor]:
-        return self.invoke(self.prepare(tensors), function or (self.program if self.single else None))
+    def run(
+        self, tensors: Tensors, function: Function | None = None, wide: bool = False
+    ) -> list[torch.Tensor]:
+        """The call on plain tensors, which stay as they are. `wide` keeps all of it in float64."""
+        prepared, function = self.prepare(tensors), function or (self.program if self.single else None)
+        if not (wide or self.traits.guarded):
+            return self.invoke(prepared, function)
+        with Guarded() if self.traits.guarded else nullcontext(), Widened() if wide else nullcontext():
+            return self.invoke(prepared, function)
 
     def with_tensors(self, tensors: Tensors) -> "Sample":
         """The same call, captured anew on other tensors."""
@@ -159,13 +169,17 @@ def _why_untestable(first: Trace, inputs: Tensors, outputs: Tensors, repeats: bo
     return "" if repeats else "two runs give different results, so the op is random or has state"
 
 
+def _aten_program(trace: Trace, inputs: Tensors, outputs: Tensors) -> Program:
+    writer = Writer(inputs)
+    for call in trace.calls:
+        writer.add(call.op, writer.refer((tuple(call.args), call.kwargs)), call.result)
+    return writer.finish(outputs)
+
+
 def _one_aten_call(trace: Trace, inputs: Tensors, outputs: Tensors) -> Program | None:
     if len(trace.calls) != 1 or not outputs:
         return None
-    call, writer = trace.calls[0], Writer(inputs)
-    arguments = writer.refer((tuple(call.args), call.kwargs))
-    writer.add(call.op, arguments, call.result)
-    program = writer.finish(outputs)
+    call, program = trace.calls[0], _aten_program(trace, inputs, outputs)
     is_clean = set(program.outputs) <= set(program.calls[0].results) and not program.constants
     return program if is_clean and tensors_in((call.args, call.kwargs)) else None
 
@@ -179,8 +193,11 @@ def capture(
 ) -> Sample:
     """Run the call twice to learn what it is. Whatever it raises reaches the caller."""
     tensors = tuple(map(snapshot, tensors))
-    first, second = Trace(), Trace()
-    inputs, again = (with_autograd(list(map(snapshot, tensors)), autograd) for _ in range(2))
+
+    def fresh() -> list[torch.Tensor]:
+        return with_autograd(list(map(snapshot, tensors)), autograd)
+
+    first, inputs = Trace(), fresh()
     writes = [schemas.write_count(t) for t in inputs]
     try:
         record(lambda: function(inputs), inputs, first)
@@ -198,20 +215,20 @@ def capture(
 
     outputs = outputs_of(first.result, inputs)
     aten = _one_aten_call(first, inputs, outputs)
-    transcript = Transcript(again)
-
-    def transcribe() -> Any:
-        with transcript:
-            return function(again)
-
+    program, again = aten, fresh()
     try:
         if aten and not (first.random or first.uninitialised):
-            second.result = aten(again)
+            result = aten(again)
         else:
-            record(transcribe, again, second, poison=1)
+            transcript = Transcript(again)
+            result = record(lambda: transcript.watch(function, again), again, Trace(), 1).result
+            program = aten or transcript.writer.finish(outputs_of(result, again))
+    except TypeError:  # torch's argument parser misreads some lists of tensors under a watcher
+        again = fresh()
+        result = record(lambda: function(again), again, Trace(), 1).result
     finally:
         restore(changed)
-    repeated = outputs_of(second.result, again)
+    repeated = outputs_of(result, again)
     repeats = len(repeated) == len(outputs) and all(map(same_values, outputs, repeated))
     traits = read_traits(
         first, inputs, outputs, mutated, _why_untestable(first, tensors, outputs, repeats)
@@ -226,7 +243,7 @@ def capture(
         name,
         args,
         tensors,
-        aten or transcript.writer.finish(repeated),
+        program or _aten_program(first, inputs, outputs),
         single=aten is not None,
         autograd=tuple(autograd) if any(autograd) and not aten else (),
         function=function,

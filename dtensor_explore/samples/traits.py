@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..internals import schemas
+from ..internals import guards, schemas
 from ..internals.trace import AtenCall, Trace
 from ..internals.trees import leaves, tensors_in
 
@@ -37,6 +37,7 @@ class Traits:
     ops: tuple[schemas.Overload, ...] = ()
     takes_non_finite: bool = False  # whether its kernels are of kinds that are safe on NaN and inf
     ends_in_sizes: bool = False  # whether only its last aten call is told the output's shape
+    guarded: bool = False  # whether a kernel needs its inputs checked first
     untestable: str = ""
 
 
@@ -144,5 +145,6 @@ def read_traits(
         ends_in_sizes=not untestable
         and len(outputs) == 1
         and [i for i, call in enumerate(calls) if _takes_sizes(call)] == [len(calls) - 1],
+        guarded=any(guards.guard_of(call.op) for call in calls),
         untestable=untestable,
     )

@@ -18,7 +18,8 @@ from ..placements.notation import Pattern, parse_pattern
 from ..progress import Progress
 from ..samples import catalog, names, user
 from ..samples.sample import Sample
-from . import cache_keys, frame, sources
+from . import budget, cache_keys, frame, sources
+from .budget import DEFAULT_SAMPLES, WORK_PER_CALL, WORK_PER_OPINFO_SAMPLE
 from .case import Case
 from .investigation import Investigation
 from .options import Options
@@ -26,11 +27,6 @@ from .summary import left_out
 from .records import Finding, Study
 from .verdicts import Row, rows_of
 
-# The default budget. A unit of work is one source of a small aten call on two ranks.
-DEFAULT_SAMPLES = 32
-WORK_PER_CALL = 8000
-WORK_PER_OPINFO_SAMPLE = 750
-FEWEST_SOURCES = 24
 
 
 class _DefaultMesh(int):
@@ -154,27 +150,21 @@ def explore_opinfo(op: Any, options: Options) -> tuple[list[Case], list[str]]:
     """The cases, and warnings for the user. Call it inside a sandbox."""
     entries = catalog.entries_for(op, options.device, options.torch_dtype)
     count = int(min(len(entries), options.max_samples or DEFAULT_SAMPLES))
-    chosen = catalog.varied(entries, count)
-    subjects = [Subject(i, entries[i].capture()) for i in chosen]
+    work = min(WORK_PER_OPINFO_SAMPLE, WORK_PER_CALL / min(count, DEFAULT_SAMPLES))
+    subjects, spent = [], 0.0
+    for i in catalog.varied(entries, count):
+        if spent > WORK_PER_CALL and not options.max_samples:
+            break
+        subjects.append(Subject(i, sample := entries[i].capture()))
+        spent += budget.expected_work(sample, options.mesh, work)
+    subjects.sort(key=lambda subject: subject.sample_id)
+    count = len(subjects)
     if options.composites == "split":
         composite = [entries[s.sample_id] for s in subjects if not s.sample.single]
         inner = enumerate(catalog.inner_entries(composite), len(entries))
         subjects += [Subject(i, entry.capture()) for i, entry in inner]
-    work = min(WORK_PER_OPINFO_SAMPLE, WORK_PER_CALL / min(count, DEFAULT_SAMPLES))
     origin = op if isinstance(op, str) else user.callable_name(op)
     return explore_subjects(origin, subjects, len(entries) + len(subjects) - count, options, work)
-
-
-def _source_limit(sample: Sample, options: Options, work: float) -> float:
-    if options.max_sources is not None:
-        return options.max_sources
-    mesh, traits = options.mesh, sample.traits
-    elements = sum(t.numel() for t in sample.tensors) + sum(math.prod(m.shape) for m in traits.outputs)
-    calls = 1 if sample.single else 1 + len(traits.ops)
-    if sample.single and registry.path_of(sample.op) == "decomposition":
-        calls = 3
-    cost = calls * max(1, math.prod(mesh) / 2) * 10 ** (len(mesh) - 1) + elements / 2**15
-    return max(FEWEST_SOURCES if cost > 20 else 64, work / cost)
 
 
 def _patterns(subject: Subject, options: Options) -> list[Pattern]:
@@ -257,6 +247,6 @@ def _investigate(
     for override in registry.active:
         override.misfits.clear()
     investigation = Investigation(sample, options, world)
-    limit = _source_limit(sample, options, work / (8 if sample.traits.untestable else 1))
+    limit = options.max_sources or budget.source_limit(sample, options.mesh, work)
     investigation.run(investigation.choose_sources(plan, limit), progress.advance)
     return investigation

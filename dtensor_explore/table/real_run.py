@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from ..errors import describe
 from ..internals import dispatch
 from ..internals.dispatch import Held, Report, Stage
+from ..internals.widen import Widened
 from ..internals.world import World
 from ..placements.notation import Layouts, Mesh, R
 from ..placements.pieces import split, to_array, to_tensor
@@ -138,7 +140,8 @@ class RealRun:
     def reference(self, draw: Draw, backward: bool) -> Reference:
         if (draw, backward) not in self._references:
             wanted = self.differentiable if backward else ()
-            self._references[draw, backward] = self._plain(draw.tensors, wanted)
+            with Widened() if draw.wide else nullcontext():
+                self._references[draw, backward] = self._plain(draw.tensors, wanted)
         return self._references[draw, backward]
 
     def _job(self, source: Layouts, draw: Draw, backward: bool, stage: Stage) -> None:
@@ -176,8 +179,7 @@ class RealRun:
         sample = self.sample
         if after:
             earlier, data = after
-            wide = draw.tensors[0].dtype != sample.tensors[0].dtype
-            earlier.reports(source, (data.twin if wide else None) or data, cold=True)
+            earlier.reports(source, (data.twin if draw.wide else None) or data, cold=True)
             cold = self._cold = False
         draw.by_rank(source)  # split here, not in the ranks' threads
         cold, self._cold = cold or self._cold, False
@@ -188,6 +190,8 @@ class RealRun:
             cold=cold,
             watch_steps=not sample.single,
             replicate_plain=bool(sample.program.constants),
+            guarded=sample.traits.guarded,
+            wide=draw.wide,
             **how,
         )
 
@@ -213,14 +217,12 @@ class RealRun:
         self, source: Layouts, draw: Draw, backward: bool = False, **how: Any
     ) -> Outcome:
         backward = backward and bool(self.differentiable)
-        was_cold = self._cold
-        outcome = self._judge(source, draw, backward, **how)
-        if outcome.dispatch == "wrong" and not (was_cold or how):
-            return self._judge(source, draw, backward, cold=True)  # it must fail on its own
-        return outcome
-
-    def _judge(self, source: Layouts, draw: Draw, backward: bool, **how: Any) -> Outcome:
+        warm = not (self._cold or how)
         reports, clash = self.reports(source, draw, backward, **how)
+        relative = tolerance(self.sample.traits.eps)
+        fault = self._first_fault(reports, self.reference(draw, backward), relative)
+        if fault and warm:
+            return self.outcome(source, draw, backward, cold=True)  # it must fail on its own
         first = reports[0]
         finished = all(OUTPUT in report.groups for report in reports)
         seen = Outcome(
@@ -231,8 +233,7 @@ class RealRun:
             collectives=tuple(first.collectives),
             stride_note=_stride_note(reports),
         )
-        relative = tolerance(self.sample.traits.eps)
-        if fault := self._first_fault(reports, self.reference(draw, backward), relative):
+        if fault:
             seen = self._weigh(seen, fault, source, draw, backward, how)
         if seen.dispatch == "ok" and any(r.error or r.stranded for r in reports):
             kind, reason = _failure_to_finish(reports, clash)
@@ -258,8 +259,9 @@ class RealRun:
             except Exception as error:
                 return Failure("raises", describe(error))
             reports = self.reports(source, twin, backward, **how)[0]
-            if not all(group in report.groups for report in reports):
-                return failure
+            finished = all(group in report.groups for report in reports)
+            if not finished or tuple(reports[0].target) != seen.target:
+                return failure  # DTensor took another way, which says nothing about this one
             again = self._first_fault(reports, reference, relative)
             return again[2] if again else None
 

@@ -13,7 +13,7 @@ from ..placements.pieces import Array, assemble, local_shapes, replica_pairs, to
 
 
 class Failure(NamedTuple):
-    kind: str  # raises, count, dtype, shape, replicas or values
+    kind: str  # raises, count, dtype, shape, placement, replicas or values
     text: str
     gap: float = math.inf  # the largest difference, for replicas and values
 
@@ -81,6 +81,8 @@ def compare(
     want = expected.array
     if failure := _misshapen(tuple([piece.shape for piece in pieces]), want.shape, layout, mesh):
         return failure
+    if want.dtype.kind == "c" and any(p.op in ("min", "max") for p in layout):
+        return Failure("placement", f"complex numbers have no order, as {show_layout(layout)} needs")
     for a, b in replica_pairs(layout, mesh):
         if (gap := gap_between(pieces[b], pieces[a])) and gap > relative * expected.scale:
             return Failure("replicas", f"ranks {a} and {b} should be replicas but differ", gap)

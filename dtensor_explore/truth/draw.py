@@ -34,11 +34,13 @@ class Witness:
 class Draw:
     """Making one runs the unsplit call, and raises what that raises."""
 
-    def __init__(self, sample: Sample, name: str, tensors: Tensors, splitter: Splitter) -> None:
-        self.sample, self.name, self.tensors = sample, name, tuple(tensors)
+    def __init__(
+        self, sample: Sample, name: str, tensors: Tensors, splitter: Splitter, wide: bool = False
+    ) -> None:
+        self.sample, self.name, self.tensors, self.wide = sample, name, tuple(tensors), wide
         self._splitter = splitter
         self._pieces: dict[tuple[int, Layout], list[torch.Tensor]] = {}
-        self.expected = [Expected(output) for output in sample.run(self.tensors)]
+        self.expected = [Expected(output) for output in sample.run(self.tensors, wide=wide)]
         self.no_twin_because = ""
 
     @classmethod
@@ -61,7 +63,7 @@ class Draw:
     @functools.cached_property
     def twin(self) -> "Draw | None":
         """The same data and pieces in float64, if the call takes that and keeps its shapes."""
-        if all(t.dtype == wide_dtype(t.dtype) for t in self.tensors):
+        if self.sample.traits.eps < 1e-10:
             return None
 
         def widen(tensors: Tensors) -> list[torch.Tensor]:
@@ -69,7 +71,7 @@ class Draw:
 
         pieces = self.pieces
         try:
-            twin = Draw(self.sample, self.name, widen(self.tensors), lambda *a: widen(pieces(*a)))
+            twin = Draw(self.sample, self.name, widen(self.tensors), lambda *a: widen(pieces(*a)), True)
         except Exception as error:
             self.no_twin_because = describe(error)
             return None

@@ -184,7 +184,7 @@ class Truth:
         self, draw: Draw, source: Layouts, plan: Hashable, rank: int, pieces: Any
     ) -> list[Array] | Failure:
         try:
-            outputs = self.sample.run(pieces, self.calls.function(source, plan, rank))
+            outputs = self.sample.run(pieces, self.calls.function(source, plan, rank), draw.wide)
         except Exception as error:
             return Failure("raises", f"the call on rank {rank}'s pieces raises {describe(error)}")
         if len(outputs) != len(draw.expected):

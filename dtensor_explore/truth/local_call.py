@@ -34,8 +34,6 @@ class LocalCalls:
                 self._plain = self._squeeze(stem)
             elif {"N", "C", "HxW"} <= names:
                 self._plain = self._with_own_extents
-            elif pool := re.fullmatch(r".*max_pool(\d)d.*backward", stem):
-                self._plain = functools.partial(self._with_checked_positions, int(pool[1]))
 
     def plan(self, output: Layout) -> Hashable:
         """Candidate outputs with equal plans share their local calls."""
@@ -98,14 +96,6 @@ class LocalCalls:
     def _with_own_extents(self, tensors: Tensors) -> Any:
         batch, channels, *rest = self._argument("input", tensors).shape
         return self._ending_in(self._named(N=batch, C=channels, HxW=math.prod(rest)))(tensors)
-
-    def _with_checked_positions(self, pooled_dims: int, tensors: Tensors) -> Any:
-        """These kernels write wherever the indices say, also past the end of a shard."""
-        room = math.prod(self._argument("self", tensors).shape[-pooled_dims:])
-        indices = self._argument("indices", tensors)
-        if indices.numel() and not 0 <= indices.min() <= indices.max() < room:
-            raise IndexError(f"an index is out of range for this rank's {room} positions")
-        return self._sample.program(tensors)
 
     def _masked(self, source: Layouts, mesh_dims: tuple[int, ...], rank: int, tensors: Tensors) -> Any:
         """Look up the entries that this rank's part of the table has, and give zero for the rest."""

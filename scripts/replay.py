@@ -1,0 +1,137 @@
+"""Replay each distinct `incorrect` finding of a saved table on real gloo processes.
+
+    python scripts/replay.py sweep.parquet [--per-kind N]
+
+A finding is an op, a rule and the way it fails. Each one's `repro("torchrun")` runs on ranks that
+talk over loopback and never import dtensor_explore. A finding that passes there is our false
+alarm, and makes this script exit with 1.
+"""
+
+import argparse
+import math
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+PATIENCE_SECONDS = 20
+
+
+def serve(rank, mesh_shape, pipe):
+    """One rank: runs the `check` of each script that it is sent."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # failing ranks are loud
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import debug
+
+    torch.set_num_threads(1)
+    while job := pipe.recv():
+        script, store = job
+        timeout = timedelta(seconds=PATIENCE_SECONDS)
+        dist.init_process_group("gloo", f"file://{store}", timeout, math.prod(mesh_shape), rank)
+        mesh = init_device_mesh("cpu", mesh_shape)
+        debug._clear_sharding_prop_cache()
+        names = {"__name__": "repro"}
+        try:
+            exec(script, names)
+            dist.barrier()
+            names["check"](mesh)
+            outcome = ""
+        except Exception as error:
+            outcome = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        # Closing the connections frees any rank that waits for this one.
+        mesh._pg_registry.clear()  # torch's caches keep the mesh alive
+        dist.destroy_process_group()
+        pipe.send(outcome)
+
+
+class Cluster:
+    """Gloo ranks that last from one script to the next, and are replaced after a hang."""
+
+    def __init__(self, mesh_shape):
+        self.mesh_shape, self.ranks = mesh_shape, []
+        self.folder = tempfile.TemporaryDirectory()
+        self.runs = 0
+
+    def run(self, script):
+        """For each rank: "" if the check passed, else its error, "hangs" or "crashes"."""
+        patience = PATIENCE_SECONDS if self.ranks else 120
+        context = multiprocessing.get_context("spawn")
+        for rank in range(len(self.ranks), math.prod(self.mesh_shape)):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=serve, args=(rank, self.mesh_shape, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self.ranks.append((process, ours))
+        self.runs += 1
+        outcomes, deadline = {}, time.monotonic() + patience
+        pipes = [pipe for _, pipe in self.ranks]
+        for pipe in pipes:
+            pipe.send((str(script), os.path.join(self.folder.name, str(self.runs))))
+        while waiting := [pipe for pipe in pipes if pipe not in outcomes]:
+            ready = wait(waiting, max(0, deadline - time.monotonic()))
+            if not ready:
+                outcomes.update(dict.fromkeys(waiting, "hangs"))
+            for pipe in ready:
+                try:
+                    outcomes[pipe] = pipe.recv()
+                except (EOFError, ConnectionError):
+                    outcomes[pipe] = "crashes"
+                if outcomes[pipe]:
+                    deadline = min(deadline, time.monotonic() + 2)
+        if {"hangs", "crashes"} & set(outcomes.values()):
+            self.close()
+        return [outcomes[pipe] for pipe in pipes]
+
+    def close(self):
+        for process, _ in self.ranks:
+            process.kill()
+            process.join()
+        self.ranks = []
+
+
+def findings(table, per_kind):
+    """One case for each distinct finding; with `per_kind`, that many for each op and failure."""
+    found, taken = {}, Counter()
+    for case in table.loc[table["verdict"] == "incorrect", "case"]:
+        kind = (case.study.origin, case.study.sample.name, case.finding.fault)
+        if (*kind[1:], case.rule) not in found and taken[kind] < per_kind:
+            found[(*kind[1:], case.rule)] = case
+            taken[kind] += 1
+    return list(found.values())
+
+
+def main():
+    import dtensor_explore as dx
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("table")
+    parser.add_argument("--per-kind", type=int, default=math.inf, metavar="N")
+    options = parser.parse_args()
+    clusters, counts = {}, Counter()
+    for case in findings(dx.load(options.table), options.per_kind):
+        mesh = case.study.mesh
+        cluster = clusters[mesh] = clusters.get(mesh) or Cluster(mesh)
+        errors = [error for error in cluster.run(case.repro("torchrun")) if error]
+        # Where we saw a wrong result, only the check's own assertion counts as seeing it too.
+        asserted = any(error.startswith("AssertionError") for error in errors)
+        unusable = case.finding.fault.endswith("placement")  # so it cannot even be gathered
+        agrees = asserted or (errors and (case.finding.dispatch != "wrong" or unusable))
+        outcome = "reproduced" if agrees else "FAILS OTHERWISE" if errors else "FALSE ALARM"
+        counts[outcome] += 1
+        sample = case.study.sample
+        print(f"{outcome}: {case.study.origin}: {sample.name}: {case.rule}: {errors[:1]}", flush=True)
+    for cluster in clusters.values():
+        cluster.close()
+    print(dict(counts))
+    return int(set(counts) - {"reproduced"} != set())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
