@@ -11,4 +11,14 @@ from .plots.place import place
 from .table.case import Case
 from .table.explore import explore
 
-__all__ = ["Case", "ExploreError", "coverage", "diff", "explore", "load", "place", "sweep", "try_rule"]
+__all__ = [
+    "Case",
+    "ExploreError",
+    "coverage",
+    "diff",
+    "explore",
+    "load",
+    "place",
+    "sweep",
+    "try_rule",
+]

@@ -34,10 +34,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     ops = parser.add_mutually_exclusive_group()
-    ops.add_argument("--op", help="names and globs, joined by commas; '*' is every op (default: add)")
-    ops.add_argument("--all-registered", action="store_true", help="every op that has a DTensor rule")
+    ops.add_argument(
+        "--op", help="names and globs, joined by commas; '*' is every op (default: add)"
+    )
+    ops.add_argument(
+        "--all-registered", action="store_true", help="every op that has a DTensor rule"
+    )
     add("--incorrect-only", action="store_true", help="skip the search for missing rules")
-    add("--allow-composite", action="store_true", help="also check calls of several aten ops, and each of those ops")
+    add(
+        "--allow-composite",
+        action="store_true",
+        help="also check calls of several aten ops, and each of those ops",
+    )
     add("--device", default="cpu")
     add("--dtype", help="of the samples (default: float32)")
     ranks = parser.add_mutually_exclusive_group()
@@ -45,13 +53,30 @@ def _parser() -> argparse.ArgumentParser:
     ranks.add_argument("--mesh", type=_mesh, help="a mesh shape, such as 2,2")
     add("--max-samples", type=int, metavar="N", help="for each op (default: 32)")
     add("--backward", action="store_true", help="also compare gradients")
-    add("--show-repro", nargs="?", const=1, type=int, default=0, metavar="N", help="print N repros for each rule; -1 for all")
+    add(
+        "--show-repro",
+        nargs="?",
+        const=1,
+        type=int,
+        default=0,
+        metavar="N",
+        help="print N repros for each rule; -1 for all",
+    )
     add("--report", action="store_true", help="count the ops by how they are registered")
     add("--report-full", action="store_true", help="list those ops too")
     add("--verbose", action="store_true", help="show every sample of a rule, and the correct rules")
-    add("--workers", type=int, metavar="N", help="how many processes (default: one for each core, up to 8)")
+    add(
+        "--workers",
+        type=int,
+        metavar="N",
+        help="how many processes (default: one for each core, up to 8)",
+    )
     add("--out", metavar="FILE", help="save the table as Parquet; the same command resumes")
-    add("--baseline", metavar="FILE", help="a saved table; fail only on faults that it does not have")
+    add(
+        "--baseline",
+        metavar="FILE",
+        help="a saved table; fail only on faults that it does not have",
+    )
     return parser
 
 
@@ -61,7 +86,9 @@ def _report(full: bool) -> None:
     for kind in REGISTRATIONS:
         print(f"  {kind + ' only' * (kind == 'decomposition'):<20}{table[kind].sum():>6}")
     direct = table[["prop_rule", "op_strategy", "single_dim"]].any(axis=1)
-    print(f"  {'with a rule':<20}{direct.sum():>6}\n  {'none':<20}{(table['path'] == 'none').sum():>6}")
+    print(
+        f"  {'with a rule':<20}{direct.sum():>6}\n  {'none':<20}{(table['path'] == 'none').sum():>6}"
+    )
     for kind in REGISTRATIONS if full else ():
         print(f"\n{kind}:", *(f"  {op}" for op in table.loc[table[kind], "op"]), sep="\n")
 
@@ -71,15 +98,21 @@ def _faults(table: pd.DataFrame) -> set[tuple[str, str]]:
     return set(zip(rows["op"], rows["rule"], strict=True))
 
 
-def _print_rules(rows: pd.DataFrame, verdict: str, known: set[tuple[str, str]], options: Any) -> None:
+def _print_rules(
+    rows: pd.DataFrame, verdict: str, known: set[tuple[str, str]], options: Any
+) -> None:
     found = rows[rows["verdict"] == verdict]
     if len(found):
         print(f"  {verdict}:")
     for (op, rule), group in found.groupby(["op", "rule"], sort=False):
         old = " (in the baseline)" * (verdict == "incorrect" and (op, rule) in known)
         print(f"    {op}: {rule}  [{len(group)} sample(s)]{old}")
-        for row in group.head(len(group) if options.verbose else int(verdict == "incorrect")).itertuples():
-            print(f"        {row.shapes} {row.args}".rstrip() + f": {row.reason}" * bool(row.reason))
+        for row in group.head(
+            len(group) if options.verbose else int(verdict == "incorrect")
+        ).itertuples():
+            print(
+                f"        {row.shapes} {row.args}".rstrip() + f": {row.reason}" * bool(row.reason)
+            )
         count = len(group) if options.show_repro < 0 else options.show_repro
         for case in group["case"].head(count if verdict != "correct" else 0):
             try:
@@ -103,7 +136,11 @@ def _print_table(table: pd.DataFrame, known: set[tuple[str, str]], options: Any)
             skipped.append(f"  {name}{part}: {reason}")
         rules = rows.drop_duplicates(["op", "rule", "verdict"])["verdict"].value_counts()
         counts[name] = {"samples": rows["sample_id"].nunique()}
-        counts[name] |= {verdict: rules.get(verdict, 0) for verdict in VERDICTS if verdict not in ("implied", "invalid")}
+        counts[name] |= {
+            verdict: rules.get(verdict, 0)
+            for verdict in VERDICTS
+            if verdict not in ("implied", "invalid")
+        }
     if skipped:
         print("\nSkipped", *skipped, sep="\n")
         if any("composites are skipped" in line for line in skipped):
@@ -123,7 +160,9 @@ def _run(options: Any) -> int:
     known = _faults(load(options.baseline)) if options.baseline else set()
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # printed below instead
         table = sweep(
-            "registered" if options.all_registered else ("add" if options.op is None else options.op).split(","),
+            "registered"
+            if options.all_registered
+            else ("add" if options.op is None else options.op).split(","),
             workers=options.workers,
             out=options.out,
             mesh=options.world_size if options.mesh is None else options.mesh,

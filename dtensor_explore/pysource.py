@@ -25,7 +25,13 @@ def _float(value: float) -> str:
 
 def variable(ref: Ref, inputs: int) -> str:
     number = int(ref.number)
-    return f"c{-1 - number}" if number < 0 else f"x{number}" if number < inputs else f"t{number - inputs}"
+    return (
+        f"c{-1 - number}"
+        if number < 0
+        else f"x{number}"
+        if number < inputs
+        else f"t{number - inputs}"
+    )
 
 
 def literal(value: Any, inputs: int = 0) -> str:
@@ -49,7 +55,9 @@ def literal(value: Any, inputs: int = 0) -> str:
         items = ", ".join(literal(item, inputs) for item in value)
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{literal(k)}: {literal(v, inputs)}" for k, v in value.items()) + "}"
+        return (
+            "{" + ", ".join(f"{literal(k)}: {literal(v, inputs)}" for k, v in value.items()) + "}"
+        )
     raise ExploreError(
         f"An argument of type {type(value).__name__} cannot be written as code. "
         "Explore the call with plain numbers, strings and tensors to get a repro."

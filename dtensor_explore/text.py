@@ -12,7 +12,9 @@ class Text(str):
         printer.text(str(self))
 
     def _repr_html_(self) -> str | None:
-        return f'<pre class="tex2jax_ignore" style="white-space: pre-wrap">{html.escape(self)}</pre>'
+        return (
+            f'<pre class="tex2jax_ignore" style="white-space: pre-wrap">{html.escape(self)}</pre>'
+        )
 
 
 class Markdown(Text):

@@ -2,9 +2,9 @@
 
     python scripts/replay.py sweep.parquet [--per-kind N]
 
-A finding is an op, a rule and the way it fails. Each one's `repro("torchrun")` runs on ranks that
-talk over loopback and never import dtensor_explore. A finding that passes there is our false
-alarm, and makes this script exit with 1.
+A finding is an op, a rule and the way it fails. Each one's torchrun repro, not shrunk, runs on
+ranks that talk over loopback and never import dtensor_explore. A finding that passes there is our
+false alarm, and makes this script exit with 1.
 """
 
 import argparse
@@ -65,7 +65,9 @@ class Cluster:
         context = multiprocessing.get_context("spawn")
         for rank in range(len(self.ranks), math.prod(self.mesh_shape)):
             ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(rank, self.mesh_shape, theirs), daemon=True)
+            process = context.Process(
+                target=serve, args=(rank, self.mesh_shape, theirs), daemon=True
+            )
             process.start()
             theirs.close()
             self.ranks.append((process, ours))
@@ -109,6 +111,7 @@ def findings(table, per_kind):
 
 def main():
     import dtensor_explore as dx
+    from dtensor_explore.repro.write import repro
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("table")
@@ -118,7 +121,7 @@ def main():
     for case in findings(dx.load(options.table), options.per_kind):
         mesh = case.study.mesh
         cluster = clusters[mesh] = clusters.get(mesh) or Cluster(mesh)
-        errors = [error for error in cluster.run(case.repro("torchrun")) if error]
+        errors = [error for error in cluster.run(repro(case, "torchrun", shrunk=False)) if error]
         # Where we saw a wrong result, only the check's own assertion counts as seeing it too.
         asserted = any(error.startswith("AssertionError") for error in errors)
         unusable = case.finding.fault.endswith("placement")  # so it cannot even be gathered
@@ -126,7 +129,9 @@ def main():
         outcome = "reproduced" if agrees else "FAILS OTHERWISE" if errors else "FALSE ALARM"
         counts[outcome] += 1
         sample = case.study.sample
-        print(f"{outcome}: {case.study.origin}: {sample.name}: {case.rule}: {errors[:1]}", flush=True)
+        print(
+            f"{outcome}: {case.study.origin}: {sample.name}: {case.rule}: {errors[:1]}", flush=True
+        )
     for cluster in clusters.values():
         cluster.close()
     print(dict(counts))

@@ -19,7 +19,9 @@ class Checkpoint:
 
     def __init__(self, out: Any, options: Options) -> None:
         self._file, self._folder = storage.sweep_paths(out)
-        self._settings = json.loads(json.dumps({"torch": str(torch.__version__), **options.as_dict()}))
+        self._settings = json.loads(
+            json.dumps({"torch": str(torch.__version__), **options.as_dict()})
+        )
         self.done: dict[str, pd.DataFrame] = {}
         if self._file.exists():
             frame, header = storage.read(self._file)
@@ -39,7 +41,9 @@ class Checkpoint:
 
     def _check(self, saved: Any) -> None:
         if not isinstance(saved, dict):
-            raise ExploreError(f"{self._file} holds something other than a sweep: choose another out.")
+            raise ExploreError(
+                f"{self._file} holds something other than a sweep: choose another out."
+            )
         changes = [
             f"{name} was {saved.get(name)!r} and is now {value!r}"
             for name, value in self._settings.items()
@@ -57,5 +61,7 @@ class Checkpoint:
         storage.write_atomically(self._folder / f"{stem}.parquet", data)
 
     def finish(self, everything: pd.DataFrame) -> None:
-        storage.write_atomically(self._file, storage.to_bytes(everything, {"sweep": self._settings}))
+        storage.write_atomically(
+            self._file, storage.to_bytes(everything, {"sweep": self._settings})
+        )
         shutil.rmtree(self._folder)

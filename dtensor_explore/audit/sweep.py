@@ -69,11 +69,9 @@ def resolve_ops(ops: Any) -> list[str]:
 def _results(
     todo: list[str], options: Options, executor: Any, workers: int, limits: Any, setup: Any
 ) -> Iterator[tuple[str, bytes]]:
-    import cloudpickle
-
     from . import worker
 
-    run, packed = uuid.uuid4().hex, cloudpickle.dumps(setup)
+    run, packed = uuid.uuid4().hex, worker.pack_setup(setup)
     pending: dict[futures.Future[bytes], str] = {}
 
     def cancel() -> None:
@@ -82,8 +80,12 @@ def _results(
         for each in worker.workers.get(run, ()):
             each.cancelled = True
 
+    def close() -> None:
+        for each in worker.workers.pop(run, ()):
+            each.close()
+
     with ExitStack() as stack:
-        stack.callback(lambda: [each.close() for each in worker.workers.pop(run, ())])
+        stack.callback(close)
         executor = executor or stack.enter_context(futures.ThreadPoolExecutor(workers))
         stack.callback(cancel)
         for name in todo:
@@ -138,7 +140,9 @@ def sweep(
             "For Dask, pass client.get_executor()."
         )
     if registry.active:
-        raise ExploreError("Workers do not see try_rule. Use explore, or register the rule in setup=.")
+        raise ExploreError(
+            "Workers do not see try_rule. Use explore, or register the rule in setup=."
+        )
     wanted = resolve_ops(ops)
     checkpoint = Checkpoint(out, checked) if out is not None else None
     done = checkpoint.done if checkpoint else {}
@@ -158,5 +162,7 @@ def sweep(
         others = [frame for name, frame in done.items() if name not in wanted]
         checkpoint.finish(pd.concat([table, *others], ignore_index=True))
     if cut := left_out(cases_of(table), only_unasked=True):
-        warnings.warn(f"The budget made {len(cut)} cut(s); df.dx.summary() lists them.", stacklevel=2)
+        warnings.warn(
+            f"The budget made {len(cut)} cut(s); df.dx.summary() lists them.", stacklevel=2
+        )
     return table

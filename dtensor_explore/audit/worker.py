@@ -1,18 +1,24 @@
 """Exploring one op in a process of its own, so that nothing it does can cost more than that op."""
 
 import dataclasses
+import io
 import multiprocessing
 import os
+import pkgutil
 import threading
 import time
 from concurrent import futures
+from types import ModuleType
 from typing import Any
 
+import cloudpickle
+import loky
 import psutil
 import torch
+from loky.process_executor import TerminatedWorkerError
 
-from ..errors import describe
-from ..internals import opinfo
+from ..errors import ExploreError, describe
+from ..internals import opinfo, schemas
 from ..internals.sandbox import sandbox
 from ..progress import Progress
 from ..samples.sample import refused
@@ -53,13 +59,33 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _start(setup: Any) -> int:
+class _SetupPickler(cloudpickle.Pickler):
+    """`torch.ops` and its operators cannot be pickled, so they travel by name."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if schemas.is_overload(value) or schemas.is_packet(value):
+            return pkgutil.resolve_name, (f"torch:ops.{value}",)
+        if isinstance(value, ModuleType) and value.__name__.startswith("torch."):
+            return pkgutil.resolve_name, (value.__name__.replace(".", ":", 1),)
+        return super().reducer_override(value)
+
+
+def pack_setup(setup: Any) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        _SetupPickler(buffer).dump(setup)
+    except Exception as error:
+        raise ExploreError(f"setup cannot be sent to a worker: {describe(error)}") from error
+    return buffer.getvalue()
+
+
+def _start(packed_setup: bytes) -> int:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
     Progress.enabled = False
     with sandbox():
         opinfo.database()
-    if setup is not None:
+    if (setup := cloudpickle.loads(packed_setup)) is not None:
         setup()
     return os.getpid()
 
@@ -83,16 +109,13 @@ class Worker:
         self.cancelled = False
 
     def _ready(self, setup: bytes) -> psutil.Process:
-        import cloudpickle
-        import loky
-
         fresh = time.monotonic() - self._last_used < _IDLE_SECONDS / 2
         if self._process is None or not fresh or setup != self._setup:
             self.close()
             # Dask's workers are daemons, which may not start processes. Ours end with their parent.
             multiprocessing.current_process().daemon = False
             self._pool, self._setup = loky.ProcessPoolExecutor(1, timeout=_IDLE_SECONDS), setup
-            started = self._pool.submit(_start, cloudpickle.loads(setup))
+            started = self._pool.submit(_start, setup)
             self._process = psutil.Process(self._wait(started, Limits(_STARTUP_SECONDS, 0)))
         return self._process
 
@@ -115,8 +138,6 @@ class Worker:
             return 0  # the pool is about to report how it died
 
     def explore(self, name: str, options: Options, limits: Limits, setup: bytes) -> bytes:
-        from loky.process_executor import TerminatedWorkerError
-
         try:
             self._ready(setup)
         except BaseException:

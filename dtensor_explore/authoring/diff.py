@@ -18,7 +18,9 @@ def _keyed(frame: pd.DataFrame) -> pd.DataFrame:
     alike: dict[object, dict[object, int]] = {}
     keys = {}
     for study in dict.fromkeys(studies):
-        twins = alike.setdefault((study.sample.name, study.sample.shapes, study.sample.args, study.mesh), {})
+        twins = alike.setdefault(
+            (study.sample.name, study.sample.shapes, study.sample.args, study.mesh), {}
+        )
         keys[study] = (str(study.mesh), twins.setdefault(study.key, len(twins)))
     rows = frame[[*columns, *_COMPARED, "case"]].reset_index(drop=True)
     rows["mesh"] = pd.Series([keys[study][0] for study in studies], dtype=str)
@@ -57,7 +59,9 @@ def diff(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
         "unmatched": ~matched & (speaks | was | now),
     }
     found["dispatch"] &= ~(found["target"] | found["broken"] | found["fixed"])
-    changed = pd.concat([rows[found[change].to_numpy(bool)].assign(change=change) for change in CHANGES])
+    changed = pd.concat(
+        [rows[found[change].to_numpy(bool)].assign(change=change) for change in CHANGES]
+    )
     for name in ("sample_id", "reason", "case"):
         latest = changed[f"{name}_after"]
         changed[name] = np.where(latest.notna(), latest, changed[f"{name}_before"])

@@ -58,10 +58,12 @@ def _learn(samples: Sequence[Sample], single_dim: bool, progress: Progress) -> _
     prober, worlds = Prober(samples), itertools.cycle(_WORLDS)
     seeds = [Probe(sample, 2) for sample in samples]
     wanted = [(probe, rule) for probe in seeds for rule in probe.valid_rules()]
-    probes = seeds + [Probe(sample, 2) for sample in prober.each_argument()]
+    probes = seeds + [Probe(sample, 2) for sample in prober.one_change_at_a_time()]
     probes += [Probe(sample, next(worlds)) for sample in prober.at_random(_BATCH)]
     for _ in range(_ROUNDS):
-        vocabulary = Vocabulary(samples[0].op, [probe.arguments for probe in probes], not single_dim)
+        vocabulary = Vocabulary(
+            samples[0].op, [probe.arguments for probe in probes], not single_dim
+        )
         clauses = Learner(vocabulary, probes).learn(wanted)
         probes += [Probe(sample, next(worlds)) for sample in prober.at_random(_BATCH)]
         learner = Learner(vocabulary, probes)
@@ -96,33 +98,49 @@ def _drop_what_dtensor_gets_wrong(kind: _Kind, cases: Sequence[Case]) -> bool:
             if guilty := [c for c in kind.clauses if used in kind.learner.offers(c)]:
                 kind.clauses = [clause for clause in kind.clauses if clause not in guilty]
                 rule = f"{show(finding.target)} -> {show(case.row.output)}"
-                kind.notes.append(f"Left out {rule}: from {show(finding.source)}, {case.row.reason}.")
+                kind.notes.append(
+                    f"Left out {rule}: from {show(finding.source)}, {case.row.reason}."
+                )
     return len(kind.clauses) < before
 
 
-def _report(kinds: Sequence[_Kind], cases: Sequence[Case], table: Sequence[Case], total: int) -> list[str]:
+def _report(
+    kinds: Sequence[_Kind], cases: Sequence[Case], table: Sequence[Case], total: int
+) -> list[str]:
     probes = [probe for kind in kinds for probe in kind.checked]
     seeds = sum(len(kind.seeds) for kind in kinds)
     ranks = sorted({probe.ndim for probe in probes})
-    uneven = sum(any(n % p.world for t in p.sample.tensors for n in t.shape if n > 1) for p in probes)
+    uneven = sum(
+        any(n % p.world for t in p.sample.tensors for n in t.shape if n > 1) for p in probes
+    )
     worlds = ", ".join(map(str, sorted({probe.world for probe in probes})))
     lines = [
-        f"Drafted from {seeds} of the table's {total} sample(s), and checked on those and {len(probes) - seeds} "
-        f"other calls: tensors of {ranks[0]} to {ranks[-1]} dims, other sizes and arguments, {uneven} calls "
-        f"with uneven shards, world sizes {worlds}. The samples also ran through DTensor with this rule.",
+        f"Drafted from {seeds} of the table's {total} sample(s), and checked on those and "
+        f"{len(probes) - seeds} other calls: tensors of {ranks[0]} to {ranks[-1]} dims, "
+        f"other sizes and arguments, {uneven} calls with uneven shards, world sizes {worlds}. "
+        "The samples also ran through DTensor with this rule.",
         *(note for kind in kinds for note in kind.notes),
     ]
     remarks = {
-        "Left out, as no general form of it passed the checks": [c for c in cases if c.row.verdict == "missing"],
-        "Left out, as it needs a placement that drafts do not use": [
-            c for c in table if c.row.verdict == "correct" and any(word in c.rule for word in ("_", "Mask", "product"))
+        "Left out, as no general form of it passed the checks": [
+            c for c in cases if c.row.verdict == "missing"
         ],
-        "DTensor goes wrong here whatever the rule": [c for c in cases if c.row.verdict == "incorrect"],
+        "Left out, as it needs a placement that drafts do not use": [
+            c
+            for c in table
+            if c.row.verdict == "correct"
+            and any(word in c.rule for word in ("_", "Mask", "product"))
+        ],
+        "DTensor goes wrong here whatever the rule": [
+            c for c in cases if c.row.verdict == "incorrect"
+        ],
     }
     for remark, found in remarks.items():
         for rule, case in {case.rule: case for case in found}.items():
             sample = case.study.sample
-            lines.append(f"{remark}: {rule} on {', '.join(filter(None, (sample.shapes, sample.args)))}.")
+            lines.append(
+                f"{remark}: {rule} on {', '.join(filter(None, (sample.shapes, sample.args)))}."
+            )
     return lines
 
 
@@ -130,20 +148,35 @@ def _draft_op(op: schemas.Overload, table: Sequence[Case], single_dim: bool) -> 
     if set(schemas.return_types(op)) != {"Tensor"}:
         raise ExploreError(f"{op} does not return a fixed number of tensors, which a draft needs.")
     try_rule(op, [])  # refuses an op that no rule can serve
-    samples = [as_aten_call(s, every_output=True) for s in dict.fromkeys(c.study.sample for c in table)]
+    samples = [
+        as_aten_call(s, every_output=True) for s in dict.fromkeys(c.study.sample for c in table)
+    ]
     by_tensors: dict[tuple[str, ...], list[Sample]] = {}
     for sample in samples:
         if len(sample.traits.outputs) != len(schemas.return_types(op)) or sample.traits.untestable:
-            raise ExploreError(f"An output of {op} is None or cannot be tested, so it gets no draft.")
+            raise ExploreError(
+                f"An output of {op} is None or cannot be tested, so it gets no draft."
+            )
         by_tensors.setdefault(tensor_names(arguments_of(sample)), []).append(sample)
     with Progress(f"Drafting {op}", len(by_tensors)) as progress:
         kinds = [_learn(group, single_dim, progress) for group in by_tensors.values()]
     while True:
-        code = source.function_source(op, [(kind.vocabulary, kind.clauses) for kind in kinds], single_dim)
-        cases = _under_draft(op, code, samples[:32] + [p.sample for k in kinds for p in k.seeds if p.sample not in samples[:32]])
+        code = source.function_source(
+            op, [(kind.vocabulary, kind.clauses) for kind in kinds], single_dim
+        )
+        cases = _under_draft(
+            op,
+            code,
+            samples[:32]
+            + [p.sample for k in kinds for p in k.seeds if p.sample not in samples[:32]],
+        )
         if not any([_drop_what_dtensor_gets_wrong(kind, cases) for kind in kinds]):  # noqa: C419 (all must run)
             break
-    if broken := [case for case in cases if "DTensor's rule raises" in case.row.reason and "in-place" not in case.row.reason]:
+    if broken := [
+        case
+        for case in cases
+        if "DTensor's rule raises" in case.row.reason and "in-place" not in case.row.reason
+    ]:
         raise ExploreError(f"DTensor cannot use a draft for {op}: {broken[0].row.reason}")
     notes = "\n".join(map(comment, _report(kinds, cases, table, len(samples))))
     return f"{notes}\n{source.registration(op, code, single_dim)}"
@@ -159,12 +192,20 @@ def draft(frame: pd.DataFrame, form: str) -> Code:
             if case.study.sample.single:
                 by_op.setdefault(case.study.sample.op, []).append(case)
         composite = list(dict.fromkeys(c.study.sample for c in cases if not c.study.sample.single))
-        inner = ", ".join(dict.fromkeys(str(op) for sample in composite for op in sample.traits.ops))
+        inner = ", ".join(
+            dict.fromkeys(str(op) for sample in composite for op in sample.traits.ops)
+        )
         if not by_op:
-            why = f"its calls are made of several ops. Explore one of them: {inner}" if inner else "it has no tested rows"
+            why = (
+                f"its calls are made of several ops. Explore one of them: {inner}"
+                if inner
+                else "it has no tested rows"
+            )
             raise ExploreError(f"A strategy belongs to one op, and this table gives none: {why}.")
         parts = [_draft_op(op, found, form == "single_dim") for op, found in by_op.items()]
     if composite:
-        parts.append(comment(f"Not drafted: {len(composite)} sample(s) that turn into {inner}.") + "\n")
+        parts.append(
+            comment(f"Not drafted: {len(composite)} sample(s) that turn into {inner}.") + "\n"
+        )
     code = "\n\n".join(parts)
     return Code(f"{source.imports(code)}\n\n\n{code}")

@@ -38,11 +38,17 @@ class Probe:
         self.arguments = arguments_of(sample)
         self.ndim = max(t.ndim for t in sample.tensors)
         self._truth = Truth(sample, (world,), 0)
-        self._outputs = [layouts_for(len(m.shape), m.dtype, (world,)) for m in sample.traits.outputs]
+        self._outputs = [
+            layouts_for(len(m.shape), m.dtype, (world,)) for m in sample.traits.outputs
+        ]
         self._judged: dict[tuple[Placement, ...], Judgement] = {}
 
     def judge(self, wanted: Sequence[tuple[Placement, ...]]) -> None:
-        new = {tuple((p,) for p in source): self._outputs for source in wanted if source not in self._judged}
+        new: dict[Any, Any] = {
+            tuple((p,) for p in source): self._outputs
+            for source in wanted
+            if source not in self._judged
+        }
         for source, judgement in self._truth.judge(new).items() if new else ():
             self._judged[tuple(layout[0] for layout in source)] = judgement
 
@@ -54,9 +60,13 @@ class Probe:
         self.judge([tuple(layout[0] for layout in source) for source in chosen])
         found = []
         for source, judged in self._judged.items():
-            best = [[x[0] for x in kept if not set(simpler(x)) & set(kept)] for kept in judged.standing]
+            best = [
+                [x[0] for x in kept if not set(simpler(x)) & set(kept)] for kept in judged.standing
+            ]
             if not judged.untested and self.is_offered(source):
-                found += [(source, output) for output in itertools.islice(itertools.product(*best), 8)]
+                found += [
+                    (source, output) for output in itertools.islice(itertools.product(*best), 8)
+                ]
         return found
 
     def is_offered(self, source: Sequence[Placement]) -> bool:
@@ -75,9 +85,13 @@ class Probe:
 
         def described(t: torch.Tensor) -> Any:
             mesh = SimpleNamespace(size=lambda: self.world)
-            return SimpleNamespace(shape=t.shape, ndim=t.ndim, dtype=t.dtype, tensor_meta=t, mesh=mesh)
+            return SimpleNamespace(
+                shape=t.shape, ndim=t.ndim, dtype=t.dtype, tensor_meta=t, mesh=mesh
+            )
 
-        names = {variable(k): replace(v, torch.Tensor, described) for k, v in self.arguments.items()}
+        names = {
+            variable(k): replace(v, torch.Tensor, described) for k, v in self.arguments.items()
+        }
         names |= {"Shard": lambda dim: shard(int(dim)), "Replicate": lambda: R, "Partial": partial}
         names["tensors"] = [described(t) for t in self.sample.tensors]
         exec("\n".join(itertools.chain(*vocabulary.definitions().values())), names)
@@ -110,7 +124,9 @@ class Learner:
             for d in (None, *range(probe.ndim))
         ]
         self._values = functools.cache(self._evaluate)
-        self._guards = [(g, *self._truth_of(g.test)) for g in sorted(vocabulary.guards(), key=lambda g: g.cost)]
+        self._guards = [
+            (g, *self._truth_of(g.test)) for g in sorted(vocabulary.guards(), key=lambda g: g.cost)
+        ]
 
     def _evaluate(self, phrase: str) -> list[Any]:
         """The phrase's value at each point, or what it raises there."""
@@ -135,7 +151,9 @@ class Learner:
         for n, ((probe, space), *placements) in enumerate(zip(self._points, *columns, strict=True)):
             if (space["d"] is not None) != loops:
                 continue
-            shapes = [t.shape for t in probe.sample.tensors] + [m.shape for m in probe.sample.traits.outputs]
+            shapes = [t.shape for t in probe.sample.tensors] + [
+                m.shape for m in probe.sample.traits.outputs
+            ]
             if not all(
                 isinstance(p, Placement) and (not p.is_shard or 0 <= p.dim < len(shape))
                 for p, shape in zip(placements, shapes, strict=True)
@@ -165,7 +183,9 @@ class Learner:
 
     def _open_points(self, clause: Clause) -> tuple[int, bool]:
         """The points that pass the clause's guards, and whether a guard raises on the way."""
-        passing = sum(1 << n for n, (_, s) in enumerate(self._points) if (s["d"] is not None) == clause.loops)
+        passing = sum(
+            1 << n for n, (_, s) in enumerate(self._points) if (s["d"] is not None) == clause.loops
+        )
         raises = False
         for guard in clause.guards:
             true, broken = self._truth_of(guard.test)
@@ -180,7 +200,9 @@ class Learner:
 
     def offers(self, clause: Clause) -> set[tuple[Probe, Rule]]:
         passing = self._open_points(clause)[0]
-        return {(probe, rule) for n, probe, rule in self._rules(clause) if rule and passing >> n & 1}
+        return {
+            (probe, rule) for n, probe, rule in self._rules(clause) if rule and passing >> n & 1
+        }
 
     def _candidates(self, probe: Probe, rule: Rule) -> Iterator[tuple[Clause, int, float]]:
         """Unguarded clauses that give this rule on this call, at which point, and how odd they are."""
@@ -200,10 +222,14 @@ class Learner:
                 if clause.loops == (space["d"] is not None):
                     yield clause, n, sum(math.log1p(place) for _, place in picked) / 4
 
-    def _best_guards(self, clause: Clause, seed: int, gain: int, bad: int) -> tuple[float, tuple[Guard, ...]] | None:
+    def _best_guards(
+        self, clause: Clause, seed: int, gain: int, bad: int
+    ) -> tuple[float, tuple[Guard, ...]] | None:
         """Guards that shut out every bad point, and keep the seed and the most of `gain`."""
         usable = [
-            each for each in self._guards if each[1] >> seed & 1 and (clause.loops or not mentions_d(each[0].test))
+            each
+            for each in self._guards
+            if each[1] >> seed & 1 and (clause.loops or not mentions_d(each[0].test))
         ]
         best: tuple[float, tuple[Guard, ...]] | None = None
 
@@ -223,7 +249,11 @@ class Learner:
         return best
 
     def learn(self, seeds: Sequence[tuple[Probe, Rule]]) -> list[Clause]:
-        seeds = [(probe, rule) for probe, rule in seeds if all(p.op in ("", *ORDINARY) for p in (*rule[0], *rule[1]))]
+        seeds = [
+            (probe, rule)
+            for probe, rule in seeds
+            if all(p.op in ("", *ORDINARY) for p in (*rule[0], *rule[1]))
+        ]
         candidates = {seed: list(self._candidates(*seed)) for seed in seeds}
         self._judge(list({clause: None for found in candidates.values() for clause, _, _ in found}))
         outcomes = functools.cache(self._outcomes)
@@ -233,7 +263,13 @@ class Learner:
             best: tuple[float, Clause] | None = None
             for clause, point, oddness in () if seed in covered else candidates[seed]:
                 good, bad = outcomes(clause)
-                fresh = {found: n for n, found in good.items() if found not in covered and set(found[1][0]) != {R}}
+                fresh = {
+                    found: n
+                    for n, found in good.items()
+                    if found not in covered and set(found[1][0]) != {R}
+                }
+                if clause.loops and len({probe for probe, _ in fresh}) == len(fresh):
+                    oddness += 2  # a loop that never gives two rules reads badly
                 if best is not None and len(fresh) - oddness <= best[0]:
                     continue
                 guarded = self._best_guards(clause, point, sum(1 << n for n in fresh.values()), bad)

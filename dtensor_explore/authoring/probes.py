@@ -22,10 +22,14 @@ def arguments_of(sample: Sample) -> Arguments:
 
 
 def names_dims(parameter: schemas.Parameter) -> bool:
-    return "int" in parameter.type and bool(re.fullmatch(r"(\w+_)?(dims?|axis|axes)\d?", parameter.name))
+    return "int" in parameter.type and bool(
+        re.fullmatch(r"(\w+_)?(dims?|axis|axes)\d?", parameter.name)
+    )
 
 
-def _other_values(parameter: schemas.Parameter, value: Any, ndim: int, rng: random.Random) -> list[Any]:
+def _other_values(
+    parameter: schemas.Parameter, value: Any, ndim: int, rng: random.Random
+) -> list[Any]:
     """What else the argument might be. A draft only trusts the seen values of any other kind."""
     kind, optional = parameter.type, [None] * parameter.type.startswith("Optional")
     if names_dims(parameter) and "List" in kind:
@@ -62,7 +66,9 @@ class Prober:
         sizes = sorted({n for shape in old for n in shape})
         # Sizes that are equal may have to stay so, and some must remain multiples of others.
         scale = rng.choice([0, 0, 2, 3])
-        moved = {n: n if n == 1 or rng.random() < 0.25 else n * scale or rng.randint(2, 7) for n in sizes}
+        moved = {
+            n: n if n == 1 or rng.random() < 0.25 else n * scale or rng.randint(2, 7) for n in sizes
+        }
         if sizes and rng.random() < 0.15:
             moved[rng.choice(sizes)] = 1
         shapes = [[moved[n] for n in shape] for shape in old]
@@ -79,7 +85,9 @@ class Prober:
                 shape[d] = size
         return shapes
 
-    def _tensor(self, like: torch.Tensor, shape: list[int], role: str, dtype: torch.dtype) -> torch.Tensor:
+    def _tensor(
+        self, like: torch.Tensor, shape: list[int], role: str, dtype: torch.dtype
+    ) -> torch.Tensor:
         if role != "data" or not is_inexact(dtype):
             return torch.full(shape, int(role == "data"), dtype=dtype, device=like.device)
         values = torch.rand(shape, generator=self._values) * 0.8 + 0.1
@@ -87,16 +95,18 @@ class Prober:
             values = values + values.mT + 2 * shape[-1] * torch.eye(shape[-1])  # positive definite
         return values.to(like.device, dtype)
 
-    def _reshaped(self, sample: Sample) -> Arguments:
+    def _reshaped(self, sample: Sample, shapes: list[list[int]] | None = None) -> Arguments:
         arguments, roles = arguments_of(sample), sample.traits.roles
         if {"fixed", "unchecked"} & set(roles):
             return arguments  # such values are only safe with their own shapes
-        shapes = self._shapes([list(t.shape) for t in sample.tensors])
+        recast = shapes is None and self._rng.random() < 0.12
+        shapes = shapes or self._shapes([list(t.shape) for t in sample.tensors])
         if sum(torch.Size(shape).numel() for shape in shapes) > _MOST_ELEMENTS:
             shapes = self._shapes([[min(n, 2 + n % 5) for n in t.shape] for t in sample.tensors])
-        recast = self._rng.random() < 0.12
         made = (
-            self._tensor(t, shape, role, _other_dtype(t.dtype) if recast and role == "data" else t.dtype)
+            self._tensor(
+                t, shape, role, _other_dtype(t.dtype) if recast and role == "data" else t.dtype
+            )
             for t, shape, role in zip(sample.tensors, shapes, roles, strict=True)
         )
         changed: Arguments = replace(arguments, torch.Tensor, lambda _: next(made))
@@ -114,20 +124,34 @@ class Prober:
         if any(t.ndim > 5 for t in tensors_in(args)):
             return
         try:
-            sample = of_aten_call(self._op, args, {name: arguments[name] for name in sorted(keywords)})
+            sample = of_aten_call(
+                self._op, args, {name: arguments[name] for name in sorted(keywords)}
+            )
         except Exception as error:  # most guesses are not calls that the op takes
             self.last_refusal = describe(error)
             return
         key = (sample.shapes, sample.args)
         outputs = len(self._samples[0].traits.outputs)
-        usable = sample.single and not sample.traits.untestable and len(sample.traits.outputs) == outputs
+        usable = (
+            sample.single and not sample.traits.untestable and len(sample.traits.outputs) == outputs
+        )
         if usable and key not in self._seen:
             self._seen.add(key)
             yield sample
 
-    def each_argument(self) -> Iterator[Sample]:
-        """The richest sample with one argument changed at a time."""
-        arguments = arguments_of(max(self._samples, key=lambda s: max(t.ndim for t in s.tensors)))
+    def one_change_at_a_time(self) -> Iterator[Sample]:
+        """The richest sample with one argument changed, or one tensor's rank, or one size set to 1."""
+        sample = max(self._samples, key=lambda s: max(t.ndim for t in s.tensors))
+        arguments, shapes = arguments_of(sample), [list(t.shape) for t in sample.tensors]
+        for i, shape in enumerate(shapes):
+            shorter = [shape[d + 1 :] for d in range(len(shape))]
+            broadcast = [[*shape[:d], 1, *shape[d + 1 :]] for d in range(len(shape))]
+            for changed in (*shorter, *broadcast, [3, *shape]):
+                yield from self._captured(
+                    self._reshaped(sample, [*shapes[:i], changed, *shapes[i + 1 :]])
+                )
+        for cut in range(1, max(map(len, shapes)) + 1):
+            yield from self._captured(self._reshaped(sample, [shape[cut:] for shape in shapes]))
         for name, values in self._choices(arguments).items():
             for value in values:
                 yield from self._captured({**arguments, name: value})

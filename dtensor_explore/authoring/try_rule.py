@@ -24,7 +24,9 @@ def _reached_overloads(op: Any) -> list[Overload]:
     if not (isinstance(op, str) or callable(op)):
         raise ExploreError(f"op must be an overload, a torch function or a name, not {op!r}.")
     name = op if isinstance(op, str) else name_of(op)
-    operator = op if schemas.is_overload(op) or schemas.is_packet(op) else names.operator_named(name)
+    operator = (
+        op if schemas.is_overload(op) or schemas.is_packet(op) else names.operator_named(name)
+    )
     operator = operator or names.aten_packet_for(name)
     if operator is not None:
         found = [each for each in schemas.overloads_of(operator) if not schemas.is_composite(each)]
@@ -55,7 +57,9 @@ def _read_rules(texts: Sequence[str]) -> list[tuple[str, list[Any], list[Any]]]:
     rules = []
     for text in texts:
         if not isinstance(text, str):
-            raise ExploreError(f"rule holds {text!r}; write each rule as a string like 'S(0), R -> S(0)'.")
+            raise ExploreError(
+                f"rule holds {text!r}; write each rule as a string like 'S(0), R -> S(0)'."
+            )
         sides = [parse_pattern(side) for side in split_rule(text)]
         if any(layout is None or len(layout) != 1 for side in sides for layout in side):
             raise ExploreError(
@@ -64,7 +68,9 @@ def _read_rules(texts: Sequence[str]) -> list[tuple[str, list[Any], list[Any]]]:
             )
         inputs, outputs = ([layout[0] for layout in side if layout] for side in sides)
         if any(p.kind == "MaskP" for p in inputs + outputs):
-            raise ExploreError(f"The rule {text!r} uses MaskP, which needs a shape: write a function.")
+            raise ExploreError(
+                f"The rule {text!r} uses MaskP, which needs a shape: write a function."
+            )
         rules.append((text, outputs, inputs))
     return rules
 
@@ -98,22 +104,43 @@ class _Checked:
     def _given(self, args: Any, kwargs: Any, inputs: int) -> list[tuple[str, list[Any], list[Any]]]:
         if not callable(self._rule):
             return self._rule
-        returned = self._rule(self._op, args, kwargs) if self._single_dim else self._rule(*args, **kwargs)
+        returned = (
+            self._rule(self._op, args, kwargs) if self._single_dim else self._rule(*args, **kwargs)
+        )
         try:
             if self._single_dim:
                 count = _fixed_output_count(self._op)
-                pairs = [(list(r[: count or len(r) - inputs]), list(r[count or len(r) - inputs :])) for r in returned]
+                pairs = [
+                    (list(r[: count or len(r) - inputs]), list(r[count or len(r) - inputs :]))
+                    for r in returned
+                ]
             else:
-                pairs = [(list(outputs), [p for p in leaves(list(ins)) if p is not None]) for outputs, ins in returned]
-            if not all(p is None or is_placement(p) for pair in pairs for side in pair for p in side):
+                pairs = [
+                    (list(outputs), [p for p in leaves(list(ins)) if p is not None])
+                    for outputs, ins in returned
+                ]
+            if not all(
+                p is None or is_placement(p) for pair in pairs for side in pair for p in side
+            ):
                 raise TypeError("not a placement")
         except (TypeError, ValueError) as error:
-            form = "[*outputs, *inputs] lists" if self._single_dim else "(outputs, inputs) pairs of lists"
-            self.misfits.append(f"The rule returned {returned!r}. Return a list of {form} of placements.")
+            form = (
+                "[*outputs, *inputs] lists"
+                if self._single_dim
+                else "(outputs, inputs) pairs of lists"
+            )
+            self.misfits.append(
+                f"The rule returned {returned!r}. Return a list of {form} of placements."
+            )
             raise ExploreError(self.misfits[-1]) from error
-        return [(f"{', '.join(map(str, ins))} -> {', '.join(map(str, outs))}", outs, ins) for outs, ins in pairs]
+        return [
+            (f"{', '.join(map(str, ins))} -> {', '.join(map(str, outs))}", outs, ins)
+            for outs, ins in pairs
+        ]
 
-    def _fit(self, text: str, placements: list[Any], tensors: list[tuple[str, int]], side: str) -> list[Any] | None:
+    def _fit(
+        self, text: str, placements: list[Any], tensors: list[tuple[str, int]], side: str
+    ) -> list[Any] | None:
         if len(placements) != len(tensors):
             self.misfits.append(
                 f"The rule {text!r} has {len(placements)} {side} placement(s), but this call of "
@@ -123,7 +150,11 @@ class _Checked:
         fitted = []
         for placement, (name, ndim) in zip(placements, tensors, strict=True):
             ours = isinstance(placement, tuple)
-            dim = placement.dim if (placement.is_shard if ours else hasattr(placement, "dim")) else None
+            dim = (
+                placement.dim
+                if (placement.is_shard if ours else hasattr(placement, "dim"))
+                else None
+            )
             if dim is not None and not (-ndim if ours else 0) <= dim < ndim:
                 fix = f"use a dim from 0 to {ndim - 1}" if ndim else "a scalar cannot be sharded"
                 self.misfits.append(
@@ -132,7 +163,9 @@ class _Checked:
                 )
                 return None
             if ours:
-                placement = torch_placement(placement if dim is None else placement._replace(dim=dim % ndim))
+                placement = torch_placement(
+                    placement if dim is None else placement._replace(dim=dim % ndim)
+                )
             fitted.append(placement)
         return fitted
 
@@ -141,7 +174,11 @@ class _Checked:
         inputs = [
             (f"`{name}`", len(tensor.shape))
             for name, value in named.items()
-            for tensor in (value if isinstance(value, (list, tuple)) and not is_tensor_description(value) else [value])
+            for tensor in (
+                value
+                if isinstance(value, (list, tuple)) and not is_tensor_description(value)
+                else [value]
+            )
             if is_tensor_description(tensor)
         ]
         ndims = registry.output_ndims(self._op, args, kwargs)
@@ -160,7 +197,9 @@ class _Checked:
 def _is_single_dim(rule: Callable[..., Any], op: Overload) -> bool:
     """Torch's single-dim form is `(op, args_schema, kwargs_schema)`."""
     parameters = list(inspect.signature(rule).parameters.values())
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    positional = [
+        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
     if len(positional) != 3 or positional == [p.name for p in schemas.parameters(op)][:3]:
         return False
     by_name = re.fullmatch("_?(op|func)(_.*)?", positional[0]) or "args" in positional[1]
@@ -208,7 +247,9 @@ def try_rule(op: Any, rule: Any, *, schema_info: Any = None) -> AbstractContextM
     ops = _reached_overloads(op)
     if not callable(rule):
         complaints = {
-            each: next(filter(None, (_count_complaint(each, t, len(o), len(i)) for t, o, i in rule)), "")
+            each: next(
+                filter(None, (_count_complaint(each, t, len(o), len(i)) for t, o, i in rule)), ""
+            )
             for each in ops
         }
         if all(complaints.values()):

@@ -51,7 +51,9 @@ class Vocabulary:
 
     def __post_init__(self) -> None:
         self.tensors = tensor_names(self.calls[0])
-        self.plain = [p for p in schemas.parameters(self.op) if not tensors_in(self.calls[0][p.name])]
+        self.plain = [
+            p for p in schemas.parameters(self.op) if not tensors_in(self.calls[0][p.name])
+        ]
         dims = [p for p in self.plain if names_dims(p)]
         self.one_dim = [variable(p.name) for p in dims if "List" not in p.type]
         self.dim_lists = [variable(p.name) for p in dims if "List" in p.type]
@@ -65,12 +67,18 @@ class Vocabulary:
 
     def unvaried(self) -> list[schemas.Parameter]:
         """Arguments whose other values could not be guessed."""
-        return [p for p in self.plain if "Tensor" not in p.type and not is_varied(p, self.values(p.name))]
+        return [
+            p
+            for p in self.plain
+            if "Tensor" not in p.type and not is_varied(p, self.values(p.name))
+        ]
 
     def definitions(self) -> dict[str, list[str]]:
         """Source lines that define each name that phrases use, in an order that works."""
         ndims = [self.ndim(tensor) for tensor in self.tensors]
-        found = {"ndim": [f"ndim = max({', '.join(ndims)})" if len(ndims) > 1 else f"ndim = {ndims[0]}"]}
+        found = {
+            "ndim": [f"ndim = max({', '.join(ndims)})" if len(ndims) > 1 else f"ndim = {ndims[0]}"]
+        }
         for parameter in filter(names_dims, self.plain):
             name = variable(parameter.name)
             if "List" in parameter.type:
@@ -135,7 +143,10 @@ class Vocabulary:
                 Guard(f"{name} is None", f"if `{name}` is None"),
             ]
         for name in self.dim_lists:
-            found += [Guard(f"d not in {name}", f"outside `{name}`", 0.5), Guard(f"d in {name}", f"in `{name}`", 0.5)]
+            found += [
+                Guard(f"d not in {name}", f"outside `{name}`", 0.5),
+                Guard(f"d in {name}", f"in `{name}`", 0.5),
+            ]
         found += [
             Guard("d < ndim - 1", "but the last", 0.6),
             Guard("d < ndim - 2", "but the last two", 0.6),
@@ -162,7 +173,10 @@ class Vocabulary:
             Guard(f"{ndim} == ndim", f"if `{tensor}` has the most dims", 1.5),
             Guard(f"{dtype}.is_floating_point", f"if `{tensor}` is floating-point", 1.5),
             Guard(f"not {dtype}.is_floating_point", f"unless `{tensor}` is floating-point", 1.5),
-            *(Guard(f"{ndim} > {n}", f"if `{tensor}` has more than {n} dim(s)", 1.2) for n in range(3)),
+            *(
+                Guard(f"{ndim} > {n}", f"if `{tensor}` has more than {n} dim(s)", 1.2)
+                for n in range(3)
+            ),
             *(Guard(f"{ndim} == {n}", f"if `{tensor}` has {n} dim(s)", 2) for n in range(6)),
         ]
         for dim in ("d", "-1", "-2", "0", *self.one_dim):
@@ -191,5 +205,7 @@ class Vocabulary:
         for value in values if len(values) > 1 else ():
             if type(value) in (int, float, str):
                 text = 'float("inf")' if value == float("inf") else repr(value)
-                found += [Guard(f"{name} {r} {text}", f"if {name} {r} {text}", 1.6) for r in ("==", "!=")]
+                found += [
+                    Guard(f"{name} {r} {text}", f"if {name} {r} {text}", 1.6) for r in ("==", "!=")
+                ]
         return found

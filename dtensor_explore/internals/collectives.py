@@ -12,7 +12,7 @@ import torch.distributed as dist
 from .private import private
 from .scheduler import Rank
 
-_REDUCERS = {
+_REDUCERS: dict[str, Any] = {
     "SUM": torch.add,
     "AVG": torch.add,
     "PRODUCT": torch.mul,
@@ -66,7 +66,7 @@ class _Receipt(dist.Work):
 
 class Group(dist.ProcessGroup):
     def __init__(self, name: str, me: Rank, members: tuple[int, ...], wires: Wires) -> None:
-        super().__init__(members.index(me.number), len(members))  # type: ignore[call-overload]
+        super().__init__(members.index(me.number), len(members))  # type: ignore[call-arg, arg-type]
         self.label, self.me, self.members, self.wires = name, me, members, wires
 
     @property
@@ -106,10 +106,10 @@ class Group(dist.ProcessGroup):
 
     allreduce_coalesced = allreduce
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         return _finished(self._exchange("barrier", torch.zeros(())))
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         for slots, tensor in zip(outputs, inputs, strict=True):
             for slot, part in zip(slots, self._exchange("all_gather", tensor), strict=True):
                 self.fill(slot, part)

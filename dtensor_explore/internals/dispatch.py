@@ -223,7 +223,9 @@ def run(
         with ExitStack() as stack:
             # A mask lives in the cached placement, and would clash with the next run's.
             stack.push(
-                lambda failed, *_: private.clear_caches() if failed or stage.masked or prefer else None
+                lambda failed, *_: (
+                    private.clear_caches() if failed or stage.masked or prefer else None
+                )
             )
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if guarded:  # first, since the modes above it must see DTensors

@@ -35,7 +35,9 @@ def _heads_agree(name: str, a: Named) -> bool:
     q, k, v, mask = a["query"].shape, a["key"].shape, a["value"].shape, a.get("attn_mask")
     if 0 in (*q, *k, *v) or k[:-1] != v[:-1] or q[0] != k[0] or q[-1] != k[-1] or q[1] % k[1]:
         return False
-    sizes = zip(reversed(() if mask is None else mask.shape), (k[-2], *reversed(q[:-1])), strict=False)
+    sizes = zip(
+        reversed(() if mask is None else mask.shape), (k[-2], *reversed(q[:-1])), strict=False
+    )
     saved = [a[key].shape[:3] for key in ("grad_out", "out", "logsumexp") if key in a]
     return all(size in (1, full) for size, full in sizes) and all(s == q[:3] for s in saved)
 
@@ -48,6 +50,14 @@ def _pivots_fit(name: str, a: Named) -> bool:
     paired = bool(((pivots < 0).sum(-1) % 2 == 0).all())
     same_batch = math.prod(batch) == math.prod(pivots.shape[:-1])
     return same_batch and paired and _within(pivots.abs(), 1, factors.shape[-1])
+
+
+def _row_swaps_fit(name: str, a: Named) -> bool:
+    factors, pivots = a["LU_data"], a["LU_pivots"]
+    if factors.ndim < 2 or not a["unpack_pivots"]:
+        return True
+    shape = (*factors.shape[:-2], min(factors.shape[-2:]))
+    return pivots.shape == shape and _within(pivots, 1, factors.shape[-2])
 
 
 def _segments_fit(name: str, a: Named) -> bool:
@@ -79,6 +89,7 @@ _GUARDS: dict[str, tuple[Callable[[str, Named], bool], str]] = {
         "query, key, value and mask must be non-empty and agree in size",
     ),
     "linalg_ldl_solve": (_pivots_fit, "the pivots must be those of the given factors"),
+    "lu_unpack": (_row_swaps_fit, "the pivots must be those of the given factors"),
     "_?segment_reduce.*": (_segments_fit, "the segments must lie within the data"),
     r".*max_pool\dd.*backward": (_positions_fit, "the indices must lie within the input"),
     "_ctc_loss.*": (_labels_fit, "the targets must be classes of log_probs"),

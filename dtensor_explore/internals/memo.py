@@ -10,7 +10,7 @@ from typing import Any
 from .private import private
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     """A key for arguments that leaves out placements, and tells 1 from 1.0 and True."""
     if isinstance(value, (list, tuple)):
         return tuple(map(_frozen, value))

@@ -21,7 +21,7 @@ class Rank:
     def __init__(self, number: int) -> None:
         self.number = number
         self._turn: SimpleQueue[None] = SimpleQueue()
-        self._paused: SimpleQueue[None] = SimpleQueue()
+        self._paused = threading.Semaphore(0)
         self._closing = self._running = False
         self.assign(None)
         self._thread = threading.Thread(target=self._serve, name=f"dx-rank-{number}", daemon=True)
@@ -48,17 +48,18 @@ class Rank:
                 self._running = False
                 self.error = error
             self.job = None
-            self._paused.put(None)
+            self._paused.release()
 
     def take_turn(self) -> None:
         self._turn.put(None)
-        self._paused.get()
+        while not self._paused.acquire(timeout=0.2):
+            continue  # an interrupt without a signal, as on Windows, is only seen between waits
 
     def wait_until(self, ready: Callable[[], bool], what: str) -> None:
         """Called by the rank itself, to let the others run."""
         if not self.abandoned and not ready():
             self.ready, self._running = ready, False
-            self._paused.put(None)
+            self._paused.release()
             self._turn.get()
             self._running = True
         if self.abandoned:

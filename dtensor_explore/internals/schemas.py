@@ -62,7 +62,7 @@ def aten_overloads() -> list[Overload]:
 
 
 def stem(op: Any) -> str:
-    return str(op).split(".")[1]
+    return [*str(op).split("."), ""][1]
 
 
 def is_composite(op: Overload) -> bool:
@@ -103,7 +103,10 @@ def return_types(op: Overload) -> list[str]:
 def parameters(op: Overload) -> tuple[Parameter, ...]:
     return tuple(
         Parameter(
-            a.name, str(a.type), a.default_value if a.has_default_value() else REQUIRED, a.kwarg_only
+            a.name,
+            str(a.type),
+            a.default_value if a.has_default_value() else REQUIRED,
+            a.kwarg_only,
         )
         for a in op._schema.arguments
     )

@@ -113,10 +113,10 @@ def record(
     recordings differ if any of it reaches the result."""
     with _Recorder(trace, inputs, poison, copy_arguments):
         trace.result = function()
-    made = {id(t) for call in trace.calls[:-1] for t in tensors_in(call.result)}
-    for call in trace.calls:  # autograd detaches a view that it cannot differentiate
-        if str(call.op) == BOOKKEEPING[0] and id(call.args[0]) in made:
-            swap = {id(call.result): call.args[0]}
-            trace.result = replace(trace.result, torch.Tensor, lambda t, swap=swap: swap.get(id(t), t))  # type: ignore[misc]
+    # Autograd detaches a view that it cannot differentiate; look through that.
+    made = {id(t) for call in trace.calls for t in tensors_in(call.result)}
+    detaches = [c for c in trace.calls if str(c.op) == BOOKKEEPING[0] and id(c.args[0]) in made]
+    if originals := {id(call.result): call.args[0] for call in detaches}:
+        trace.result = replace(trace.result, torch.Tensor, lambda t: originals.get(id(t), t))
     trace.calls = [c for c in trace.calls if str(c.op) not in BOOKKEEPING] or trace.calls[:1]
     return trace

@@ -53,7 +53,7 @@ class World:
         from .collectives import Group
 
         numbers = np.arange(math.prod(self.mesh)).reshape(self.mesh)
-        at = np.unravel_index(rank.number, self.mesh)
+        at: Any = np.unravel_index(rank.number, self.mesh)
         lines = [numbers[(*at[:dim], slice(None), *at[dim + 1 :])] for dim in range(len(self.mesh))]
         groups = []
         for dim, line in enumerate([*lines, numbers.ravel()]):

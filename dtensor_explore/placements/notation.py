@@ -183,7 +183,9 @@ def parse_mesh(mesh: object) -> Mesh:
     sizes = getattr(mesh, "shape", None) or mesh  # a DeviceMesh lends its shape
     sizes = tuple(sizes) if isinstance(sizes, (tuple, list)) else (sizes,)
     if not sizes or not all(map(is_count, sizes)):
-        raise ExploreError(f"mesh must be a positive world size or a shape like (2, 2), not {mesh!r}.")
+        raise ExploreError(
+            f"mesh must be a positive world size or a shape like (2, 2), not {mesh!r}."
+        )
     if math.prod(sizes) > MAX_RANKS:
         raise ExploreError(f"mesh={mesh!r} has more than {MAX_RANKS} ranks; use a smaller mesh.")
     return tuple(map(int, sizes))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .notation import Placement
-from .pieces import Array
+from .pieces import Array, to_array, to_tensor
 
 REACH = 32  # how many grid steps data and noise stray from zero
 
@@ -40,6 +40,7 @@ class Divider:
     grid: float
     rng: np.random.Generator
     bounds: tuple[int, int] | None = None  # integer pieces stay within these, both included
+    landmarks: tuple[float, ...] = ()  # values that the losing pieces of a min or max often take
 
     def __call__(self, x: Array, placement: Placement, count: int) -> list[Array]:
         x = np.asarray(x)
@@ -53,7 +54,7 @@ class Divider:
         if op == "sum":
             return self._sum(x, count)
         if op == "avg":
-            return [piece * count for piece in self._sum(x, count)]
+            return self._average(x, count)
         if op == "product":
             return self._product(x, count)
         if op == "bxor":
@@ -64,7 +65,10 @@ class Divider:
 
     def _steps(self, x: Array, positive: bool = False) -> Array:
         """Random multiples of the grid, within the trial's reach."""
-        reach = max(1, int(REACH * self.style.spread * (1 if x.dtype.kind == "f" else 0.25)))
+        spread = self.style.spread
+        if x.dtype.kind != "f":  # narrow integers must not come near overflow
+            spread = min(spread, 1 if x.itemsize < 4 else spread) / 4
+        reach = max(1, int(REACH * spread))
         low = 1 if positive else -reach
         return np.floor(self.rng.random(x.shape) * (reach + 1 - low) + low) * self.grid
 
@@ -73,7 +77,7 @@ class Divider:
 
     def _owner(self, x: Array, count: int) -> Array | int:
         if self.style.owner == "random":
-            return self.rng.random(x.shape) * count // 1
+            return np.asarray(self.rng.random(x.shape) * count // 1)
         return count - 1 if self.style.owner == "last" else 0
 
     def _limits(self) -> tuple[int, int]:
@@ -85,7 +89,14 @@ class Divider:
             return x & self._bits(x) if op == "bor" else x | self._bits(x)
         gap = self._steps(x, positive=True) * (1 if op == "min" else -1)
         if x.dtype.kind == "f":
-            return x + gap
+            beaten = np.less if op == "max" else np.greater
+            loser = np.where(np.isinf(x) & beaten(gap, x), gap, x + gap)
+            if not self.landmarks:
+                return loser
+            mark = (
+                self.rng.choice(self.landmarks, x.shape) + self.rng.choice([0, 0, 1], x.shape) * gap
+            )
+            return np.where(beaten(mark, x) & (self.rng.random(x.shape) < 0.75), mark, loser)
         low, high = self._limits()
         moved = x + np.asarray(gap).astype(np.int64).astype(x.dtype)
         no_wrap = moved > x if op == "min" else moved < x
@@ -110,10 +121,24 @@ class Divider:
             return pieces
         # Off the grid, 2x and -x still add up without rounding, in any order.
         safe = np.abs(x) < info.max / (2 * count)
-        doubled = [np.where(safe, 2 * x, x), np.where(safe, -x, 0), *[np.zeros_like(x)] * (count - 2)]
+        doubled = [
+            np.where(safe, 2 * x, x),
+            np.where(safe, -x, 0),
+            *[np.zeros_like(x)] * (count - 2),
+        ]
         if noisy:
             exact = exact | ~np.isfinite(x)  # NaN and inf absorb any noise
         return [np.where(exact, a, b) for a, b in zip(pieces, self._deal(doubled), strict=True)]
+
+    def _average(self, x: Array, count: int) -> list[Array]:
+        pieces = [np.asarray(piece * count) for piece in self._sum(x, count)]
+        if count.bit_count() == 1:
+            return pieces
+        # Three times a value may not fit the dtype, but twice does.
+        like = torch.empty(0, dtype=self.dtype)
+        exact = np.all([to_array(to_tensor(piece, like)) == piece for piece in pieces], 0)
+        plain = self._deal([2 * x, np.zeros_like(x), *[x] * (count - 2)])
+        return [np.where(exact, a, b) for a, b in zip(pieces, plain, strict=True)]
 
     def _share(self, x: Array, count: int) -> Array:
         """A part of x with x's sign, at most an equal share."""

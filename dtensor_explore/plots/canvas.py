@@ -57,7 +57,9 @@ class Words:
 class Grid:
     """Panels in rows, with columns that line up."""
 
-    def __init__(self, rows: Sequence[Sequence[Panel | None]], gap: tuple[float, float] = (1, 0.7)) -> None:
+    def __init__(
+        self, rows: Sequence[Sequence[Panel | None]], gap: tuple[float, float] = (1, 0.7)
+    ) -> None:
         self._rows, self._gap = rows, gap
         sizes = [[panel.size if panel else (0, 0) for panel in row] for row in rows]
         columns = range(max(map(len, rows)))
@@ -83,7 +85,8 @@ def heading(title: str, detail: str = "") -> Grid:
 
 def sheet(content: Panel) -> Picture:
     width, height = (extent + 1.4 for extent in content.size)
-    figure = Picture(figsize=(width * UNIT, height * UNIT), facecolor="white", layout="none")
+    figure = Picture(figsize=(width * UNIT, height * UNIT), facecolor="white")
+    figure.set_layout_engine("none")
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
     axes.set_axis_off()
     axes.set_autoscale_on(False)

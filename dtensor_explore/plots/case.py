@@ -39,7 +39,9 @@ def _bare_results(evidence: Evidence, draw: Draw) -> list[_Result]:
     ranks, many = evidence.bare_outputs(draw), len(draw.expected) > 1
     return [
         _Result(f"output {k}" if many else "result", expected, layout, [piece(r, k) for r in ranks])
-        for k, (expected, layout) in enumerate(zip(draw.expected, evidence.row.output, strict=False))
+        for k, (expected, layout) in enumerate(
+            zip(draw.expected, evidence.row.output, strict=False)
+        )
     ]
 
 
@@ -48,7 +50,9 @@ def _real_results(evidence: Evidence, draw: Draw) -> list[_Result]:
     results = []
     for group, wanted in real.reference(draw, bool(evidence.finding.gradients)).items():
         for k, (i, expected) in enumerate(wanted.items()):
-            held = [r.groups[group][k] if k < len(r.groups.get(group, ())) else None for r in reports]
+            held = [
+                r.groups[group][k] if k < len(r.groups.get(group, ())) else None for r in reports
+            ]
             layout = next((h.layout for h in held if h), evidence.row.output[0])
             pieces = [
                 to_array(h.local) if h else report.error or report.stranded or "nothing"
@@ -88,7 +92,9 @@ def flow(evidence: Evidence, draw: Draw, real: bool = False) -> Panel:
         marked = differences(got, want) > limit
         pairs = replica_pairs(shown.layout, mesh)
         odd = {b: differences(arrays[b], arrays[a]) > limit for a, b in pairs}
-        focus = tuple(map(int, np.unravel_index(marked.argmax(), want.shape))) if want.size else None
+        focus = (
+            tuple(map(int, np.unravel_index(marked.argmax(), want.shape))) if want.size else None
+        )
         title = f"reassembled as {show_layout(shown.layout)}"
         together = TensorPanel(title, got, marked=marked, focus=focus)
 
@@ -115,17 +121,27 @@ def flow(evidence: Evidence, draw: Draw, real: bool = False) -> Panel:
             if isinstance(piece, str)
             else TensorPanel(f"local {shown.name}", piece, marked=odd.get(rank), focus=focus)
         )
-        rows.append([Words(f"\n\nrank {rank}", weight="bold"), *inputs(pieces, False), arrow(), local])
+        rows.append(
+            [Words(f"\n\nrank {rank}", weight="bold"), *inputs(pieces, False), arrow(), local]
+        )
     rows.append([*[None] * (len(rows[0]) - 1), together])
     if marked is not None and marked.any():
         verdict = Words(f"✗ {marked.sum():,} of {want.size:,} values differ (boxed).", color=ALARM)
     elif trouble := problem(shown) or (real and evidence.row.reason):
-        verdict = Words("✗ " + "\n".join(textwrap.wrap(clipped(str(trouble), 240), 70)), color=ALARM)
+        verdict = Words(
+            "✗ " + "\n".join(textwrap.wrap(clipped(str(trouble), 240), 70)), color=ALARM
+        )
     else:
         verdict = Words("✓ The reassembled result equals the expected one.")
-    hidden = {"input": len(source) - _MOST_INPUTS, "rank": len(shown.pieces) - _MOST_RANKS, "result": len(results) - 1}
+    hidden = {
+        "input": len(source) - _MOST_INPUTS,
+        "rank": len(shown.pieces) - _MOST_RANKS,
+        "result": len(results) - 1,
+    }
     left_out = ", ".join(f"{count} more {what}(s)" for what, count in hidden.items() if count > 0)
-    return column(Grid(rows), verdict, Words(f"Not drawn: {left_out}.", color=MUTED) if left_out else None)
+    return column(
+        Grid(rows), verdict, Words(f"Not drawn: {left_out}.", color=MUTED) if left_out else None
+    )
 
 
 def plot_case(case: Case) -> Picture:
@@ -137,4 +153,10 @@ def plot_case(case: Case) -> Picture:
         who = "DTensor's real run" if real else "The bare op on each rank's pieces"
         detail = f'{who}, with the data of "{evidence.witness.trial}". {sample.args}'
     note = Words("DTensor does extra work, and gets it right.", color=MUTED) if rescued else None
-    return sheet(column(heading(f"{clipped(sample.name, 40)}: {case.rule} is {case.row.verdict}", detail), body, note))
+    return sheet(
+        column(
+            heading(f"{clipped(sample.name, 40)}: {case.rule} is {case.row.verdict}", detail),
+            body,
+            note,
+        )
+    )

@@ -16,7 +16,20 @@ from ..table.case import Case
 from ..table.frame import cases_of
 from ..truth.judge import trials_for
 from ..truth.trials import NAIVE
-from .canvas import ALARM, CHAR, MUTED, Grid, Panel, Picture, Words, clipped, column, heading, sheet, write
+from .canvas import (
+    ALARM,
+    CHAR,
+    MUTED,
+    Grid,
+    Panel,
+    Picture,
+    Words,
+    clipped,
+    column,
+    heading,
+    sheet,
+    write,
+)
 from .case import flow
 
 _BAR = 11  # units: the longest bar
@@ -32,7 +45,15 @@ class _Bar:
         kept, gone = self._left * self._scale, self._removed * self._scale
         axes.add_patch(Rectangle((x, y - 0.1), kept, 0.7, facecolor="#7aa9d8", lw=0))
         axes.add_patch(
-            Rectangle((x + kept, y - 0.1), gone, 0.7, facecolor="#fbe3e1", edgecolor=ALARM, hatch="///", lw=0)
+            Rectangle(
+                (x + kept, y - 0.1),
+                gone,
+                0.7,
+                facecolor="#fbe3e1",
+                edgecolor=ALARM,
+                hatch="///",
+                lw=0,
+            )
         )
         write(axes, x + kept + gone + 0.25, y, f"{self._left:,}", weight="bold")
 
@@ -52,12 +73,16 @@ def _funnel(cases: Sequence[Case], total: int) -> Panel:
     names = [trial.name for trial in max(map(trials_for, samples), key=len, default=[NAIVE])]
     left = len(cases)
     note = f"look valid, of {total:,} partial rules tried"
-    rows: list[list[Panel]] = [[Words(f"{NAIVE.name} (naive)"), _Bar(left, 0, left), Words(note, color=MUTED)]]
+    rows: list[list[Panel]] = [
+        [Words(f"{NAIVE.name} (naive)"), _Bar(left, 0, left), Words(note, color=MUTED)]
+    ]
     for removes, group in itertools.groupby(names[1:], lambda name: name in removed):
         run = list(group)
         if not removes:
             label = run[0] if len(run) == 1 else f"{len(run)} more trials"
-            rows.append([Words(label), _Bar(left, 0, len(cases)), Words("none removed", color=MUTED)])
+            rows.append(
+                [Words(label), _Bar(left, 0, len(cases)), Words("none removed", color=MUTED)]
+            )
         for name in run if removes else ():
             rules = list(dict.fromkeys(removed[name]))
             left -= len(removed[name])
@@ -72,7 +97,12 @@ def _appeal(case: Case) -> tuple[bool, bool, bool, float]:
     """Lowest for the rule that teaches best: a sum that seems to pass through, on a small tensor."""
     size = max(tensor.numel() for tensor in case.study.sample.tensors)
     through = case.row.output[0] in case.finding.source
-    return (case.row.verdict != "incorrect", not through, "sum" not in case.rule, abs(math.log(size / 6)))
+    return (
+        case.row.verdict != "incorrect",
+        not through,
+        "sum" not in case.rule,
+        abs(math.log(size / 6)),
+    )
 
 
 def _comparison(case: Case) -> Panel:
@@ -99,8 +129,14 @@ def plot_denoising(frame: pd.DataFrame, rule: str | None) -> Picture:
         asked = cases_of(frame[query.mask(frame, {"rule": rule})])
         exposed = [case for case in asked if case.row.refuted_by not in ("", NAIVE.name)]
         if not exposed:
-            why = "is not in the table" if not asked else "either holds or fails even on an equal split"
-            raise ExploreError(f"The rule {rule!r} {why}. Leave rule out to see one that is exposed.")
+            why = (
+                "is not in the table"
+                if not asked
+                else "either holds or fails even on an equal split"
+            )
+            raise ExploreError(
+                f"The rule {rule!r} {why}. Leave rule out to see one that is exposed."
+            )
     names = list(dict.fromkeys(case.study.sample.name for case in tried))
     survivors = sum(not case.row.refuted_by for case in plausible)
     title = heading(

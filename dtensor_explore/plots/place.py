@@ -27,8 +27,13 @@ def place(tensor: torch.Tensor, placement: Any, mesh: Any = 2, *, seed: int = 0)
     `placement` is one for each mesh dim, such as "S(0)", "S(0)P(sum)" or `[Shard(0), Replicate()]`.
     The pieces of a partial are one of many ways to divide it, chosen by `seed`.
     """
-    if not (type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense(tensor)) or tensor.is_meta:
-        raise ExploreError(f"place takes a plain dense tensor with values, not {type(tensor).__name__}.")
+    if (
+        not (type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense(tensor))
+        or tensor.is_meta
+    ):
+        raise ExploreError(
+            f"place takes a plain dense tensor with values, not {type(tensor).__name__}."
+        )
     if tensor.numel() > MAX_ELEMENTS:
         raise ExploreError(f"The tensor is past the size limit of {MAX_ELEMENTS:,} elements.")
     shape, what = parse_mesh(mesh), show_tensor(tensor.dtype, tensor.shape)
@@ -37,11 +42,15 @@ def place(tensor: torch.Tensor, placement: Any, mesh: Any = 2, *, seed: int = 0)
     whole = to_array(tensor)
     for each in layout:
         if not allows(tensor.dtype, each) or (each.kind == "_NormP" and (whole < 0).any()):
-            raise ExploreError(f"{each} cannot hold the dtype or values of this {what}: pick another.")
+            raise ExploreError(
+                f"{each} cannot hold the dtype or values of this {what}: pick another."
+            )
     steps = whole.dtype.kind == "f" and (whole == np.round(whole)).all()
     grid, style = (1, Style(spread=1 / 8)) if steps else (grid_of(whole), Style(spread=1 / 2))
     with np.errstate(all="ignore"):
-        pieces = split(whole, layout, shape, Divider(style, tensor.dtype, grid, np.random.default_rng(seed)))
+        pieces = split(
+            whole, layout, shape, Divider(style, tensor.dtype, grid, np.random.default_rng(seed))
+        )
     held = [to_tensor(piece, tensor) for piece in pieces]
     figure = _draw(tensor, held, layout, shape)
     figure.locals = held
@@ -51,7 +60,9 @@ def place(tensor: torch.Tensor, placement: Any, mesh: Any = 2, *, seed: int = 0)
 def _owners(whole: Array, layout: Layout, mesh: Mesh) -> Array:
     """For each element, the first rank that holds it."""
     owners = np.zeros(whole.size, dtype=int)
-    positions = split(np.arange(whole.size).reshape(whole.shape), layout, mesh, lambda x, _, n: [x] * n)
+    positions = split(
+        np.arange(whole.size).reshape(whole.shape), layout, mesh, lambda x, _, n: [x] * n
+    )
     for rank, held in reversed(list(enumerate(positions))):
         owners[held] = rank
     return owners.reshape(whole.shape)
@@ -69,11 +80,16 @@ def _draw(tensor: torch.Tensor, held: list[torch.Tensor], layout: Layout, mesh: 
         return lambda _: _TINTS[twins[rank] % len(_TINTS)]
 
     # Ranks that hold the same part of the tensor share a colour.
-    parts = [tuple(at for at, p in zip(c, layout, strict=True) if p.kind != "R") for c in coordinates(mesh)]
+    parts = [
+        tuple(at for at, p in zip(c, layout, strict=True) if p.kind != "R")
+        for c in coordinates(mesh)
+    ]
     twins = [sorted(set(parts)).index(part) for part in parts]
     owners = _owners(to_array(tensor), layout, mesh)
     mixed = any(p.is_partial for p in layout)
-    whole = panel("global tensor", tensor, lambda at: "white" if mixed else tint(owners[at])(at))
+    whole = panel(
+        "global tensor", tensor, lambda at: "white" if mixed else tint(int(owners[at]))(at)
+    )
     ranks = [
         panel(f"rank {rank}" + f" at {at}" * (len(mesh) > 1), held[rank], tint(rank))
         for rank, at in enumerate(coordinates(mesh)[:_MOST_RANKS])
@@ -82,7 +98,8 @@ def _draw(tensor: torch.Tensor, held: list[torch.Tensor], layout: Layout, mesh: 
     grid = Grid([ranks[i : i + across] for i in range(0, len(ranks), across)])
     more = len(held) - len(ranks)
     meanings = [
-        (f"mesh dim {k}, " if len(mesh) > 1 else "") + f"{p}: {meaning(p)}" for k, p in enumerate(layout)
+        (f"mesh dim {k}, " if len(mesh) > 1 else "") + f"{p}: {meaning(p)}"
+        for k, p in enumerate(layout)
     ]
     title = heading(f"{show_layout(layout)} on a mesh of {'×'.join(map(str, mesh))}")
     return sheet(

@@ -33,9 +33,11 @@ def by_value(array: Array, limit: float | None = None) -> Callable[[Index], Any]
     """Pale colours centred on zero: blue below, orange above."""
     real = np.asarray(array.real, dtype=float)
     limit = limit or float(np.abs(real[np.isfinite(real)]).max(initial=0)) or 1.0
-    return lambda at: colormaps["Oranges" if real[at] > 0 else "Blues"](
-        0.4 * min(1, abs(real[at]) / limit)
-    ) if real[at] else "white"
+    return lambda at: (
+        colormaps["Oranges" if real[at] > 0 else "Blues"](0.4 * min(1, abs(real[at]) / limit))
+        if real[at]
+        else "white"
+    )
 
 
 class TensorPanel:
@@ -51,7 +53,11 @@ class TensorPanel:
         self._array, self._marked = array, marked
         self._colour = colour or by_value(array)
         shape = (1,) * (2 - array.ndim) + array.shape
-        if focus is None or len(focus) != array.ndim or np.any(np.greater_equal(focus, array.shape)):
+        if (
+            focus is None
+            or len(focus) != array.ndim
+            or np.any(np.greater_equal(focus, array.shape))
+        ):
             focus = (0,) * array.ndim
         *lead, row, col = (0,) * (2 - array.ndim) + focus
         self._lead = shape[:-2]
@@ -62,9 +68,13 @@ class TensorPanel:
         self._columns = _window(shape[-1], _MOST_COLUMNS, col)
         self._texts = {at: self._text(array[at]) for at, _, _ in self._cells()}
         self._width = max(1.5, 0.4 + CHAR * 0.92 * max(map(len, self._texts.values()), default=0))
-        note = f"showing {len(self._texts)} of {array.size:,} values" * (len(self._texts) < array.size)
+        note = f"showing {len(self._texts)} of {array.size:,} values" * (
+            len(self._texts) < array.size
+        )
         facts = "\n".join(filter(None, [detail or f"shape {list(array.shape)}", note]))
-        self._head = column(Words(title, weight="bold"), Words(facts, color=MUTED, fontsize=8), gap=0)
+        self._head = column(
+            Words(title, weight="bold"), Words(facts, color=MUTED, fontsize=8), gap=0
+        )
         body = sum(LINE if s is None else self._slice_height for s in self._slices) or 1
         self.size = (
             max(self._head.size[0], len(self._columns) * self._width * bool(array.size), 2.5),
@@ -127,12 +137,21 @@ class TensorPanel:
             corner = (x + c * self._width, y + down)
             finite = np.isfinite(self._array[at])
             fill = self._colour(at) if finite else "#d5d5d5"
-            boxes.append(Rectangle(corner, self._width, 1, facecolor=fill, edgecolor="#b5b5b5", lw=0.5))
+            boxes.append(
+                Rectangle(corner, self._width, 1, facecolor=fill, edgecolor="#b5b5b5", lw=0.5)
+            )
             marked = self._marked is not None and self._marked[at]
             if marked:
                 inset = (corner[0] + 0.06, corner[1] + 0.06)
-                outlines.append(Rectangle(inset, self._width - 0.12, 0.88, facecolor="none", edgecolor=ALARM, lw=1.6))
-            style = {"weight": "bold" if marked else "normal", "style": "normal" if finite else "italic"}
+                outlines.append(
+                    Rectangle(
+                        inset, self._width - 0.12, 0.88, facecolor="none", edgecolor=ALARM, lw=1.6
+                    )
+                )
+            style: dict[str, Any] = {
+                "weight": "bold" if marked else "normal",
+                "style": "normal" if finite else "italic",
+            }
             middle = (corner[0] + self._width / 2, corner[1] + 0.53)
             write(axes, *middle, self._texts[at], ha="center", va="center", fontsize=7.5, **style)
         axes.add_collection(PatchCollection(boxes + outlines, match_original=True))

@@ -10,7 +10,9 @@ from ..table.frame import require
 from ..table.verdicts import SYMBOLS, VERDICTS
 from .canvas import CHAR, INK, MUTED, Grid, Picture, Words, clipped, column, heading, sheet, write
 
-_COLOURS = dict(zip(VERDICTS, ("#c5221f", "#f6b73c", "#2f7fc1", "#cfe3f7", "#f3f3f3", "#b9b9b9"), strict=True))
+_COLOURS = dict(
+    zip(VERDICTS, ("#c5221f", "#f6b73c", "#2f7fc1", "#cfe3f7", "#f3f3f3", "#b9b9b9"), strict=True)
+)
 _FEW, _MOST_SOURCES, _MOST_OUTPUTS = 24, 60, 36
 _WIDTH = 1.2
 
@@ -28,9 +30,19 @@ class _Cells:
             for c, verdict in enumerate(row):
                 if verdict:
                     left = x + c * _WIDTH
-                    boxes.append(Rectangle((left, y + r), _WIDTH, 1, fc=_COLOURS[verdict], ec="white"))
+                    boxes.append(
+                        Rectangle((left, y + r), _WIDTH, 1, fc=_COLOURS[verdict], ec="white")
+                    )
                     ink = "white" if verdict in ("incorrect", "correct") else INK
-                    write(axes, left + _WIDTH / 2, y + r + 0.52, SYMBOLS[verdict], ha="center", va="center", color=ink)
+                    write(
+                        axes,
+                        left + _WIDTH / 2,
+                        y + r + 0.52,
+                        SYMBOLS[verdict],
+                        ha="center",
+                        va="center",
+                        color=ink,
+                    )
         axes.add_collection(PatchCollection(boxes, match_original=True))
 
 
@@ -44,7 +56,15 @@ class _Labels:
         width, height = self.size
         for n, label in enumerate(self._labels):
             if self._upright:
-                write(axes, x + (n + 0.5) * _WIDTH, y + height, label, rotation=90, ha="center", va="bottom")
+                write(
+                    axes,
+                    x + (n + 0.5) * _WIDTH,
+                    y + height,
+                    label,
+                    rotation=90,
+                    ha="center",
+                    va="bottom",
+                )
             else:
                 write(axes, x + width, y + n + 0.5, label, ha="right", va="center")
 
@@ -70,11 +90,17 @@ def plot_verdicts(frame: pd.DataFrame) -> Picture:
             "gravity": pd.Index(VERDICTS).get_indexer(frame["verdict"]),
         }
     )
-    gravest = {side: rows.groupby(side, sort=False)["gravity"].min() for side in ("source", "output")}
+    gravest = {
+        side: rows.groupby(side, sort=False)["gravity"].min() for side in ("source", "output")
+    }
     sources = _most_telling(gravest["source"], _MOST_SOURCES)
     outputs = _most_telling(gravest["output"], _MOST_OUTPUTS)
-    cells = rows[rows["source"].isin(sources)].groupby(["source", "output"])["gravity"].min().to_dict()
-    verdicts = [[VERDICTS[cells[s, o]] if (s, o) in cells else "" for o in outputs] for s in sources]
+    cells = (
+        rows[rows["source"].isin(sources)].groupby(["source", "output"])["gravity"].min().to_dict()
+    )
+    verdicts = [
+        [VERDICTS[cells[s, o]] if (s, o) in cells else "" for o in outputs] for s in sources
+    ]
     grid = Grid(
         [
             [None, Words("output", weight="bold")],
@@ -84,12 +110,28 @@ def plot_verdicts(frame: pd.DataFrame) -> Picture:
         (0.3, 0.25),
     )
     counts = frame["verdict"].value_counts()
-    legend = Grid([[_Cells([[v]]), _Labels([f"{v} ({counts.get(v, 0):,} rows)"], upright=False)] for v in VERDICTS], (0.3, 0.15))
-    notes = ["A cell shows the gravest verdict of its samples."] * bool(rows.duplicated(["source", "output"]).any())
+    legend = Grid(
+        [
+            [_Cells([[v]]), _Labels([f"{v} ({counts.get(v, 0):,} rows)"], upright=False)]
+            for v in VERDICTS
+        ],
+        (0.3, 0.15),
+    )
+    notes = ["A cell shows the gravest verdict of its samples."] * bool(
+        rows.duplicated(["source", "output"]).any()
+    )
     for side, shown in (("source", sources), ("output", outputs)):
         hidden = gravest[side].drop(shown)
         if len(hidden):
             dull = (hidden == VERDICTS.index("invalid")).sum()
-            notes.append(f"{len(hidden):,} more {side}s are not drawn; {dull:,} of them have only invalid rules.")
+            notes.append(
+                f"{len(hidden):,} more {side}s are not drawn; {dull:,} of them have only invalid rules."
+            )
     title = heading(clipped(ops[0], 60) if len(ops) == 1 else f"{len(ops):,} ops")
-    return sheet(column(title, Grid([[grid, legend]], (1.5, 0)), Words("\n".join(notes), color=MUTED) if notes else None))
+    return sheet(
+        column(
+            title,
+            Grid([[grid, legend]], (1.5, 0)),
+            Words("\n".join(notes), color=MUTED) if notes else None,
+        )
+    )

@@ -11,7 +11,7 @@ from ..table.records import Finding
 from ..truth.draw import Witness
 from .literals import placements_literal, tensor_literal
 
-ASSERT_SAME = '''\
+ASSERT_SAME = """\
 def assert_same(got, want):
     want = want.detach()
     assert got is not None and got.shape == want.shape, f"expected the shape {{want.shape}}"
@@ -27,9 +27,9 @@ def assert_same(got, want):
     inexact = (want.is_floating_point() or want.is_complex()) and want.numel()
     atol = {relative:.2g} * want.abs().nan_to_num(0, 0, 0).max().item() if inexact else 0
     torch.testing.assert_close(got, want, rtol=0, atol=atol, equal_nan=True)
-'''
+"""
 
-ASSERT_STRIDES = '''\
+ASSERT_STRIDES = """\
 def assert_strides(tensor):
     if isinstance(tensor, DTensor) and tensor.to_local().numel():
         local = tensor.to_local()
@@ -37,7 +37,7 @@ def assert_strides(tensor):
         dims = [d for d, size in enumerate(local.shape) if size > 1]
         agree = all((ours[a] - ours[b]) * (theirs[a] - theirs[b]) >= 0 for a in dims for b in dims)
         assert agree, f"the DTensor reports strides {ours}, but its local tensor has {theirs}"
-'''
+"""
 
 KEEP_STEPS = '''\
 class KeepResults(TorchDispatchMode):
@@ -53,7 +53,7 @@ class KeepResults(TorchDispatchMode):
         return result
 '''
 
-GRADIENTS = '''\
+GRADIENTS = """\
 def gradients(outputs, inputs):
     outputs, weights = [output for output in outputs if output.requires_grad], []
     for output in outputs:
@@ -64,7 +64,7 @@ def gradients(outputs, inputs):
             weight = distribute_tensor(weight, output.device_mesh, shards, src_data_rank=None)
         weights.append(weight)
     return torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
-'''
+"""
 
 _THREADS = '''\
 def run_ranks(check):
@@ -135,7 +135,9 @@ def _distributed(i: int, layout: Layout, witness: Witness) -> list[str]:
     placements = placements_literal(layout)
     if all(p.kind in ("R", "S") for p in layout):
         if witness.tensors[i].is_contiguous():
-            return [f"d{i} = distribute_tensor(x{i}.clone(), mesh, {placements}, src_data_rank=None)"]
+            return [
+                f"d{i} = distribute_tensor(x{i}.clone(), mesh, {placements}, src_data_rank=None)"
+            ]
         return [f"d{i} = distribute_tensor(x{i}, mesh, {placements})"]
     return [
         "piece = [",
@@ -177,7 +179,13 @@ def check_body(sample: Sample, finding: Finding, witness: Witness, strides: bool
             run = ["with KeepResults(seen):", *(f"    {line}" for line in run)]
         if finding.stride_note.startswith("input"):
             return [*lines, f"for tensor in [{names('d')}]:", "    assert_strides(tensor)"]
-        return [*lines, f"seen = [{names('d')}]", *run, "for tensor in seen + got:", "    assert_strides(tensor)"]
+        return [
+            *lines,
+            f"seen = [{names('d')}]",
+            *run,
+            "for tensor in seen + got:",
+            "    assert_strides(tensor)",
+        ]
     lines.append(f"want = op({names('x', copy=writes)})")
     if wanted:
         lines.append(f"want += gradients(want, [{names('x', wanted)}])")

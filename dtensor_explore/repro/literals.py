@@ -104,5 +104,9 @@ def custom_names(*programs: Program) -> list[str]:
     names = (call.name for call in itertools.chain(*(program.calls for program in programs)))
     builtin = ("torch.ops.aten.", "torch.ops.prims.")
     return sorted(
-        {n for n in names if not n.startswith("torch.") or (".ops." in n and not n.startswith(builtin))}
+        {
+            n
+            for n in names
+            if not n.startswith("torch.") or (".ops." in n and not n.startswith(builtin))
+        }
     )

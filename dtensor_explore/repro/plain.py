@@ -29,7 +29,9 @@ def run_local(function, *pieces):
 def inputs_literal(tensors: Sequence[torch.Tensor], autograd: Sequence[str]) -> list[str]:
     suffix = {"leaf": ".requires_grad_()", "inner": ".requires_grad_().clone()"}
     kinds = autograd or [""] * len(tensors)
-    return [tensor_literal(t) + suffix.get(kind, "") for t, kind in zip(tensors, kinds, strict=True)]
+    return [
+        tensor_literal(t) + suffix.get(kind, "") for t, kind in zip(tensors, kinds, strict=True)
+    ]
 
 
 def _local_source(evidence: Evidence, pieces: Sequence[torch.Tensor], rank: int, name: str) -> str:
@@ -76,7 +78,9 @@ def _joined(parts: list[str], placement: Placement, sizes: list[int]) -> str:
         order = np.argsort(np.concatenate(shard_indices(sum(sizes), placement, len(parts))))
         return f"{joined}[{':, ' * placement.dim}{order.tolist()}]"
     if placement.kind == "_NormP":
-        return f"(torch.stack({listed}) ** {placement.factor:g}).sum(0) ** (1 / {placement.factor:g})"
+        return (
+            f"(torch.stack({listed}) ** {placement.factor:g}).sum(0) ** (1 / {placement.factor:g})"
+        )
     if placement.op in ("min", "max"):
         return f"torch.stack({listed}).a{placement.op}(0)"
     total = f"({f' {_OPERATORS[placement.op]} '.join(parts)})"
@@ -111,12 +115,17 @@ def in_one_process(evidence: Evidence, draw: Draw, calls: list[str]) -> list[str
     mesh, output = evidence.mesh, evidence.row.output
     lines = [*_opening(evidence, draw), "local = ["]
     lines += [f"    {call},  # rank {rank}" for rank, call in enumerate(calls)]
-    lines += ["]", f"assert all(len(outputs) == len(expected) == {len(output)} for outputs in local)"]
+    lines += [
+        "]",
+        f"assert all(len(outputs) == len(expected) == {len(output)} for outputs in local)",
+    ]
     for k, (layout, expected) in enumerate(zip(output, draw.expected, strict=False)):
         shape, close = expected.array.shape, _closeness(evidence, draw, k)
         wanted = local_shapes(shape, layout, mesh)
         lines.append(f"shapes = [tuple(outputs[{k}].shape) for outputs in local]")
-        lines.append(f'assert shapes == {wanted and list(wanted)}, f"the ranks hold shapes {{shapes}}"')
+        lines.append(
+            f'assert shapes == {wanted and list(wanted)}, f"the ranks hold shapes {{shapes}}"'
+        )
         if wanted is None:
             break
         for a, b in replica_pairs(layout, mesh):

@@ -38,7 +38,9 @@ class _Shrinker:
         evidence = Evidence(study, self.original.finding, self.original.row)
         for trial in (*simple_trials(), trial_named(self.original.witness.trial), NAIVE):
             draw = evidence.truth.drawer.draw(trial, norm_inputs(evidence.source))
-            telling = draw and (not evidence.row.valid or "integers" not in trial.name or evidence.run_at_fault)
+            telling = draw and (
+                not evidence.row.valid or "integers" not in trial.name or evidence.run_at_fault
+            )
             if draw and telling and self.symptom(evidence, draw) == wanted:
                 return evidence, draw
         return None
@@ -48,16 +50,25 @@ class _Shrinker:
         evidence = self.original
         shapes = [t.shape for t in sample.tensors] + [meta.shape for meta in sample.traits.outputs]
         ranks = max(
-            math.prod(n * int(p.factor) for p, n in zip(layout, evidence.mesh, strict=True) if p.is_shard and p.dim == d)
+            math.prod(
+                n * int(p.factor)
+                for p, n in zip(layout, evidence.mesh, strict=True)
+                if p.is_shard and p.dim == d
+            )
             for layout, shape in zip((*evidence.source, *evidence.row.output), shapes, strict=False)
             for d in [*(d for d, n in enumerate(shape) if n == size), -1]
         )
         for smaller in range(max(2, ranks), min(size, 3 * ranks + 4)):
             if (smaller % ranks == 0) != (size % ranks == 0):
                 continue
-            cut = [t[tuple(slice(smaller if n == size else None) for n in t.shape)] for t in sample.tensors]
             cut = [
-                (new % smaller if role == "index" else new).contiguous() if old.is_contiguous() else new
+                t[tuple(slice(smaller if n == size else None) for n in t.shape)]
+                for t in sample.tensors
+            ]
+            cut = [
+                (new % smaller if role == "index" else new).contiguous()
+                if old.is_contiguous()
+                else new
                 for new, old, role in zip(cut, sample.tensors, sample.traits.roles, strict=True)
             ]
             try:

@@ -69,7 +69,9 @@ def _header(case: Case, form: str, real: bool, strides: bool, notes: list[str]) 
     if real and study.own_rule:
         lines.append("Register the sharding rule that was in use first, too.")
     if form == "torchrun":
-        lines.append(f"Run with: torchrun --standalone --nproc-per-node {math.prod(study.mesh)} repro.py")
+        lines.append(
+            f"Run with: torchrun --standalone --nproc-per-node {math.prod(study.mesh)} repro.py"
+        )
     elif real and "send" in finding.collectives:
         lines.append('Threads cannot send and receive as this op does: prefer repro("torchrun").')
     # Python reads "coding:" in the first two lines as a declaration, so those hold no names.
@@ -82,11 +84,11 @@ def _assert_same(witness: Witness, eps: float, slack: int) -> str:
     return distributed.ASSERT_SAME.format(relative=slack * tolerance(max(eps, *own, 1e-16)))
 
 
-def _real_check(evidence: Evidence, strides: bool, notes: list[str]) -> list[str]:
+def _real_check(evidence: Evidence, strides: bool, shrunk: bool, notes: list[str]) -> list[str]:
     sample, finding, witness, eps = evidence.sample, evidence.finding, evidence.witness, 0.0
     if not strides:
         try:
-            small, draw = shrink(evidence)
+            small, draw = shrink(evidence) if shrunk else (evidence, evidence.draw)
             sample, witness = small.sample, draw.witness(evidence.source)
             eps = sample.traits.eps
             notes += [_SHRUNK] * (draw is not evidence.draw)
@@ -106,7 +108,7 @@ def _real_check(evidence: Evidence, strides: bool, notes: list[str]) -> list[str
     return [function_source(sample.program, count, "op"), *used, _block("def check(mesh):", body)]
 
 
-def repro(case: Case, form: str) -> Code:
+def repro(case: Case, form: str, shrunk: bool = True) -> Code:
     if form not in FORMS:
         raise ExploreError(f"A repro's form is one of {', '.join(FORMS)}, not {form!r}.")
     finding, row, mesh = case.finding, case.row, case.study.mesh
@@ -116,33 +118,45 @@ def repro(case: Case, form: str) -> Code:
     notes: list[str] = []
     with case.evidence() as evidence:
         picked = row.output == finding.result
-        strides = picked and finding.strides == "mismatch" and row.verdict not in ("incorrect", "invalid")
-        real = strides or evidence.run_at_fault or (picked and row.verdict == "correct" and not row.valid)
+        strides = (
+            picked and finding.strides == "mismatch" and row.verdict not in ("incorrect", "invalid")
+        )
+        real = (
+            strides
+            or evidence.run_at_fault
+            or (picked and row.verdict == "correct" and not row.valid)
+        )
         if case.study.overrides and row.claimed and not row.valid and finding.earlier is None:
             real = evidence.run_at_fault = False  # the rule on trial is gone in a fresh process
         if real:
-            blocks = _real_check(evidence, strides, notes)
+            blocks = _real_check(evidence, strides, shrunk, notes)
             ending = ["errors = run_ranks(check)", "assert not errors, errors[0]"]
             if form != "torchrun":
                 blocks.append(distributed.threads_launcher(mesh, device, finding))
         else:
-            small, draw = shrink(evidence)
+            small, draw = shrink(evidence) if shrunk else (evidence, evidence.draw)
             notes += [_SHRUNK] * (draw is not evidence.draw)
             blocks, calls = plain.definitions(small, draw)
             ending = plain.in_one_process(small, draw, calls)
             if form == "torchrun":
                 slack = 16 if row.valid else 1
-                blocks.append(_assert_same(draw.witness(small.source), small.sample.traits.eps, slack))
+                blocks.append(
+                    _assert_same(draw.witness(small.source), small.sample.traits.eps, slack)
+                )
                 blocks.append(_block("def check(mesh):", plain.on_each_rank(small, draw, calls)))
     if form == "torchrun":
         blocks.append(distributed.torchrun_launcher(mesh, device))
     elif form == "pytest":
-        words = re.findall("[a-z0-9]+", f"{case.study.sample.name} {case.rule}".replace("->", "to").lower())
+        words = re.findall(
+            "[a-z0-9]+", f"{case.study.sample.name} {case.rule}".replace("->", "to").lower()
+        )
         blocks.append(_block(f"def test_{'_'.join(words)}():", ending))
     else:
         blocks.append("\n".join(ending) + "\n")
     code = "\n\n".join(blocks)
     words = re.findall(r"\w+", code)
-    imports = ["\n".join(line for word, line in group.items() if word in words) for group in _IMPORTS]
+    imports = [
+        "\n".join(line for word, line in group.items() if word in words) for group in _IMPORTS
+    ]
     header = _header(case, form, real, strides, notes)
     return Code(header + "\n" + "\n\n".join(filter(None, imports)) + "\n\n\n" + code)

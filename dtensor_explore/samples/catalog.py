@@ -17,9 +17,7 @@ from ..internals.trace import AtenCall, Trace, record, snapshot
 from ..internals.trees import leaves, replace, tensors_in
 from ..progress import Progress
 from . import names
-from .sample import Sample, as_aten_call, capture, is_dense, refused
-from .sample import same_values
-from .sample import show_arguments
+from .sample import Sample, as_aten_call, capture, is_dense, refused, same_values, show_arguments
 from .user import bind
 
 _LARGE = 2**14  # elements; such samples come last
@@ -82,7 +80,9 @@ def _entries(info: OpInfo, device: str, dtype: torch.dtype, in_place: bool) -> I
 def _dtype_for(info: OpInfo, device: str, dtype: torch.dtype | None) -> torch.dtype | None:
     """Without a wish from the user: float32, or the nearest that the op takes."""
     usual = (torch.float32, torch.int64, torch.complex64, torch.float64, torch.int32, torch.bool)
-    return next((d for d in ((dtype,) if dtype else usual) if opinfo.supports(info, device, d)), None)
+    return next(
+        (d for d in ((dtype,) if dtype else usual) if opinfo.supports(info, device, d)), None
+    )
 
 
 def _all_entries(

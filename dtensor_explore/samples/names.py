@@ -112,9 +112,11 @@ def function_named(name: str) -> Any:
         found: Any = home
         for part in tidy.split("."):
             found = getattr(found, part, None) if part else None
-        if callable(found) and not isinstance(found, type):
-            if schemas.is_native_function(found) or infos_named(tidy) or in_place_infos(tidy):
-                return found
+        is_function = callable(found) and not isinstance(found, type)
+        if is_function and (
+            schemas.is_native_function(found) or infos_named(tidy) or in_place_infos(tidy)
+        ):
+            return found
     if (operator := aten_packet_for(tidy)) is not None:
         return operator
     if infos := infos_named(name):

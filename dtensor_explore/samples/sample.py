@@ -53,9 +53,7 @@ class Sample:
 
     @functools.cached_property
     def shapes(self) -> str:
-        return ", ".join(
-            show_tensor(t.dtype, () if t.is_nested else t.shape) for t in self.tensors
-        )
+        return ", ".join(show_tensor(t.dtype, () if t.is_nested else t.shape) for t in self.tensors)
 
     @property
     def op(self) -> schemas.Overload:
@@ -99,10 +97,16 @@ class Sample:
         self, tensors: Tensors, function: Function | None = None, wide: bool = False
     ) -> list[torch.Tensor]:
         """The call on plain tensors, which stay as they are. `wide` keeps all of it in float64."""
-        prepared, function = self.prepare(tensors), function or (self.program if self.single else None)
+        prepared, function = (
+            self.prepare(tensors),
+            function or (self.program if self.single else None),
+        )
         if not (wide or self.traits.guarded):
             return self.invoke(prepared, function)
-        with Guarded() if self.traits.guarded else nullcontext(), Widened() if wide else nullcontext():
+        with (
+            Guarded() if self.traits.guarded else nullcontext(),
+            Widened() if wide else nullcontext(),
+        ):
             return self.invoke(prepared, function)
 
     def with_tensors(self, tensors: Tensors) -> "Sample":

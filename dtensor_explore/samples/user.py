@@ -37,7 +37,9 @@ class Bound:
 def bind(callee: Any, args: Any, kwargs: Any) -> tuple[Bound, list[torch.Tensor]]:
     tensors = tensors_in((args, kwargs))
     refs = (Ref(i) for i in range(len(tensors)))
-    return Bound(callee, *replace((tuple(args), kwargs), torch.Tensor, lambda _: next(refs))), tensors
+    return Bound(
+        callee, *replace((tuple(args), kwargs), torch.Tensor, lambda _: next(refs))
+    ), tensors
 
 
 class _WithParameters:
@@ -92,7 +94,9 @@ def _plain(tensor: torch.Tensor, device: str) -> torch.Tensor:
 
 def _check(name: str, tensors: Tensors) -> None:
     if not all(map(is_dense, tensors)):
-        raise ExploreError(f"{name} was given a sparse, nested or quantized tensor: pass dense ones.")
+        raise ExploreError(
+            f"{name} was given a sparse, nested or quantized tensor: pass dense ones."
+        )
     if (total := sum(t.numel() for t in tensors)) > MAX_ELEMENTS:
         raise ExploreError(
             f"The tensors given to {name} hold {total:,} elements, past the size limit of "

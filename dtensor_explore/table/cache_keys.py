@@ -16,7 +16,9 @@ from .investigation import Investigation
 
 
 def _differing(first: Investigation, second: Investigation) -> list[str]:
-    a, b = (schemas.named_arguments(i.sample.op, *i.sample.aten_arguments()) for i in (first, second))
+    a, b = (
+        schemas.named_arguments(i.sample.op, *i.sample.aten_arguments()) for i in (first, second)
+    )
     return [name for name in a if not tensors_in((a[name], b[name])) and a[name] != b[name]]
 
 
@@ -27,7 +29,10 @@ def _replay(first: Investigation, second: Investigation, names: Sequence[str]) -
         own, other = answers.finding, first.answers.get(source)
         if other is None or own.dispatch == "wrong" or not (own.result and other.finding.result):
             continue
-        if same_outputs and (own.target, own.result) == (other.finding.target, other.finding.result):
+        if same_outputs and (own.target, own.result) == (
+            other.finding.target,
+            other.finding.result,
+        ):
             continue
         aten = second.aten_source(source)
         if first.claims.cache_key(aten) != second.claims.cache_key(aten):

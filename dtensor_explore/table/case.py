@@ -65,7 +65,9 @@ class Case:
         """For each rank, its piece of each input."""
         with self.evidence() as evidence:
             ranks = zip(*evidence.witness.pieces, strict=True)
-            return [[t.clone(memory_format=torch.contiguous_format) for t in rank] for rank in ranks]
+            return [
+                [t.clone(memory_format=torch.contiguous_format) for t in rank] for rank in ranks
+            ]
 
     @property
     def local_outputs(self) -> list[Any]:

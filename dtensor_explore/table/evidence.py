@@ -99,7 +99,10 @@ class Evidence:
         with open_world(self.mesh) as world:
             if self.finding.earlier is not None:
                 earlier = capture(self.finding.earlier, draw.tensors)
-                how["after"] = (RealRun(earlier, world), Draw.of(earlier, draw.witness(self.source)))
+                how["after"] = (
+                    RealRun(earlier, world),
+                    Draw.of(earlier, draw.witness(self.source)),
+                )
             real = RealRun(self.sample, world, backward)
             return real, real.reports(self.source, draw, backward, **how)[0]
 

@@ -97,7 +97,9 @@ def _truth(case: Case) -> str:
             "The rule holds: in every trial, running the op on each rank's pieces and putting "
             f"the results together as {show(row.output)} gave the unsplit result."
         )
-    return f'The rule is false: the trial "{row.refuted_by}" found a counterexample.{_example(case)}'
+    return (
+        f'The rule is false: the trial "{row.refuted_by}" found a counterexample.{_example(case)}'
+    )
 
 
 def _claim(case: Case) -> str:
@@ -115,9 +117,13 @@ def _claim(case: Case) -> str:
         return f"DTensor claims the rule (path: {finding.path}){picked}.{detail}"
     if not finding.moved or finding.target is None:
         return f"DTensor does not claim it: it leaves {source} in place and labels the result {result}."
-    ran = f" Collectives in the real run: {', '.join(finding.collectives)}." * bool(finding.collectives)
+    ran = f" Collectives in the real run: {', '.join(finding.collectives)}." * bool(
+        finding.collectives
+    )
     if finding.target == finding.source:
-        return f"DTensor redistributes an intermediate result (see steps()), and gives {result}.{ran}"
+        return (
+            f"DTensor redistributes an intermediate result (see steps()), and gives {result}.{ran}"
+        )
     return (
         f"DTensor redistributes first, from the source {source} to the target {show(finding.target)}: "
         f"{_moves(finding.source, finding.target)}. Its result is {result}.{ran}"
@@ -128,7 +134,9 @@ def _run(case: Case) -> str:
     finding = case.finding
     if finding.dispatch == "ok":
         also = " and gradients" if finding.gradients else ""
-        return f"The real run is ok: DTensor's dispatcher gives the right values{also} on every rank."
+        return (
+            f"The real run is ok: DTensor's dispatcher gives the right values{also} on every rank."
+        )
     if finding.dispatch == "skipped":
         return "The real run was skipped."
     if finding.result is None and finding.dispatch == "raises":

@@ -23,10 +23,9 @@ from .budget import DEFAULT_SAMPLES, WORK_PER_CALL, WORK_PER_OPINFO_SAMPLE
 from .case import Case
 from .investigation import Investigation
 from .options import Options
-from .summary import left_out
 from .records import Finding, Study
+from .summary import left_out
 from .verdicts import Row, rows_of
-
 
 
 class _DefaultMesh(int):
@@ -97,7 +96,9 @@ def explore(
 
 
 def _own_calls(args: Any, kwargs: Any, samples: Any) -> list[tuple[Any, dict[str, Any]]] | None:
-    if kwargs is not None and not (isinstance(kwargs, dict) and all(isinstance(k, str) for k in kwargs)):
+    if kwargs is not None and not (
+        isinstance(kwargs, dict) and all(isinstance(k, str) for k in kwargs)
+    ):
         raise ExploreError(f"kwargs must be a dict of keyword arguments, not {kwargs!r}.")
     if samples is None:
         return [(args, kwargs or {})] if args or kwargs else None
@@ -156,7 +157,7 @@ def explore_opinfo(op: Any, options: Options) -> tuple[list[Case], list[str]]:
         if spent > WORK_PER_CALL and not options.max_samples:
             break
         subjects.append(Subject(i, sample := entries[i].capture()))
-        spent += budget.expected_work(sample, options.mesh, work)
+        spent += budget.expected_work(sample, options, work)
     subjects.sort(key=lambda subject: subject.sample_id)
     count = len(subjects)
     if options.composites == "split":
@@ -169,8 +170,12 @@ def explore_opinfo(op: Any, options: Options) -> tuple[list[Case], list[str]]:
 
 def _patterns(subject: Subject, options: Options) -> list[Pattern]:
     free = (None,) * len(subject.sample.tensors)
-    asked = sources.patterns_for(options.inputs, len(free), options.mesh) if options.inputs else [free]
-    return [sources.fit_pattern(p, subject.fixed or free, subject.sample, options.mesh) for p in asked]
+    asked = (
+        sources.patterns_for(options.inputs, len(free), options.mesh) if options.inputs else [free]
+    )
+    return [
+        sources.fit_pattern(p, subject.fixed or free, subject.sample, options.mesh) for p in asked
+    ]
 
 
 def _plans(subjects: Sequence[Subject], options: Options) -> list[list[Pattern] | str]:
@@ -179,7 +184,9 @@ def _plans(subjects: Sequence[Subject], options: Options) -> list[list[Pattern] 
     misfits = []
     for subject in subjects:
         sample = subject.sample
-        if sample.traits.untestable and not (sample.single and all(t.numel() for t in sample.tensors)):
+        if sample.traits.untestable and not (
+            sample.single and all(t.numel() for t in sample.tensors)
+        ):
             plans.append(sample.traits.untestable)
         elif options.composites == "skip" and not sample.single:
             plans.append(f"it is {len(sample.traits.ops)} aten calls, and composites are skipped")
@@ -242,11 +249,16 @@ def explore_subjects(
 
 
 def _investigate(
-    sample: Sample, plan: list[Pattern], options: Options, work: float, world: World, progress: Progress
+    sample: Sample,
+    plan: list[Pattern],
+    options: Options,
+    work: float,
+    world: World,
+    progress: Progress,
 ) -> Investigation:
     for override in registry.active:
         override.misfits.clear()
     investigation = Investigation(sample, options, world)
-    limit = options.max_sources or budget.source_limit(sample, options.mesh, work)
+    limit = options.max_sources or budget.source_limit(sample, options, work)
     investigation.run(investigation.choose_sources(plan, limit), progress.advance)
     return investigation

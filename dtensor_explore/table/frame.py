@@ -30,7 +30,9 @@ def build(cases: Sequence[Case]) -> pd.DataFrame:
             "args": text([study.sample.args for study in studies]),
             "source": text(sources),
             "output": text(outputs),
-            "rule": text([f"{a} -> {b}" if b else "" for a, b in zip(sources, outputs, strict=True)]),
+            "rule": text(
+                [f"{a} -> {b}" if b else "" for a, b in zip(sources, outputs, strict=True)]
+            ),
             "valid": pd.array([row.valid for row in rows], dtype="boolean"),
             "refuted_by": text([row.refuted_by for row in rows]),
             "claimed": pd.array([row.claimed for row in rows], dtype="boolean"),

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..internals import registry, schemas
 from ..internals.claims import Claims, Reply
@@ -40,13 +41,19 @@ def unmasked(layouts: Layouts) -> Layouts:
     return tuple(tuple(R if p.kind == "MaskP" else p for p in layout) for layout in layouts)
 
 
+def _is_rare(placement: Placement) -> bool:
+    return placement.kind not in ("R", "S") and placement.op not in ORDINARY
+
+
 class Investigation:
     def __init__(self, sample: Sample, options: Options, world: World) -> None:
         self.sample, self.options, self.mesh = sample, options, options.mesh
         self.path = registry.path_of(sample.op) if sample.single else "composite"
         # Only a run shows what a handler or a chain of ops does.
         self._rule_decides = self.path not in ("handler", "composite")
-        self.claims = Claims(sample.op, *sample.aten_arguments(), self.mesh) if sample.single else None
+        self.claims = (
+            Claims(sample.op, *sample.aten_arguments(), self.mesh) if sample.single else None
+        )
         self._world = world
         self._replies: dict[Layouts, Reply] = {}
         self._rare_outputs: list[set[Placement]] = [set() for _ in sample.traits.outputs]
@@ -97,7 +104,10 @@ class Investigation:
         if reply.picked is None or not self._rule_decides:
             rule_failed = self._rule_decides or self.sample.traits.untestable
             return Answers(Finding(source, reply.path, reason=reply.error if rule_failed else ""))
-        target, result = self._own_inputs(reply.picked[0], source), self._own_outputs(reply.picked[1])
+        target, result = (
+            self._own_inputs(reply.picked[0], source),
+            self._own_outputs(reply.picked[1]),
+        )
         asked = unmasked(self.aten_source(source))
         claimed = [
             self._own_outputs(outputs)
@@ -119,7 +129,7 @@ class Investigation:
             offered = {inputs for source in found for inputs in self._offered_inputs(source)}
             for inputs in offered:
                 for more, layout in zip(rare, inputs, strict=True):
-                    more.update(p for p in layout if p.kind not in ("R", "S", "MaskP"))
+                    more.update(p for p in layout if _is_rare(p))
             found, count = self._select(pattern, rare, share)
             masked = sorted(
                 inputs
@@ -160,7 +170,9 @@ class Investigation:
         source = answers.finding.source
         draw = self.truth.draw(OWN_VALUES.name, source)
         if draw is None:
-            why = f"the op rejects the sample's values here: {self.truth.drawer.domain.last_refusal}"
+            why = (
+                f"the op rejects the sample's values here: {self.truth.drawer.domain.last_refusal}"
+            )
             answers.finding = dataclasses.replace(answers.finding, reason=why)
             return
         outcome = self.real.outcome(source, draw, self.options.backward)
@@ -224,8 +236,8 @@ class Investigation:
         return candidates
 
     def output_choices(self, source: Layouts) -> list[list[Layout]]:
-        carried = {p for layout in source for p in layout if p.kind in ("_S", "_NormP", "P")}
-        return self._output_choices(frozenset(p for p in carried if p.op not in ORDINARY))
+        carried = {p for layout in source for p in layout}
+        return self._output_choices(frozenset(filter(_is_rare, carried)))
 
     @functools.cached_property
     def _output_choices(self) -> Callable[[frozenset[Placement]], list[list[Layout]]]:
@@ -235,7 +247,9 @@ class Investigation:
         def choices(carried: frozenset[Placement]) -> list[list[Layout]]:
             made = []
             for (shape, dtype), rare in zip(metas, rare_outputs, strict=True):
-                moved = {p._replace(dim=d) for p in carried if p.is_shard for d in range(len(shape))}
+                moved = {
+                    p._replace(dim=d) for p in carried if p.is_shard for d in range(len(shape))
+                }
                 made.append(layouts_for(len(shape), dtype, mesh, rare | carried | moved))
             return made
 
@@ -247,25 +261,29 @@ class Investigation:
         source, result = finding.source, finding.result
         suspects = [(output, judgement) for output in answers.claimed]
         if result is not None and finding.moved and finding.dispatch in ("ok", "skipped"):
-            if self._rule_decides and self.options.dispatch and finding.target is not None:
-                suspects.append((result, judgements.get(finding.target)))
-            elif self.options.dispatch:
-                suspects.append((result, judgement))
+            used = finding.target if self._rule_decides and finding.target else source
+            suspects += [(result, judgements.get(used))] * self.options.dispatch
         for output, judged in suspects:
             refutation = judged.refutation(output) if judged and not judged.untested else None
             draw = refutation and self.truth.draw(refutation.trial, source)
             if not draw:
                 continue
             picked = output == result
-            if picked and answers.finding.dispatch == "wrong" and answers.finding.fault.startswith("output"):
+            if (
+                picked
+                and answers.finding.dispatch == "wrong"
+                and answers.finding.fault.startswith("output")
+            ):
                 continue
-            outcome = self.real.outcome(source, draw, **({} if picked else self._forcing(source, output)))
+            outcome = self.real.outcome(
+                source, draw, **({} if picked else self._forcing(source, output))
+            )
             answers.confirmations.setdefault(output, outcome)
             worse = _SEVERITY.index(outcome.dispatch) > _SEVERITY.index(answers.finding.dispatch)
             if picked and (worse or outcome.dispatch == "wrong"):
                 self.note(answers, outcome, draw)
 
-    def _forcing(self, source: Layouts, output: Layouts) -> dict[str, object]:
+    def _forcing(self, source: Layouts, output: Layouts) -> dict[str, Any]:
         """Options that make the real run use a rule that DTensor offers but does not pick."""
         offers = (outputs for _, outputs in self._reply(source).offered)
         aten = next((outputs for outputs in offers if self._own_outputs(outputs) == output), ())
@@ -273,9 +291,10 @@ class Investigation:
 
     def warnings(self) -> list[str]:
         found = [registry.ignored_registration(op) for op in dict.fromkeys(self._named_ops())]
-        errors = [reply.error for reply in self._replies.values()]
-        if errors and all(errors) and self._rule_decides and self.path not in ("none", "decomposition"):
-            if len(errors) > 1 or self._reply((replicated(self.mesh),) * len(self.sample.tensors)).error:
+        if self._rule_decides and self.path not in ("none", "decomposition"):
+            whole = (replicated(self.mesh),) * len(self.sample.tensors)
+            errors = [self._reply(source).error for source in (whole, *self.answers)]
+            if all(errors):
                 found.append(f"The rule of {self.sample.op} fails for every source: {errors[0]}")
         return [text for text in found if text]
 

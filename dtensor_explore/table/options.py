@@ -58,7 +58,9 @@ class Options:
                 f"composites must be 'whole', 'skip' or 'split', not {values['composites']!r}."
             )
         if values["backward"] and not values["dispatch"]:
-            raise ExploreError("backward=True checks gradients in the real run: drop dispatch=False.")
+            raise ExploreError(
+                "backward=True checks gradients in the real run: drop dispatch=False."
+            )
         return cls(**values)
 
 

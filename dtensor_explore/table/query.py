@@ -1,7 +1,5 @@
 """Filtering a table, and grouping its rows by rule."""
 
-import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,12 +8,17 @@ import pandas as pd
 
 from ..errors import ExploreError
 from ..internals.schemas import unwrap_custom_op
-from ..placements.notation import Layouts, Placement, as_text, parse_layouts, parse_pattern, split_rule
+from ..placements.notation import (
+    Layouts,
+    Placement,
+    as_text,
+    parse_layouts,
+    parse_pattern,
+    split_rule,
+)
 from ..samples.user import callable_name
-from ..text import Markdown
 from .case import Case
 from .frame import cases_of, require
-from .records import Study
 from .verdicts import VERDICTS
 
 Mask = np.ndarray[Any, np.dtype[np.bool_]]
@@ -27,7 +30,17 @@ _CHOICES = {"verdict": VERDICTS, "dispatch": DISPATCHES, "path": PATHS}
 _CHOICES["strides"] = ("ok", "mismatch", "skipped")
 _PLACED = ("source", "target", "output", "result")
 _PLAIN = ("sample_id", "shapes", "args", "valid", "claimed", "refuted_by")
-_SEARCHED = ("op", "shapes", "args", "rule", "target", "refuted_by", "dispatch", "verdict", "reason")
+_SEARCHED = (
+    "op",
+    "shapes",
+    "args",
+    "rule",
+    "target",
+    "refuted_by",
+    "dispatch",
+    "verdict",
+    "reason",
+)
 _KINDS: dict[str, Callable[[list[Placement]], bool]] = {
     "replicate": lambda found: bool(found) and all(p.kind == "R" for p in found),
     "shard": lambda found: any(p.is_shard for p in found),
@@ -51,7 +64,9 @@ def _fits(wanted: Any, exact: bool = False) -> Callable[[Layouts], bool]:
         pattern = parse_pattern(wanted, len(layouts[0]) if layouts else None)
         if len(pattern) == 1 and not exact:
             only = pattern[0]
-            return any(only in (None, x) or (only and len(only) == 1 and only[0] in x) for x in layouts)
+            return any(
+                only in (None, x) or (only and len(only) == 1 and only[0] in x) for x in layouts
+            )
         pairs = zip(pattern, layouts, strict=False)
         return len(pattern) == len(layouts) and all(p in (None, x) for p, x in pairs)
 
@@ -68,7 +83,9 @@ def _matches(frame: pd.DataFrame, key: str, wanted: Any) -> Mask:
     if key == "text":
         needle = str(wanted).lower()
         columns = [frame[name] for name in _SEARCHED if name in frame]
-        return np.logical_or.reduce([where(c, lambda text: needle in text.lower()) for c in columns])
+        return np.logical_or.reduce(
+            [where(c, lambda text: needle in text.lower()) for c in columns]
+        )
     if key == "redistributes":
         moved = np.fromiter((case.finding.moved for case in cases_of(frame)), bool, len(frame))
         return np.asarray(moved == bool(wanted))
@@ -87,7 +104,11 @@ def _matches(frame: pd.DataFrame, key: str, wanted: Any) -> Mask:
     if key in _CHOICES and wanted not in _CHOICES[key]:
         raise ExploreError(f"{key} cannot be {wanted!r}; it is one of {', '.join(_CHOICES[key])}.")
     equal = where(frame[key], lambda value: value == wanted)
-    return where(frame[key], lambda name: _is_op(name, wanted)) if key == "op" and not equal.any() else equal
+    return (
+        where(frame[key], lambda name: _is_op(name, wanted))
+        if key == "op" and not equal.any()
+        else equal
+    )
 
 
 def mask(frame: pd.DataFrame, criteria: dict[str, Any]) -> Mask:
@@ -95,7 +116,9 @@ def mask(frame: pd.DataFrame, criteria: dict[str, Any]) -> Mask:
     keep = np.ones(len(frame), dtype=bool)
     for key, wanted in criteria.items():
         if wanted is not None:
-            several = isinstance(wanted, (list, tuple, set, frozenset, range, np.ndarray, pd.Series))
+            several = isinstance(
+                wanted, (list, tuple, set, frozenset, range, np.ndarray, pd.Series)
+            )
             found = np.zeros(len(frame), dtype=bool)
             for each in wanted if several else [wanted]:
                 found |= _matches(frame, key, each)
@@ -118,7 +141,9 @@ class RuleIndex:
         ops, (rules, distinct) = pd.factorize(frame["op"])[0], pd.factorize(frame["rule"])
         self._rule = pd.factorize(ops * (len(distinct) + 1) + rules)[0]
         self._sample = sample_numbers(cases_of(frame))
-        self._valid, self._claimed = (frame[c].fillna(False).to_numpy(bool) for c in ("valid", "claimed"))
+        self._valid, self._claimed = (
+            frame[c].fillna(False).to_numpy(bool) for c in ("valid", "claimed")
+        )
         self.gravity = pd.Index(VERDICTS).get_indexer(frame["verdict"].astype(object))
         self._gravest_first = np.lexsort((self.gravity, self._rule))
 
@@ -128,8 +153,14 @@ class RuleIndex:
         pairs = self._rule[order] * (self._sample.max(initial=0) + 1) + self._sample[order]
         order = order[~pd.Series(pairs).duplicated().to_numpy()]
         starts = np.flatnonzero(np.diff(self._rule[order], prepend=-1))
-        flags = {"holds": self._valid[order], "claimed_in": self._claimed[order], "samples": order >= 0}
-        counts = {name: np.add.reduceat(flag.astype(np.int64), starts) for name, flag in flags.items()}
+        flags = {
+            "holds": self._valid[order],
+            "claimed_in": self._claimed[order],
+            "samples": order >= 0,
+        }
+        counts = {
+            name: np.add.reduceat(flag.astype(np.int64), starts) for name, flag in flags.items()
+        }
         return order[starts], counts
 
 
@@ -138,5 +169,7 @@ def rules(frame: pd.DataFrame) -> pd.DataFrame:
     index = RuleIndex(frame)
     positions, counts = index.group(np.ones(len(frame), dtype=bool))
     rows = frame.iloc[positions]
-    found = rows[["op", "rule", "source", "output", "verdict"]].assign(**counts, case=rows["case"].to_numpy())
+    found = rows[["op", "rule", "source", "output", "verdict"]].assign(
+        **counts, case=rows["case"].to_numpy()
+    )
     return found.iloc[np.argsort(index.gravity[positions], kind="stable")].reset_index(drop=True)

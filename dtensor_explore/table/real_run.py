@@ -45,11 +45,17 @@ def cotangent(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
     return (torch.arange(count, device=like.device) * 3 % 7 - 2).reshape(shape).to(like.dtype)
 
 
-def _gradients(outputs: Tensors, weights: Tensors, inputs: Tensors) -> Sequence[torch.Tensor | None]:
-    pairs = [(out, weight) for out, weight in zip(outputs, weights, strict=False) if out.requires_grad]
+def _gradients(
+    outputs: Tensors, weights: Tensors, inputs: Tensors
+) -> Sequence[torch.Tensor | None]:
+    pairs = [
+        (out, weight) for out, weight in zip(outputs, weights, strict=False) if out.requires_grad
+    ]
     if not pairs:
         raise RuntimeError("no output has a gradient")
-    return torch.autograd.grad([p[0] for p in pairs], inputs, [p[1] for p in pairs], allow_unused=True)
+    return torch.autograd.grad(
+        [p[0] for p in pairs], inputs, [p[1] for p in pairs], allow_unused=True
+    )
 
 
 def compare_held(
@@ -70,7 +76,7 @@ def compare_held(
 
 def _stride_note(reports: Sequence[Report]) -> str:
     for rank, report in enumerate(reports):
-        groups = {"input": report.inputs, **report.groups}
+        groups: dict[str, Sequence[Held | None]] = {"input": report.inputs, **report.groups}
         groups |= {f"output of {step.call.op}, number": step.outputs or [] for step in report.steps}
         for group, tensors in groups.items():
             for i, held in enumerate(tensors):
@@ -133,7 +139,8 @@ class RealRun:
         if wanted:
             found = _gradients(outputs, [cotangent(o.shape, o) for o in outputs], leaves)
             reference[GRADIENT] = {
-                i: grad if grad is None else Expected(grad) for i, grad in zip(wanted, found, strict=True)
+                i: grad if grad is None else Expected(grad)
+                for i, grad in zip(wanted, found, strict=True)
             }
         return reference
 
@@ -213,9 +220,7 @@ class RealRun:
                     return group, i, failure
         return None
 
-    def outcome(
-        self, source: Layouts, draw: Draw, backward: bool = False, **how: Any
-    ) -> Outcome:
+    def outcome(self, source: Layouts, draw: Draw, backward: bool = False, **how: Any) -> Outcome:
         backward = backward and bool(self.differentiable)
         warm = not (self._cold or how)
         reports, clash = self.reports(source, draw, backward, **how)
@@ -274,10 +279,16 @@ class RealRun:
                 return dataclasses.replace(seen, dispatch="skipped", reason=why)
         text = failure.text
         if failure.kind == "values":
-            text = "its values differ" + (f" by up to {failure.gap:.3g}" if failure.gap < 1e300 else "")
-        lead = f"{group} {i}" + (" is not updated as it should be" if group == WRITTEN else " is wrong")
+            text = "its values differ" + (
+                f" by up to {failure.gap:.3g}" if failure.gap < 1e300 else ""
+            )
+        lead = f"{group} {i}" + (
+            " is not updated as it should be" if group == WRITTEN else " is wrong"
+        )
         reason = f"in the real run, {lead}: {text}"
-        return dataclasses.replace(seen, dispatch="wrong", reason=reason, fault=f"{group} {failure.kind}")
+        return dataclasses.replace(
+            seen, dispatch="wrong", reason=reason, fault=f"{group} {failure.kind}"
+        )
 
 
 def _failure_to_finish(reports: Sequence[Report], clash: str) -> tuple[str, str]:

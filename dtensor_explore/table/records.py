@@ -11,7 +11,7 @@ from ..internals.registry import Override
 from ..placements.notation import Layouts, Mesh
 from ..placements.pieces import to_array
 from ..samples.program import Program
-from ..samples.sample import Sample, is_dense
+from ..samples.sample import Sample
 from ..truth.draw import Witness
 from .options import Options
 
@@ -36,7 +36,8 @@ class Study:
     def key(self) -> tuple[Any, ...]:
         """Equal for the same call explored again, in any process."""
         sample, digest = self.sample, hashlib.sha1(usedforsecurity=False)
-        for tensor in filter(is_dense, sample.tensors):
+        refused = sample.known_traits is not None and sample.known_traits.untestable
+        for tensor in () if refused else sample.tensors:
             digest.update(to_array(tensor).tobytes())
         calls = tuple(call.name for call in sample.program.calls)
         described = (self.origin, self.sample_id, sample.shapes, sample.args, calls)

@@ -38,7 +38,9 @@ def patterns_for(inputs: tuple[str, ...] | str, count: int, mesh: Mesh) -> list[
         return [(None,) * count]
     if all(len(item) == count for item in items):
         return items
-    given = len(joined) if len(items) == len(joined) else next(len(i) for i in items if len(i) != count)
+    given = (
+        len(joined) if len(items) == len(joined) else next(len(i) for i in items if len(i) != count)
+    )
     raise ExploreError(
         f"inputs gives {given} placement(s), but the call has {count} tensor(s). "
         "Give one for each tensor, with * for any."
@@ -49,7 +51,10 @@ def fit_pattern(pattern: Pattern, fixed: Pattern, sample: Sample, mesh: Mesh) ->
     fitted: list[Layout | None] = []
     for i, tensor in enumerate(sample.tensors):
         what = f"input {i} ({show_tensor(tensor.dtype, tensor.shape)})"
-        asked, own = (layout and fit_layout(layout, tensor.ndim, mesh, what) for layout in (pattern[i], fixed[i]))
+        asked, own = (
+            layout and fit_layout(layout, tensor.ndim, mesh, what)
+            for layout in (pattern[i], fixed[i])
+        )
         if asked and own and asked != own:
             raise ExploreError(
                 f"inputs asks for {show_layout(asked)}, but {what} is a DTensor placed "
@@ -83,7 +88,9 @@ def _aligned(sample: Sample, mesh: Mesh) -> Iterator[Layouts]:
             for dims in (from_right, from_left, by_size):
                 pairs = zip(dims, tensors, strict=True)
                 columns.append(
-                    tuple(shard(k) if 0 <= k < t.ndim and t.shape[k] == size else R for k, t in pairs)
+                    tuple(
+                        shard(k) if 0 <= k < t.ndim and t.shape[k] == size else R for k, t in pairs
+                    )
                 )
     for each in map(partial, ("sum", "avg", "max", "min")):
         columns.append(tuple(each if each in placements_for(0, t.dtype) else R for t in tensors))

@@ -19,7 +19,17 @@ from ..truth.compare import Expected
 from .evidence import Evidence
 from .real_run import compare_held
 
-_COLUMNS = ["op", "source", "target", "result", "local_call", "collectives", "status", "first_wrong", "reason"]
+_COLUMNS = [
+    "op",
+    "source",
+    "target",
+    "result",
+    "local_call",
+    "collectives",
+    "status",
+    "first_wrong",
+    "reason",
+]
 
 
 class _Bare(str):
@@ -71,7 +81,9 @@ def _row(n: int, reports: Sequence[Report], evidence: Evidence) -> dict[str, Any
     step = ranks[0]
     if len(ranks) == len(reports) and all(each.outputs is not None for each in ranks):
         failed = evidence.finding.dispatch not in ("ok", "skipped")
-        status, reason = _check(ranks, evidence.mesh, evidence.sample.traits.eps) if failed else ("ok", "")
+        status, reason = (
+            _check(ranks, evidence.mesh, evidence.sample.traits.eps) if failed else ("ok", "")
+        )
     else:
         status = "raises" if evidence.finding.dispatch == "raises" else "diverges"
         reason = next((report.error for report in reports if report.error), "a rank waits forever")

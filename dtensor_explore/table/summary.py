@@ -31,7 +31,9 @@ def left_out(cases: Sequence[Case], only_unasked: bool = False) -> list[str]:
                 f"{origin}: left out {total - taken:,} of {total:,} samples; "
                 f"max_samples={total} explores them all."
             )
-        cut = [s.sources for s in {s.key: s for s in studies}.values() if s.sources[0] < s.sources[1]]
+        cut = [
+            s.sources for s in {s.key: s for s in studies}.values() if s.sources[0] < s.sources[1]
+        ]
         if cut and not (only_unasked and options.max_sources):
             total = sum(count for _, count in cut)
             notes.append(
@@ -74,7 +76,10 @@ def summary(frame: pd.DataFrame) -> Markdown:
     if findings:
         shown = ", ".join(f"{runs[kind]:,} {kind}" for kind in DISPATCHES if runs[kind])
         odd = sum(finding.strides == "mismatch" for finding in findings)
-        lines.append(f"- Real run, by source: {shown}" + (f"; {odd:,} with a stride mismatch." if odd else "."))
+        lines.append(
+            f"- Real run, by source: {shown}"
+            + (f"; {odd:,} with a stride mismatch." if odd else ".")
+        )
     for verdict in ("incorrect", "missing"):
         found = [
             f"{_code(f'{op}: {rule}')} (holds in {holds} of {samples} samples)"

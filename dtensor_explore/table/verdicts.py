@@ -74,7 +74,9 @@ def _outputs(study: Investigation, answers: Answers) -> tuple[list[Layouts], int
 
 def _extra_work(path: str, outcome: Outcome) -> str:
     if path == "handler":
-        using = f" with {', '.join(dict.fromkeys(outcome.collectives))}" if outcome.collectives else ""
+        using = (
+            f" with {', '.join(dict.fromkeys(outcome.collectives))}" if outcome.collectives else ""
+        )
         return f"its handler does extra work{using}"
     if path == "composite":
         return "it runs each aten call with the global shapes in mind"
@@ -86,7 +88,10 @@ def _judge_false_claim(answers: Answers, output: Layouts, why: str) -> tuple[str
     outcome = answers.confirmations.get(output)
     if outcome is None or outcome.dispatch == "skipped":
         detail = outcome.reason if outcome else finding.reason
-        return "untested", f"the claimed rule looks false ({why}), but no run could confirm it: {detail}"
+        return (
+            "untested",
+            f"the claimed rule looks false ({why}), but no run could confirm it: {detail}",
+        )
     if outcome.dispatch == "ok":
         return "correct", (
             f"the bare op on the pieces would be wrong, but DTensor gets the counterexample right: "

@@ -46,7 +46,9 @@ def differences(got: Array, want: Array) -> Array:
     as inf and -inf may add up to NaN instead."""
     if want.dtype.kind not in "fc":
         return np.where(got == want, 0.0, np.inf)
-    excused = (got == want) | (~np.isfinite(want) & np.isnan(got)) | (np.isnan(want) & np.isinf(got))
+    excused = (
+        (got == want) | (~np.isfinite(want) & np.isnan(got)) | (np.isnan(want) & np.isinf(got))
+    )
     return np.where(excused, 0.0, np.nan_to_num(np.abs(got - want), nan=np.inf, posinf=np.inf))
 
 
@@ -71,7 +73,8 @@ def _misshapen(
         return Failure("shape", f"{what} shards a dim that is not there")
     rank = next(rank for rank, held in enumerate(shapes) if held != wanted[rank])
     return Failure(
-        "shape", f"rank {rank} holds shape {list(shapes[rank])}, but {what} needs {list(wanted[rank])}"
+        "shape",
+        f"rank {rank} holds shape {list(shapes[rank])}, but {what} needs {list(wanted[rank])}",
     )
 
 
@@ -82,10 +85,14 @@ def compare(
     if failure := _misshapen(tuple([piece.shape for piece in pieces]), want.shape, layout, mesh):
         return failure
     if want.dtype.kind == "c" and any(p.op in ("min", "max") for p in layout):
-        return Failure("placement", f"complex numbers have no order, as {show_layout(layout)} needs")
+        return Failure(
+            "placement", f"complex numbers have no order, as {show_layout(layout)} needs"
+        )
     for a, b in replica_pairs(layout, mesh):
         if (gap := gap_between(pieces[b], pieces[a])) and gap > relative * expected.scale:
             return Failure("replicas", f"ranks {a} and {b} should be replicas but differ", gap)
-    if (gap := gap_between(assemble(pieces, layout, mesh), want)) and gap > relative * expected.scale:
+    if (
+        gap := gap_between(assemble(pieces, layout, mesh), want)
+    ) and gap > relative * expected.scale:
         return Failure("values", "the ranks' results do not combine to the expected values", gap)
     return None

@@ -11,7 +11,7 @@ from ..errors import describe
 from ..placements.partials import REACH, grid_of
 from ..placements.pieces import Array, to_array, to_tensor
 from ..samples.sample import Sample
-from .trials import Rng, Trial
+from .trials import NON_FINITE, Rng, Trial
 
 Data = list[tuple[Array, float]]  # for each input, its values and their grid
 
@@ -26,6 +26,10 @@ class Domain:
         self._own = [to_array(tensor) for tensor in sample.tensors]
         self._roles = sample.traits.roles
         self.last_refusal = ""
+
+    @functools.cached_property
+    def _own_data(self) -> Data:
+        return [(array, grid_of(array)) for array in self._own]
 
     def bounds(self, i: int) -> tuple[int, int] | None:
         """Where the pieces of an index must stay."""
@@ -61,21 +65,22 @@ class Domain:
 
     def candidates(self, trial: Trial, rng: Rng) -> Iterator[Data]:
         """The trial's data, then ever tamer versions of it, until the op accepts one."""
-        own = [(array, grid_of(array)) for array in self._own] if trial.special == "own" else None
-        if own:
-            yield own
+        if trial.special == "own":
+            yield self._own_data
             return
         traits = self._sample.traits
-        if trial.special == "non-finite" and not (traits.takes_non_finite and traits.eps):
+        if trial.special in NON_FINITE and not (traits.takes_non_finite and traits.eps):
+            return
+        if trial.special in ("arguments", "near") and not traits.scalars:
             return
         fresh = [self._fresh(i, trial, rng) for i in range(len(self._own))]
         yield fresh
-        if trial.special == "non-finite":
+        if trial.special in NON_FINITE:
             return
         free = [i for i, role in enumerate(self._roles) if role == "data"]
         for tame in (_positive, _below_one, _definite):
             yield [tame(*item) if i in free else item for i, item in enumerate(fresh)]
-        own = [(array, grid_of(array)) for array in self._own]
+        own = self._own_data
         for changed in (free, *([i] for i in np.roll(free, -int(rng.random() * len(free))))):
             yield [fresh[i] if i in changed else item for i, item in enumerate(own)]
         yield own
@@ -94,7 +99,7 @@ class Domain:
         if own.dtype.kind in "fc":
             grid = min(grid, torch.finfo(dtype).max / 2**11)  # leave room for sums
             grid = 2.0 ** math.floor(math.log2(grid))
-            values = steps * grid
+            values: Array = steps * grid
             if own.dtype.kind == "c":
                 values = values + 1j * grid * trial.steps(rng, own.shape)
         else:
@@ -109,13 +114,13 @@ class Domain:
 
     def _special(self, trial: Trial, rng: Rng, values: Array, dtype: torch.dtype) -> Array:
         inexact = dtype.is_floating_point or dtype.is_complex
-        if trial.special == "non-finite" and dtype.is_floating_point:
-            odd = _pick(rng, np.array([np.nan, np.inf, -np.inf]), values.shape)
-            return np.where(rng.random(values.shape) < max(0.2, 1.5 / values.size), odd, values)
-        if trial.special == "arguments" and (scalars := self._sample.traits.scalars):
+        if trial.special in NON_FINITE and dtype.is_floating_point:
+            dice = np.asarray(rng.random(values.shape))
+            return np.where(dice <= max(0.2, dice.min()), float(trial.special), values)
+        if trial.special in ("arguments", "near") and (scalars := self._sample.traits.scalars):
             near = _pick(rng, np.array(scalars), values.shape)
-            near = near * _pick(rng, np.array([1, 1, 1, -1, 0.5, 2]), values.shape)
-            near = near + values * (rng.random(values.shape) < 0.5)
+            if trial.special == "near":
+                near = near * _pick(rng, np.array([1, 1, 1, -1, 0.5, 2]), values.shape) + values
             info = torch.finfo(dtype) if inexact else torch.iinfo(dtype)
             near = np.clip(near, max(info.min / 16, -1e30), min(info.max / 16, 1e30))
             return to_array(to_tensor(near, torch.empty(0, dtype=dtype)))

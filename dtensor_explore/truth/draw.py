@@ -71,7 +71,9 @@ class Draw:
 
         pieces = self.pieces
         try:
-            twin = Draw(self.sample, self.name, widen(self.tensors), lambda *a: widen(pieces(*a)), True)
+            twin = Draw(
+                self.sample, self.name, widen(self.tensors), lambda *a: widen(pieces(*a)), True
+            )
         except Exception as error:
             self.no_twin_because = describe(error)
             return None
@@ -116,12 +118,18 @@ class Draw:
         eps = self.sample.traits.eps
         if failure.kind not in ("values", "replicas") or not eps:
             return False
-        if not careful and eps < 1e-4 and 0.05 * max(scale, self._magnitude) < failure.gap < math.inf:
+        if (
+            not careful
+            and eps < 1e-4
+            and 0.05 * max(scale, self._magnitude) < failure.gap < math.inf
+        ):
             return False
         if self.twin is None:
             return failure.gap <= max(math.sqrt(eps) * scale, 64 * min(eps, 1e-6) * self._magnitude)
         dtypes = [e.dtype for e in self.twin.expected if e.array.dtype.kind in "fc"]
-        again = retry(self.twin, math.sqrt(max((torch.finfo(d).eps for d in dtypes), default=1e-16)))
+        again = retry(
+            self.twin, math.sqrt(max((torch.finfo(d).eps for d in dtypes), default=1e-16))
+        )
         if again is None:
             return True
         return again.gap < failure.gap / 1000 < math.inf
@@ -141,7 +149,11 @@ def _keep_strides(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """The values in the memory layout of `like`, unless its elements overlap."""
     if values.stride() == like.stride() or overlaps(like):
         return values
-    return values.new_zeros(storage_span(like.shape, like.stride())).as_strided(like.shape, like.stride()).copy_(values)
+    return (
+        values.new_zeros(storage_span(like.shape, like.stride()))
+        .as_strided(like.shape, like.stride())
+        .copy_(values)
+    )
 
 
 class Drawer:
@@ -167,7 +179,9 @@ class Drawer:
         sample = self.sample
         ranks = [len(meta.shape) for meta in sample.traits.outputs]
         for data in self.domain.candidates(trial, self.rng(trial.data_of or trial.name)):
-            data = [(np.abs(x), grid) if i in norms else (x, grid) for i, (x, grid) in enumerate(data)]
+            data = [
+                (np.abs(x), grid) if i in norms else (x, grid) for i, (x, grid) in enumerate(data)
+            ]
             tensors = [
                 like
                 if trial.special == "own" and i not in norms
@@ -194,7 +208,8 @@ class Drawer:
         rng = self._rng
         if any(placement.is_partial for placement in layout):
             rng = self.rng(f"{trial.name}/{i}/{show_layout(layout)}")
-        divide = Divider(trial.style, tensor.dtype, grids[i], rng, self.domain.bounds(i))
+        landmarks = self.sample.traits.scalars if trial.special in ("arguments", "near") else ()
+        divide = Divider(trial.style, tensor.dtype, grids[i], rng, self.domain.bounds(i), landmarks)
         pieces = split(whole, layout, self.mesh, divide)
         made = {id(whole): tensor}
         for piece in pieces:

@@ -47,7 +47,7 @@ class Judgement:
 
 def trials_for(sample: Sample) -> list[Trial]:
     smallest = min(tensor.numel() for tensor in sample.tensors)
-    return trials(24 if smallest < _FEW_ELEMENTS else 4)
+    return trials(27 if smallest < _FEW_ELEMENTS else 2)
 
 
 class Truth:
@@ -116,7 +116,12 @@ class Truth:
         return ""
 
     def _try(
-        self, draw: Draw, order: int, source: Layouts, judgement: Judgement, memo: dict[Hashable, Any]
+        self,
+        draw: Draw,
+        order: int,
+        source: Layouts,
+        judgement: Judgement,
+        memo: dict[Hashable, Any],
     ) -> None:
         by_plan: dict[Hashable, Results] = {}
         many = len(judgement.standing) > 1
@@ -163,7 +168,9 @@ class Truth:
             return None
         return compare(pieces, layout, self.mesh, expected, relative)
 
-    def results(self, draw: Draw, source: Layouts, plan: Hashable, memo: dict[Hashable, Any]) -> Results:
+    def results(
+        self, draw: Draw, source: Layouts, plan: Hashable, memo: dict[Hashable, Any]
+    ) -> Results:
         """What each rank computes. Ranks that hold the same pieces share one call."""
         if id(draw) not in memo:
             memo[id(draw)] = memo[tuple(map(id, draw.tensors))] = [e.array for e in draw.expected]
@@ -188,7 +195,9 @@ class Truth:
         except Exception as error:
             return Failure("raises", f"the call on rank {rank}'s pieces raises {describe(error)}")
         if len(outputs) != len(draw.expected):
-            return Failure("count", f"rank {rank} gets {len(outputs)} outputs, not {len(draw.expected)}")
+            return Failure(
+                "count", f"rank {rank} gets {len(outputs)} outputs, not {len(draw.expected)}"
+            )
         for output, expected in zip(outputs, draw.expected, strict=True):
             if output.dtype != expected.dtype:
                 return Failure("dtype", f"rank {rank} gets {output.dtype}, not {expected.dtype}")

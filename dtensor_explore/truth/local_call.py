@@ -25,7 +25,9 @@ from ..samples.traits import size_parameter, spells_shape
 class LocalCalls:
     def __init__(self, sample: Sample, mesh: Mesh) -> None:
         self._sample, self._mesh = sample, mesh
-        self._plain: Function = sample.program if sample.single else sample.function or sample.program
+        self._plain: Function = (
+            sample.program if sample.single else sample.function or sample.program
+        )
         self._resize = self._resizer() if sample.traits.ends_in_sizes else None
         if sample.single:
             stem = schemas.stem(sample.op)
@@ -73,7 +75,9 @@ class LocalCalls:
             name = size_parameter(sample.op, call.args, call.kwargs, shape)
             return lambda sizes: self._named(**{name: sizes})
         for spelled in (call.args[1:], *call.args[1:2]):  # x.reshape(2, 3), x.reshape((2, 3))
-            if spells_shape(spelled, shape) and re.search("view|shape|expand|broadcast|new_", call.name):
+            if spells_shape(spelled, shape) and re.search(
+                "view|shape|expand|broadcast|new_", call.name
+            ):
                 rest = call.args[1 + len(shape) :] if spelled == call.args[1:] else call.args[2:]
                 return lambda sizes: dataclasses.replace(call, args=(call.args[0], sizes, *rest))
         return None
@@ -83,7 +87,9 @@ class LocalCalls:
         call = self._sample.program.calls[0]
         shape = self._sample.tensors[self._sample.slots[0]].shape
         asked = call.args[1] if len(call.args) > 1 else range(len(shape))
-        dims = [d for d in ([asked] if isinstance(asked, int) else asked) if shape and shape[d] == 1]
+        dims = [
+            d for d in ([asked] if isinstance(asked, int) else asked) if shape and shape[d] == 1
+        ]
         op = getattr(torch.ops.aten, stem).dims
         return self._ending_in(Call(name_of(op), (call.args[0], dims), {}, call.results, known=op))
 
@@ -97,7 +103,9 @@ class LocalCalls:
         batch, channels, *rest = self._argument("input", tensors).shape
         return self._ending_in(self._named(N=batch, C=channels, HxW=math.prod(rest)))(tensors)
 
-    def _masked(self, source: Layouts, mesh_dims: tuple[int, ...], rank: int, tensors: Tensors) -> Any:
+    def _masked(
+        self, source: Layouts, mesh_dims: tuple[int, ...], rank: int, tensors: Tensors
+    ) -> Any:
         """Look up the entries that this rank's part of the table has, and give zero for the rest."""
         roles = self._sample.traits.roles
         indexes = [i for i, role in enumerate(roles) if role == "index"]

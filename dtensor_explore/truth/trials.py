@@ -8,6 +8,8 @@ import numpy as np
 from ..placements.partials import REACH, Style
 from ..placements.pieces import Array, Shape
 
+_MIXED = Style()
+
 Rng = np.random.Generator
 Steps = Callable[[Rng, Shape], Array]  # data in units of the trial's grid
 
@@ -44,12 +46,13 @@ class Trial:
     name: str
     steps: Steps = _signed
     grid: float = 0.25  # a power of two, so that sums are exact
-    style: Style = Style()
+    style: Style = _MIXED
     first_scale: float = 1  # of the first input against the others
-    special: str = ""  # own, arguments or non-finite: data that `steps` cannot make
+    special: str = ""  # own, arguments, near, NaN, inf or -inf: data that `steps` cannot make
     data_of: str = ""  # the trial whose random numbers it shares
 
 
+NON_FINITE = ("NaN", "inf", "-inf")
 NAIVE = Trial("equal split", _whole, style=Style("equal", "all"))
 OWN_VALUES = Trial("sample values", special="own")
 _NAMED = (
@@ -74,14 +77,16 @@ _NAMED = (
     Trial("large first input", grid=1 / 16, first_scale=128),
     Trial("small first input", grid=2, first_scale=1 / 128),
     Trial("far apart", style=Style(spread=64)),
-    Trial("near the arguments", special="arguments"),
-    Trial("NaN and inf", special="non-finite"),
+    Trial("at the arguments", special="arguments", style=Style(spread=1 / 8)),
+    Trial("near the arguments", special="near"),
+    *(Trial(f"some {name}", special=name) for name in NON_FINITE),
     OWN_VALUES,
 )
 _REPEATED = (
     "changing ownership",
     "ties",
     "zeros",
+    "at the arguments",
     "near the arguments",
     "below one",
     "rounding edges",

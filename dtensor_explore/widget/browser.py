@@ -92,12 +92,21 @@ class Browser(ipywidgets.VBox):
             "sample_id": menu("sample", _ANY, 288),
             "text": ipywidgets.Text(placeholder="search any text", layout={"width": "188px"}),
             "redistributes": switch("only where DTensor redistributes", False),
-            "mode": ipywidgets.ToggleButtons(options=["rules", "rows"], style={"button_width": "70px"}),
+            "mode": ipywidgets.ToggleButtons(
+                options=["rules", "rows"], style={"button_width": "70px"}
+            ),
         }
         self.table = Table(static_class=f"dx-static-{uuid.uuid4().hex}")
-        lines = (VERDICTS, ("source", "target", "output", "dispatch"), ("op", "sample_id", "text"), ("redistributes", "mode"))
+        lines = (
+            VERDICTS,
+            ("source", "target", "output", "dispatch"),
+            ("op", "sample_id", "text"),
+            ("redistributes", "mode"),
+        )
         boxes = [
-            ipywidgets.HBox([self.controls[name] for name in line], layout={"flex_flow": "row wrap"})
+            ipywidgets.HBox(
+                [self.controls[name] for name in line], layout={"flex_flow": "row wrap"}
+            )
             for line in lines
         ]
         super().__init__([*boxes, self.table])
@@ -147,7 +156,9 @@ class Browser(ipywidgets.VBox):
 
     def _refresh(self, _: Any = None) -> None:
         sort, by_rule = self.table.sort, self.controls["mode"].value == "rules"
-        self._view.select(self.filter, by_rule, sort.get("column"), bool(sort.get("descending")))
+        self._view.select(
+            self.filter, by_rule, str(sort.get("column")), bool(sort.get("descending"))
+        )
         for verdict, count in self._view.counts.items():
             self.controls[verdict].description = f"{SYMBOLS[verdict]} {verdict} ({count:,})"
         with self.table.hold_sync():

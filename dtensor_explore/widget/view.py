@@ -11,8 +11,29 @@ from ..table.frame import cases_of, require
 from ..table.verdicts import SYMBOLS, VERDICTS
 
 PAGE_SIZE = 15
-_ROW_COLUMNS = ("verdict", "op", "rule", "shapes", "args", "target", "result", "dispatch", "strides", "refuted_by")
-_RULE_COLUMNS = ("verdict", "op", "rule", "holds", "claimed_in", "samples", "target", "result", "dispatch")
+_ROW_COLUMNS = (
+    "verdict",
+    "op",
+    "rule",
+    "shapes",
+    "args",
+    "target",
+    "result",
+    "dispatch",
+    "strides",
+    "refuted_by",
+)
+_RULE_COLUMNS = (
+    "verdict",
+    "op",
+    "rule",
+    "holds",
+    "claimed_in",
+    "samples",
+    "target",
+    "result",
+    "dispatch",
+)
 _TEXT_COLUMNS = (*_ROW_COLUMNS, "source", "output", "reason")
 
 
@@ -68,11 +89,17 @@ class View:
         positions = self.positions[part]
         columns = _RULE_COLUMNS if self.by_rule else _ROW_COLUMNS
         values = {
-            name: self._extra[name][part] if name in self._extra else self.frame[name].iloc[positions]
+            name: self._extra[name][part]
+            if name in self._extra
+            else self.frame[name].iloc[positions]
             for name in columns
         }
         rows = [
-            {"position": int(position), "verdict": cells[0], "cells": [f"{SYMBOLS[cells[0]]} {cells[0]}", *(str(c)[:300] for c in cells[1:])]}
+            {
+                "position": int(position),
+                "verdict": cells[0],
+                "cells": [f"{SYMBOLS[cells[0]]} {cells[0]}", *(str(c)[:300] for c in cells[1:])],
+            }
             for position, *cells in zip(positions, *values.values(), strict=True)
         ]
         noun, total = "rules" if self.by_rule else "rows", len(self.positions)
@@ -81,7 +108,13 @@ class View:
         if not rows:
             status = f"No {noun} match these filters."
         status += f" ({hidden:,} more under the verdicts that are off)" * (hidden > 0)
-        return {"columns": list(columns), "rows": rows, "number": number, "pages": self.pages, "status": status}
+        return {
+            "columns": list(columns),
+            "rows": rows,
+            "number": number,
+            "pages": self.pages,
+            "status": status,
+        }
 
 
 def static_html(page: dict[str, Any], counts: dict[str, int], css_class: str) -> str:

@@ -1,0 +1,71 @@
+"""Tensors, custom ops and look-ups that several test files share."""
+
+import subprocess
+import sys
+
+import torch
+import torch.nn.functional as F
+
+NEW_TORCH = torch.__version__ >= "2.16"
+
+
+def values(*shape, seed=0, dtype=torch.float32):
+    """Distinct values of both signs."""
+    count = torch.Size(shape).numel()
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+    return ((order - count // 2) / 4).reshape(shape).to(dtype)
+
+
+def row(table, rule):
+    found = table[table["rule"] == rule]
+    assert len(found) == 1, f"{len(found)} rows for {rule}"
+    return found.iloc[0]
+
+
+def rules(table, verdict):
+    return set(table.loc[table["verdict"] == verdict, "rule"])
+
+
+def valid_rules(table):
+    return set(table.loc[table["valid"].fillna(False), "rule"])
+
+
+def python(code, *arguments, cwd=None, env=None):
+    command = [sys.executable, *(["-c", code] if code else []), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=cwd, env=env)
+
+
+def custom_op(name, function, fake=True):
+    op = torch.library.custom_op(f"dx_tests::{name}", function, mutates_args=())
+    if fake:
+        op.register_fake(function)
+    return op
+
+
+def _rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6) -> torch.Tensor:
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * weight
+
+
+def _swiglu(x: torch.Tensor) -> torch.Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def _labelled(x: torch.Tensor, label: str) -> torch.Tensor:
+    return x.abs() * len(label)
+
+
+def _running_sum(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x.cumsum(dim)
+
+
+def _rows_or_columns(x: torch.Tensor, rows: bool) -> torch.Tensor:
+    return x.cumsum(int(rows))
+
+
+rms_norm = custom_op("rms_norm", _rms_norm)
+swiglu = custom_op("swiglu", _swiglu)
+labelled = custom_op("labelled", _labelled)
+running_sum = custom_op("running_sum", _running_sum)
+rows_or_columns = custom_op("rows_or_columns", _rows_or_columns)
+no_fake = custom_op("no_fake", _swiglu, fake=False)

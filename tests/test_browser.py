@@ -1,0 +1,91 @@
+"""The widget in Chromium, against a real JupyterLab."""
+
+import os
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from scripts.lab import command, find_chromium, jupyter_lab
+
+pytestmark = pytest.mark.skipif(
+    not find_chromium() and not os.environ.get("DX_REQUIRE_BROWSER"),
+    reason="Chromium is not installed, so the widget is not tested in a browser",
+)
+expect.set_options(timeout=120_000)
+
+ATTACK = "<script>window.hacked=1</script><img src=x onerror=window.hacked=1>"
+CELL = f"""
+import pandas as pd, torch, torch.nn.functional as F, dtensor_explore as dx
+x = torch.arange(6.0).reshape(2, 3)
+def tagged(x, tag): return x.neg().exp()
+tables = [dx.explore(F.threshold, x, 0.0, 9.0), dx.explore(torch.sum, x)]
+tables += [dx.explore(tagged, x, {ATTACK!r})]
+browser = pd.concat(tables).dx.browse()
+browser
+"""
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    assert find_chromium(), "DX_REQUIRE_BROWSER is set, but Chromium is not installed"
+    with jupyter_lab(tmp_path_factory.mktemp("lab")) as running:
+        yield running
+
+
+def test_a_visit(lab):
+    page = lab.run("visit.ipynb", CELL, "print('open:', browser.selected)")
+    rows, status = page.locator(".dx-table tbody tr"), page.locator(".dx-status")
+    expect(rows.first).to_contain_text("✗ incorrect")
+    expect(page.locator("[class^=dx-static]")).to_be_hidden()
+
+    rows.first.click()
+    expect(page.locator(".dx-explanation")).to_contain_text("P(min) -> P(min) is incorrect")
+    expect(page.locator(".dx-steps")).to_contain_text("first to go wrong")
+    assert page.locator(".dx-details img").evaluate("image => image.naturalWidth") > 100
+    page.locator(".dx-copy").click()
+    expect(page.locator(".dx-copy")).to_have_text("Copied")
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert copied == page.locator(".dx-repro").text_content()
+    with pytest.raises(AssertionError, match="not close"):
+        exec(copied, {})
+
+    page.get_by_label("invalid (").check()
+    expect(status).to_contain_text("1–15 of")
+    page.get_by_label("Next page").click()
+    expect(status).to_contain_text("16–30 of")
+    page.get_by_role("button", name="op", exact=True).click()
+    expect(rows.first).to_contain_text("aten.sum")
+    page.get_by_role("button", name="op ▲").press("Enter")
+    expect(rows.first).to_contain_text("tagged")
+
+    rows.first.press("PageDown")
+    expect(status).to_contain_text("16–30 of")
+    expect(rows.first).to_be_focused()
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("Enter")
+    expect(rows.nth(1)).to_have_attribute("aria-selected", "true")
+    expect(page.locator(".dx-explanation")).to_contain_text(ATTACK)
+    rule = rows.nth(1).locator("td").nth(2).text_content()
+    page.locator(".jp-Cell").nth(1).locator(".jp-InputPrompt").click()
+    command(page, "notebook:run-cell")
+    expect(page.locator(".jp-Cell").nth(1)).to_contain_text(f"open: <Case {rule}>")
+
+    page.get_by_role("button", name="rows", exact=True).click()
+    page.get_by_label("source", exact=True).select_option("Partial(max)")
+    expect(rows.first).to_contain_text("P(max) -> ")
+    expect(rows.first).to_contain_text(ATTACK)
+    page.get_by_placeholder("search any text").fill("no such words")
+    expect(status).to_contain_text("No rows match")
+    assert page.evaluate("window.hacked") is None
+    assert lab.foreign_requests == []
+
+    light = rows.page.locator(".dx-browser").evaluate("e => getComputedStyle(e).color")
+    command(page, "apputils:change-theme", theme="JupyterLab Dark")
+    expect(page.locator(".dx-browser")).not_to_have_css("color", light)
+
+    command(page, "docmanager:save")
+    page.wait_for_function("!jupyterapp.shell.currentWidget.context.model.dirty")
+    saved = nbformat.read(lab.folder / "visit.ipynb", 4)
+    nbformat.write(saved, lab.folder / "saved.ipynb")
+    expect(lab.open("saved.ipynb").get_by_role("cell", name="P(min) -> P(min)")).to_be_visible()

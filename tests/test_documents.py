@@ -1,0 +1,52 @@
+"""The notebooks and the README run, and an installed copy works."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+from .helpers import python
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    notebook = nbclient.execute(nbformat.read(path, 4), timeout=600)
+    for cell in notebook.cells:
+        if re.search(r"(\.plot\w*|dx\.place)\(.*\)$", cell.source):
+            pictures = [out for out in cell.outputs if "image/png" in out.get("data", {})]
+            assert len(pictures) == 1, cell.source
+
+
+def test_the_readme_runs():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    for block in blocks:
+        exec(block, names)
+    assert len(names["df"]) > 100
+
+
+def test_a_wheel_works_outside_the_checkout(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=ROOT,
+        check=True,
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path)
+    assert (tmp_path / "dtensor_explore" / "py.typed").exists()
+    script = """
+import torch, dtensor_explore as dx
+print(dx.__file__, dx.explore(torch.abs, torch.ones(4, 6)).dx.browse())
+"""
+    result = python(script, cwd=tmp_path)
+    assert result.stdout.startswith(str(tmp_path)), result.stderr
+    assert "49 rows" in result.stdout

@@ -1,0 +1,245 @@
+"""Ops, samples, claims and the table."""
+
+import math
+import pickle
+
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor._op_schema import OutputSharding
+from torch.distributed.tensor.experimental import register_sharding
+
+import dtensor_explore as dx
+
+from .helpers import labelled, row, rules, valid_rules, values
+
+aten = torch.ops.aten
+COLUMNS = (
+    "op sample_id shapes args source output rule valid refuted_by claimed path target result "
+    "dispatch strides verdict reason case"
+)
+
+
+def test_the_table_has_the_documented_columns():
+    found = dx.explore(torch.sum, values(4, 6), 0)
+    assert type(found) is pd.DataFrame
+    assert list(found.columns) == COLUMNS.split()
+    assert found.index.equals(pd.RangeIndex(42))
+    assert found["valid"].dtype == found["claimed"].dtype == "boolean"
+    first = found.iloc[0]
+    assert (first.op, first.shapes, first.args) == ("aten.sum.dim_IntList", "f32[4,6]", "dim=[0]")
+
+
+@pytest.mark.parametrize(
+    ("op", "overload"),
+    [
+        *((op, "aten.add.Tensor") for op in ("add", "aten.add", "aten.add.Tensor", "torch.add")),
+        *((op, "aten.add.Tensor") for op in (torch.add, aten.add, aten.add.Tensor, "aten::add")),
+        *((op, "aten.relu.default") for op in ("relu", "F.relu", F.relu, torch.relu)),
+        ("add_", "aten.add_.Tensor"),
+        (torch.linalg.vector_norm, "aten.linalg_vector_norm.default"),
+        (aten._softmax.default, "aten._softmax.default"),
+    ],
+    ids=str,
+)
+def test_ops_are_found_by_any_name(op, overload):
+    assert set(dx.explore(op, max_samples=1, dispatch=False, max_sources=2)["op"]) == {overload}
+
+
+def test_all_variants_are_sampled():
+    assert {"aten.div.Tensor", "aten.div.Tensor_mode"} == set(
+        dx.explore("div", max_sources=1)["op"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [("sofmax", "softmax"), ("aten.add.Tensr", "aten.add.Tensor"), ("pool", "pool1d")],
+)
+def test_an_unknown_name_gets_near_matches(name, hint):
+    with pytest.raises(dx.ExploreError, match=hint):
+        dx.explore(name)
+
+
+def test_tensors_in_lists_and_keywords():
+    x = values(4, 6)
+    joined = dx.explore(torch.cat, [x, x], kwargs={"dim": 1}, dispatch=False)
+    assert row(joined, "S(0), S(0) -> S(0)").verdict == "correct"
+    swapped = dx.explore(torch.mm, kwargs={"mat2": values(6, 2), "input": x}, inputs="R, S(0)")
+    assert rules(swapped, "correct") == {"R, S(0) -> S(0)"}
+
+
+def test_non_tensor_arguments_reach_the_rule():
+    flipped = dx.explore(torch.flip, values(4, 6), [0], dispatch=False)
+    assert row(flipped, "S(1) -> S(1)").claimed
+    assert not row(flipped, "S(0) -> S(0)").claimed
+    assert row(dx.explore(torch.roll, values(4, 6), 1, 1), "S(0) -> S(0)").verdict == "correct"
+
+
+def test_each_output_has_its_own_placement():
+    assert row(dx.explore(torch.sort, values(4, 6)), "S(0) -> S(0), S(0)").verdict == "correct"
+    mixed = dx.explore(torch.aminmax, values(4, 6), dispatch=False)
+    assert row(mixed, "S(0) -> P(min), P(max)").valid
+    assert "S(0) -> P(max), P(min)" not in set(mixed["rule"])
+    many = dx.explore(torch.unbind, values(12, 2), inputs="R", dispatch=False)
+    assert len(many) < 20
+    assert "more valid mixes" in many.iloc[0].reason
+
+
+@pytest.mark.parametrize(
+    ("call", "why"),
+    [
+        ((F.dropout, values(4)), "random"),
+        ((torch.rand_like, values(4)), "random"),
+        ((torch.empty_like, values(4)), "uninitialised"),
+        ((torch.abs, torch.zeros(0, 3)), "empty"),
+        ((torch.equal, values(4), values(4)), "not a tensor"),
+        (("arange",), "no tensor"),
+    ],
+)
+def test_what_cannot_be_tested_says_why(call, why):
+    found = dx.explore(*call)
+    assert set(found["verdict"]) == {"untested"}
+    assert found["valid"].isna().all()
+    assert found["reason"].str.contains(why).all()
+    assert why in found.dx.summary()
+    assert why in found.iloc[0].case.explain()
+
+
+def test_source_target_and_result():
+    found = row(dx.explore(torch.abs, values(4, 6)), "P(sum) -> R")
+    assert (found.target, found.result, found.claimed) == ("R", "R", False)
+    summed = dx.explore(torch.sum, values(4, 6))
+    assert row(summed, "P(avg) -> P(avg)").verdict == "missing"
+    assert row(summed, "R -> P(max)").verdict == "implied"
+
+
+def test_every_path(registries):
+    x = values(4, 6)
+    calls = {
+        "single_dim": (torch.add, x, 1),
+        "op_strategy": (aten.view, x, [24]),
+        "decomposition": (F.mse_loss, x, x),
+        "handler": (torch.argmax, x),
+        "composite": (lambda x: x.exp().sum(), x),
+        "none": (labelled, x, "a"),
+    }
+    for path, call in calls.items():
+        assert set(dx.explore(*call, max_sources=2)["path"]) == {path}
+    op = torch.ops.dx_tests.labelled.default
+    registries["op_to_rules"][op] = lambda schema: OutputSharding(schema.args_schema[0])
+    found = dx.explore(labelled, x, "a")
+    assert set(found["path"]) == {"prop_rule"}
+    assert row(found, "S(0) -> S(0)").verdict == "correct"
+    assert row(found, "P(sum) -> P(sum)").verdict == "incorrect"
+
+
+@pytest.mark.parametrize(
+    "name", ["channel_shuffle", "mse_loss", "softmax", "cat", "gather", "fft.rfft"]
+)
+def test_claims_are_what_the_dispatcher_does(name):
+    asked, run = (
+        dx.explore(name, max_samples=2, max_sources=30, dispatch=d) for d in (False, True)
+    )
+    shown = ["rule", "target", "result", "claimed"]
+    pd.testing.assert_frame_equal(asked[shown], run[shown])
+
+
+def test_a_rule_that_raises_hides_nothing(registries):
+    op = torch.ops.dx_tests.labelled.default
+
+    @register_sharding(op)
+    def picky(x, label):
+        if label == "always" or x.placements[0].is_shard(1):
+            raise ValueError("not this one")
+        return [([Replicate()], [Replicate()]), ([Shard(0)], [Shard(0)])]
+
+    found = dx.explore(labelled, values(4, 6), "a")
+    assert row(found, "S(0) -> S(0)").verdict == "correct"
+    assert "ValueError: not this one" in row(found, "S(1) -> S(1)").reason
+    with pytest.warns(UserWarning, match="every source.*not this one"):
+        dx.explore(labelled, values(4, 6), "always")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "sources"),
+    [
+        ("S(0), R", {"S(0), R"}),
+        ([Shard(-1), Replicate()], {"S(1), R"}),
+        (["S(0), R", "R, P"], {"S(0), R", "R, P(sum)"}),
+        (
+            ["S0", "*"],
+            {f"S(0), {p}" for p in ["R", "S(0)", "P(sum)", "P(avg)", "P(min)", "P(max)"]},
+        ),
+    ],
+)
+def test_inputs_narrow_the_sources(inputs, sources):
+    assert set(dx.explore(torch.mul, values(4, 6), values(6), inputs=inputs)["source"]) == sources
+
+
+def test_inputs_that_suit_only_some_samples():
+    found = dx.explore("squeeze", inputs="S(2)")
+    assert rules(found, "correct")
+    assert found.loc[found["verdict"] == "untested", "reason"].str.contains("out of range").any()
+
+
+def test_several_samples_of_your_own():
+    found = dx.explore(torch.cumsum, samples=[(values(4, 6), 0), (values(4, 6), 1)], inputs="S(0)")
+    assert found[found["rule"] == "S(0) -> S(0)"]["valid"].tolist() == [False, True]
+
+
+def test_the_budget_says_what_it_left_out():
+    with pytest.warns(UserWarning, match="left out .* samples; max_samples="):
+        found = dx.explore("max_pool2d", dispatch=False)
+    assert found["sample_id"].nunique() == 32
+    assert found["args"].nunique() >= 16
+    assert "left out" in found.dx.summary()
+    with pytest.warns(UserWarning, match="left out .* sources .* max_sources"):
+        wide = dx.explore(torch.cat, [values(4, 2)] * 12, dispatch=False)
+    assert {", ".join([p] * 12) + f" -> {p}" for p in ("S(1)", "P(sum)")} <= rules(wide, "correct")
+    assert ", ".join(["R"] * 11 + ["P(max)"]) + " -> P(max)" in valid_rules(wide)
+
+
+def test_max_sources_lifts_the_budget():
+    found = dx.explore(torch.mul, values(2), values(2), max_sources=math.inf, dispatch=False)
+    assert found["source"].nunique() == 36
+
+
+def test_tables_repeat_and_survive_pickling():
+    first, second = (dx.explore(lambda x: x[:, 1:].abs() * 2, values(4, 3)) for _ in range(2))
+    pd.testing.assert_frame_equal(first, second)
+    back = pickle.loads(pickle.dumps(first))
+    pd.testing.assert_frame_equal(first, back)
+    assert torch.equal(back.iloc[0].case.expected, values(4, 3)[:, 1:].abs() * 2)
+
+
+X = values(4, 6)
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "cause"),
+    [
+        ((3,), {}, "name or a callable"),
+        ((lambda x: x,), {}, "no samples"),
+        (("add",), {"mesh": 0}, "mesh"),
+        (("add",), {"mesh": (2, "a")}, "mesh"),
+        (("add",), {"dtype": "float33"}, "dtype"),
+        (("bitwise_and",), {"dtype": torch.float32}, "int64"),
+        (("add",), {"device": "toaster"}, "device"),
+        (("add",), {"max_samples": 0}, "max_samples"),
+        (("add",), {"seed": "x"}, "seed"),
+        (("add",), {"backward": True, "dispatch": False}, "backward"),
+        ((torch.mm, X, X), {}, "rejects the arguments.*cannot be multiplied"),
+        ((torch.abs, X), {"inputs": "S(2)"}, "out of range"),
+        ((torch.add, X, X), {"inputs": "S(0)"}, "2 tensor"),
+        ((torch.abs, X), {"inputs": "S(0)", "mesh": (2, 2)}, "one per mesh dim"),
+        ((torch.abs, X), {"samples": [(X,)]}, "not both"),
+        ((torch.abs, X.to_sparse()), {}, "sparse"),
+        ((torch.abs, torch.empty(2**20, 2**20, device="meta")), {}, "size limit"),
+    ],
+)
+def test_bad_input_names_the_cause(args, options, cause):
+    with pytest.raises(dx.ExploreError, match=cause):
+        dx.explore(*args, **options)

@@ -1,0 +1,135 @@
+"""Generated code is run, and must fail or pass as its row says."""
+
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import dtensor_explore as dx
+
+from .helpers import labelled, python, row, values
+from .test_real_run import CALLS
+
+aten = torch.ops.aten
+ODD_TEXT = "\"'''\\\n# coding: nope\r\0{x}$\\frac ```<script>é"
+
+
+def fails(code):
+    try:
+        exec(compile(code.encode(), "<repro>", "exec"), {})
+    except AssertionError:
+        return True
+    return False
+
+
+TABLES = {
+    "unary": ((torch.abs, values(3, 4)), {}),
+    "several outputs": ((torch.topk, values(4, 5), 2), {}),
+    "other counts": ((torch.unbind, values(3, 2)), {"inputs": ["S(0)", "S(1)"]}),
+    "list": ((torch.cat, [values(2, 3), values(4, 3)]), {"max_sources": 9}),
+    "sizes": ((aten.view, values(4, 6), [24]), {}),
+    "squeeze": ((torch.squeeze, values(2, 1, 3)), {}),
+    "mask": ((F.embedding, torch.tensor([1, 6]), values(7, 2)), {"inputs": "R, *"}),
+    "norm": ((torch.linalg.vector_norm, values(5)), {}),
+    "mesh": ((torch.sum, values(5, 4), 0), {"mesh": (2, 2), "inputs": ["S(0)S(0)", "S(1)P(sum)"]}),
+    "lambda": (
+        (lambda x: F.silu(x.view(x.shape[0], -1)[:, 1:].T) * torch.tensor(2.0), values(4, 2, 2)),
+        {},
+    ),
+    "module": ((torch.nn.Linear(3, 2), values(4, 3)), {}),
+    "bool": ((torch.any, torch.tensor([True, False, False])), {}),
+    "complex": ((torch.neg, values(3, dtype=torch.complex64)), {}),
+    "non-finite": ((torch.log, torch.tensor([torch.nan, torch.inf, -1.0, 0.1])), {}),
+    "in place": ((torch.Tensor.add_, values(4), values(4)), {"max_sources": 9}),
+    "odd text": ((labelled, values(4), ODD_TEXT), {}),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_each_kind_of_row(name):
+    call, options = TABLES[name]
+    table = dx.explore(*call, **options)
+    kinds = table.assign(kind=table["reason"].str[:12]).groupby(["verdict", "kind", "refuted_by"])
+    for found in kinds.tail(3).itertuples():
+        stride_repro = found.strides == "mismatch" and found.output == found.result
+        code = found.case.repro()
+        assert fails(code) == (found.verdict in ("incorrect", "invalid") or stride_repro), code
+        assert "assert" in code.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, entry in CALLS.items() if entry[2] in ("wrong", "diverges")]
+)
+def test_a_fault_runs_real_dtensor_twice_in_one_kernel(name):
+    call, source, _, _ = CALLS[name]
+    code = dx.explore(*call, inputs=source).dx.filter(verdict="incorrect").iloc[0].case.repro()
+    assert "init_device_mesh" in code
+    assert torch.__version__ in code
+    assert fails(code)
+    assert fails(code)
+    assert not dist.is_initialized()
+
+
+def test_the_distributed_check_passes_when_dtensor_is_right():
+    for call, source in [
+        ((torch.argmax, values(6, 3), 0), "S(0)"),
+        ((torch.argmin, values(6)), "S(0)"),
+    ]:
+        code = dx.explore(*call, inputs=source).dx.filter(verdict="correct").iloc[0].case.repro()
+        assert "init_device_mesh" in code
+        assert not fails(code)
+
+
+def test_a_stride_mismatch():
+    odd = values(60).as_strided((2, 5, 6), (1, 12, 2))
+    code = row(dx.explore(torch.abs, odd, inputs="R"), "R -> R").case.repro()
+    with pytest.raises(AssertionError, match=r"\(1, 12, 2\).*\(30, 6, 1\)"):
+        exec(code, {})
+
+
+def test_counterexamples_are_shrunk():
+    found = dx.explore(F.mse_loss, torch.rand(31, 20), torch.rand(31, 20), inputs="S(0), S(0)")
+    code = row(found, "S(0), S(0) -> P(avg)").case.repro()
+    made = eval(next(line for line in code.splitlines() if "x0 = " in line).split(" = ")[1])
+    assert made.shape == (3, 2)
+    assert torch.equal(made, made.round())
+
+
+def test_a_custom_op_is_named_and_untested_rows_refuse():
+    assert (
+        "definition of torch.ops.dx_tests.labelled"
+        in dx.explore(labelled, values(2), "a").iloc[0].case.repro()
+    )
+    with pytest.raises(dx.ExploreError, match="random"):
+        dx.explore(F.dropout, values(2)).iloc[0].case.repro()
+
+
+def test_fresh_processes(tmp_path):
+    table = dx.explore(
+        F.mse_loss, values(4, 2), values(4, 2, seed=1), inputs="S(0), S(0)", backward=True
+    )
+    bad = row(table, "S(0), S(0) -> P(avg)").case
+    good = row(dx.explore(aten.view, values(4, 6), [24]), "S(1) -> _S(0, 4)").case
+    (tmp_path / "test_rows.py").write_text(bad.repro("pytest"))
+    (tmp_path / "test_good.py").write_text(good.repro("pytest"))
+    tested = python("", "-m", "pytest", "-q", cwd=tmp_path)
+    assert "1 failed, 1 passed" in tested.stdout
+    assert "not close" in tested.stdout
+    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    for case, code in ((bad, 1), (good, 0)):
+        (tmp_path / "repro.py").write_text(case.repro("torchrun"))
+        launch = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        run = python(
+            "",
+            "-m",
+            "torch.distributed.run",
+            *launch,
+            "--nproc-per-node=2",
+            "repro.py",
+            cwd=tmp_path,
+            env=loopback,
+        )
+        assert (run.returncode, "not close" in run.stderr) == (code, bool(code)), run.stderr

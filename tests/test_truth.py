@@ -1,0 +1,227 @@
+"""Rules whose truth follows from mathematics, whatever DTensor says."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import dtensor_explore as dx
+
+from .helpers import row, rules, valid_rules, values
+
+aten = torch.ops.aten
+WHOLE = {"R, R -> R", "R, R -> P(avg)", "R, R -> P(min)", "R, R -> P(max)"}
+
+
+def table(op, *args, **options):
+    return dx.explore(op, *args, dispatch=False, **options)
+
+
+@pytest.mark.parametrize("make", [values, torch.zeros, torch.ones])
+def test_add_has_fourteen_valid_rows_whatever_the_sample(make):
+    found = table(torch.add, make(4, 6), make(4, 6))
+    assert len(found) == 343
+    kept = {
+        f"{a}, {b} -> {p}" for p in ("P(avg)", "P(min)", "P(max)") for a, b in [(p, "R"), ("R", p)]
+    }
+    together = {f"{p}, {p} -> {p}" for p in ("S(0)", "S(1)", "P(sum)", "P(avg)")}
+    assert valid_rules(found) == WHOLE | kept | together
+    assert row(found, "P(max), P(min) -> P(avg)").refuted_by
+
+
+def test_mm_has_eleven_valid_rows():
+    linear = {f"{a}, {b} -> {p}" for p in ("P(sum)", "P(avg)") for a, b in [(p, "R"), ("R", p)]}
+    sharded = {"S(0), R -> S(0)", "R, S(1) -> S(1)", "S(1), S(0) -> P(sum)"}
+    assert valid_rules(table(torch.mm, values(4, 6), values(6, 8))) == WHOLE | linear | sharded
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (4, 6)])
+@pytest.mark.parametrize(
+    "op",
+    [
+        torch.abs,
+        torch.sin,
+        lambda x: x == 1234.5,
+        lambda x: F.threshold(x, 5000.0, 9000.0) + F.threshold(x, -7000.0, 9000.0) + x.abs(),
+    ],
+)
+def test_no_partial_survives_an_op_that_is_neither_linear_nor_monotonic(op, shape):
+    found = table(op, torch.ones(shape))
+    assert not [rule for rule in valid_rules(found) if rule.startswith("P")]
+
+
+def test_nan_and_inf_are_tried():
+    assert not row(table(torch.isnan, torch.ones(())), "P(sum) -> R").valid
+    assert not row(table(torch.isposinf, torch.ones(3)), "P(max) -> R").valid
+    assert not row(table(torch.log, torch.ones(3)), "P(max) -> P(max)").valid
+
+
+def test_a_negative_alpha_swaps_max_and_min():
+    found = table(torch.add, values(4, 6), values(4, 6), kwargs={"alpha": -2})
+    assert row(found, "R, P(max) -> P(min)").valid
+    assert not row(found, "R, P(max) -> P(max)").valid
+
+
+def test_t_of_a_vector_keeps_its_shard():
+    assert row(table(torch.t, values(4)), "S(0) -> S(0)").valid
+
+
+@pytest.mark.parametrize(("rows", "mesh", "valid"), [(4, 2, True), (5, 2, False), (6, 3, True)])
+def test_mean_is_an_average_only_of_even_shards(rows, mesh, valid):
+    assert row(table(torch.mean, values(rows, 3), 0, mesh=mesh), "S(0) -> P(avg)").valid == valid
+
+
+@pytest.mark.parametrize("mode", ["floor", "trunc"])
+def test_rounding_modes_cannot_hide(mode):
+    found = table(torch.div, torch.ones(4), torch.full((4,), 100.0), kwargs={"rounding_mode": mode})
+    assert not row(found, "P(sum), R -> P(sum)").valid
+    assert not row(
+        table(torch.round, torch.ones(4), kwargs={"decimals": 3}), "P(sum) -> P(sum)"
+    ).valid
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_rounding_refutes_no_true_rule(dtype):
+    noise = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(shape, generator=noise).to(dtype) for shape in [(2, 4, 64), (2, 64, 3)])
+    found = dx.explore(torch.bmm, a, b, mesh=3)
+    assert {"S(2), S(1) -> P(sum)", "P(avg), R -> P(avg)"} <= valid_rules(found)
+    assert found["valid"].sum() == 12
+    assert not rules(found, "incorrect")
+
+
+def test_overflow_and_inexact_pieces_raise_no_alarm():
+    small = torch.arange(6, dtype=torch.int8)
+    assert row(dx.explore(torch.add, small, small, inputs="P(max), R"), "P(max), R -> P(max)").valid
+    rough = (torch.rand(40, generator=torch.Generator().manual_seed(0)) * 9).bfloat16()
+    assert set(dx.explore(torch.pow, rough, rough, mesh=3, inputs="P(avg), R")["dispatch"]) == {
+        "ok"
+    }
+
+
+@pytest.mark.parametrize("op", [torch.Tensor.bfloat16, lambda x: x.half().float() * 3])
+def test_a_cast_is_not_taken_for_a_fault(op):
+    found = dx.explore(op, torch.tensor(0.1))
+    assert row(found, "P(avg) -> P(avg)").valid
+    assert not rules(found, "incorrect")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "partials"),
+    [
+        (torch.int32, {"sum", "min", "max"}),
+        (torch.uint8, {"sum", "min", "max"}),
+        (torch.bool, {"min", "max"}),
+        (torch.complex64, {"sum", "avg"}),
+    ],
+)
+def test_each_dtype_gets_the_partials_that_it_allows(dtype, partials):
+    found = table(torch.flip, torch.ones(2, 2).to(dtype), [0])
+    assert set(found["source"]) == {"R", "S(0)", "S(1)"} | {f"P({op})" for op in partials}
+    assert {f"P({op}) -> P({op})" for op in partials} <= valid_rules(found)
+
+
+def test_cholesky_gets_positive_definite_data():
+    found = table(torch.linalg.cholesky, torch.eye(3).repeat(4, 1, 1))
+    assert {r for r in valid_rules(found) if not r.startswith("R")} == {"S(0) -> S(0)"}
+    case = row(found, "S(0) -> S(0)").case
+    assert (torch.linalg.eigvalsh(case.inputs[0]) > 0).all()
+
+
+def test_an_index_of_zeros_is_tried_over_its_whole_range():
+    weight = values(8, 4)
+    zeros, spread = (
+        table(aten.index_select, weight, 0, torch.tensor(i)) for i in ([0] * 4, [7, 0, 3, 5])
+    )
+    assert valid_rules(zeros) == valid_rules(spread)
+    assert "R, S(0) -> S(0)" in valid_rules(zeros)
+
+
+def test_boundaries_stay_sorted():
+    found = table(torch.bucketize, values(6), torch.arange(4.0))
+    assert {"R, S(0) -> P(sum)", "P(max), R -> P(max)"} <= valid_rules(found)
+
+
+def test_the_case_keeps_its_counterexample():
+    found = row(table(torch.abs, values(4, 6)), "P(sum) -> P(sum)")
+    case = found.case
+    assert found.refuted_by == "mixed signs"
+    assert torch.equal(sum(pieces[0] for pieces in case.local_inputs), case.inputs[0])
+    assert torch.equal(case.expected, case.inputs[0].abs())
+    assert not torch.equal(sum(case.local_outputs), case.expected)
+
+
+def test_views_get_local_sizes():
+    x = values(4, 6)
+    assert {"S(0) -> S(0)", "S(1) -> S(1)"} <= rules(table(aten.view, x, [4, 2, 3]), "correct")
+    flat = table(aten.view, x, [24])
+    assert row(flat, "S(1) -> _S(0, 4)").verdict == "correct"
+    assert not row(flat, "S(1) -> S(0)").valid
+    assert row(table(torch.reshape, x.t(), [3, 2, 4]), "S(1) -> S(2)").valid
+    assert row(table(aten.expand, values(4, 1), [3, 4, 5]), "S(0) -> S(1)").valid
+    assert row(table(aten.new_zeros, x, [4, 6]), "S(1) -> S(1)").valid
+    assert row(table(aten.select_backward, x, [3, 4, 6], 0, 1), "S(1) -> S(2)").valid
+
+
+def test_squeeze_keeps_a_dim_that_is_one_only_locally():
+    found = dx.explore(torch.squeeze, values(2, 1, 4))
+    assert {"S(0) -> S(0)", "S(2) -> S(1)", "P(max) -> P(max)"} <= rules(found, "correct")
+    refused = found[found["source"] == "S(1)"]
+    assert set(refused["dispatch"]) == {"raises"}
+    assert refused["reason"].str.contains("raises").all()
+
+
+@pytest.mark.parametrize("name", ["squeeze", "view", "reshape", "expand", "unbind", "split"])
+def test_every_sample_of_a_view_op_is_compared(name):
+    found = dx.explore(name)
+    assert "Left out" not in found.dx.summary()
+    assert found.loc[found["verdict"] == "untested", "reason"].str.contains("empty").all()
+    assert not rules(found, "incorrect")
+
+
+def test_rare_placements_have_ground_truth():
+    norm = dx.explore(torch.linalg.vector_norm, values(4, 6))
+    assert row(norm, "S(0) -> _NormP(2)").verdict == "correct"
+    assert not row(norm, "S(0) -> P(sum)").valid
+    assert row(dx.explore(torch.prod, values(4)), "S(0) -> P(product)").verdict == "correct"
+    lookup = dx.explore(aten.embedding, values(9, 4), torch.tensor([1, 8, 5]))
+    masked = lookup[lookup["output"] == "MaskP(sum)"]
+    assert valid_rules(masked) == rules(masked, "correct")
+    assert valid_rules(masked) == {"S(0), R -> MaskP(sum)", "S(0), MaskP(sum) -> MaskP(sum)"}
+    scaled = table(torch.mul, values(4), 2, inputs=["_NormP(2)", "P(product)", "_S(0, 2)"])
+    assert valid_rules(scaled) == {"_NormP(2) -> _NormP(2)", "_S(0, 2) -> _S(0, 2)"}
+
+
+def test_two_mesh_dims():
+    found = dx.explore(torch.sum, values(6, 4), 0, mesh=(2, 2))
+    assert len(found) == 49 * 36
+    assert {"S(0)S(0) -> P(sum)P(sum)", "S(1)S(0) -> S(0)P(sum)"} <= rules(found, "correct")
+    assert row(found, "P(avg)S(0) -> P(avg)P(sum)").valid
+    assert not row(found, "S(1)S(0) -> P(sum)S(0)").valid
+    assert not rules(found, "incorrect")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("linalg.ldl_solve", {}),
+        ("lu_unpack", {"max_samples": 4}),
+        ("_segment_reduce", {"max_samples": 4}),
+        ("native_batch_norm", {"max_sources": 40}),
+    ],
+)
+def test_kernels_that_trust_their_callers_do_not_crash(name, options):
+    found = table(name, **{"max_samples": 1, **options})
+    assert found["valid"].any()
+
+
+def test_attention_on_empty_shards_does_not_crash():
+    heads = [values(2, 1, 3, 4, seed=seed) for seed in range(3)]
+    found = table(F.scaled_dot_product_attention, *heads, inputs=["R, S(1), S(1)", "S(0), R, R"])
+    assert not found["valid"].any()
+
+
+def test_bad_pivots_are_refused():
+    with pytest.raises(dx.ExploreError, match="pivots"):
+        dx.explore(
+            torch.linalg.ldl_solve, torch.eye(3), torch.tensor([9, 0, 1]).int(), values(3, 2)
+        )

@@ -1,0 +1,73 @@
+"""The browser's Python side. test_browser.py drives the real thing."""
+
+import json
+
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+
+import dtensor_explore as dx
+
+from .helpers import labelled, values
+
+
+@pytest.fixture(scope="module")
+def table():
+    calls = [(torch.sum, values(4)), (F.threshold, values(4), 0.0, 9.0), (F.dropout, values(4))]
+    return pd.concat([dx.explore(*call) for call in calls])
+
+
+def shown(browser, column):
+    page = browser.table.page
+    return [each["cells"][page["columns"].index(column)] for each in page["rows"]]
+
+
+def test_it_opens_on_what_matters(table):
+    browser = table.dx.browse()
+    assert shown(browser, "verdict") == ["✗ incorrect"] * 2 + ["+ missing"]
+    assert browser.controls["incorrect"].description == "✗ incorrect (2)"
+    assert browser.selected is None
+
+
+def test_the_filter_can_be_read_and_reused(table):
+    browser = table.dx.browse()
+    for name, value in {"invalid": True, "source": "P(max)", "redistributes": True}.items():
+        browser.controls[name].value = value
+    assert set(browser.filtered["source"]) == {"P(max)"}
+    assert set(browser.filtered["op"]) == {"aten.sum.default"}
+    pd.testing.assert_frame_equal(browser.filtered, table.dx.filter(**browser.filter))
+    browser.controls["text"].value = "nothing says this"
+    assert browser.table.page["status"].startswith("No rules match")
+
+
+def test_one_page_is_sent_of_a_large_table(table):
+    browser = pd.concat([table] * 1500).dx.browse()
+    browser.controls["mode"].value = "rows"
+    browser.controls["invalid"].value = True
+    assert len(json.dumps(browser.table.get_state(["page", "details"]))) < 10_000
+    browser.table.sort = {"column": "rule", "descending": True}
+    assert shown(browser, "rule")[0] == browser.filtered["rule"].max()
+    browser.table.page_number = 10**9
+    assert shown(browser, "rule")[-1] == browser.filtered["rule"].min()
+
+
+def test_a_row_opens_by_position(table):
+    browser = table.dx.browse()
+    browser.table.selected = browser.table.page["rows"][0]["position"]
+    assert browser.selected.rule == shown(browser, "rule")[0]
+    assert browser.table.details["repro"] == browser.selected.repro()
+    browser.table.selected = len(table) - 1
+    assert "random" in browser.table.details["problems"]["repro"]
+
+
+def test_the_static_table_escapes_text():
+    browser = dx.explore(labelled, values(2), "<script>x</script>").dx.browse()
+    browser.controls["mode"].value = "rows"
+    html = browser._repr_mimebundle_()["text/html"]
+    assert "&lt;script&gt;" in html
+    assert "<script>" not in html
+
+
+def test_an_empty_table(table):
+    assert "No rules" in table.iloc[:0].dx.browse().table.page["status"]
