@@ -159,6 +159,11 @@ def test_claimed_rules_only_of_a_composite_and_its_ops(tmp_path):
     assert set(found["verdict"]) == {"correct"}
 
 
+def test_an_op_without_a_rule_is_not_dropped_from_claimed_rules_only():
+    found = dx.sweep("addbmm", incorrect_only=True, workers=1, **SMALL)
+    assert found["reason"].str.contains("no rule").tolist() == [True]
+
+
 @pytest.mark.parametrize(
     "flags", [["--op", "nope"], ["--dtype", "x"], ["--world-size", "0"], ["--baseline", "none"]]
 )

@@ -23,11 +23,9 @@ from ..internals.sandbox import sandbox
 from ..progress import Progress
 from ..samples.sample import refused
 from ..table import frame
-from ..table.case import Case
-from ..table.explore import explore_opinfo
 from ..table.options import Options
-from ..table.records import Finding, Study
-from ..table.verdicts import Row
+from ..table.records import Study
+from ..table.subjects import explore_opinfo, untested_case
 from .storage import to_bytes
 
 _IDLE_SECONDS = 20  # after which a worker that nobody has closed ends by itself
@@ -42,8 +40,7 @@ class Limits:
 
 def untested(name: str, options: Options, reason: str) -> bytes:
     study = Study(refused(name, "", (), reason), name, 0, options)
-    row = Row((), None, "", None, "untested", reason)
-    return to_bytes(frame.build([Case(study, Finding((), "none"), row)]))
+    return to_bytes(frame.build([untested_case(study, reason)]))
 
 
 def _follow(parent: psutil.Process) -> None:

@@ -15,9 +15,9 @@ from ..progress import Progress
 from ..pysource import comment
 from ..samples.sample import Sample, as_aten_call
 from ..table.case import Case
-from ..table.explore import Subject, explore_subjects
 from ..table.frame import cases_of
 from ..table.options import Options
+from ..table.subjects import Subject, explore_subjects
 from ..text import Code
 from . import source
 from .induction import Clause, Learner, Probe, Rule

@@ -113,9 +113,8 @@ def function_named(name: str) -> Any:
         for part in tidy.split("."):
             found = getattr(found, part, None) if part else None
         is_function = callable(found) and not isinstance(found, type)
-        if is_function and (
-            schemas.is_native_function(found) or infos_named(tidy) or in_place_infos(tidy)
-        ):
+        is_op = home is torch.Tensor or schemas.is_native_function(found)  # without loading OpInfo
+        if is_function and (is_op or infos_named(tidy) or in_place_infos(tidy)):
             return found
     if (operator := aten_packet_for(tidy)) is not None:
         return operator

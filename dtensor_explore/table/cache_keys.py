@@ -11,6 +11,7 @@ from typing import Any
 
 from ..internals import schemas
 from ..internals.trees import tensors_in
+from ..placements.notation import replicated
 from ..truth.trials import NAIVE, OWN_VALUES
 from .investigation import Investigation
 
@@ -23,7 +24,6 @@ def _differing(first: Investigation, second: Investigation) -> list[str]:
 
 
 def _replay(first: Investigation, second: Investigation, names: Sequence[str]) -> None:
-    assert first.claims is not None and second.claims is not None
     same_outputs = first.sample.traits.outputs == second.sample.traits.outputs
     for source, answers in second.answers.items():
         own, other = answers.finding, first.answers.get(source)
@@ -34,9 +34,6 @@ def _replay(first: Investigation, second: Investigation, names: Sequence[str]) -
             other.finding.result,
         ):
             continue
-        aten = second.aten_source(source)
-        if first.claims.cache_key(aten) != second.claims.cache_key(aten):
-            return
         for trial in (OWN_VALUES.name, "changing ownership", NAIVE.name):
             before, draw = first.truth.draw(trial, source), second.truth.draw(trial, source)
             if before is None or draw is None:
@@ -58,14 +55,14 @@ def _replay(first: Investigation, second: Investigation, names: Sequence[str]) -
 
 
 def check(investigations: Sequence[Investigation]) -> None:
-    """Run pairs of calls that differ only in non-tensor arguments, one after the other."""
+    """Run pairs of calls that differ in an argument but have one cache key, one after the other."""
     groups: dict[Any, list[Investigation]] = defaultdict(list)
     for each in investigations:
         sample = each.sample
         if each.claims is not None and each.answers and not sample.traits.untestable:
-            layout = tuple((t.shape, t.stride(), t.dtype) for t in sample.tensors)
-            groups[sample.op, sample.slots, layout].append(each)
+            whole = (replicated(each.mesh),) * len(sample.slots)
+            groups[sample.shapes, sample.slots, each.claims.cache_key(whole)].append(each)
     for group in groups.values():
-        for first, second in itertools.permutations(group[:32], 2):
+        for first, second in itertools.permutations(group, 2):
             if names := _differing(first, second):
                 _replay(first, second, names)

@@ -79,10 +79,10 @@ class Investigation:
         if self.claims is None:
             return Reply(self.path)
         if source not in self._replies:
-            self._replies[source] = self.claims.ask(self.aten_source(source))
+            self._replies[source] = self.claims.ask(self._aten_source(source))
         return self._replies[source]
 
-    def aten_source(self, source: Layouts) -> Layouts:
+    def _aten_source(self, source: Layouts) -> Layouts:
         return tuple(source[slot] for slot in self.sample.slots)
 
     def _own_inputs(self, aten: Layouts, source: Layouts) -> Layouts:
@@ -108,7 +108,7 @@ class Investigation:
             self._own_inputs(reply.picked[0], source),
             self._own_outputs(reply.picked[1]),
         )
-        asked = unmasked(self.aten_source(source))
+        asked = unmasked(self._aten_source(source))
         claimed = [
             self._own_outputs(outputs)
             for inputs, outputs in (reply.picked, *reply.offered)
