@@ -52,6 +52,7 @@ def test_no_partial_survives_an_op_that_is_neither_linear_nor_monotonic(op, shap
 def test_nan_and_inf_are_tried():
     assert not row(table(torch.isnan, torch.ones(())), "P(sum) -> R").valid
     assert not row(table(torch.isposinf, torch.ones(3)), "P(max) -> R").valid
+    assert row(table(torch.Tensor.long, torch.ones(3)), "P(max) -> P(max)").valid
     assert not row(table(torch.log, torch.ones(3)), "P(max) -> P(max)").valid
 
 

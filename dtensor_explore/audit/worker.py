@@ -78,6 +78,8 @@ def pack_setup(setup: Any) -> bytes:
 
 def _start(packed_setup: bytes) -> int:
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    # Loky would replace a worker that grows, with one that we have neither set up nor watch.
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = float("inf")
     torch.set_num_threads(1)
     Progress.enabled = False
     with sandbox():

@@ -125,6 +125,12 @@ def _is_elementwise(op: schemas.Overload) -> bool:
     ) and not schemas.stem(op).startswith(("special_", "istft"))
 
 
+def _casts_to_integer(call: AtenCall) -> bool:
+    """Which is undefined for NaN and inf."""
+    dtype = call.kwargs.get("dtype")
+    return dtype not in (None, torch.bool) and not is_inexact(dtype)
+
+
 def read_traits(
     trace: Trace,
     inputs: Sequence[torch.Tensor],
@@ -141,7 +147,7 @@ def read_traits(
         scalars=_scalars(trace),
         eps=max((torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype)), default=0.0),
         ops=tuple(call.op for call in calls),
-        takes_non_finite=all(_is_elementwise(call.op) for call in calls),
+        takes_non_finite=all(_is_elementwise(c.op) and not _casts_to_integer(c) for c in calls),
         ends_in_sizes=not untestable
         and len(outputs) == 1
         and [i for i, call in enumerate(calls) if _takes_sizes(call)] == [len(calls) - 1],
