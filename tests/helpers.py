@@ -6,8 +6,6 @@ import sys
 import torch
 import torch.nn.functional as F
 
-NEW_TORCH = torch.__version__ >= "2.16"
-
 
 def values(*shape, seed=0, dtype=torch.float32):
     """Distinct values of both signs."""

@@ -10,10 +10,14 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+import torch
+
+import dtensor_explore as dx
 
 from .helpers import python
 
 ROOT = Path(__file__).parent.parent
+FINDINGS = (ROOT / "docs" / "findings.md").read_text()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
@@ -32,6 +36,15 @@ def test_the_readme_runs():
     for block in blocks:
         exec(block, names)
     assert len(names["df"]) > 100
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.16."), reason="they are about torch 2.16")
+@pytest.mark.parametrize("call", re.findall(r"`(dx\.explore\(.*\))`", FINDINGS))
+def test_each_listed_finding_is_found(call):
+    names = {"dx": dx, "torch": torch, "F": torch.nn.functional, "T": torch.tensor, "r": torch.randn}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        assert "incorrect" in set(eval(call, names)["verdict"])
 
 
 def test_a_wheel_works_outside_the_checkout(tmp_path):
