@@ -41,7 +41,13 @@ def test_the_readme_runs():
 @pytest.mark.skipif(not torch.__version__.startswith("2.16."), reason="they are about torch 2.16")
 @pytest.mark.parametrize("call", re.findall(r"`(dx\.explore\(.*\))`", FINDINGS))
 def test_each_listed_finding_is_found(call):
-    names = {"dx": dx, "torch": torch, "F": torch.nn.functional, "T": torch.tensor, "r": torch.randn}
+    names = {
+        "dx": dx,
+        "torch": torch,
+        "F": torch.nn.functional,
+        "T": torch.tensor,
+        "r": torch.randn,
+    }
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         assert "incorrect" in set(eval(call, names)["verdict"])

@@ -92,6 +92,7 @@ def test_each_output_has_its_own_placement():
     ("call", "why"),
     [
         ((F.dropout, values(4)), "random"),
+        ((F.rrelu, torch.ones(4), 0.1, 0.3, True), "random"),
         ((torch.rand_like, values(4)), "random"),
         ((torch.empty_like, values(4)), "uninitialised"),
         ((torch.abs, torch.zeros(0, 3)), "empty"),

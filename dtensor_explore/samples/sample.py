@@ -173,6 +173,27 @@ def _why_untestable(first: Trace, inputs: Tensors, outputs: Tensors, repeats: bo
     return "" if repeats else "two runs give different results, so the op is random or has state"
 
 
+def _random_elsewhere(trace: Trace) -> str:
+    """An op that drew no random number for these values may for others, as rrelu does below zero."""
+    for call in trace.calls:
+        takes_values = (
+            call.args
+            and isinstance(call.args[0], torch.Tensor)
+            and call.args[0].is_floating_point()
+        )
+        if (
+            takes_values
+            and call.args[0].numel()
+            and schemas.has_tag(call.op, "nondeterministic_seeded")
+        ):
+            negative = -1 - call.args[0].detach().abs()
+            args, kwargs = replace((call.args[1:], call.kwargs), torch.Tensor, snapshot)
+            again = functools.partial(call.op, negative, *args, **kwargs)
+            if found := record(again, [negative], Trace()).random:
+                return found
+    return ""
+
+
 def _aten_program(trace: Trace, inputs: Tensors, outputs: Tensors) -> Program:
     writer = Writer(inputs)
     for call in trace.calls:
@@ -233,6 +254,7 @@ def capture(
     finally:
         restore(changed)
     repeated = outputs_of(result, again)
+    first.random = first.random or _random_elsewhere(first)
     repeats = len(repeated) == len(outputs) and all(map(same_values, outputs, repeated))
     traits = read_traits(
         first, inputs, outputs, mutated, _why_untestable(first, tensors, outputs, repeats)

@@ -1,5 +1,7 @@
 """A row in plain words."""
 
+import re
+
 import numpy as np
 
 from ..errors import ExploreError
@@ -62,7 +64,9 @@ def _example(case: Case) -> str:
     """One element at which the counterexample shows."""
     try:
         with case.evidence() as evidence:
-            draw = evidence.trial(case.row.refuted_by)
+            draw = evidence.draw  # the data that the case holds and plots
+            if evidence.refutation(draw) is None:
+                draw = evidence.trial(case.row.refuted_by)
             results = evidence.bare_outputs(draw)
             refutation = evidence.refutation(draw)
             if refutation is None:
@@ -78,7 +82,9 @@ def _example(case: Case) -> str:
                 held = ""
                 if all(piece.shape == want.shape for piece in pieces) and len(pieces) <= 8:
                     held = f"the ranks get {' and '.join(number(p[at]) for p in pieces)}, so "
-                where = f"At {list(map(int, at))} of output {k}" if at else f"For output {k}"
+                where = f"at {list(map(int, at))} of output {k}" if at else f"for output {k}"
+                other = draw.name != case.row.refuted_by
+                where = f'With the data of "{draw.name}", {where}' if other else where.capitalize()
                 return (
                     f" {where}, {held}{show_layout(layout)} gives {number(got[at])}, "
                     f"but the unsplit call gives {number(want[at])}."
@@ -110,7 +116,7 @@ def _claim(case: Case) -> str:
     if finding.result is None:
         if not finding.reason:
             return "DTensor was not asked."
-        return f"For the source {source}, DTensor raises or fails to finish: {finding.reason}."
+        return f"DTensor has no result for the source {source}: {finding.reason}."
     if row.claimed:
         picked = "" if row.output == finding.result else f", though it picks the output {result}"
         detail = f" Note: {row.reason}." if row.reason and not is_run_at_fault(finding, row) else ""
@@ -167,4 +173,5 @@ def explain(case: Case) -> Text:
             f"Strides mismatch: {finding.stride_note}. That alone changes no value, but a "
             "compiler that trusts the global strides will fail."
         )
-    return Text("\n\n".join(filter(None, paragraphs)))
+    # A quoted error may bring a full stop of its own.
+    return Text(re.sub(r"(?<!\.)\.\.(?=\s|$)", ".", "\n\n".join(filter(None, paragraphs))))

@@ -227,7 +227,8 @@ class RealRun:
         relative = tolerance(self.sample.traits.eps)
         fault = self._first_fault(reports, self.reference(draw, backward), relative)
         if fault and warm:
-            return self.outcome(source, draw, backward, cold=True)  # it must fail on its own
+            # It must fail on its own, and not through what an earlier source left in the cache.
+            return self.outcome(source, draw, fault[0] == GRADIENT, cold=True)
         first = reports[0]
         finished = all(OUTPUT in report.groups for report in reports)
         seen = Outcome(

@@ -48,7 +48,7 @@ class Trial:
     grid: float = 0.25  # a power of two, so that sums are exact
     style: Style = _MIXED
     first_scale: float = 1  # of the first input against the others
-    special: str = ""  # own, arguments, near, NaN, inf or -inf: data that `steps` cannot make
+    special: str = ""  # own, zero, arguments, near, NaN, inf or -inf: data that `steps` cannot make
     data_of: str = ""  # the trial whose random numbers it shares
 
 
@@ -66,6 +66,7 @@ _NAMED = (
     Trial("ties", _between(-1, 2), 1, Style(spread=1 / 16)),
     Trial("zeros", _mostly_zero),
     Trial("all zero", _between(0, 0)),
+    Trial("zero first input", special="zero"),
     Trial("zero pieces", _between(0, 0), style=Style("equal", "all")),
     Trial("one nonzero", lambda rng, shape: _signed(rng, shape) * _spot(rng, shape)),
     Trial("one zero", lambda rng, shape: _positive(rng, shape) * ~_spot(rng, shape)),
