@@ -18,7 +18,7 @@ from collections import Counter
 from datetime import timedelta
 from multiprocessing.connection import wait
 
-PATIENCE_SECONDS = 20
+PATIENCE_SECONDS = 15
 
 
 def serve(rank, mesh_shape, pipe):
@@ -31,6 +31,7 @@ def serve(rank, mesh_shape, pipe):
     from torch.distributed.tensor import debug
 
     torch.set_num_threads(1)
+    pipe.send("ready")
     while job := pipe.recv():
         script, store = job
         timeout = timedelta(seconds=PATIENCE_SECONDS)
@@ -59,20 +60,24 @@ class Cluster:
         self.folder = tempfile.TemporaryDirectory()
         self.runs = 0
 
-    def run(self, script):
-        """For each rank: "" if the check passed, else its error, "hangs" or "crashes"."""
-        patience = PATIENCE_SECONDS if self.ranks else 120
+    def start(self):
         context = multiprocessing.get_context("spawn")
-        for rank in range(len(self.ranks), math.prod(self.mesh_shape)):
+        for rank in range(math.prod(self.mesh_shape)):
             ours, theirs = context.Pipe()
-            process = context.Process(
-                target=serve, args=(rank, self.mesh_shape, theirs), daemon=True
-            )
+            arguments = (rank, self.mesh_shape, theirs)
+            process = context.Process(target=serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self.ranks.append((process, ours))
+        for _, pipe in self.ranks:
+            pipe.recv()
+
+    def run(self, script):
+        """For each rank: "" if the check passed, else its error, "hangs" or "crashes"."""
+        if not self.ranks:
+            self.start()
         self.runs += 1
-        outcomes, deadline = {}, time.monotonic() + patience
+        outcomes, deadline = {}, time.monotonic() + PATIENCE_SECONDS
         pipes = [pipe for _, pipe in self.ranks]
         for pipe in pipes:
             pipe.send((str(script), os.path.join(self.folder.name, str(self.runs))))

@@ -66,7 +66,7 @@ class _Receipt(dist.Work):
 
 class Group(dist.ProcessGroup):
     def __init__(self, name: str, me: Rank, members: tuple[int, ...], wires: Wires) -> None:
-        super().__init__(members.index(me.number), len(members))  # type: ignore[call-arg, arg-type]
+        super().__init__(members.index(me.number), len(members))  # type: ignore[call-arg]
         self.label, self.me, self.members, self.wires = name, me, members, wires
 
     @property
