@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
 from torch.distributed.tensor._ops.single_dim_strategy import (
     _ShardingPlaceholder,
@@ -130,6 +130,16 @@ def test_a_bool_outside_the_cache_key(registries):
     assert found["reason"].str.contains("cache key leaves out `rows`").all()
     with pytest.raises(AssertionError, match="not close"):
         exec(found.iloc[0].case.repro(), {})
+
+
+def test_the_repro_of_a_stale_key_keeps_a_partial_source(registries):
+    register_sharding(ours.rows_or_columns.default)(
+        lambda x, rows: [WHOLE] + [([Partial("max")], [Partial("max")])] * rows
+    )
+    samples = [(values(4, 1), True), (values(4, 1), False)]
+    found = dx.explore(rows_or_columns, samples=samples, inputs="P(max)")
+    with pytest.raises(AssertionError, match="not close"):
+        exec(found.dx.filter(text="cache key", verdict="incorrect").iloc[0].case.repro(), {})
 
 
 @pytest.mark.parametrize("info", [None, RuntimeSchemaInfo(1)])

@@ -169,7 +169,9 @@ def check_body(sample: Sample, finding: Finding, witness: Witness, strides: bool
 
     run = [f"got = op({names('d', copy=writes)})"]
     if finding.earlier is not None:
-        run.insert(0, f"earlier_call({', '.join(f'd{i}.clone()' for i in range(count))})")
+        # Not `clone`, which may change the placement and with it the cache key.
+        given = (f"copy.deepcopy(d{i})" if writes else f"d{i}" for i in range(count))
+        run.insert(0, f"earlier_call({', '.join(given)})")
     if wanted:
         run.append(f"got += gradients(got, [{names('d', wanted)}])")
     if sample.program.constants:

@@ -24,6 +24,7 @@ _DT = "torch.distributed.tensor"
 # What the code must import if it uses the word, in groups.
 _IMPORTS = (
     {
+        "deepcopy": "import copy",
         "sys": "import sys",
         "threading": "import threading",
         "ExitStack": "from contextlib import ExitStack",
