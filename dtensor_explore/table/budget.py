@@ -22,7 +22,7 @@ def _cost(sample: Sample, options: Options) -> float:
     if any(registry.path_of(op) == "decomposition" for op in traits.ops):
         # DTensor traces a decomposition for every combination of the inputs' placements.
         calls += 2 + math.prod(t.ndim + 2 for t in tensors[:6]) // 12
-    calls *= 3 if options.backward else 1
+    calls *= (3 if options.backward else 1) * (4 if traits.guarded else 1)
     elements = sum(t.numel() for t in tensors) + sum(math.prod(m.shape) for m in traits.outputs)
     return calls * max(1, math.prod(mesh) / 2) * 10 ** (len(mesh) - 1) + elements / 2**15
 
