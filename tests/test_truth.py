@@ -49,6 +49,13 @@ def test_no_partial_survives_an_op_that_is_neither_linear_nor_monotonic(op, shap
     assert not [rule for rule in valid_rules(found) if rule.startswith("P")]
 
 
+@pytest.mark.parametrize("shapes", [((5,), ()), ((), ()), ((), (5,))])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_a_piece_of_exactly_zero_is_tried(shapes, dtype):
+    found = table(torch.logical_or, *(torch.ones(shape, dtype=dtype) for shape in shapes))
+    assert not [rule for rule in valid_rules(found) if "P" in rule.split("->")[0]]
+
+
 def test_nan_and_inf_are_tried():
     assert not row(table(torch.isnan, torch.ones(())), "P(sum) -> R").valid
     assert not row(table(torch.isposinf, torch.ones(3)), "P(max) -> R").valid

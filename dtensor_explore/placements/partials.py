@@ -20,6 +20,7 @@ class Style:
     shares: str = "mixed"  # of a sum: equal, unequal (of one sign) or mixed
     owner: str = "random"  # of a min or max: all, first, last or random
     spread: float = 1  # scales the noise
+    zero_losers: bool = False  # the other pieces of a min or max are zero where they can be
 
 
 def grid_of(array: Array) -> float:
@@ -88,8 +89,10 @@ class Divider:
         if op in ("bor", "band"):
             return x & self._bits(x) if op == "bor" else x | self._bits(x)
         gap = self._steps(x, positive=True) * (1 if op == "min" else -1)
+        beaten = np.less if op == "max" else np.greater
+        if self.style.zero_losers and self.bounds is None:
+            gap = np.where(beaten(0, x) & np.isfinite(x), -x.astype(float), gap)
         if x.dtype.kind == "f":
-            beaten = np.less if op == "max" else np.greater
             loser = np.where(np.isinf(x) & beaten(gap, x), gap, x + gap)
             if not self.landmarks:
                 return loser

@@ -71,7 +71,7 @@ class Domain:
         traits = self._sample.traits
         if trial.special in NON_FINITE and not (traits.takes_non_finite and traits.eps):
             return
-        if trial.special == "zero" and len(self._own) == 1:
+        if trial.zeroed == "first" and len(self._own) == 1:
             return
         if trial.special in ("arguments", "near") and not traits.scalars:
             return
@@ -94,7 +94,7 @@ class Domain:
         if role in ("index", "unchecked"):
             return _pick(rng, self._index_pools[i], own.shape).astype(own.dtype), 1
         steps = trial.steps(rng, own.shape)
-        steps = steps * 0 if trial.special == "zero" and i == 0 else steps
+        steps = steps * 0 if trial.zeroed == ("others" if i else "first") else steps
         grid = trial.grid * (trial.first_scale if i == 0 else 1)
         if own.dtype == bool:
             nonzero = trial.name in ("one nonzero", "one zero")

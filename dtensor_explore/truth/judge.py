@@ -46,8 +46,8 @@ class Judgement:
 
 
 def trials_for(sample: Sample) -> list[Trial]:
-    smallest = min(tensor.numel() for tensor in sample.tensors)
-    return trials(27 if smallest < _FEW_ELEMENTS else 2)
+    few = min(tensor.numel() for tensor in sample.tensors) < _FEW_ELEMENTS
+    return trials(27 if few else 2, few)
 
 
 class Truth:

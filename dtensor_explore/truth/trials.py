@@ -1,7 +1,7 @@
 """The named trials: what data each one makes, and how it divides partials."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ..placements.partials import REACH, Style
 from ..placements.pieces import Array, Shape
 
 _MIXED = Style()
+_ZERO_LOSERS = Style(zero_losers=True)
 
 Rng = np.random.Generator
 Steps = Callable[[Rng, Shape], Array]  # data in units of the trial's grid
@@ -48,7 +49,8 @@ class Trial:
     grid: float = 0.25  # a power of two, so that sums are exact
     style: Style = _MIXED
     first_scale: float = 1  # of the first input against the others
-    special: str = ""  # own, zero, arguments, near, NaN, inf or -inf: data that `steps` cannot make
+    zeroed: str = ""  # "first" or "others": the inputs that are all zero
+    special: str = ""  # own, arguments, near, NaN, inf or -inf: data that `steps` cannot make
     data_of: str = ""  # the trial whose random numbers it shares
 
 
@@ -64,9 +66,9 @@ _NAMED = (
     Trial("all positive", _positive),
     Trial("all negative", _between(-REACH, -1)),
     Trial("ties", _between(-1, 2), 1, Style(spread=1 / 16)),
-    Trial("zeros", _mostly_zero),
+    Trial("zeros", _mostly_zero, style=_ZERO_LOSERS),
     Trial("all zero", _between(0, 0)),
-    Trial("zero first input", special="zero"),
+    Trial("zero first input", zeroed="first", style=_ZERO_LOSERS),
     Trial("zero pieces", _between(0, 0), style=Style("equal", "all")),
     Trial("one nonzero", lambda rng, shape: _signed(rng, shape) * _spot(rng, shape)),
     Trial("one zero", lambda rng, shape: _positive(rng, shape) * ~_spot(rng, shape)),
@@ -97,14 +99,18 @@ _REPEATED = (
 _CYCLE = [trial for trial in _NAMED if trial.name in _REPEATED]
 
 
-def trials(extra: int) -> list[Trial]:
+# What larger tensors meet by chance: a losing piece of exactly zero beside an input of zero.
+_FOR_FEW_ELEMENTS = [
+    Trial(f"{sign} beside zero ({zeroed})", steps, style=_ZERO_LOSERS, zeroed=zeroed)
+    for sign, steps in (("positive", _positive), ("negative", _between(-REACH, -1)))
+    for zeroed in ("first", "others")
+]
+
+
+def trials(extra: int, few_elements: bool = True) -> list[Trial]:
     """The named trials, then `extra` more that repeat several kinds with new random numbers."""
-    kinds = (_CYCLE[i % len(_CYCLE)] for i in range(extra))
-    again = [
-        Trial(f"random {i + 1}", t.steps, t.grid, t.style, t.first_scale, t.special)
-        for i, t in enumerate(kinds)
-    ]
-    return [*_NAMED, *again]
+    again = [replace(_CYCLE[i % len(_CYCLE)], name=f"random {i + 1}") for i in range(extra)]
+    return [*_NAMED, *_FOR_FEW_ELEMENTS * few_elements, *again]
 
 
 def simple_trials() -> list[Trial]:
