@@ -42,7 +42,6 @@ def test_the_table_has_the_documented_columns():
         (torch.linalg.vector_norm, "aten.linalg_vector_norm.default"),
         (aten._softmax.default, "aten._softmax.default"),
     ],
-    ids=str,
 )
 def test_ops_are_found_by_any_name(op, overload):
     assert set(dx.explore(op, max_samples=1, dispatch=False, max_sources=2)["op"]) == {overload}

@@ -71,7 +71,10 @@ def _learn(samples: Sequence[Sample], single_dim: bool, progress: Progress) -> _
         progress.advance(1 / _ROUNDS)
         if not failing:
             break
-    return _Kind(vocabulary, learner, [c for c in clauses if c not in failing], seeds, probes)
+    kind = _Kind(vocabulary, learner, [c for c in clauses if c not in failing], seeds, probes)
+    if len(probes) - len(seeds) < _BATCH and prober.last_refusal:
+        kind.notes.append(f"The op rejected most other calls: {prober.last_refusal}")
+    return kind
 
 
 def _under_draft(op: schemas.Overload, code: str, samples: Sequence[Sample]) -> list[Case]:

@@ -18,9 +18,8 @@ _READABLE = 512  # elements; a true rule keeps its sample up to this size
 
 
 class _Shrinker:
-    def __init__(self, evidence: Evidence, world: World) -> None:
-        self.original, self.world = evidence, world
-        self.rejected = ""
+    def __init__(self, evidence: Evidence, world: World, notes: list[str]) -> None:
+        self.original, self.world, self.notes = evidence, world, notes
 
     def symptom(self, evidence: Evidence, draw: Draw) -> Hashable:
         if evidence.run_at_fault or (evidence.row.verdict == "correct" and not evidence.row.valid):
@@ -73,21 +72,22 @@ class _Shrinker:
             ]
             try:
                 made = sample.with_tensors(cut)
-            except Exception as error:  # the op does not take these sizes
-                self.rejected = describe(error)
+            except Exception as error:
+                self.notes[:] = [f"The op rejects some smaller shapes: {describe(error, 100)}"]
                 continue
             ndims = [[len(meta.shape) for meta in s.traits.outputs] for s in (made, sample)]
             if not made.traits.untestable and ndims[0] == ndims[1]:
                 yield made
 
 
-def shrink(evidence: Evidence) -> tuple[Evidence, Draw]:
-    """The same row for a smaller sample, and its data. What cannot be shrunk stays as it is."""
+def shrink(evidence: Evidence, notes: list[str]) -> tuple[Evidence, Draw]:
+    """The same row for a smaller sample, and its data. What cannot be shrunk stays as it is,
+    and `notes` says why."""
     best, sample = (evidence, evidence.draw), evidence.sample
     if evidence.finding.earlier is not None:
         return best
     with open_world(evidence.mesh) as world:
-        shrinker = _Shrinker(evidence, world)
+        shrinker = _Shrinker(evidence, world, notes)
         wanted = shrinker.symptom(*best)
         if evidence.row.verdict in ("incorrect", "invalid"):
             if wanted in (True, False) or (isinstance(wanted, tuple) and wanted[0] == "ok"):

@@ -89,7 +89,7 @@ def _real_check(evidence: Evidence, strides: bool, shrunk: bool, notes: list[str
     sample, finding, witness, eps = evidence.sample, evidence.finding, evidence.witness, 0.0
     if not strides:
         try:
-            small, draw = shrink(evidence) if shrunk else (evidence, evidence.draw)
+            small, draw = shrink(evidence, notes) if shrunk else (evidence, evidence.draw)
             sample, witness = small.sample, draw.witness(evidence.source)
             eps = sample.traits.eps
             notes += [_SHRUNK] * (draw is not evidence.draw)
@@ -135,7 +135,7 @@ def repro(case: Case, form: str, shrunk: bool = True) -> Code:
             if form != "torchrun":
                 blocks.append(distributed.threads_launcher(mesh, device, finding))
         else:
-            small, draw = shrink(evidence) if shrunk else (evidence, evidence.draw)
+            small, draw = shrink(evidence, notes) if shrunk else (evidence, evidence.draw)
             notes += [_SHRUNK] * (draw is not evidence.draw)
             blocks, calls = plain.definitions(small, draw)
             ending = plain.in_one_process(small, draw, calls)

@@ -283,6 +283,8 @@ class RealRun:
             text = "its values differ" + (
                 f" by up to {failure.gap:.3g}" if failure.gap < 1e300 else ""
             )
+        if failure.kind in ("values", "replicas") and draw.no_twin_because:
+            text += f" (not tried again in float64: {draw.no_twin_because})"
         lead = f"{group} {i}" + (
             " is not updated as it should be" if group == WRITTEN else " is wrong"
         )
