@@ -85,6 +85,19 @@ def test_a_handler_that_does_extra_work_is_correct():
     assert "handler" in found.reason
 
 
+@pytest.mark.parametrize("make", [torch.zeros, torch.ones, values])
+def test_bland_values_hide_no_wrong_gradient(make):
+    found = dx.explore(F.mse_loss, make(4), make(4), inputs="S(0), S(0)", backward=True)
+    assert rules(found, "incorrect") == {"S(0), S(0) -> P(avg)"}
+
+
+@pytest.mark.parametrize("op", [torch.argmax, torch.argmin])
+def test_a_handler_faces_ties_that_the_sample_lacks(op):
+    found = dx.explore(op, values(3, 6))
+    assert rules(found, "incorrect") == {"S(1) -> R"}
+    assert row(found, "S(0) -> R").verdict == "correct"
+
+
 def test_backward_names_the_gradient():
     call = (F.mse_loss, values(6, 2), values(6, 2, seed=1))
     assert not rules(dx.explore(*call, inputs="S(0), S(0)"), "incorrect")

@@ -1,7 +1,6 @@
 """The check of what DTensor really does, and the launchers that give it ranks."""
 
 import math
-import re
 from collections.abc import Sequence
 
 from ..placements.notation import Layout, Mesh, R
@@ -159,10 +158,7 @@ def check_body(sample: Sample, finding: Finding, witness: Witness, strides: bool
     lines += [f"x{i}.requires_grad_(), d{i}.requires_grad_()" for i in tracked]
     # An op may write to a copy of a leaf, but not to the leaf.
     copied = [i for i in tracked if i in wanted or sample.autograd[i] == "inner"]
-    writes = any(
-        re.search(r"[^_]_(\.|$)|__setitem__", call.name) or call.kwargs.get("inplace")
-        for call in sample.program.calls
-    )
+    writes = bool(sample.mutated)
 
     def names(prefix: str, which: Sequence[int] = range(count), copy: bool = False) -> str:
         return ", ".join(f"{prefix}{int(i)}" + ".clone()" * (copy and i in copied) for i in which)

@@ -43,6 +43,7 @@ class Sample:
     program: Program
     single: bool = False  # the program is one aten call, whose tensors are all inputs
     autograd: tuple[str, ...] = ()  # for each input "", "leaf" or "inner"; empty if none needs it
+    mutated: tuple[int, ...] = ()  # the inputs that the call writes to
     function: Function | None = None  # the user's own call, which the program only imitates
     outside: Outside = ()  # tensors that `function` changes though they are not its inputs
     known_traits: Traits | None = None
@@ -79,10 +80,9 @@ class Sample:
 
     def prepare(self, tensors: Tensors) -> list[torch.Tensor]:
         """Inputs that the call is free to write to and to differentiate."""
-        mutated = self.traits.mutated
-        if not mutated and not self.autograd:
+        if not self.mutated and not self.autograd:
             return list(tensors)
-        own = [snapshot(t) if i in mutated else t for i, t in enumerate(tensors)]
+        own = [snapshot(t) if i in self.mutated else t for i, t in enumerate(tensors)]
         return with_autograd(own, self.autograd)
 
     def invoke(self, prepared: Tensors, function: Function | None = None) -> list[torch.Tensor]:
@@ -91,7 +91,7 @@ class Sample:
             result = (function or self.function or self.program)(prepared)
         finally:
             restore(self.outside)
-        return [prepared[i] for i in self.traits.mutated] if result is None else tensors_in(result)
+        return [prepared[i] for i in self.mutated] if result is None else tensors_in(result)
 
     def run(
         self, tensors: Tensors, function: Function | None = None, wide: bool = False
@@ -256,9 +256,7 @@ def capture(
     repeated = outputs_of(result, again)
     first.random = first.random or _random_elsewhere(first)
     repeats = len(repeated) == len(outputs) and all(map(same_values, outputs, repeated))
-    traits = read_traits(
-        first, inputs, outputs, mutated, _why_untestable(first, tensors, outputs, repeats)
-    )
+    traits = read_traits(first, inputs, outputs, _why_untestable(first, tensors, outputs, repeats))
     if len(first.calls) == 1:
         name = str(first.calls[0].op)
     if aten:
@@ -272,6 +270,7 @@ def capture(
         program or _aten_program(first, inputs, outputs),
         single=aten is not None,
         autograd=tuple(autograd) if any(autograd) and not aten else (),
+        mutated=mutated,
         function=function,
         outside=changed,
         known_traits=traits,

@@ -30,7 +30,6 @@ class Meta(NamedTuple):
 @dataclass(frozen=True)
 class Traits:
     outputs: tuple[Meta, ...] = ()
-    mutated: tuple[int, ...] = ()  # the inputs that the call writes to
     roles: tuple[str, ...] = ()
     scalars: tuple[float, ...] = ()  # numbers in the arguments, where behaviour may change
     eps: float = 0.0  # of the coarsest floating-point type that the call touches
@@ -39,6 +38,11 @@ class Traits:
     ends_in_sizes: bool = False  # whether only its last aten call is told the output's shape
     guarded: bool = False  # whether a kernel needs its inputs checked first
     untestable: str = ""
+
+    @property
+    def resizable(self) -> bool:
+        """False if an input holds values that are only safe with the sample's own shapes."""
+        return not {"fixed", "unchecked"} & set(self.roles)
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -135,14 +139,12 @@ def read_traits(
     trace: Trace,
     inputs: Sequence[torch.Tensor],
     outputs: Sequence[torch.Tensor],
-    mutated: tuple[int, ...],
     untestable: str,
 ) -> Traits:
     calls = trace.calls
     dtypes = {t.dtype for t in [*inputs, *tensors_in([call.result for call in calls])]}
     return Traits(
         outputs=tuple(Meta(tuple(t.shape), t.dtype) for t in outputs if not t.is_nested),
-        mutated=mutated,
         roles=_roles(calls, inputs),
         scalars=_scalars(trace),
         eps=max((torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype)), default=0.0),

@@ -12,7 +12,7 @@ from typing import Any
 from ..internals import schemas
 from ..internals.trees import tensors_in
 from ..placements.notation import replicated
-from ..truth.trials import NAIVE, OWN_VALUES
+from ..truth.trials import FRESH, NAIVE, OWN_VALUES
 from .investigation import Investigation
 
 
@@ -34,7 +34,7 @@ def _replay(first: Investigation, second: Investigation, names: Sequence[str]) -
             other.finding.result,
         ):
             continue
-        for trial in (OWN_VALUES.name, "changing ownership", NAIVE.name):
+        for trial in (OWN_VALUES.name, FRESH.name, NAIVE.name):
             before, draw = first.truth.draw(trial, source), second.truth.draw(trial, source)
             if before is None or draw is None:
                 continue

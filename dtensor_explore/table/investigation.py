@@ -15,7 +15,7 @@ from ..placements.options import ORDINARY, layouts_for
 from ..samples.sample import Sample
 from ..truth.draw import Draw
 from ..truth.judge import Judgement, Truth
-from ..truth.trials import OWN_VALUES
+from ..truth.trials import FRESH, OWN_VALUES, SECOND_OPINIONS, Trial
 from . import sources
 from .options import Options
 from .real_run import Outcome, RealRun
@@ -125,12 +125,13 @@ class Investigation:
         for pattern in patterns:
             share = max(1.0, limit / len(patterns))
             rare: list[set[Placement]] = [set() for _ in pattern]
-            found = self._select(pattern, rare, share)[0]
+            found, count = self._select(pattern, rare, share)
             offered = {inputs for source in found for inputs in self._offered_inputs(source)}
             for inputs in offered:
                 for more, layout in zip(rare, inputs, strict=True):
                     more.update(p for p in layout if _is_rare(p))
-            found, count = self._select(pattern, rare, share)
+            if any(rare):
+                found, count = self._select(pattern, rare, share)
             masked = sorted(
                 inputs
                 for inputs in offered
@@ -175,7 +176,12 @@ class Investigation:
             )
             answers.finding = dataclasses.replace(answers.finding, reason=why)
             return
-        outcome = self.real.outcome(source, draw, self.options.backward)
+        backward = self.options.backward
+        outcome = self.real.outcome(source, draw, backward)
+        # Ground truth finds data against a rule, but not against the rest of what a run does.
+        beyond_rule = not self._rule_decides or backward or self.sample.mutated
+        if beyond_rule and self.options.dispatch and self.truth.drawer.domain.is_bland:
+            outcome, draw = self._press(outcome, draw, source, [FRESH], backward=backward)
         if outcome.result is not None:
             answers.finding = dataclasses.replace(
                 answers.finding,
@@ -190,6 +196,16 @@ class Investigation:
             self.note(answers, outcome, draw)
         else:
             answers.finding = dataclasses.replace(answers.finding, reason=outcome.reason)
+
+    def _press(
+        self, outcome: Outcome, draw: Draw, source: Layouts, trials: Sequence[Trial], **how: Any
+    ) -> tuple[Outcome, Draw]:
+        """Run a source that was ok on more data. The first wrong run counts, if there is one."""
+        for trial in trials if outcome.dispatch == "ok" else ():
+            other = self.truth.draw(trial.name, source)
+            if other and (again := self.real.outcome(source, other, **how)).dispatch == "wrong":
+                return again, other
+        return outcome, draw
 
     def note(self, answers: Answers, outcome: Outcome, draw: Draw) -> None:
         finding = answers.finding
@@ -275,9 +291,10 @@ class Investigation:
                 and answers.finding.fault.startswith("output")
             ):
                 continue
-            outcome = self.real.outcome(
-                source, draw, **({} if picked else self._forcing(source, output))
-            )
+            how = {} if picked else self._forcing(source, output)
+            outcome = self.real.outcome(source, draw, **how)
+            if output in answers.claimed:  # only runs stand between this false rule and `correct`
+                outcome, draw = self._press(outcome, draw, source, SECOND_OPINIONS, **how)
             answers.confirmations.setdefault(output, outcome)
             worse = _SEVERITY.index(outcome.dispatch) > _SEVERITY.index(answers.finding.dispatch)
             if picked and (worse or outcome.dispatch == "wrong"):

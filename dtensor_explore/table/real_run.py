@@ -125,7 +125,7 @@ class RealRun:
         own = self.sample.autograd or [""] * len(tensors)
         kinds = ["leaf" if i in wanted else kind for i, kind in enumerate(own)]
         leaves = with_autograd(tensors, kinds)
-        written = set(wanted) & set(self.sample.traits.mutated)
+        written = set(wanted) & set(self.sample.mutated)
         inputs = [t.clone() if i in written else t for i, t in enumerate(leaves)]
         return inputs, [leaves[i] for i in wanted]
 
@@ -134,7 +134,7 @@ class RealRun:
         outputs = self.sample.invoke(inputs)
         reference: Reference = {
             OUTPUT: dict(enumerate(map(Expected, outputs))),
-            WRITTEN: {i: Expected(inputs[i]) for i in self.sample.traits.mutated},
+            WRITTEN: {i: Expected(inputs[i]) for i in self.sample.mutated},
         }
         if wanted:
             found = _gradients(outputs, [cotangent(o.shape, o) for o in outputs], leaves)
@@ -158,7 +158,7 @@ class RealRun:
         stage.begin(inputs, source)
         outputs = self.sample.invoke(inputs)
         stage.deliver(OUTPUT, outputs)
-        stage.deliver(WRITTEN, [inputs[i] for i in self.sample.traits.mutated])
+        stage.deliver(WRITTEN, [inputs[i] for i in self.sample.mutated])
         if backward:
             held = stage.report.groups[OUTPUT]
             weights = [self._weight(stage, h, out) for h, out in zip(held, outputs, strict=True)]
@@ -222,10 +222,14 @@ class RealRun:
 
     def outcome(self, source: Layouts, draw: Draw, backward: bool = False, **how: Any) -> Outcome:
         backward = backward and bool(self.differentiable)
+        try:
+            reference = self.reference(draw, backward)
+        except Exception as error:
+            return Outcome("skipped", f"the unsplit call raises {describe(error)}")
         warm = not (self._cold or how)
         reports, clash = self.reports(source, draw, backward, **how)
         relative = tolerance(self.sample.traits.eps)
-        fault = self._first_fault(reports, self.reference(draw, backward), relative)
+        fault = self._first_fault(reports, reference, relative)
         if fault and warm:
             # It must fail on its own, and not through what an earlier source left in the cache.
             return self.outcome(source, draw, fault[0] == GRADIENT, cold=True)

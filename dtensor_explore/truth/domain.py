@@ -1,6 +1,7 @@
 """Fresh data for a trial, kept inside the op's domain."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -30,6 +31,15 @@ class Domain:
     @functools.cached_property
     def _own_data(self) -> Data:
         return [(array, grid_of(array)) for array in self._own]
+
+    @functools.cached_property
+    def is_bland(self) -> bool:
+        """Whether the sample's own values could hide a fault: an input of one sign, as zeros and
+        ones are, or two equal inputs."""
+        data = [x.real for x, role in zip(self._own, self._roles, strict=True) if role == "data"]
+        return any(x.min() >= 0 or x.max() <= 0 for x in data) or any(
+            np.array_equal(a, b) for a, b in itertools.combinations(data, 2)
+        )
 
     def bounds(self, i: int) -> tuple[int, int] | None:
         """Where the pieces of an index must stay."""

@@ -42,6 +42,14 @@ def _spot(rng: Rng, shape: Shape) -> Array:
     return np.asarray(noise == noise.max())
 
 
+def _far_ends(rng: Rng, shape: Shape) -> Array:
+    """Ones at the far end of each axis, which shards meet in another order than the whole does."""
+    steps = np.zeros(shape)
+    for d in range(len(shape)):
+        steps[(0,) * d + (-1,) + (0,) * (len(shape) - d - 1)] = 1
+    return steps
+
+
 @dataclass(frozen=True)
 class Trial:
     name: str
@@ -57,12 +65,13 @@ class Trial:
 NON_FINITE = ("NaN", "inf", "-inf")
 NAIVE = Trial("equal split", _whole, style=Style("equal", "all"))
 OWN_VALUES = Trial("sample values", special="own")
+FRESH = Trial("changing ownership")
 _NAMED = (
     NAIVE,
     Trial("unequal split", _whole, style=Style("unequal", "first")),
     Trial("mixed signs", style=Style(owner="last")),
-    Trial("changing ownership"),
-    Trial("negated data", lambda rng, shape: -_signed(rng, shape), data_of="changing ownership"),
+    FRESH,
+    Trial("negated data", lambda rng, shape: -_signed(rng, shape), data_of=FRESH.name),
     Trial("all positive", _positive),
     Trial("all negative", _between(-REACH, -1)),
     Trial("ties", _between(-1, 2), 1, Style(spread=1 / 16)),
@@ -107,6 +116,14 @@ _FOR_FEW_ELEMENTS = [
 ]
 
 
+# For the real run of a false rule that DTensor makes up for, where ground truth has no more to say.
+SECOND_OPINIONS = (
+    FRESH,
+    Trial("tied maxima", _far_ends),
+    Trial("tied minima", lambda rng, shape: -_far_ends(rng, shape)),
+)
+
+
 def trials(extra: int, few_elements: bool = True) -> list[Trial]:
     """The named trials, then `extra` more that repeat several kinds with new random numbers."""
     again = [replace(_CYCLE[i % len(_CYCLE)], name=f"random {i + 1}") for i in range(extra)]
@@ -123,4 +140,5 @@ def simple_trials() -> list[Trial]:
 
 def trial_named(name: str) -> Trial:
     extra = int(name.removeprefix("random ")) if name.startswith("random ") else 0
-    return next(trial for trial in (*trials(extra), *simple_trials()) if trial.name == name)
+    known = (*trials(extra), *SECOND_OPINIONS, *simple_trials())
+    return next(trial for trial in known if trial.name == name)
