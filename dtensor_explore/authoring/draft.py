@@ -10,7 +10,7 @@ import pandas as pd
 from ..errors import ExploreError
 from ..internals import registry, schemas
 from ..internals.sandbox import sandbox
-from ..placements.notation import Layouts, show
+from ..placements.notation import Layouts, R, show
 from ..progress import Progress
 from ..pysource import comment
 from ..samples.sample import Sample, as_aten_call
@@ -107,6 +107,13 @@ def _drop_what_dtensor_gets_wrong(kind: _Kind, cases: Sequence[Case]) -> bool:
     return len(kind.clauses) < before
 
 
+def _rule_raises(case: Case) -> bool:
+    """An op that writes to an input cannot move it, so it may refuse all but replicas."""
+    finding = case.finding
+    may_refuse = case.study.sample.mutated and set(finding.source) != {(R,)}
+    return bool(finding.source) and finding.result is None and not may_refuse
+
+
 def _report(
     kinds: Sequence[_Kind], cases: Sequence[Case], table: Sequence[Case], total: int
 ) -> list[str]:
@@ -175,12 +182,8 @@ def _draft_op(op: schemas.Overload, table: Sequence[Case], single_dim: bool) -> 
         )
         if not any([_drop_what_dtensor_gets_wrong(kind, cases) for kind in kinds]):  # noqa: C419 (all must run)
             break
-    if broken := [
-        case
-        for case in cases
-        if "DTensor's rule raises" in case.row.reason and "in-place" not in case.row.reason
-    ]:
-        raise ExploreError(f"DTensor cannot use a draft for {op}: {broken[0].row.reason}")
+    if broken := next(filter(_rule_raises, cases), None):
+        raise ExploreError(f"DTensor cannot use a draft for {op}: {broken.finding.reason}")
     notes = "\n".join(map(comment, _report(kinds, cases, table, len(samples))))
     return f"{notes}\n{source.registration(op, code, single_dim)}"
 

@@ -97,8 +97,8 @@ class Prober:
 
     def _reshaped(self, sample: Sample, shapes: list[list[int]] | None = None) -> Arguments:
         arguments, roles = arguments_of(sample), sample.traits.roles
-        if {"fixed", "unchecked"} & set(roles):
-            return arguments  # such values are only safe with their own shapes
+        if not sample.traits.resizable:
+            return arguments
         recast = shapes is None and self._rng.random() < 0.12
         shapes = shapes or self._shapes([list(t.shape) for t in sample.tensors])
         if sum(torch.Size(shape).numel() for shape in shapes) > _MOST_ELEMENTS:

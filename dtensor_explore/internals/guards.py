@@ -19,6 +19,10 @@ from .private import private
 Named = dict[str, Any]
 
 
+class UnsafeCall(RuntimeError):
+    """Raised in place of a call that could crash the process."""
+
+
 def _within(tensor: torch.Tensor, low: int, high: int) -> bool:
     return not tensor.numel() or bool(low <= tensor.min() and tensor.max() <= high)
 
@@ -106,7 +110,7 @@ def check(op: schemas.Overload, args: Any, kwargs: Any) -> None:
     if (guard := guard_of(op)) and not (args[0].is_meta or hasattr(args[0], "fake_mode")):
         holds, demand = guard
         if not holds(schemas.stem(op), schemas.named_arguments(op, args, kwargs)):
-            raise RuntimeError(f"{op} would corrupt memory: {demand}")
+            raise UnsafeCall(f"{op} would corrupt memory: {demand}")
 
 
 class Guarded(TorchDispatchMode):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..errors import describe
-from ..internals.guards import Guarded
+from ..internals.guards import Guarded, UnsafeCall
 from ..placements.notation import Layout, Mesh, Placement
 from ..placements.pieces import local_shapes, replica_pairs, shard_indices
 from ..samples.program import Transcript
@@ -40,14 +40,15 @@ def _local_source(evidence: Evidence, pieces: Sequence[torch.Tensor], rank: int,
     if function is sample.program and not sample.traits.guarded:
         return function_source(sample.program, len(pieces), name)
     inputs = sample.prepare([piece.detach() for piece in pieces])
-    transcript, note = Transcript(inputs), ""
+    transcript, note, unsafe = Transcript(inputs), "", False
     try:
         with Guarded():
             outputs = sample.invoke(inputs, functools.partial(transcript.watch, function))
     except Exception as error:
         outputs, note = [], f"raise RuntimeError({describe(error)!r})"
+        unsafe = isinstance(error, UnsafeCall)
     source = function_source(transcript.writer.finish(outputs), len(pieces), name)
-    if "would corrupt memory" in note:  # do not hand the user a crash
+    if unsafe:  # do not hand the user a crash
         source = source.partition("\n")[0] + "\n    return []\n"
     return source.removesuffix("return []\n") + f"{note}\n" if note else source
 

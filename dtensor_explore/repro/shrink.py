@@ -96,8 +96,8 @@ def shrink(evidence: Evidence, notes: list[str]) -> tuple[Evidence, Draw]:
             return best
         wanted = wanted or True
         best = shrinker.search(sample, wanted) or best
-        if {"fixed", "unchecked"} & set(sample.traits.roles):
-            return best  # such values are only safe with their own shapes
+        if not sample.traits.resizable:
+            return best
         for size in sorted({n for t in sample.tensors for n in t.shape}):
             candidates = shrinker.resized(best[0].sample, size)
             best = next(filter(None, (shrinker.search(each, wanted) for each in candidates)), best)

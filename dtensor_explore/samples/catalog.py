@@ -49,15 +49,17 @@ class Entry:
         except Exception as error:
             return refused(self.name, text, tensors, f"the op rejects it: {describe(error)}")
 
-    def aten_calls(self) -> list[AtenCall]:
-        """What the call turns into. One that raises gives the calls before that."""
+    def aten_calls(self) -> tuple[list[AtenCall], str]:
+        """What the call turns into, and why it stopped early if it did."""
+        if self.problem:
+            return [], self.problem
         trace = Trace()
         args, kwargs = replace((self.args, self.kwargs or {}), torch.Tensor, snapshot)
         try:
             record(lambda: self.callee(*args, **kwargs), tensors_in((args, kwargs)), trace, 0, True)
         except Exception as error:
-            trace.result = error
-        return trace.calls
+            return trace.calls, f"the op rejects it: {describe(error)}"
+        return trace.calls, ""
 
 
 def _without_wrapper(sample: Sample) -> Sample:
@@ -110,22 +112,27 @@ def reached_ops() -> dict[schemas.Overload, list[OpInfo]]:
                 entries = list(itertools.islice(_entries(info, "cpu", dtype, False), _SCANNED))
                 if info.inplace_variant is not None:
                     entries += itertools.islice(_entries(info, "cpu", dtype, True), 4)
-                for op in {call.op for entry in entries for call in entry.aten_calls()}:
+                for op in {call.op for entry in entries for call in entry.aten_calls()[0]}:
                     reached[op].append(info)
             progress.advance(1)
     return dict(reached)
 
 
 def inner_entries(entries: Sequence[Entry], ops: Any = None) -> list[Entry]:
-    """The aten calls inside these entries, each distinct one once; only those of `ops` if given."""
+    """The aten calls inside these entries, each distinct one once; only those of `ops` if given.
+    If there are any, an entry that raises stays among them, so that the table says why."""
     found: dict[str, Entry] = {}
+    failed: dict[str, Entry] = {}
     for entry in entries:
-        for call in entry.aten_calls():
+        calls, problem = entry.aten_calls()
+        if problem:
+            failed.setdefault(problem, dataclasses.replace(entry, problem=problem))
+        for call in calls:
             if (ops is None or call.op in ops) and tensors_in((call.args, call.kwargs)):
                 outline = replace((call.args, call.kwargs), torch.Tensor, _outline)
                 inner = Entry(str(call.op), call.op, call.args, call.kwargs)
                 found.setdefault(repr((call.op, outline)), inner)
-    return list(found.values())
+    return [*found.values(), *failed.values()] if found else []
 
 
 def _outline(tensor: torch.Tensor) -> Any:

@@ -41,7 +41,10 @@ def explore_opinfo(op: Any, options: Options) -> tuple[list[Case], list[str]]:
     subjects.sort(key=lambda subject: subject.sample_id)
     count = len(subjects)
     if options.composites == "split":
-        composite = [entries[s.sample_id] for s in subjects if not s.sample.single]
+        # A refused sample has no ops, and gets its row as it is.
+        composite = [
+            entries[s.sample_id] for s in subjects if s.sample.traits.ops and not s.sample.single
+        ]
         inner = enumerate(catalog.inner_entries(composite), len(entries))
         subjects += [Subject(i, entry.capture()) for i, entry in inner]
     origin = op if isinstance(op, str) else user.callable_name(op)
