@@ -97,6 +97,57 @@ def test_rounding_refutes_no_true_rule(dtype):
     assert not rules(found, "incorrect")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("mesh", [2, 3, 4])
+@pytest.mark.parametrize(
+    "op", [lambda x: x * 0.1, lambda x: x.mean(1), lambda x: (x - x.mean(0)).sum(0)]
+)
+def test_pieces_that_cancel_refute_no_linear_rule(op, mesh, dtype):
+    found = dx.explore(op, values(6, 7, dtype=dtype) / 3, mesh=mesh)
+    assert row(found, "P(sum) -> P(sum)").valid
+    assert not rules(found, "incorrect")
+    zeros = dx.explore(op, torch.zeros(6, 7, dtype=dtype), mesh=mesh, inputs="P(sum)")
+    exec(row(zeros, "P(sum) -> P(sum)").case.repro(), {})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_tiny_offset_is_not_taken_for_rounding_nor_the_reverse(dtype):
+    found = table(torch.add, values(5, dtype=dtype), 1e-8)
+    assert row(found, "P(avg) -> P(avg)").valid
+    assert not row(found, "P(sum) -> P(sum)").valid
+
+
+@pytest.mark.parametrize(
+    ("x", "other"),
+    [(values(12), 0.3), (values(12).half(), 0.1), (torch.arange(12), -100), (values(200), 1e-7)],
+)
+def test_data_and_pieces_meet_an_argument_exactly(x, other):
+    assert not [rule for rule in valid_rules(table(torch.eq, x, other)) if rule.startswith("P")]
+
+
+@pytest.mark.parametrize("size", [1, 5, 30])
+@pytest.mark.parametrize("name", ["posinf", "neginf"])
+def test_an_infinite_piece_lies_beside_a_finite_one(name, size):
+    found = table(torch.nan_to_num, values(size), kwargs={name: 0.0})
+    assert not [rule for rule in valid_rules(found) if rule.startswith("P")]
+
+
+def test_a_long_product_does_not_hide_in_overflow():
+    found = table(torch.prod, values(50, 30), inputs=["P(sum)", "P(avg)", "P(max)"])
+    assert not valid_rules(found)
+
+
+@pytest.mark.parametrize("rows", [4, 16])
+def test_some_targets_are_ignored(rows):
+    found = table(F.cross_entropy, values(rows, 5), torch.arange(rows) % 5, inputs="S(0), S(0)")
+    assert not row(found, "S(0), S(0) -> P(avg)").valid
+
+
+def test_splitting_keeps_the_sign_of_nan():
+    found = dx.explore(torch.signbit, values(20, 20).bfloat16(), mesh=3)
+    assert row(found, "S(0) -> S(0)").verdict == "correct"
+
+
 def test_overflow_and_inexact_pieces_raise_no_alarm():
     small = torch.arange(6, dtype=torch.int8)
     assert row(dx.explore(torch.add, small, small, inputs="P(max), R"), "P(max), R -> P(max)").valid

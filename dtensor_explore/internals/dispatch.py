@@ -17,7 +17,7 @@ from .sandbox import patched
 from .scheduler import current
 from .trace import BOOKKEEPING, AtenCall
 from .trees import leaves, tensors_in
-from .widen import Widened
+from .widen import Widening
 from .world import World
 
 # What torch says when it meets a collective or a group feature that our ranks do not have.
@@ -203,7 +203,7 @@ def run(
     detailed: bool = False,
     replicate_plain: bool = False,
     guarded: bool = False,
-    wide: bool = False,
+    wide: Widening = None,
     prefer: tuple[Any, tuple[Layout | None, ...]] | None = None,
 ) -> tuple[list[Report], str]:
     """Each rank's report, and how their collectives clashed if they did.
@@ -233,7 +233,7 @@ def run(
             if watch_steps or detailed:
                 stack.enter_context(_Steps(stage))
             if wide:
-                stack.enter_context(Widened())
+                stack.enter_context(wide())
             job(stage)
 
     with (

@@ -1,5 +1,6 @@
 """Running a call in float64, whatever dtypes it asks for and whatever weights it holds."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,15 +10,27 @@ from ..placements.pieces import wide_dtype
 from .trees import replace
 
 
-def _widen(value: torch.dtype | torch.Tensor) -> Any:
-    if isinstance(value, torch.dtype):
-        return wide_dtype(value)
-    return value if value.dtype == wide_dtype(value.dtype) else value.to(wide_dtype(value.dtype))
-
-
 class Widened(TorchDispatchMode):
+    def __init__(self, numbers: Mapping[float, float]) -> None:
+        """`numbers` says what to pass in place of some float arguments."""
+        super().__init__()
+        self._numbers = numbers
+
+    def _widen(self, value: torch.dtype | torch.Tensor | float) -> Any:
+        if isinstance(value, float):
+            return self._numbers.get(value, value)
+        if isinstance(value, torch.dtype):
+            return wide_dtype(value)
+        wide = wide_dtype(value.dtype)
+        return value if value.dtype == wide else value.to(wide)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten.view.dtype:
             raise TypeError("a cast of bits has no wider version")
-        args, kwargs = replace((args, kwargs or {}), (torch.dtype, torch.Tensor), _widen)
+        args, kwargs = replace(
+            (args, kwargs or {}), (torch.dtype, torch.Tensor, float), self._widen
+        )
         return op(*args, **kwargs)
+
+
+Widening = Callable[[], Widened] | None  # each thread needs a mode of its own

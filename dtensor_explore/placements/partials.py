@@ -93,17 +93,19 @@ class Divider:
         if self.style.zero_losers and self.bounds is None:
             gap = np.where(beaten(0, x) & np.isfinite(x), -x.astype(float), gap)
         if x.dtype.kind == "f":
-            loser = np.where(np.isinf(x) & beaten(gap, x), gap, x + gap)
-            if not self.landmarks:
-                return loser
-            mark = (
-                self.rng.choice(self.landmarks, x.shape) + self.rng.choice([0, 0, 1], x.shape) * gap
-            )
-            return np.where(beaten(mark, x) & (self.rng.random(x.shape) < 0.75), mark, loser)
-        low, high = self._limits()
-        moved = x + np.asarray(gap).astype(np.int64).astype(x.dtype)
-        no_wrap = moved > x if op == "min" else moved < x
-        return np.where(no_wrap & (low <= moved) & (moved <= high), moved, x)
+            low, high, loser = -math.inf, math.inf, x + gap
+            if (unbounded := np.isinf(x) & beaten(gap, x)).any():  # even a large value loses
+                loser = np.where(unbounded, gap * -256, loser)
+        else:
+            low, high = self._limits()
+            moved = x + np.asarray(gap).astype(np.int64).astype(x.dtype)
+            loser = np.where(beaten(moved, x) & (low <= moved) & (moved <= high), moved, x)
+        if not self.landmarks:
+            return loser
+        mark = self.rng.choice(self.landmarks, x.shape) + self.rng.choice([0, 0, 1], x.shape) * gap
+        usable = (low <= mark) & (mark <= high) & (self.rng.random(x.shape) < 0.75)
+        mark = np.asarray(mark).astype(x.dtype)
+        return np.where(usable & beaten(mark, x), mark, loser)
 
     def _sum(self, x: Array, count: int) -> list[Array]:
         if x.dtype.kind == "c":

@@ -48,7 +48,12 @@ def to_tensor(array: Array, like: torch.Tensor) -> torch.Tensor:
         return torch.empty(array.shape, dtype=like.dtype, device=like.device)
     if like.dtype == torch.float32 and like.is_cpu:
         return torch.from_numpy(np.array(array, np.float32, order="C"))
-    return torch.from_numpy(np.array(array, order="C")).to(like.device, like.dtype)
+    exact = torch.from_numpy(np.array(array, order="C"))
+    made = exact.to(like.dtype)
+    if like.dtype == torch.bfloat16 and (nan := exact.isnan()).any():
+        # This cast gives a NaN either sign, by its position, and signbit would see that.
+        made.view(torch.int16)[nan] = torch.where(exact.signbit(), -0x40, 0x7FC0)[nan].short()
+    return made.to(like.device)
 
 
 def _chunks(items: Sequence[int], count: int) -> list[Sequence[int]]:

@@ -107,8 +107,10 @@ def _opening(evidence: Evidence, draw: Draw) -> list[str]:
 
 
 def _closeness(evidence: Evidence, draw: Draw, k: int) -> str:
-    slack = 16 if evidence.row.valid else 1
-    atol = tolerance(evidence.sample.traits.eps) * draw.expected[k].scale * slack
+    scale = draw.expected[k].scale
+    if evidence.row.valid:  # the result may be what is left when larger values cancel
+        scale = max(16 * scale, draw.magnitude(evidence.source))
+    atol = tolerance(evidence.sample.traits.eps) * scale
     return f"rtol=0, atol={atol:.2g}, equal_nan=True"
 
 

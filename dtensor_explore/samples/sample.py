@@ -13,7 +13,7 @@ from ..internals import schemas
 from ..internals.guards import Guarded
 from ..internals.trace import Trace, record, snapshot
 from ..internals.trees import leaves, replace, tensors_in
-from ..internals.widen import Widened
+from ..internals.widen import Widening
 from .program import Program, Ref, Transcript, Writer
 from .traits import Traits, read_traits
 
@@ -94,7 +94,7 @@ class Sample:
         return [prepared[i] for i in self.mutated] if result is None else tensors_in(result)
 
     def run(
-        self, tensors: Tensors, function: Function | None = None, wide: bool = False
+        self, tensors: Tensors, function: Function | None = None, wide: Widening = None
     ) -> list[torch.Tensor]:
         """The call on plain tensors, which stay as they are. `wide` keeps all of it in float64."""
         prepared, function = (
@@ -103,10 +103,7 @@ class Sample:
         )
         if not (wide or self.traits.guarded):
             return self.invoke(prepared, function)
-        with (
-            Guarded() if self.traits.guarded else nullcontext(),
-            Widened() if wide else nullcontext(),
-        ):
+        with Guarded() if self.traits.guarded else nullcontext(), (wide or nullcontext)():
             return self.invoke(prepared, function)
 
     def with_tensors(self, tensors: Tensors) -> "Sample":

@@ -32,6 +32,7 @@ class Traits:
     outputs: tuple[Meta, ...] = ()
     roles: tuple[str, ...] = ()
     scalars: tuple[float, ...] = ()  # numbers in the arguments, where behaviour may change
+    ignored: tuple[int, ...] = ()  # index values that stand for "no class"
     eps: float = 0.0  # of the coarsest floating-point type that the call touches
     ops: tuple[schemas.Overload, ...] = ()
     takes_non_finite: bool = False  # whether its kernels are of kinds that are safe on NaN and inf
@@ -121,6 +122,13 @@ def _scalars(trace: Trace) -> tuple[float, ...]:
     return tuple(sorted(v for v in found if math.isfinite(v) and v not in (0, 1))[:16])
 
 
+def _ignored(trace: Trace) -> tuple[int, ...]:
+    named = [schemas.named_arguments(call.op, call.args, call.kwargs) for call in trace.calls]
+    found = {arguments["ignore_index"] for arguments in named if "ignore_index" in arguments}
+    # Any other index of the call would be out of range with such a value.
+    return tuple(found) if len(found) == 1 else ()
+
+
 def _is_elementwise(op: schemas.Overload) -> bool:
     return (
         schemas.is_view(op)
@@ -147,6 +155,7 @@ def read_traits(
         outputs=tuple(Meta(tuple(t.shape), t.dtype) for t in outputs if not t.is_nested),
         roles=_roles(calls, inputs),
         scalars=_scalars(trace),
+        ignored=_ignored(trace),
         eps=max((torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype)), default=0.0),
         ops=tuple(call.op for call in calls),
         takes_non_finite=all(_is_elementwise(c.op) and not _casts_to_integer(c) for c in calls),

@@ -14,7 +14,6 @@ import torch
 from ..errors import describe
 from ..internals import dispatch
 from ..internals.dispatch import Held, Report, Stage
-from ..internals.widen import Widened
 from ..internals.world import World
 from ..placements.notation import Layouts, Mesh, R
 from ..placements.pieces import split, to_array, to_tensor
@@ -147,7 +146,7 @@ class RealRun:
     def reference(self, draw: Draw, backward: bool) -> Reference:
         if (draw, backward) not in self._references:
             wanted = self.differentiable if backward else ()
-            with Widened() if draw.wide else nullcontext():
+            with (draw.wide or nullcontext)():
                 self._references[draw, backward] = self._plain(draw.tensors, wanted)
         return self._references[draw, backward]
 
@@ -277,7 +276,7 @@ class RealRun:
 
         if failure.kind in ("values", "replicas"):
             expected = self.reference(draw, backward)[group][i]
-            if expected and draw.is_rounding(failure, expected.scale, retry, careful=True):
+            if expected and draw.is_rounding(failure, source, expected.scale, retry, careful=True):
                 return seen
             if draw.unstable:
                 why = "these values leave the answer open: it changes with precision or layout"

@@ -38,7 +38,7 @@ class Expected:
 
 def tolerance(eps: float) -> float:
     """Relative to an output's largest value. Larger differences are weighed in float64."""
-    return eps * (4 if eps > 1e-4 else 64)
+    return min(4 * eps, 1 / 32) if eps > 1e-4 else 64 * eps
 
 
 def differences(got: Array, want: Array) -> Array:

@@ -41,6 +41,12 @@ class Domain:
             np.array_equal(a, b) for a, b in itertools.combinations(data, 2)
         )
 
+    def landmarks(self, trial: Trial) -> tuple[float, ...]:
+        """The values that the trial is about, which pieces should take too."""
+        if trial.special in ("inf", "-inf"):
+            return (float(trial.special),)
+        return self._sample.traits.scalars if trial.aims_at_arguments else ()
+
     def bounds(self, i: int) -> tuple[int, int] | None:
         """Where the pieces of an index must stay."""
         if self._roles[i] in ("data", "sorted"):
@@ -83,7 +89,7 @@ class Domain:
             return
         if trial.zeroed == "first" and len(self._own) == 1:
             return
-        if trial.special in ("arguments", "near") and not traits.scalars:
+        if trial.aims_at_arguments and not (traits.scalars or traits.ignored):
             return
         fresh = [self._fresh(i, trial, rng) for i in range(len(self._own))]
         yield fresh
@@ -102,7 +108,7 @@ class Domain:
         if role == "fixed" or (role == "sorted" and "fixed" in self._roles):
             return own, grid_of(own)
         if role in ("index", "unchecked"):
-            return _pick(rng, self._index_pools[i], own.shape).astype(own.dtype), 1
+            return self._index(i, trial, rng).astype(own.dtype), 1
         steps = trial.steps(rng, own.shape)
         steps = steps * 0 if trial.zeroed == ("others" if i else "first") else steps
         grid = trial.grid * (trial.first_scale if i == 0 else 1)
@@ -125,12 +131,24 @@ class Domain:
             values = np.sort(values, -1)
         return values.astype(own.dtype), grid
 
+    def _index(self, i: int, trial: Trial, rng: Rng) -> Array:
+        shape, ignored = self._own[i].shape, self._sample.traits.ignored
+        picked = _pick(rng, self._index_pools[i], shape)
+        if not ignored or not trial.aims_at_arguments:
+            return picked
+        # Just one, which no split can share out evenly, or else a good many.
+        dice = np.asarray(rng.random(shape))
+        return np.where(
+            dice <= max(dice.min(), 0.3 * (trial.special == "near")), ignored[0], picked
+        )
+
     def _special(self, trial: Trial, rng: Rng, values: Array, dtype: torch.dtype) -> Array:
         inexact = dtype.is_floating_point or dtype.is_complex
         if trial.special in NON_FINITE and dtype.is_floating_point:
             dice = np.asarray(rng.random(values.shape))
-            return np.where(dice <= max(0.2, dice.min()), float(trial.special), values)
-        if trial.special in ("arguments", "near") and (scalars := self._sample.traits.scalars):
+            share = 0.2 if trial.repeat else max(0.2, dice.min())
+            return np.where(dice <= share, float(trial.special), values)
+        if trial.aims_at_arguments and (scalars := self._sample.traits.scalars):
             near = _pick(rng, np.array(scalars), values.shape)
             if trial.special == "near":
                 near = near * _pick(rng, np.array([1, 1, 1, -1, 0.5, 2]), values.shape) + values

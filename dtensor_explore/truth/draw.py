@@ -11,13 +11,14 @@ import torch
 
 from ..errors import describe
 from ..internals.trace import storage_span
+from ..internals.widen import Widened, Widening
 from ..placements.notation import Layout, Layouts, Mesh, replicated, show_layout
 from ..placements.partials import Divider
 from ..placements.pieces import split, to_array, to_tensor, wide_dtype
 from ..samples.sample import Sample, Tensors
 from .compare import Expected, Failure, gap_between
 from .domain import Domain
-from .trials import Rng, Trial
+from .trials import Rng, Trial, trial_named
 
 Splitter = Callable[[int, Layout], list[torch.Tensor]]
 
@@ -35,11 +36,12 @@ class Draw:
     """Making one runs the unsplit call, and raises what that raises."""
 
     def __init__(
-        self, sample: Sample, name: str, tensors: Tensors, splitter: Splitter, wide: bool = False
+        self, sample: Sample, name: str, tensors: Tensors, splitter: Splitter, wide: Widening = None
     ) -> None:
         self.sample, self.name, self.tensors, self.wide = sample, name, tuple(tensors), wide
         self._splitter = splitter
         self._pieces: dict[tuple[int, Layout], list[torch.Tensor]] = {}
+        self._magnitudes: dict[tuple[int, Layout], float] = {}
         self.expected = [Expected(output) for output in sample.run(self.tensors, wide=wide)]
         self.no_twin_because = ""
 
@@ -69,10 +71,10 @@ class Draw:
         def widen(tensors: Tensors) -> list[torch.Tensor]:
             return [t.to(wide_dtype(t.dtype)) for t in tensors]
 
-        pieces = self.pieces
+        pieces, wide = self.pieces, functools.partial(Widened, self._arguments_met())
         try:
             twin = Draw(
-                self.sample, self.name, widen(self.tensors), lambda *a: widen(pieces(*a)), True
+                self.sample, self.name, widen(self.tensors), lambda *a: widen(pieces(*a)), wide
             )
         except Exception as error:
             self.no_twin_because = describe(error)
@@ -82,9 +84,26 @@ class Draw:
         ]
         return twin if alike else None
 
-    @functools.cached_property
-    def _magnitude(self) -> float:
-        return max(Expected(tensor).scale for tensor in self.tensors)
+    def _arguments_met(self) -> dict[float, float]:
+        """Data or pieces that equal an argument such as 0.3 must still equal it in float64."""
+        aimed = trial_named(self.name).aims_at_arguments
+        return {
+            scalar: held
+            for t in self.tensors
+            for scalar in self.sample.traits.scalars * t.is_floating_point()
+            if 0
+            < abs(held := float(torch.tensor(scalar, dtype=torch.float64).to(t.dtype)))
+            < math.inf
+            and (aimed or (to_array(t) == held).any())
+        }
+
+    def magnitude(self, source: Layouts) -> float:
+        """The largest value that the call meets. Pieces that cancel can dwarf their whole."""
+        for i, layout in enumerate(source):
+            if (i, layout) not in self._magnitudes:
+                held = {self.tensors[i], *self.pieces(i, layout)}
+                self._magnitudes[i, layout] = max(Expected(tensor).scale for tensor in held)
+        return max(self._magnitudes[key] for key in enumerate(source))
 
     @functools.cached_property
     def unstable(self) -> bool:
@@ -107,6 +126,7 @@ class Draw:
     def is_rounding(
         self,
         failure: Failure,
+        source: Layouts,
         scale: float,
         retry: Callable[["Draw", float], Failure | None],
         careful: bool = False,
@@ -118,14 +138,12 @@ class Draw:
         eps = self.sample.traits.eps
         if failure.kind not in ("values", "replicas") or not eps:
             return False
-        if (
-            not careful
-            and eps < 1e-4
-            and 0.05 * max(scale, self._magnitude) < failure.gap < math.inf
-        ):
+        largest = self.magnitude(source)
+        if not careful and eps < 1e-4 and 0.01 * max(scale, largest) < failure.gap < math.inf:
             return False
-        if self.twin is None:
-            return failure.gap <= max(math.sqrt(eps) * scale, 64 * min(eps, 1e-6) * self._magnitude)
+        if self.twin is None:  # allow for sums, and sums of products, that cancel
+            cancelled = max(64 * min(eps, 1e-6), 1e-12, 1e-12 * largest) * largest
+            return failure.gap <= max(math.sqrt(eps) * scale, cancelled)
         dtypes = [e.dtype for e in self.twin.expected if e.array.dtype.kind in "fc"]
         again = retry(
             self.twin, math.sqrt(max((torch.finfo(d).eps for d in dtypes), default=1e-16))
@@ -208,7 +226,7 @@ class Drawer:
         rng = self._rng
         if any(placement.is_partial for placement in layout):
             rng = self.rng(f"{trial.name}/{i}/{show_layout(layout)}")
-        landmarks = self.sample.traits.scalars if trial.special in ("arguments", "near") else ()
+        landmarks = self.domain.landmarks(trial)
         divide = Divider(trial.style, tensor.dtype, grids[i], rng, self.domain.bounds(i), landmarks)
         pieces = split(whole, layout, self.mesh, divide)
         made = {id(whole): tensor}

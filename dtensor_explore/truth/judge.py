@@ -47,7 +47,7 @@ class Judgement:
 
 def trials_for(sample: Sample) -> list[Trial]:
     few = min(tensor.numel() for tensor in sample.tensors) < _FEW_ELEMENTS
-    return trials(27 if few else 2, few)
+    return trials(33 if few else 2, few)
 
 
 class Truth:
@@ -153,7 +153,7 @@ class Truth:
         def retry(twin: Draw, relative: float) -> Failure | None:
             return self._check(twin, self.results(twin, source, plan, memo), k, layout, relative)
 
-        noise = draw.unstable or draw.is_rounding(failure, draw.expected[k].scale, retry)
+        noise = draw.unstable or draw.is_rounding(failure, source, draw.expected[k].scale, retry)
         return None if noise else failure
 
     def _check(

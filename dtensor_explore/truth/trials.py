@@ -1,5 +1,6 @@
 """The named trials: what data each one makes, and how it divides partials."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -42,6 +43,12 @@ def _spot(rng: Rng, shape: Shape) -> Array:
     return np.asarray(noise == noise.max())
 
 
+def _mostly_one(rng: Rng, shape: Shape) -> Array:
+    """A long product of these neither overflows nor vanishes."""
+    dice = np.asarray(rng.random(shape))
+    return np.where(dice <= max(dice.min(), min(0.5, 6 / dice.size)), _signed(rng, shape), 4)
+
+
 def _far_ends(rng: Rng, shape: Shape) -> Array:
     """Ones at the far end of each axis, which shards meet in another order than the whole does."""
     steps = np.zeros(shape)
@@ -60,6 +67,11 @@ class Trial:
     zeroed: str = ""  # "first" or "others": the inputs that are all zero
     special: str = ""  # own, arguments, near, NaN, inf or -inf: data that `steps` cannot make
     data_of: str = ""  # the trial whose random numbers it shares
+    repeat: bool = False  # of a named trial, so it may leave to chance what that one makes sure of
+
+    @property
+    def aims_at_arguments(self) -> bool:
+        return self.special in ("arguments", "near")
 
 
 NON_FINITE = ("NaN", "inf", "-inf")
@@ -81,6 +93,7 @@ _NAMED = (
     Trial("zero pieces", _between(0, 0), style=Style("equal", "all")),
     Trial("one nonzero", lambda rng, shape: _signed(rng, shape) * _spot(rng, shape)),
     Trial("one zero", lambda rng, shape: _positive(rng, shape) * ~_spot(rng, shape)),
+    Trial("mostly ones", _mostly_one, style=Style(spread=1 / 16)),
     Trial("rounding edges", _between(-7, 7), 0.5, Style(spread=1 / 8)),
     Trial("below one", _between(1, REACH - 1), 1 / REACH, Style(spread=1 / 4)),
     Trial("tiny values", grid=2.0**-13),
@@ -104,6 +117,8 @@ _REPEATED = (
     "rounding edges",
     "all positive",
     "large first input",
+    "some inf",
+    "some -inf",
 )
 _CYCLE = [trial for trial in _NAMED if trial.name in _REPEATED]
 
@@ -126,7 +141,9 @@ SECOND_OPINIONS = (
 
 def trials(extra: int, few_elements: bool = True) -> list[Trial]:
     """The named trials, then `extra` more that repeat several kinds with new random numbers."""
-    again = [replace(_CYCLE[i % len(_CYCLE)], name=f"random {i + 1}") for i in range(extra)]
+    again = [
+        replace(_CYCLE[i % len(_CYCLE)], name=f"random {i + 1}", repeat=True) for i in range(extra)
+    ]
     return [*_NAMED, *_FOR_FEW_ELEMENTS * few_elements, *again]
 
 
@@ -138,6 +155,7 @@ def simple_trials() -> list[Trial]:
     ]
 
 
+@functools.cache
 def trial_named(name: str) -> Trial:
     extra = int(name.removeprefix("random ")) if name.startswith("random ") else 0
     known = (*trials(extra), *SECOND_OPINIONS, *simple_trials())
