@@ -84,6 +84,11 @@ def flow(evidence: Evidence, draw: Draw, real: bool = False) -> Panel:
     shown = next(filter(problem, results), results[0])
     want, limit = shown.expected.array, relative * shown.expected.scale
     arrays = [piece for piece in shown.pieces if not isinstance(piece, str)]
+    results_seen = [want, *arrays]
+    inputs_seen = [
+        [to_array(t) for t in (whole, *draw.pieces(i, source[i]))]
+        for i, whole in enumerate(draw.tensors[:_MOST_INPUTS])
+    ]
     odd: dict[int, Array] = {}
     marked = focus = None
     together: Panel = _trouble(f"Cannot be put together: {problem(shown)}.")
@@ -96,7 +101,7 @@ def flow(evidence: Evidence, draw: Draw, real: bool = False) -> Panel:
             tuple(map(int, np.unravel_index(marked.argmax(), want.shape))) if want.size else None
         )
         title = f"reassembled as {show_layout(shown.layout)}"
-        together = TensorPanel(title, got, marked=marked, focus=focus)
+        together = TensorPanel(title, got, marked=marked, focus=focus, peers=results_seen)
 
     def inputs(tensors: Sequence[object], whole: bool) -> list[Panel | None]:
         return [
@@ -104,6 +109,7 @@ def flow(evidence: Evidence, draw: Draw, real: bool = False) -> Panel:
                 f"input {i}" if whole else f"{show_layout(source[i])} piece",
                 to_array(tensor),  # type: ignore[arg-type]
                 focus=focus,
+                peers=inputs_seen[i],
             )
             for i, tensor in enumerate(tensors[:_MOST_INPUTS])
         ]
@@ -112,14 +118,16 @@ def flow(evidence: Evidence, draw: Draw, real: bool = False) -> Panel:
         return Words("\n→", fontsize=14, color=MUTED)
 
     label = "expected" if shown.name == "result" else f"expected {shown.name}"
-    expected = TensorPanel(label, want, marked=marked, focus=focus)
+    expected = TensorPanel(label, want, marked=marked, focus=focus, peers=results_seen)
     rows = [[Words("\n\nunsplit", weight="bold"), *inputs(draw.tensors, True), arrow(), expected]]
     for rank, pieces in enumerate(draw.by_rank(source)[:_MOST_RANKS]):
         piece = shown.pieces[rank]
         local: Panel = (
             _trouble(piece)
             if isinstance(piece, str)
-            else TensorPanel(f"local {shown.name}", piece, marked=odd.get(rank), focus=focus)
+            else TensorPanel(
+                f"local {shown.name}", piece, marked=odd.get(rank), focus=focus, peers=results_seen
+            )
         )
         rows.append(
             [Words(f"\n\nrank {rank}", weight="bold"), *inputs(pieces, False), arrow(), local]

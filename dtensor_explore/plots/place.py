@@ -27,13 +27,11 @@ def place(tensor: torch.Tensor, placement: Any, mesh: Any = 2, *, seed: int = 0)
     `placement` is one for each mesh dim, such as "S(0)", "S(0)P(sum)" or `[Shard(0), Replicate()]`.
     The pieces of a partial are one of many ways to divide it, chosen by `seed`.
     """
-    if (
-        not (type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense(tensor))
-        or tensor.is_meta
-    ):
-        raise ExploreError(
-            f"place takes a plain dense tensor with values, not {type(tensor).__name__}."
-        )
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise ExploreError(f"place takes a plain tensor, not {type(tensor).__name__}.")
+    if tensor.is_meta or not is_dense(tensor):
+        kind = "a meta" if tensor.is_meta else "a sparse, nested or quantized"
+        raise ExploreError(f"place takes a dense tensor with values, not {kind} one.")
     if tensor.numel() > MAX_ELEMENTS:
         raise ExploreError(f"The tensor is past the size limit of {MAX_ELEMENTS:,} elements.")
     shape, what = parse_mesh(mesh), show_tensor(tensor.dtype, tensor.shape)

@@ -1,7 +1,7 @@
 """One tensor as a grid of cells with their values."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,10 +29,10 @@ def _window(size: int, most: int, focus: int) -> list[int | None]:
     return shown
 
 
-def by_value(array: Array, limit: float | None = None) -> Callable[[Index], Any]:
-    """Pale colours centred on zero: blue below, orange above."""
-    real = np.asarray(array.real, dtype=float)
-    limit = limit or float(np.abs(real[np.isfinite(real)]).max(initial=0)) or 1.0
+def by_value(array: Array, peers: Sequence[Array] = ()) -> Callable[[Index], Any]:
+    """Pale colours centred on zero: blue below, orange above. Peers share one scale."""
+    real, *others = (np.asarray(each.real, dtype=float) for each in (array, *peers))
+    limit = max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in (real, *others)) or 1.0
     return lambda at: (
         colormaps["Oranges" if real[at] > 0 else "Blues"](0.4 * min(1, abs(real[at]) / limit))
         if real[at]
@@ -49,9 +49,10 @@ class TensorPanel:
         colour: Callable[[Index], Any] | None = None,
         marked: Array | None = None,
         focus: Index | None = None,
+        peers: Sequence[Array] = (),
     ) -> None:
         self._array, self._marked = array, marked
-        self._colour = colour or by_value(array)
+        self._colour = colour or by_value(array, peers)
         shape = (1,) * (2 - array.ndim) + array.shape
         if (
             focus is None

@@ -47,15 +47,17 @@ class _Cells:
 
 
 class _Labels:
-    def __init__(self, labels: list[str], upright: bool) -> None:
-        self._labels, self._upright = [clipped(label, 70) for label in labels], upright
+    def __init__(self, labels: list[str], align: str) -> None:
+        """`align` is left or right for a column of labels, and upright for a row."""
+        self._labels, self._align = [clipped(label, 70) for label in labels], align
+        upright = align == "upright"
         length = CHAR * max(map(len, self._labels))
         self.size = (len(labels) * _WIDTH, length) if upright else (length, float(len(labels)))
 
     def draw(self, axes: Axes, x: float, y: float) -> None:
         width, height = self.size
         for n, label in enumerate(self._labels):
-            if self._upright:
+            if self._align == "upright":
                 write(
                     axes,
                     x + (n + 0.5) * _WIDTH,
@@ -66,7 +68,8 @@ class _Labels:
                     va="bottom",
                 )
             else:
-                write(axes, x + width, y + n + 0.5, label, ha="right", va="center")
+                edge = x + width * (self._align == "right")
+                write(axes, edge, y + n + 0.5, label, ha=self._align, va="center")
 
 
 def _most_telling(gravest: "pd.Series[int]", most: int) -> list[str]:
@@ -104,17 +107,14 @@ def plot_verdicts(frame: pd.DataFrame) -> Picture:
     grid = Grid(
         [
             [None, Words("output", weight="bold")],
-            [Words("source", weight="bold"), _Labels(outputs, upright=True)],
-            [_Labels(sources, upright=False), _Cells(verdicts)],
+            [Words("source", weight="bold"), _Labels(outputs, "upright")],
+            [_Labels(sources, "right"), _Cells(verdicts)],
         ],
         (0.3, 0.25),
     )
     counts = frame["verdict"].value_counts()
     legend = Grid(
-        [
-            [_Cells([[v]]), _Labels([f"{v} ({counts.get(v, 0):,} rows)"], upright=False)]
-            for v in VERDICTS
-        ],
+        [[_Cells([[v]]), _Labels([f"{v} ({counts.get(v, 0):,} rows)"], "left")] for v in VERDICTS],
         (0.3, 0.15),
     )
     notes = ["A cell shows the gravest verdict of its samples."] * bool(
