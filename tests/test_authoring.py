@@ -14,7 +14,17 @@ from torch.distributed.tensor.experimental import register_sharding
 
 import dtensor_explore as dx
 
-from .helpers import no_fake, rms_norm, row, rows_or_columns, rules, running_sum, swiglu, values
+from .helpers import (
+    custom_op,
+    no_fake,
+    rms_norm,
+    row,
+    rows_or_columns,
+    rules,
+    running_sum,
+    swiglu,
+    values,
+)
 
 aten, ours = torch.ops.aten, torch.ops.dx_tests
 X, W = values(4, 6), values(6)
@@ -203,6 +213,17 @@ def test_a_draft_guards_or_leaves_out_what_needs_even_shards(registries):
         "correct",
         "invalid",
     ]
+
+
+def test_a_draft_is_checked_on_long_dims(registries):
+    def by_block(x: torch.Tensor) -> torch.Tensor:
+        return x + torch.arange(x.shape[-1]) // 64
+
+    op = custom_op("by_block", by_block)
+    exec(dx.explore(op, X).dx.draft(), {})
+    found = dx.explore(op, values(4, 128))
+    assert "S(0) -> S(0)" in rules(found, "correct")
+    assert not rules(found, "incorrect")
 
 
 def test_a_composite_gets_no_draft():

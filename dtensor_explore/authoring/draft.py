@@ -123,11 +123,12 @@ def _report(
     uneven = sum(
         any(n % p.world for t in p.sample.tensors for n in t.shape if n > 1) for p in probes
     )
+    longest = max(n for p in probes for t in p.sample.tensors for n in (1, *t.shape))
     worlds = ", ".join(map(str, sorted({probe.world for probe in probes})))
     lines = [
         f"Drafted from {seeds} of the table's {total} sample(s), and checked on those and "
         f"{len(probes) - seeds} other calls: tensors of {ranks[0]} to {ranks[-1]} dims, "
-        f"other sizes and arguments, {uneven} calls with uneven shards, world sizes {worlds}. "
+        f"sizes up to {longest}, other arguments, {uneven} calls with uneven shards, world sizes {worlds}. "
         "The samples also ran through DTensor with this rule.",
         *(note for kind in kinds for note in kind.notes),
     ]

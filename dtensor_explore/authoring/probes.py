@@ -15,6 +15,7 @@ from ..samples.traits import is_inexact
 
 Arguments = dict[str, Any]
 _MOST_ELEMENTS = 20_000
+_LONG = 264  # past the usual block sizes, and even on 2, 3 and 4 ranks
 
 
 def arguments_of(sample: Sample) -> Arguments:
@@ -23,7 +24,7 @@ def arguments_of(sample: Sample) -> Arguments:
 
 def names_dims(parameter: schemas.Parameter) -> bool:
     return "int" in parameter.type and bool(
-        re.fullmatch(r"(\w+_)?(dims?|axis|axes)\d?", parameter.name)
+        re.fullmatch(r"(\w+_)?(d|dims?|axis|axes)\d?", parameter.name)
     )
 
 
@@ -69,8 +70,8 @@ class Prober:
         moved = {
             n: n if n == 1 or rng.random() < 0.25 else n * scale or rng.randint(2, 7) for n in sizes
         }
-        if sizes and rng.random() < 0.15:
-            moved[rng.choice(sizes)] = 1
+        if sizes and rng.random() < 0.25:
+            moved[rng.choice(sizes)] = rng.choice([1, 1, 1, _LONG, _LONG + 1])
         shapes = [[moved[n] for n in shape] for shape in old]
         longest = [shape for shape in shapes if len(shape) == max(map(len, shapes))]
         grow = rng.random() < 0.55
@@ -140,7 +141,7 @@ class Prober:
             yield sample
 
     def one_change_at_a_time(self) -> Iterator[Sample]:
-        """The richest sample with one argument changed, or one tensor's rank, or one size set to 1."""
+        """The richest sample with one argument changed, or one tensor's rank, or one size 1 or large."""
         sample = max(self._samples, key=lambda s: max(t.ndim for t in s.tensors))
         arguments, shapes = arguments_of(sample), [list(t.shape) for t in sample.tensors]
         for i, shape in enumerate(shapes):
@@ -152,6 +153,9 @@ class Prober:
                 )
         for cut in range(1, max(map(len, shapes)) + 1):
             yield from self._captured(self._reshaped(sample, [shape[cut:] for shape in shapes]))
+        for size in sorted({n for shape in shapes for n in shape if n > 1}):
+            long = [[_LONG if n == size else n for n in shape] for shape in shapes]
+            yield from self._captured(self._reshaped(sample, long))
         for name, values in self._choices(arguments).items():
             for value in values:
                 yield from self._captured({**arguments, name: value})

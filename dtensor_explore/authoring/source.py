@@ -18,7 +18,7 @@ def _indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" if line else "" for line in lines]
 
 
-def _describe(clause: Clause, vocabulary: Vocabulary) -> str:
+def _describe(clause: Clause, vocabulary: Vocabulary, clauses: Sequence[Clause]) -> str:
     moved = {
         n: p for n, p in zip(vocabulary.tensors, clause.inputs, strict=True) if p != "Replicate()"
     }
@@ -38,7 +38,9 @@ def _describe(clause: Clause, vocabulary: Vocabulary) -> str:
             f"`{n}`" for n, p in moved.items() if "Shard" in p
         )
     elif kinds <= set(clause.outputs) and kinds <= {'Partial("sum")', 'Partial("avg")'}:
-        text = f"Linear in {names}" + " together" * (len(moved) > 1)
+        summed = tuple(phrase.replace('"avg"', '"sum"') for phrase in clause.inputs)
+        word = "Linear" if any(other.inputs == summed for other in clauses) else "Affine"
+        text = f"{word} in {names}" + " together" * (len(moved) > 1)
     elif kinds <= {'Partial("min")', 'Partial("max")'} and "Replicate()" not in clause.outputs:
         text = f"Monotonic in {names}"
     else:
@@ -95,7 +97,7 @@ def _group_lines(vocabulary: Vocabulary, clauses: list[Clause], single_dim: bool
         clauses,
         key=lambda c: (not c.loops, "Partial" in str(c.inputs), "Partial" in str(c.outputs)),
     )
-    for words, alike in itertools.groupby(clauses, lambda clause: _describe(clause, vocabulary)):
+    for words, alike in itertools.groupby(clauses, lambda c: _describe(c, vocabulary, clauses)):
         lines += [
             *comment(words).split("\n"),
             *itertools.chain(*(_clause_lines(c, single_dim) for c in alike)),

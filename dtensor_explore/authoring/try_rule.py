@@ -34,7 +34,7 @@ def _reached_overloads(op: Any) -> list[Overload]:
             return found
     with sandbox():
         entries = catalog.entries_for(op, "cpu", None)
-        traces = [[call.op for call in entry.aten_calls()] for entry in entries[:40]]
+        traces = [[call.op for call in entry.aten_calls()[0]] for entry in entries[:40]]
     if (alone := {ops[0] for ops in traces if len(ops) == 1}) and not schemas.is_overload(op):
         return sorted(alone, key=str)
     inner = ", ".join(sorted({str(each) for ops in traces for each in ops}))
