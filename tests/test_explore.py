@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import random
 
 import pandas as pd
 import pytest
@@ -92,6 +93,7 @@ def test_each_output_has_its_own_placement():
     [
         ((F.dropout, values(4)), "random"),
         ((F.rrelu, torch.ones(4), 0.1, 0.3, True), "random"),
+        ((lambda x: x * random.random(), values(4)), "random"),
         ((torch.rand_like, values(4)), "random"),
         ((torch.empty_like, values(4)), "uninitialised"),
         ((torch.abs, torch.zeros(0, 3)), "empty"),
@@ -106,6 +108,27 @@ def test_what_cannot_be_tested_says_why(call, why):
     assert found["reason"].str.contains(why).all()
     assert why in found.dx.summary()
     assert why in found.iloc[0].case.explain()
+
+
+@pytest.mark.parametrize("op", [lambda x: x * x.tolist()[0], lambda x: x * x.numpy().sum()])
+def test_a_value_read_from_the_tensor_is_no_constant(op):
+    found = row(dx.explore(op, values(4)), "S(0) -> S(0)")
+    assert (found.path, found.valid) == ("composite", False)
+
+
+def test_out_adds_no_rules_and_prints_nothing(capfd):
+    found = dx.explore(torch.exp, values(4), kwargs={"out": torch.empty(4)})
+    assert row(found, "S(0), S(0) -> S(0)").verdict == "correct"
+    assert row(found, "S(0), R -> S(0)").verdict == "implied"
+    assert "resize" not in capfd.readouterr().err.lower()
+
+
+def test_a_result_that_is_a_closed_over_tensor():
+    total = torch.ones(4)
+    found = dx.explore(lambda x: total.add_(x), values(4))
+    assert row(found, "P(avg) -> P(avg)").valid
+    assert not row(found, "P(avg) -> R").valid
+    assert total.tolist() == [1] * 4
 
 
 def test_source_target_and_result():
@@ -236,6 +259,8 @@ X = values(4, 6)
         ((torch.add, X, X), {"inputs": "S(0)"}, "2 tensor"),
         ((torch.abs, X), {"inputs": "S(0)", "mesh": (2, 2)}, "one per mesh dim"),
         ((torch.abs, X), {"samples": [(X,)]}, "not both"),
+        ((torch.sum, X), {"dim": 0}, "kwargs={'dim'"),
+        ((torch.nn.LazyLinear(2), X), {}, "call it once"),
         ((torch.abs, X.to_sparse()), {}, "sparse"),
         ((torch.abs, torch.empty(2**20, 2**20, device="meta")), {}, "size limit"),
     ],

@@ -38,7 +38,8 @@ def test_filter(both, criteria, expected):
 
 
 @pytest.mark.parametrize(
-    "criteria", [{"colour": 1}, {"verdict": "wrong"}, {"source": "sharp"}, {"rule": "R"}]
+    "criteria",
+    [{"colour": 1}, {"verdict": "wrong"}, {"source": "sharp"}, {"rule": "R"}, {"source": "S(-1)"}],
 )
 def test_a_bad_filter_is_refused(both, criteria):
     with pytest.raises(dx.ExploreError):

@@ -71,6 +71,7 @@ def test_a_rank_that_waits_for_a_failed_one_does_not_hang():
     found = dx.explore(lambda x: x.amax(0).sin(), values(1, 4), inputs="S(0)")
     assert set(found["dispatch"]) == {"diverges"}
     assert "waits in" in found.iloc[0].reason
+    assert "1 source(s) on which the ranks diverge" in found.dx.summary()
 
 
 def test_a_suspected_fault_is_confirmed_without_dispatch():
@@ -121,6 +122,22 @@ def test_modules_with_replicated_or_placed_parameters():
     assert "S(0) -> S(0)" in rules(dx.explore(mlp, values(6, 4), backward=True), "correct")
     found = dx.explore(mlp, values(6, 4), inputs="R, S(0), S(1)", backward=True)
     assert rules(found, "correct") == {"R, S(0), S(1) -> P(sum)"}
+
+
+def test_ranks_do_not_share_a_functions_state():
+    count = torch.zeros(())
+
+    def step(x):
+        count.add_(1)
+        return x.softmax(0) * count  # a rank waits in between
+
+    assert set(dx.explore(step, values(4, 2))["dispatch"]) == {"ok"}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_module_that_keeps_a_computed_weight():
+    found = dx.explore(nn.utils.weight_norm(nn.Linear(3, 3)), values(4, 3))
+    assert row(found, "S(0) -> S(0)").verdict == "correct"
 
 
 def test_steps_show_each_call():

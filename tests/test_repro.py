@@ -39,6 +39,8 @@ TABLES = {
         (lambda x: F.silu(x.view(x.shape[0], -1)[:, 1:].T) * torch.tensor(2.0), values(4, 2, 2)),
         {},
     ),
+    "item": ((lambda x: x / (x.max().item() + 0.1), values(4, 2)), {}),
+    "branch": ((lambda x: x * 2 if x.sum() > 0 else x * 3, values(4, 2)), {}),
     "module": ((torch.nn.Linear(3, 2), values(4, 3)), {}),
     "bool": ((torch.any, torch.tensor([True, False, False])), {}),
     "complex": ((torch.neg, values(3, dtype=torch.complex64)), {}),

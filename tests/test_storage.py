@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import dtensor_explore as dx
 
-from .helpers import labelled, python, values
+from .helpers import labelled, python, row, values
 
 FIXTURE = Path(__file__).parent / "data" / "format-1.parquet"
 
@@ -72,6 +72,32 @@ def test_a_fault_of_an_undefined_op_still_explains_itself(tmp_path, registries):
     result = python(f"{script}; print(c.explain(), c.repro())", cwd=tmp_path)
     assert "DTensor has a bug" in result.stdout, result.stderr
     assert "definition of torch.ops.dx_tests.labelled" in result.stdout
+
+
+def reloaded(table, folder):
+    table.dx.save(folder / "x.parquet")
+    return dx.load(folder / "x.parquet")
+
+
+def test_a_loaded_fault_through_item_reproduces(tmp_path):
+    table = dx.explore(lambda x: x / x.max().item(), values(4, 2), inputs="S(0)")
+    with pytest.raises(AssertionError, match="not close"):
+        exec(row(reloaded(table, tmp_path), "S(0) -> S(0)").case.repro(), {})
+
+
+@pytest.mark.parametrize("op", [lambda x: x + torch.ones(x.shape), lambda x: x * x.tolist()[0]])
+def test_a_loaded_repro_never_contradicts_its_row(op, tmp_path):
+    loaded = reloaded(dx.explore(op, values(4)), tmp_path)
+    with pytest.raises(dx.ExploreError, match="Explore the function again"):
+        row(loaded, "S(0) -> S(0)").case.repro()
+
+
+def test_steps_without_the_rule_that_was_on_trial(tmp_path):
+    with dx.try_rule(F.relu, ["P(sum) -> P(sum)"]):
+        table = dx.explore(F.relu, values(4))
+    with pytest.warns(UserWarning, match="not part of the table"):
+        steps = row(reloaded(table, tmp_path), "P(sum) -> P(sum)").case.steps()
+    assert steps["status"].tolist() == ["ok"]
 
 
 def rewritten(path, change):

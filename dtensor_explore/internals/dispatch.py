@@ -13,7 +13,7 @@ from ..placements.notation import Layout, Layouts, replicated
 from .convert import device_mesh, is_dtensor, local_part, our_layout, torch_layout
 from .guards import Guarded
 from .private import private
-from .sandbox import patched
+from .sandbox import patched, quietly
 from .scheduler import current
 from .trace import BOOKKEEPING, AtenCall
 from .trees import leaves, tensors_in
@@ -241,7 +241,7 @@ def run(
         patched(private.redistribute, "redistribute_local_tensor", _redistribute),
         patched(private.sharding_prop, "_select_min_cost_strategy", select),
     ):
-        ranks = world.run(perform)
+        ranks = world.run(lambda rank: quietly(lambda: perform(rank)))
     for rank in ranks:
         report = stages[rank.number].report
         report.stranded = rank.stranded

@@ -5,7 +5,7 @@ import logging
 import random
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -31,6 +31,19 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, before)
         elif name in vars(owner):
             delattr(owner, name)
+
+
+def quietly(function: Callable[[], Any]) -> None:
+    """Run it so that kernels' warnings become Python's, which a sandbox ignores.
+
+    Torch prints them unless one of its own bindings is on this thread's stack, as `apply_` is here.
+    """
+
+    def callback(value: float) -> float:
+        function()
+        return value
+
+    torch.zeros(1, device="cpu").apply_(callback)
 
 
 def _keep_generators(stack: ExitStack) -> None:

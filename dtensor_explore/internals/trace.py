@@ -71,8 +71,9 @@ class _Recorder(TorchDispatchMode):
         name = schemas.stem(op)
         if private.DTensor in types:
             raise ExploreError(
-                "The callable uses a DTensor from outside, which would run collectives on your "
-                "process group. Pass that tensor as an argument."
+                "The callable uses a DTensor from outside or makes one, which would run collectives "
+                "on your process group. Pass such a tensor as an argument. Explore a module before "
+                "parallelize_module, and place its arguments and then its parameters with inputs=."
             )
         for tensor in tensors_in((args, kwargs)):
             if id(tensor) not in self.known and name != "lift_fresh":

@@ -66,8 +66,17 @@ def _expression(call: Call, inputs: int) -> str:
     return f"{args[0]}{function.removeprefix('torch.Tensor')}({', '.join(args[1:])})"
 
 
-def function_source(program: Program, inputs: int, name: str) -> str:
-    """A function that takes the inputs and returns a list of the outputs."""
+def _read_again(expression: str, call: Call, inputs: int) -> str:
+    """The lines after it hold the values that were read, so a rank must read the same."""
+    if call.name.endswith(("numpy", "__array__")):
+        expression += ".tolist()"
+    read = literal(call.read, inputs)
+    return f"torch.testing.assert_close({expression}, {read}, rtol=1e-4, atol=0, equal_nan=True)"
+
+
+def function_source(program: Program, inputs: int, name: str, checked: bool = False) -> str:
+    """A function that takes the inputs and returns a list of the outputs. If `checked`, it
+    asserts that the values which the original read into Python are the same."""
     lines = [
         f"c{i} = {tensor_literal(constant)}" + ".requires_grad_()" * constant.requires_grad
         for i, constant in enumerate(program.constants)
@@ -76,7 +85,9 @@ def function_source(program: Program, inputs: int, name: str) -> str:
     for call in program.calls:
         names = [variable(ref, inputs) if ref else "_" for ref in call.results]
         expression = _expression(call, inputs)
-        if call is program.calls[-1] and program.returns_last_result and all(call.results):
+        if call.read is not None:
+            lines += [_read_again(expression, call, inputs)] * checked
+        elif call is program.calls[-1] and program.returns_last_result and all(call.results):
             returned = f"list({expression})" if call.returns_many else f"[{expression}]"
         elif any(call.results):
             target = f"[{', '.join(names)}]" if call.returns_many else names[0]

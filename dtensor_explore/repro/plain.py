@@ -56,7 +56,7 @@ def _local_source(evidence: Evidence, pieces: Sequence[torch.Tensor], rank: int,
 def definitions(evidence: Evidence, draw: Draw) -> tuple[list[str], list[str]]:
     """The functions that the check needs, and the call that each rank makes."""
     sample = evidence.sample
-    whole = function_source(sample.program, len(sample.tensors), "op")
+    whole = function_source(sample.program_for(draw.tensors), len(sample.tensors), "op")
     names, calls = {whole: "op"}, []
     failure = evidence.refutation(draw)
     raises = failure is not None and failure.kind == "raises"

@@ -13,7 +13,7 @@ from ..table.case import Case
 from ..table.evidence import Evidence
 from ..text import Code
 from ..truth.compare import tolerance
-from ..truth.draw import Witness
+from ..truth.draw import Draw, Witness
 from . import distributed, plain
 from .literals import custom_names, function_source
 from .shrink import shrink
@@ -80,7 +80,7 @@ def _header(case: Case, form: str, real: bool, strides: bool, notes: list[str]) 
     return "\n".join([first, "#", *map(comment, lines)])
 
 
-def _assert_same(witness: Witness, eps: float, slack: int) -> str:
+def _assert_same(witness: Witness, eps: float, slack: float) -> str:
     own = [torch.finfo(t.dtype).eps for t in witness.tensors if is_inexact(t.dtype)]
     return distributed.ASSERT_SAME.format(relative=slack * tolerance(max(eps, *own, 1e-16)))
 
@@ -97,7 +97,8 @@ def _real_check(evidence: Evidence, strides: bool, shrunk: bool, notes: list[str
             notes.append(f"The data are not shrunk: {error}")
     count = len(sample.tensors)
     body = distributed.check_body(sample, finding, witness, strides)
-    slack = 1 if evidence.run_at_fault else 16
+    # Replicas that differ by the tolerance may each be half of it from the right value.
+    slack = 16 if not evidence.run_at_fault else 0.5 if finding.fault.endswith("replicas") else 1
     helpers = {
         "earlier_call": finding.earlier and function_source(finding.earlier, count, "earlier_call"),
         "gradients": distributed.GRADIENTS,
@@ -106,7 +107,19 @@ def _real_check(evidence: Evidence, strides: bool, shrunk: bool, notes: list[str
         "assert_same": _assert_same(witness, eps, slack),
     }
     used = [source for name, source in helpers.items() if source and f"{name}(" in "".join(body)]
-    return [function_source(sample.program, count, "op"), *used, _block("def check(mesh):", body)]
+    op = function_source(sample.program_for(witness.tensors), count, "op", checked=True)
+    return [op, *used, _block("def check(mesh):", body)]
+
+
+def _check_still_shows(evidence: Evidence, draw: Draw) -> None:
+    """A repro must never assert the opposite of its row."""
+    row = evidence.row
+    if (evidence.refutation(draw) is None) != row.valid:
+        raise ExploreError(
+            f"The call no longer shows that this rule is {str(row.valid).lower()}. A saved table "
+            "holds a function's calls with the sizes that it read from the whole tensors, which "
+            "may not suit the pieces. Explore the function again."
+        )
 
 
 def repro(case: Case, form: str, shrunk: bool = True) -> Code:
@@ -136,6 +149,7 @@ def repro(case: Case, form: str, shrunk: bool = True) -> Code:
                 blocks.append(distributed.threads_launcher(mesh, device, finding))
         else:
             small, draw = shrink(evidence, notes) if shrunk else (evidence, evidence.draw)
+            _check_still_shows(small, draw)
             notes += [_SHRUNK] * (draw is not evidence.draw)
             blocks, calls = plain.definitions(small, draw)
             ending = plain.in_one_process(small, draw, calls)

@@ -64,6 +64,8 @@ class Entry:
 
 def _without_wrapper(sample: Sample) -> Sample:
     """Prefer the bare torch calls to OpInfo's wrappers, which reseed and are slow."""
+    if sample.program.reads_values:
+        return sample
     bare = dataclasses.replace(sample, function=None)
     wrapped, plain = sample.run(sample.tensors), bare.run(sample.tensors)
     faithful = len(wrapped) == len(plain) and all(map(same_values, wrapped, plain))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -15,6 +16,9 @@ from ..internals.trace import snapshot
 from ..internals.trees import leaves, replace, tensors_in
 
 _EFFECTS = ("__setitem__", "__set__", "backward", "_set_grad_enabled")
+# These hand a tensor's values to Python, where a transcript cannot follow them.
+_READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
+_READS |= {"__bool__", "__int__", "__index__", "__float__", "__complex__", "__array__"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +36,7 @@ class Call:
     results: tuple[Ref | None, ...]  # one for each leaf of what it returns
     returns_many: bool = False
     known: Callable[..., Any] | None = None  # saves the look-up, except in a loaded program
+    read: Any = None  # the values that it handed to Python; later calls hold only for these
 
     @property
     def function(self) -> Any:
@@ -60,6 +65,10 @@ class Program:
     def returns_last_result(self) -> bool:
         return bool(self.calls) and self.outputs == tuple(filter(None, self.calls[-1].results))
 
+    @functools.cached_property
+    def reads_values(self) -> bool:
+        return any(call.read is not None for call in self.calls)
+
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         if len(self.calls) == 1 and not self.constants and self.returns_last_result:
             return self.calls[0].run(tensors)
@@ -68,10 +77,19 @@ class Program:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             for call in self.calls:
                 result = call.run(values)
+                if call.read is not None and repr(_as_read(result)) != repr(call.read):
+                    raise ExploreError(
+                        f"The function read values with {call.name}, and only its calls for those "
+                        "values were saved. Explore the function again."
+                    )
                 pairs = zip(call.results, leaves(result), strict=False)
                 values.update((ref.number, value) for ref, value in pairs if ref)
         # A piece may give another number of results than the whole did, and that must show.
         return result if self.returns_last_result else [values[r.number] for r in self.outputs]
+
+
+def _as_read(result: Any) -> Any:
+    return result.tolist() if isinstance(result, np.ndarray) else result
 
 
 def name_of(function: Any) -> str:
@@ -135,7 +153,7 @@ class Writer:
     def refer(self, tree: Any) -> Any:
         return replace(tree, torch.Tensor, self._ref)
 
-    def add(self, function: Any, arguments: tuple[Any, Any], result: Any) -> None:
+    def add(self, function: Any, arguments: tuple[Any, Any], result: Any, read: Any = None) -> None:
         """`arguments` is (args, kwargs) after `refer`."""
         results: list[Ref | None] = []
         for leaf in leaves(result):
@@ -144,7 +162,7 @@ class Writer:
                 self._seen[id(leaf)] = (ref, leaf)
                 self._count += 1
         many = isinstance(result, (list, tuple))
-        self.calls.append(Call(name_of(function), *arguments, tuple(results), many, function))
+        self.calls.append(Call(name_of(function), *arguments, tuple(results), many, function, read))
 
     def finish(self, outputs: Sequence[torch.Tensor]) -> Program:
         refs = tuple(map(self._ref, outputs))
@@ -174,4 +192,6 @@ class Transcript(TorchFunctionMode):
         writes = result is None and (in_place or schemas.is_overload(func))
         if tensors_in(result) or writes or name in _EFFECTS:
             self.writer.add(func, arguments, result)
+        elif name in _READS:
+            self.writer.add(func, arguments, None, _as_read(result))
         return result

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..internals import schemas
+from ..internals.convert import is_dtensor
 from ..internals.guards import Guarded
 from ..internals.trace import Trace, record, snapshot
 from ..internals.trees import leaves, replace, tensors_in
@@ -89,6 +90,8 @@ class Sample:
         """The outputs of the call. One that returns nothing gives the inputs that it writes to."""
         try:
             result = (function or self.function or self.program)(prepared)
+            if self.outside:  # restoring those must not change a result that is a view of one
+                result = replace(result, torch.Tensor, lambda t: t if is_dtensor(t) else t.clone())
         finally:
             restore(self.outside)
         return [prepared[i] for i in self.mutated] if result is None else tensors_in(result)
@@ -105,6 +108,11 @@ class Sample:
             return self.invoke(prepared, function)
         with Guarded() if self.traits.guarded else nullcontext(), (wide or nullcontext)():
             return self.invoke(prepared, function)
+
+    def program_for(self, tensors: Tensors) -> Program:
+        """The calls that the function makes on other values of the same shapes."""
+        same = not self.program.reads_values or all(map(same_values, tensors, self.tensors))
+        return self.program if same else self.with_tensors(tensors).program
 
     def with_tensors(self, tensors: Tensors) -> "Sample":
         """The same call, captured anew on other tensors."""
@@ -239,12 +247,11 @@ def capture(
     aten = _one_aten_call(first, inputs, outputs)
     program, again = aten, fresh()
     try:
-        if aten and not (first.random or first.uninitialised):
-            result = aten(again)
-        else:
-            transcript = Transcript(again)
-            result = record(lambda: transcript.watch(function, again), again, Trace(), 1).result
-            program = aten or transcript.writer.finish(outputs_of(result, again))
+        transcript = Transcript(again)
+        result = record(lambda: transcript.watch(function, again), again, Trace(), 1).result
+        written = transcript.writer.finish(outputs_of(result, again))
+        aten = None if written.reads_values else aten  # its arguments then depend on the data
+        program = aten or written
     except TypeError:  # torch's argument parser misreads some lists of tensors under a watcher
         again = fresh()
         result = record(lambda: function(again), again, Trace(), 1).result
@@ -254,7 +261,7 @@ def capture(
     first.random = first.random or _random_elsewhere(first)
     repeats = len(repeated) == len(outputs) and all(map(same_values, outputs, repeated))
     traits = read_traits(first, inputs, outputs, _why_untestable(first, tensors, outputs, repeats))
-    if len(first.calls) == 1:
+    if len(first.calls) == 1 and not (program and program.reads_values):
         name = str(first.calls[0].op)
     if aten:
         call = aten.calls[0]

@@ -1,5 +1,6 @@
 """What one run of a call reveals about it."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -33,6 +34,7 @@ class Traits:
     roles: tuple[str, ...] = ()
     scalars: tuple[float, ...] = ()  # numbers in the arguments, where behaviour may change
     ignored: tuple[int, ...] = ()  # index values that stand for "no class"
+    overwritten: tuple[tuple[int, int], ...] = ()  # each output that is an `out=` input, and which
     eps: float = 0.0  # of the coarsest floating-point type that the call touches
     ops: tuple[schemas.Overload, ...] = ()
     takes_non_finite: bool = False  # whether its kernels are of kinds that are safe on NaN and inf
@@ -129,6 +131,14 @@ def _ignored(trace: Trace) -> tuple[int, ...]:
     return tuple(found) if len(found) == 1 else ()
 
 
+def _overwritten(
+    calls: Sequence[AtenCall], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+) -> tuple[tuple[int, int], ...]:
+    buffers = {id(t) for c in calls if schemas.writes_out(c.op) for t in tensors_in(c.result)}
+    pairs = itertools.product(enumerate(outputs), enumerate(inputs))
+    return tuple((k, i) for (k, made), (i, given) in pairs if made is given and id(made) in buffers)
+
+
 def _is_elementwise(op: schemas.Overload) -> bool:
     return (
         schemas.is_view(op)
@@ -155,6 +165,7 @@ def read_traits(
         outputs=tuple(Meta(tuple(t.shape), t.dtype) for t in outputs if not t.is_nested),
         roles=_roles(calls, inputs),
         scalars=_scalars(trace),
+        overwritten=_overwritten(calls, inputs, outputs),
         ignored=_ignored(trace),
         eps=max((torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype)), default=0.0),
         ops=tuple(call.op for call in calls),

@@ -42,6 +42,13 @@ def bind(callee: Any, args: Any, kwargs: Any) -> tuple[Bound, list[torch.Tensor]
     ), tensors
 
 
+def _copy_of(module: Any, stand_ins: dict[int, Any]) -> Any:
+    """Deepcopy refuses the computed tensors that `weight_norm` and its like keep in a module."""
+    kept = [value for part in module.modules() for value in vars(part).values()]
+    computed = [t for t in kept if isinstance(t, torch.Tensor) and not t.is_leaf]
+    return copy.deepcopy(module, {**{id(t): t.detach().clone() for t in computed}, **stand_ins})
+
+
 class _WithParameters:
     """A module call whose last tensors are the module's parameters."""
 
@@ -51,7 +58,7 @@ class _WithParameters:
 
     def __call__(self, tensors: Tensors) -> Any:
         if not hasattr(self._own, "module"):
-            self._own.module = copy.deepcopy(self._call.callee)
+            self._own.module = _copy_of(self._call.callee, {})
         parameters = dict(zip(self._names, tensors[-len(self._names) :], strict=True))
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -93,6 +100,10 @@ def _plain(tensor: torch.Tensor, device: str) -> torch.Tensor:
 
 
 def _check(name: str, tensors: Tensors) -> None:
+    if any(map(torch.nn.parameter.is_lazy, tensors)):
+        raise ExploreError(
+            f"{name} has lazy parameters: call it once, so that they get their shapes."
+        )
     if not all(map(is_dense, tensors)):
         raise ExploreError(
             f"{name} was given a sparse, nested or quantized tensor: pass dense ones."
@@ -136,7 +147,7 @@ def from_call(
             for p in parameters.values()
         }
         try:
-            callee = copy.deepcopy(callee, stand_ins)
+            callee = _copy_of(callee, stand_ins)
         except Exception as error:
             raise ExploreError(f"{name} cannot be copied: {describe(error)}") from error
         callee = callee if device == "cpu" else callee.to(device)
@@ -152,5 +163,10 @@ def from_call(
         raise
     except Exception as error:
         given = ", ".join(filter(None, [*(show_tensor(t.dtype, t.shape) for t in tensors), text]))
-        raise ExploreError(f"{name} rejects the arguments ({given}): {describe(error)}") from error
+        why = f"{name} rejects the arguments ({given}): {describe(error)}"
+        if any(fixed):
+            why += (
+                " (DTensor arguments only name placements: the call must also run on plain tensors)"
+            )
+        raise ExploreError(why) from error
     return sample, fixed

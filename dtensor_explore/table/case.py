@@ -1,5 +1,6 @@
 """The handle in each row."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -87,7 +88,10 @@ class Case:
         from .steps import steps
 
         with self.evidence() as evidence:
-            return steps(evidence)
+            found, warning = steps(evidence)
+        if warning:
+            warnings.warn(warning, stacklevel=2)
+        return found
 
     def plot(self) -> "Figure":
         """The inputs, each rank's pieces and result, and the reassembled and expected results."""

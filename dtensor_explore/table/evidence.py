@@ -1,7 +1,8 @@
 """Remaking the data behind one row."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ..truth.compare import Failure, compare, tolerance
 from ..truth.draw import Draw, Witness
 from ..truth.judge import Truth
 from ..truth.trials import OWN_VALUES
-from .real_run import OUTPUT, RealRun
+from .real_run import OUTPUT, Outcome, RealRun
 from .records import Finding, Study
 from .verdicts import Row
 
@@ -94,17 +95,27 @@ class Evidence:
             for report in self.real_run(self.draw)[1]
         ]
 
-    def real_run(self, draw: Draw, **how: Any) -> tuple[RealRun, list[Report]]:
-        backward = bool(self.finding.gradients)
+    @contextmanager
+    def _runner(self, draw: Draw) -> Iterator[tuple[RealRun, dict[str, Any]]]:
+        """A real run, and the options that repeat the row's."""
         with open_world(self.mesh) as world:
+            how: dict[str, Any] = {"backward": bool(self.finding.gradients)}
             if self.finding.earlier is not None:
                 earlier = capture(self.finding.earlier, draw.tensors)
                 how["after"] = (
                     RealRun(earlier, world),
                     Draw.of(earlier, draw.witness(self.source)),
                 )
-            real = RealRun(self.sample, world, backward)
-            return real, real.reports(self.source, draw, backward, **how)[0]
+            yield RealRun(self.sample, world, how["backward"]), how
+
+    def real_run(self, draw: Draw, detailed: bool = False) -> tuple[RealRun, list[Report]]:
+        with self._runner(draw) as (real, how):
+            return real, real.reports(self.source, draw, detailed=detailed, **how)[0]
+
+    def outcome(self, draw: Draw) -> Outcome:
+        """How the real run ends here and now."""
+        with self._runner(draw) as (real, how):
+            return real.outcome(self.source, draw, **how)
 
 
 def is_run_at_fault(finding: Finding, row: Row) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Never
 
 import pandas as pd
 import torch
@@ -43,6 +43,7 @@ def explore(
     dispatch: bool = True,
     backward: bool = False,
     seed: int = 0,
+    **misplaced: Never,
 ) -> pd.DataFrame:
     """One row for each sample, source and output placement of `op`.
 
@@ -64,6 +65,11 @@ def explore(
         backward: also compare gradients in the real run.
         seed: of the trials' data.
     """
+    if misplaced:
+        raise ExploreError(
+            f"explore has no option {', '.join(misplaced)}. Keyword arguments for the op go in a "
+            f"dict, as in kwargs={{{next(iter(misplaced))!r}: ...}}."
+        )
     op = schemas.unwrap_custom_op(op)
     if not (isinstance(op, str) or callable(op)):
         raise ExploreError(f"op must be a name or a callable, not {type(op).__name__}.")

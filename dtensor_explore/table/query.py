@@ -70,7 +70,11 @@ def _fits(wanted: Any, exact: bool = False) -> Callable[[Layouts], bool]:
         pairs = zip(pattern, layouts, strict=False)
         return len(pattern) == len(layouts) and all(p in (None, x) for p, x in pairs)
 
-    parse_pattern(wanted)
+    if any(p.is_shard and p.dim < 0 for layout in parse_pattern(wanted) for p in layout or ()):
+        raise ExploreError(
+            f"A table counts dims from 0, and its tensors may differ in rank: give the dim of "
+            f"{as_text(wanted)} as a number from 0 up."
+        )
     return fits
 
 

@@ -155,7 +155,9 @@ class RealRun:
         wrapped = list(map(stage.wrap, pieces, source, draw.tensors))
         inputs, leaves = self._inputs(wrapped, self.differentiable if backward else ())
         stage.begin(inputs, source)
-        outputs = self.sample.invoke(inputs)
+        # Ranks must not share state that the function changes; the program copies its constants.
+        stateful = self.sample.outside and not self.sample.program.reads_values
+        outputs = self.sample.invoke(inputs, self.sample.program if stateful else None)
         stage.deliver(OUTPUT, outputs)
         stage.deliver(WRITTEN, [inputs[i] for i in self.sample.mutated])
         if backward:

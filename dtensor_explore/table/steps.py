@@ -17,7 +17,7 @@ from ..placements.pieces import assemble, local_shapes, to_array, to_tensor
 from ..samples.sample import show_tensor
 from ..truth.compare import Expected
 from .evidence import Evidence
-from .real_run import compare_held
+from .real_run import Outcome, compare_held
 
 _COLUMNS = [
     "op",
@@ -76,16 +76,16 @@ def _check(ranks: Sequence[Step], mesh: Mesh, eps: float) -> tuple[str, str]:
     return "ok", ""
 
 
-def _row(n: int, reports: Sequence[Report], evidence: Evidence) -> dict[str, Any]:
+def _row(n: int, reports: Sequence[Report], outcome: Outcome, evidence: Evidence) -> dict[str, Any]:
     ranks = [report.steps[n] for report in reports if n < len(report.steps)]
     step = ranks[0]
     if len(ranks) == len(reports) and all(each.outputs is not None for each in ranks):
-        failed = evidence.finding.dispatch not in ("ok", "skipped")
+        failed = outcome.dispatch not in ("ok", "skipped")
         status, reason = (
             _check(ranks, evidence.mesh, evidence.sample.traits.eps) if failed else ("ok", "")
         )
     else:
-        status = "raises" if evidence.finding.dispatch == "raises" else "diverges"
+        status = "raises" if outcome.dispatch == "raises" else "diverges"
         reason = next((report.error for report in reports if report.error), "a rank waits forever")
     return {
         "op": str(step.call.op),
@@ -100,30 +100,39 @@ def _row(n: int, reports: Sequence[Report], evidence: Evidence) -> dict[str, Any
     }
 
 
-def _blame(rows: list[dict[str, Any]], taken: Sequence[Step], evidence: Evidence) -> None:
+def _blame(rows: list[dict[str, Any]], taken: Sequence[Step], outcome: Outcome) -> None:
     """Mark the first step that goes wrong."""
     bad = [row for row in rows if row["status"] in ("wrong", "raises", "diverges")]
-    if not bad and rows and evidence.finding.dispatch == "wrong":
+    if not bad and rows and outcome.dispatch == "wrong":
         # Every value is right where it is made, so a write went to a redistributed copy.
         copies = [
             row
             for row, step in zip(rows, taken, strict=True)
             if row["source"] != row["target"]
-            and (schemas.is_view(step.call.op) or evidence.finding.fault.startswith("in-place"))
+            and (schemas.is_view(step.call.op) or outcome.fault.startswith("in-place"))
         ]
         lost = "it works on a redistributed copy, so a write never reaches the original"
         bad = copies[:1] or rows[-1:]
-        bad[0].update(status="wrong", reason=lost if copies else evidence.finding.reason)
+        bad[0].update(status="wrong", reason=lost if copies else outcome.reason)
     if bad:
         bad[0]["first_wrong"] = True
 
 
-def steps(evidence: Evidence) -> pd.DataFrame:
-    """Local calls are rank 0's."""
+def steps(evidence: Evidence) -> tuple[pd.DataFrame, str]:
+    """The steps with rank 0's local calls, and a warning if the run is not the row's any more."""
     witness = evidence.finding.witness
     draw = evidence.draw_of(witness) if witness else evidence.draw
     reports = evidence.real_run(draw, detailed=True)[1]
     taken = max((report.steps for report in reports), key=len)
-    rows = [_row(n, reports, evidence) for n in range(len(taken))]
-    _blame(rows, taken, evidence)
-    return pd.DataFrame(rows, columns=_COLUMNS).rename_axis("step")
+    outcome = evidence.outcome(draw)
+    rows = [_row(n, reports, outcome, evidence) for n in range(len(taken))]
+    _blame(rows, taken, outcome)
+    then, warning = evidence.finding, ""
+    if then.dispatch not in ("skipped", outcome.dispatch) and outcome.dispatch != "skipped":
+        cause = (
+            "The rule that was in use is not part of the table"
+            if evidence.study.own_rule
+            else f"The row is from torch {evidence.study.torch_version}, and replays saved calls"
+        )
+        warning = f"This run is {outcome.dispatch!r} now, and was {then.dispatch!r}. {cause}."
+    return pd.DataFrame(rows, columns=_COLUMNS).rename_axis("step"), warning

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import ExploreError
 from ..internals import registry
+from ..internals.sandbox import quietly
 from ..internals.world import World, open_world
 from ..placements.notation import Pattern
 from ..progress import Progress
@@ -154,5 +155,5 @@ def _investigate(
         override.misfits.clear()
     investigation = Investigation(sample, options, world)
     limit = options.max_sources or budget.source_limit(sample, options, work)
-    investigation.run(investigation.choose_sources(plan, limit), progress.advance)
+    quietly(lambda: investigation.run(investigation.choose_sources(plan, limit), progress.advance))
     return investigation

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from ..placements.notation import show
 from ..text import Markdown
 from .case import Case
 from .frame import cases_of, require
@@ -89,6 +90,16 @@ def summary(frame: pd.DataFrame) -> Markdown:
         ]
         if found:
             lines += [f"- {len(found):,} {verdict} rule(s):", *_listed(found)]
+    hangs = {
+        _code(f"{case.study.sample.name}: {show(case.finding.source)}"): None
+        for case in cases
+        if case.finding.dispatch == "diverges"
+    }
+    if hangs:
+        lines += [
+            f"- {len(hangs):,} source(s) on which the ranks diverge:",
+            *_listed(list(hangs), 4),
+        ]
     if untested := Counter(frame.loc[(frame["verdict"] == "untested").to_numpy(), "reason"]):
         reasons = [f"{count:,} row(s): {_code(reason)}" for reason, count in untested.most_common()]
         lines += ["- Untested:", *_listed(reasons, 4)]

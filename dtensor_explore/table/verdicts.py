@@ -40,6 +40,7 @@ def _is_implied(study: Investigation, source: Layouts, output: Layouts, judged: 
         all(idle)
         or any(idle[k] and p != R for layout, _ in placed for k, p in enumerate(layout))
         or any(p.is_shard and shape[p.dim] <= 1 for layout, shape in placed for p in layout)
+        or any(source[i] != output[k] for k, i in sample.traits.overwritten)
         or any(0 in shape and set(layout) != {R} for layout, shape in placed if len(output) > 1)
         or any(
             plainer in standing

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..errors import describe
+from ..errors import ExploreError, describe
 from ..placements.notation import Layout, Layouts, Mesh
 from ..placements.pieces import Array, to_array
 from ..samples.sample import Sample
@@ -192,6 +192,8 @@ class Truth:
     ) -> list[Array] | Failure:
         try:
             outputs = self.sample.run(pieces, self.calls.function(source, plan, rank), draw.wide)
+        except ExploreError:
+            raise  # ours, and no verdict on the pieces
         except Exception as error:
             return Failure("raises", f"the call on rank {rank}'s pieces raises {describe(error)}")
         if len(outputs) != len(draw.expected):
