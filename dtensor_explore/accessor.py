@@ -28,14 +28,15 @@ class Accessor:
         `source`, `target`, `output` and `result` take "replicate" (all tensors are), "shard",
         "strided" or "partial" (some tensor is), one placement such as "P(max)" (some tensor has
         it), or one for each tensor, such as "S(0), *". `rule` takes "S(0), R -> S(0)",
-        `redistributes` True or False, and `text` any words. Other columns take their values.
+        `redistributes` True or False, and `text` words that must all occur. Other columns take their values.
         """
         return self._frame[query.mask(self._frame, criteria)]
 
     def rules(self) -> pd.DataFrame:
         """One row for each op and rule, with its gravest verdict and a case that shows it.
 
-        Of the `samples` that have the rule, it `holds` in some and is `claimed_in` some.
+        Of the `samples` that have the rule, it `holds` in some and is `claimed_in` some. These count
+        the rows at hand, so filter by verdict afterwards, not before.
         """
         return query.rules(self._frame)
 

@@ -61,6 +61,16 @@ def _rows_or_columns(x: torch.Tensor, rows: bool) -> torch.Tensor:
     return x.cumsum(int(rows))
 
 
+def _has_nan(x: torch.Tensor) -> torch.Tensor:
+    return x.isnan().any()
+
+
+def _is_seven(x: torch.Tensor) -> torch.Tensor:
+    return x == 7.1
+
+
+has_nan = custom_op("has_nan", _has_nan)
+is_seven = custom_op("is_seven", _is_seven)
 rms_norm = custom_op("rms_norm", _rms_norm)
 swiglu = custom_op("swiglu", _swiglu)
 labelled = custom_op("labelled", _labelled)

@@ -46,6 +46,12 @@ def test_a_bad_filter_is_refused(both, criteria):
         both.dx.filter(**criteria)
 
 
+def test_text_needs_every_word_and_ignores_the_spacing_of_rules():
+    table = dx.explore(torch.mm, values(2, 2), values(2, 2), dispatch=False)
+    assert table.dx.filter(text="MM S(1),S(0)→P(sum)")["rule"].tolist() == ["S(1), S(0) -> P(sum)"]
+    assert table.dx.filter(text="mm nowhere").empty
+
+
 def test_rules_count_samples_across_tables(both):
     found = both.dx.rules().set_index("rule")
     assert found.index.is_unique

@@ -124,6 +124,53 @@ def test_modules_with_replicated_or_placed_parameters():
     assert rules(found, "correct") == {"R, S(0), S(1) -> P(sum)"}
 
 
+def test_a_modules_buffers_are_compared():
+    module = nn.BatchNorm1d(4)
+    found = dx.explore(module, values(6, 4), inputs=["R", "S(1)"])
+    assert rules(found, "incorrect") == {"S(1) -> S(1)"}
+    fault = row(found, "S(1) -> S(1)")
+    assert "running_mean" in fault.reason
+    assert (fault.shapes, fault.target, len(fault.case.inputs)) == ("f32[6,4]", "S(1)", 1)
+    with pytest.raises(AssertionError, match="not close"):
+        exec(fault.case.repro(), {})
+    assert not module.running_mean.any()
+
+
+def test_the_gradients_of_replicated_parameters_are_compared():
+    module = nn.Embedding(50, 4, scale_grad_by_freq=True)
+    found = dx.explore(module, torch.arange(8), inputs="S(0)", backward=True)
+    fault = row(found, "S(0) -> S(0)")
+    assert fault.verdict == "incorrect"
+    assert "the module's weight" in fault.reason
+    with pytest.raises(AssertionError, match="not close"):
+        exec(fault.case.repro(), {})
+
+
+def test_a_fault_in_a_custom_backward_gets_no_repro_that_passes():
+    class Masked(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.neg())
+
+        @staticmethod
+        def backward(_, gradient):
+            return write_to_a_slice(-gradient)
+
+    fault = row(dx.explore(Masked.apply, values(6, 2), backward=True), "S(0) -> S(0)")
+    assert fault.verdict == "incorrect"
+    with pytest.raises(dx.ExploreError, match="custom backward"):
+        fault.case.repro()
+
+
+def test_vmap():
+    found = dx.explore(torch.vmap(torch.dot), values(4, 3), values(4, 3), inputs="S(0), S(0)")
+    assert row(found, "S(0), S(0) -> S(0)").valid
+
+
+def test_arguments_that_share_memory_are_reported():
+    x = values(4)
+    with pytest.warns(UserWarning, match="share memory"):
+        dx.explore(lambda a, b: a.add_(1) + b, x, x, inputs="R, R")
+
+
 def test_ranks_do_not_share_a_functions_state():
     count = torch.zeros(())
 

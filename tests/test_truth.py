@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import dtensor_explore as dx
 
-from .helpers import row, rules, valid_rules, values
+from .helpers import has_nan, is_seven, row, rules, valid_rules, values
 
 aten = torch.ops.aten
 WHOLE = {"R, R -> R", "R, R -> P(avg)", "R, R -> P(min)", "R, R -> P(max)"}
@@ -141,6 +141,43 @@ def test_a_long_product_does_not_hide_in_overflow():
 def test_some_targets_are_ignored(rows):
     found = table(F.cross_entropy, values(rows, 5), torch.arange(rows) % 5, inputs="S(0), S(0)")
     assert not row(found, "S(0), S(0) -> P(avg)").valid
+
+
+@pytest.mark.parametrize(
+    ("call", "rule"),
+    [
+        ((lambda x: x.isfinite().all(), values(101)), "S(0) -> R"),
+        ((lambda x: (x > 0).any(), values(32)), "S(0) -> R"),
+        ((lambda x: (x < 0).any(), values(32)), "S(0) -> R"),
+        ((has_nan, values(101)), "S(0) -> R"),
+        ((is_seven, values(12)), "P(sum) -> R"),
+        ((torch.argmax, values(64, 64)), "P(max) -> P(min)"),
+        ((torch.var, values(256).bfloat16()), "S(0) -> P(avg)"),
+        (
+            (lambda i, v: v.new_zeros(5000).index_put((i,), v), torch.arange(8), values(8)),
+            "S(0), S(0) -> P(sum)",
+        ),
+        (
+            (
+                lambda i, w: F.embedding_bag(i, w, padding_idx=17),
+                torch.arange(8).view(2, 4),
+                values(500, 2),
+            ),
+            "S(1), R -> P(avg)",
+        ),
+        (
+            (
+                lambda i, x: (x * (i != 50256)).sum() / (i != 50256).sum(),
+                torch.arange(16),
+                values(16),
+            ),
+            "S(0), S(0) -> P(avg)",
+        ),
+    ],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_rules_that_random_data_let_pass(call, rule, seed):
+    assert not row(table(*call, inputs=rule.split(" -> ")[0], seed=seed), rule).valid
 
 
 def test_splitting_keeps_the_sign_of_nan():

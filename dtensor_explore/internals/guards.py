@@ -83,6 +83,15 @@ def _labels_fit(name: str, a: Named) -> bool:
     return _within(a["targets"], 0, a["log_probs"].shape[-1])
 
 
+def _bags_fit(name: str, a: Named) -> bool:
+    weight, indices, offsets = a["weight"], a["indices"], a["offsets"]
+    if offsets.ndim != 1 or weight.ndim != 2:
+        return True  # the op itself refuses
+    rising = _within(offsets.diff(), 0, indices.numel()) and _within(offsets, 0, indices.numel())
+    bags = offsets.numel() - bool(a["include_last_offset"])
+    return rising and (bags > 0 or not indices.numel()) and _within(indices, 0, len(weight) - 1)
+
+
 _GUARDS: dict[str, tuple[Callable[[str, Named], bool], str]] = {
     "_?(native_)?batch_norm(_legit.*|_(with|no)_update.*|_backward)?": (
         _one_value_for_each_channel,
@@ -96,6 +105,7 @@ _GUARDS: dict[str, tuple[Callable[[str, Named], bool], str]] = {
     "lu_unpack": (_row_swaps_fit, "the pivots must be those of the given factors"),
     "_?segment_reduce.*": (_segments_fit, "the segments must lie within the data"),
     r".*max_pool\dd.*backward": (_positions_fit, "the indices must lie within the input"),
+    "_embedding_bag(_forward_only)?": (_bags_fit, "each index must lie in a bag and in the table"),
     "_ctc_loss.*": (_labels_fit, "the targets must be classes of log_probs"),
 }
 

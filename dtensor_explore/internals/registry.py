@@ -106,6 +106,21 @@ def ignored_registration(op: Overload) -> str:
     return ""
 
 
+def passed_over(op: Overload) -> str:
+    """A warning if a rule is on trial for other overloads of this op, but not for this one."""
+    tried = [each.op for each in active if each.op.overloadpacket is op.overloadpacket]
+    if not tried or op in tried:
+        return ""
+    return (
+        f"The rule on trial is for {', '.join(map(str, tried))}, and this call is {op}, which keeps "
+        "DTensor's own. Give try_rule that overload, and a placement for each of its tensors."
+    )
+
+
+def is_schema_info(value: object) -> bool:
+    return isinstance(value, private.RuntimeSchemaInfo)
+
+
 def _restore(table: dict[Overload, Any], op: Overload, entry: Any) -> None:
     if entry is None:
         table.pop(op, None)

@@ -83,6 +83,19 @@ def lacks_fake_kernel(op: Overload) -> bool:
     return not any(_has_kernel(op, key) for key in ("Meta", "CompositeExplicitAutograd"))
 
 
+def python_kernel(op: Overload, device_type: str) -> Any:
+    """The function behind a `torch.library.custom_op` that writes to no input, or None."""
+    definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
+    if definition is None or op._schema.is_mutable:
+        return None
+    return definition._backend_fns.get(device_type) or definition._backend_fns.get(None)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is the stand-in for a tensor inside `vmap` or its like."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
 def is_view(op: Overload) -> bool:
     return bool(op.is_view)
 

@@ -103,6 +103,18 @@ class _Recorder(TorchDispatchMode):
         return call.result
 
 
+def looked_into(call: AtenCall) -> list[AtenCall]:
+    """The calls that a custom op's Python kernel makes, found by running it again; any other
+    call stands for itself."""
+    tensors = tensors_in((call.args, call.kwargs))
+    kernel = schemas.python_kernel(call.op, tensors[0].device.type) if tensors else None
+    if kernel is None:
+        return [call]
+    with torch.no_grad():
+        inner = record(lambda: kernel(*call.args, **call.kwargs), tensors, Trace()).calls
+    return [each for one in inner for each in looked_into(one)] or [call]
+
+
 def record(
     function: Callable[[], Any],
     inputs: list[torch.Tensor],

@@ -7,7 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..placements.pieces import wide_dtype
-from .trees import replace
+from .schemas import python_kernel
+from .trees import replace, tensors_in
 
 
 class Widened(TorchDispatchMode):
@@ -30,6 +31,10 @@ class Widened(TorchDispatchMode):
         args, kwargs = replace(
             (args, kwargs or {}), (torch.dtype, torch.Tensor, float), self._widen
         )
+        tensors = [] if types or op.namespace == "aten" else tensors_in((args, kwargs))
+        if tensors and (kernel := python_kernel(op, tensors[0].device.type)):
+            with self:  # a custom op has casts and constants of its own
+                return kernel(*args, **kwargs)
         return op(*args, **kwargs)
 
 

@@ -56,7 +56,7 @@ GRADIENTS = """\
 def gradients(outputs, inputs):
     outputs, weights = [output for output in outputs if output.requires_grad], []
     for output in outputs:
-        weight = torch.arange(output.numel(), device=output.device) * 3 % 7 - 2
+        weight = torch.arange(1, output.numel() + 1, device=output.device) * 3 % 7 - 2
         weight = weight.reshape(output.shape).to(output.dtype)
         if isinstance(output, DTensor):
             shards = [Replicate() if p.is_partial() else p for p in output.placements]

@@ -1,5 +1,6 @@
 """`case.repro()`: choosing the check, and putting the file together."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Sequence
@@ -85,9 +86,30 @@ def _assert_same(witness: Witness, eps: float, slack: float) -> str:
     return distributed.ASSERT_SAME.format(relative=slack * tolerance(max(eps, *own, 1e-16)))
 
 
+def _check_calls_suffice(evidence: Evidence) -> None:
+    """A repro holds the function's torch calls, and a fault may lie in what those leave out."""
+    sample = evidence.sample
+    differentiates = evidence.finding.gradients or sample.autograd
+    if not (differentiates and evidence.run_at_fault and sample.function):
+        return
+    written = dataclasses.replace(
+        sample, function=None, program=sample.program_for(evidence.draw.tensors)
+    )
+    bare = Evidence(
+        dataclasses.replace(evidence.study, sample=written), evidence.finding, evidence.row
+    )
+    if bare.outcome(bare.draw).dispatch == "ok" != evidence.outcome(evidence.draw).dispatch:
+        raise ExploreError(
+            "The function's torch calls alone do not go wrong, so the fault lies in a custom "
+            "backward or a hook, which cannot be written out. Explore that code as a function of "
+            "its own; case.steps() shows where it goes wrong."
+        )
+
+
 def _real_check(evidence: Evidence, strides: bool, shrunk: bool, notes: list[str]) -> list[str]:
     sample, finding, witness, eps = evidence.sample, evidence.finding, evidence.witness, 0.0
     if not strides:
+        _check_calls_suffice(evidence)
         try:
             small, draw = shrink(evidence, notes) if shrunk else (evidence, evidence.draw)
             sample, witness = small.sample, draw.witness(evidence.source)

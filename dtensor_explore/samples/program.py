@@ -145,6 +145,8 @@ class Writer:
         self.calls: list[Call] = []
 
     def _ref(self, tensor: torch.Tensor) -> Ref:
+        if schemas.is_transformed(tensor):
+            raise TypeError("calls inside a transform cannot be replayed one by one")
         if id(tensor) not in self._seen:
             self._constants.append(snapshot(tensor).requires_grad_(tensor.requires_grad))
             self._seen[id(tensor)] = (Ref(-len(self._constants)), tensor)

@@ -45,6 +45,8 @@ class Sample:
     single: bool = False  # the program is one aten call, whose tensors are all inputs
     autograd: tuple[str, ...] = ()  # for each input "", "leaf" or "inner"; empty if none needs it
     mutated: tuple[int, ...] = ()  # the inputs that the call writes to
+    # The names of the last inputs, which are a module's own: replicated, and not in the table.
+    state: tuple[str, ...] = ()
     function: Function | None = None  # the user's own call, which the program only imitates
     outside: Outside = ()  # tensors that `function` changes though they are not its inputs
     known_traits: Traits | None = None
@@ -53,9 +55,15 @@ class Sample:
     def traits(self) -> Traits:
         return self.known_traits or capture(self.program, self.tensors, self.autograd).traits
 
+    @property
+    def placed(self) -> int:
+        """How many inputs the table gives placements for."""
+        return len(self.tensors) - len(self.state)
+
     @functools.cached_property
     def shapes(self) -> str:
-        return ", ".join(show_tensor(t.dtype, () if t.is_nested else t.shape) for t in self.tensors)
+        tensors = self.tensors[: self.placed]
+        return ", ".join(show_tensor(t.dtype, () if t.is_nested else t.shape) for t in tensors)
 
     @property
     def op(self) -> schemas.Overload:
@@ -117,7 +125,8 @@ class Sample:
     def with_tensors(self, tensors: Tensors) -> "Sample":
         """The same call, captured anew on other tensors."""
         function = self.program if self.single else self.function or self.program
-        return capture(function, tensors, self.autograd, self.name, self.args)
+        made = capture(function, tensors, self.autograd, self.name, self.args)
+        return dataclasses.replace(made, state=self.state)
 
 
 def with_autograd(tensors: Tensors, autograd: Sequence[str]) -> list[torch.Tensor]:
@@ -252,7 +261,7 @@ def capture(
         written = transcript.writer.finish(outputs_of(result, again))
         aten = None if written.reads_values else aten  # its arguments then depend on the data
         program = aten or written
-    except TypeError:  # torch's argument parser misreads some lists of tensors under a watcher
+    except TypeError:  # a transform; or a list of tensors that torch misreads under a watcher
         again = fresh()
         result = record(lambda: function(again), again, Trace(), 1).result
     finally:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..internals import guards, schemas
-from ..internals.trace import AtenCall, Trace
+from ..internals.trace import AtenCall, Trace, looked_into
 from ..internals.trees import leaves, tensors_in
 
 # What an input may hold, by the name of the aten argument that it reaches. Later roles win.
@@ -33,7 +33,7 @@ class Traits:
     outputs: tuple[Meta, ...] = ()
     roles: tuple[str, ...] = ()
     scalars: tuple[float, ...] = ()  # numbers in the arguments, where behaviour may change
-    ignored: tuple[int, ...] = ()  # index values that stand for "no class"
+    ignored: tuple[int, ...] = ()  # an index that stands for none, as `ignore_index` does
     overwritten: tuple[tuple[int, int], ...] = ()  # each output that is an `out=` input, and which
     eps: float = 0.0  # of the coarsest floating-point type that the call touches
     ops: tuple[schemas.Overload, ...] = ()
@@ -114,9 +114,9 @@ def _roles(calls: Sequence[AtenCall], inputs: Sequence[torch.Tensor]) -> tuple[s
     return tuple("data" if tensor.dtype == torch.bool else role for role, tensor in pairs)
 
 
-def _scalars(trace: Trace) -> tuple[float, ...]:
+def _scalars(calls: Sequence[AtenCall]) -> tuple[float, ...]:
     found: set[float] = set()
-    for call in trace.calls:
+    for call in calls:
         named = schemas.named_arguments(call.op, call.args, call.kwargs)
         for parameter in schemas.parameters(call.op):
             if re.search("number|float|Tensor", parameter.type):
@@ -124,9 +124,10 @@ def _scalars(trace: Trace) -> tuple[float, ...]:
     return tuple(sorted(v for v in found if math.isfinite(v) and v not in (0, 1))[:16])
 
 
-def _ignored(trace: Trace) -> tuple[int, ...]:
-    named = [schemas.named_arguments(call.op, call.args, call.kwargs) for call in trace.calls]
-    found = {arguments["ignore_index"] for arguments in named if "ignore_index" in arguments}
+def _ignored(calls: Sequence[AtenCall]) -> tuple[int, ...]:
+    named = [schemas.named_arguments(call.op, call.args, call.kwargs) for call in calls]
+    found = {each["ignore_index"] for each in named if "ignore_index" in each}
+    found |= {each["padding_idx"] for each in named if (each.get("padding_idx") or -1) >= 0}
     # Any other index of the call would be out of range with such a value.
     return tuple(found) if len(found) == 1 else ()
 
@@ -160,16 +161,18 @@ def read_traits(
     untestable: str,
 ) -> Traits:
     calls = trace.calls
-    dtypes = {t.dtype for t in [*inputs, *tensors_in([call.result for call in calls])]}
+    inner = calls if untestable else [each for call in calls for each in looked_into(call)]
+    both = list({id(call): call for call in (*calls, *inner)}.values())
+    dtypes = {t.dtype for t in [*inputs, *tensors_in([call.result for call in both])]}
     return Traits(
         outputs=tuple(Meta(tuple(t.shape), t.dtype) for t in outputs if not t.is_nested),
-        roles=_roles(calls, inputs),
-        scalars=_scalars(trace),
+        roles=_roles(both, inputs),
+        scalars=_scalars(both),
         overwritten=_overwritten(calls, inputs, outputs),
-        ignored=_ignored(trace),
+        ignored=_ignored(inner),
         eps=max((torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype)), default=0.0),
         ops=tuple(call.op for call in calls),
-        takes_non_finite=all(_is_elementwise(c.op) and not _casts_to_integer(c) for c in calls),
+        takes_non_finite=all(_is_elementwise(c.op) and not _casts_to_integer(c) for c in inner),
         ends_in_sizes=not untestable
         and len(outputs) == 1
         and [i for i, call in enumerate(calls) if _takes_sizes(call)] == [len(calls) - 1],

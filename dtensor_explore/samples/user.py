@@ -1,7 +1,9 @@
 """Samples from the user's own callable and arguments."""
 
 import copy
+import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,8 +51,8 @@ def _copy_of(module: Any, stand_ins: dict[int, Any]) -> Any:
     return copy.deepcopy(module, {**{id(t): t.detach().clone() for t in computed}, **stand_ins})
 
 
-class _WithParameters:
-    """A module call whose last tensors are the module's parameters."""
+class _WithState:
+    """A module call whose last tensors are parameters or buffers of the module."""
 
     def __init__(self, call: Bound, names: list[str]) -> None:
         self._call, self._names = call, names
@@ -127,8 +129,38 @@ def parameters_of(callee: Any) -> dict[str, torch.Tensor]:
     return dict(callee.named_parameters()) if isinstance(callee, torch.nn.Module) else {}
 
 
+def _with_state(sample: Sample, call: Bound, names: list[str], backward: bool) -> Sample:
+    """A run can only check a module's gradients and buffers if they are inputs."""
+    module: Any = call.callee
+    written = {id(tensor) for tensor, *_ in sample.outside}
+    state = {name: t for name, t in module.named_buffers() if id(t) in written}
+    if backward and not names:
+        state |= {name: t for name, t in module.named_parameters() if t.requires_grad}
+    if not state or sample.traits.untestable:
+        return sample
+    tensors = [*sample.tensors, *state.values()]
+    autograd = [*sample.autograd, *["leaf" * t.requires_grad for t in state.values()]]
+    function = _WithState(call, [*names, *state])
+    made = capture(function, tensors, autograd if sample.autograd else (), sample.name, sample.args)
+    return dataclasses.replace(made, state=tuple(state))
+
+
+def sharing_memory(sample: Sample, args: Any, kwargs: Any) -> str:
+    """A warning if a chain of calls writes to an argument that overlaps another."""
+    tensors = tensors_in((args, kwargs))
+    plain = {i: t for i, t in enumerate(tensors) if not (is_dtensor(t) or t.is_meta)}
+    where = {i: t.untyped_storage().data_ptr() for i, t in plain.items()}
+    for i, k in itertools.permutations(where, 2):
+        if i in sample.mutated and where[i] == where[k] and not sample.single:
+            return (
+                f"Inputs {i} and {k} share memory, but each is placed as a copy of its own, so the "
+                f"write to input {i} does not reach input {k}. Make the view inside the function."
+            )
+    return ""
+
+
 def from_call(
-    callee: Any, args: Any, kwargs: dict[str, Any], device: str, placed: int | None
+    callee: Any, args: Any, kwargs: dict[str, Any], device: str, placed: int | None, backward: bool
 ) -> tuple[Sample, Pattern]:
     """The sample, and the layouts that DTensor arguments fix.
 
@@ -155,10 +187,13 @@ def from_call(
     tensors += parameters.values() if exposed else ()
     fixed = tuple(our_layout(t.placements, t.ndim) if is_dtensor(t) else None for t in tensors)  # type: ignore[attr-defined]
     autograd = ["" if not t.requires_grad else "leaf" if t.is_leaf else "inner" for t in tensors]
-    function = _WithParameters(call, list(parameters)) if exposed else call
+    names = list(parameters) if exposed else []
+    function = _WithState(call, names) if exposed else call
     text = show_arguments(args, kwargs)
     try:
         sample = capture(function, [_plain(t, device) for t in tensors], autograd, name, text)
+        if isinstance(callee, torch.nn.Module):
+            sample = _with_state(sample, call, names, backward)
     except ExploreError:
         raise
     except Exception as error:

@@ -18,7 +18,7 @@ def _cost(sample: Sample, options: Options) -> float:
     """Of one source."""
     traits, tensors, mesh = sample.traits, sample.tensors, options.mesh
     calls = 1 if sample.single else 1 + len(traits.ops)
-    calls *= max(1, min(len(tensors), 9) ** 2 // 9)
+    calls *= max(1, min(sample.placed, 9) ** 2 // 9)
     if any(registry.path_of(op) == "decomposition" for op in traits.ops):
         # DTensor traces a decomposition for every combination of the inputs' placements.
         calls += 2 + math.prod(t.ndim + 2 for t in tensors[:6]) // 12

@@ -12,7 +12,7 @@ from ..errors import ExploreError
 from ..internals import registry
 from ..internals.sandbox import sandbox
 from ..internals.trace import snapshot
-from ..placements.notation import show
+from ..placements.notation import Layouts, show
 from .evidence import Evidence
 from .records import Finding, Study
 from .verdicts import Row
@@ -36,8 +36,16 @@ class Case:
         self.study, self.finding, self.row = study, finding, row
 
     @property
+    def source(self) -> Layouts:
+        return self.finding.source[: self.study.sample.placed]
+
+    @property
+    def target(self) -> Layouts:
+        return (self.finding.target or ())[: self.study.sample.placed]
+
+    @property
     def rule(self) -> str:
-        return f"{show(self.finding.source)} -> {show(self.row.output)}"
+        return f"{show(self.source)} -> {show(self.row.output)}"
 
     @contextmanager
     def evidence(self) -> Iterator[Evidence]:
@@ -51,9 +59,9 @@ class Case:
     def inputs(self) -> list[torch.Tensor]:
         """The whole input tensors."""
         if not self.finding.source or self.row.verdict == "untested":
-            return list(map(snapshot, self.study.sample.tensors))
+            return list(map(snapshot, self.study.sample.tensors[: self.study.sample.placed]))
         with self.evidence() as evidence:
-            return list(map(snapshot, evidence.witness.tensors))
+            return list(map(snapshot, evidence.witness.tensors[: len(self.source)]))
 
     @property
     def expected(self) -> Any:
@@ -65,7 +73,7 @@ class Case:
     def local_inputs(self) -> list[list[torch.Tensor]]:
         """For each rank, its piece of each input."""
         with self.evidence() as evidence:
-            ranks = zip(*evidence.witness.pieces, strict=True)
+            ranks = zip(*evidence.witness.pieces[: len(self.source)], strict=True)
             return [
                 [t.clone(memory_format=torch.contiguous_format) for t in rank] for rank in ranks
             ]

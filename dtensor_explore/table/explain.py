@@ -110,7 +110,7 @@ def _truth(case: Case) -> str:
 
 def _claim(case: Case) -> str:
     finding, row = case.finding, case.row
-    source, result = show(finding.source), show(finding.result)
+    source, result = show(case.source), show(finding.result)
     if finding.path == "none":
         return f"DTensor has no rule at all for {case.study.sample.name}, so it cannot run the op."
     if finding.result is None:
@@ -126,13 +126,12 @@ def _claim(case: Case) -> str:
     ran = f" Collectives in the real run: {', '.join(finding.collectives)}." * bool(
         finding.collectives
     )
-    if finding.target == finding.source:
-        return (
-            f"DTensor redistributes an intermediate result (see steps()), and gives {result}.{ran}"
-        )
+    if case.target == case.source:
+        what = "an intermediate result" if finding.target == finding.source else "a parameter"
+        return f"DTensor redistributes {what} (see steps()), and gives {result}.{ran}"
     return (
-        f"DTensor redistributes first, from the source {source} to the target {show(finding.target)}: "
-        f"{_moves(finding.source, finding.target)}. Its result is {result}.{ran}"
+        f"DTensor redistributes first, from the source {source} to the target {show(case.target)}: "
+        f"{_moves(case.source, case.target)}. Its result is {result}.{ran}"
     )
 
 

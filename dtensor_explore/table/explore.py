@@ -133,8 +133,10 @@ def _explore_calls(
     placed = max(*widths, len(widths) * (set(widths) == {1})) if widths else None
     count = int(min(len(calls), options.max_samples or math.inf))
     subjects = [
-        Subject(i, *user.from_call(callee, *call, options.device, placed))
+        Subject(i, *user.from_call(callee, *call, options.device, placed, options.backward))
         for i, call in enumerate(calls[:count])
     ]
     work = max(WORK_PER_CALL / count, WORK_PER_OPINFO_SAMPLE)
-    return explore_subjects(user.callable_name(callee), subjects, len(calls), options, work)
+    cases, notes = explore_subjects(user.callable_name(callee), subjects, len(calls), options, work)
+    shared = (user.sharing_memory(each.sample, *calls[each.sample_id]) for each in subjects)
+    return cases, [*notes, *filter(None, shared)]

@@ -21,7 +21,7 @@ def build(cases: Sequence[Case]) -> pd.DataFrame:
     rows = [case.row for case in cases]
 
     text = _object_array  # pandas gives these its own string dtype
-    sources, outputs = [show(f.source) for f in findings], [show(row.output) for row in rows]
+    sources, outputs = [show(case.source) for case in cases], [show(row.output) for row in rows]
     return pd.DataFrame(
         {
             "op": text([study.sample.name for study in studies]),
@@ -37,7 +37,7 @@ def build(cases: Sequence[Case]) -> pd.DataFrame:
             "refuted_by": text([row.refuted_by for row in rows]),
             "claimed": pd.array([row.claimed for row in rows], dtype="boolean"),
             "path": text([f.path for f in findings]),
-            "target": text([show(f.target) for f in findings]),
+            "target": text([show(case.target) for case in cases]),
             "result": text([show(f.result) for f in findings]),
             "dispatch": text([f.dispatch for f in findings]),
             "strides": text([f.strides for f in findings]),
@@ -65,3 +65,9 @@ def cases_of(frame: pd.DataFrame) -> list[Case]:
     if set(map(type, cases)) - {Case}:
         raise ExploreError("The `case` column holds values that are not cases: drop those rows.")
     return cases
+
+
+def by_origin(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The rows of each name that was asked for, such as an OpInfo op."""
+    origins = _object_array([case.study.origin for case in cases_of(frame)])
+    return dict(iter(frame.groupby(origins, sort=False)))

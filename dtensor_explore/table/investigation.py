@@ -15,7 +15,7 @@ from ..placements.options import ORDINARY, layouts_for
 from ..samples.sample import Sample
 from ..truth.draw import Draw
 from ..truth.judge import Judgement, Truth
-from ..truth.trials import FRESH, OWN_VALUES, SECOND_OPINIONS, Trial
+from ..truth.trials import OWN_VALUES, SECOND_OPINIONS, Trial
 from . import sources
 from .options import Options
 from .real_run import Outcome, RealRun
@@ -180,8 +180,9 @@ class Investigation:
         outcome = self.real.outcome(source, draw, backward)
         # Ground truth finds data against a rule, but not against the rest of what a run does.
         beyond_rule = not self._rule_decides or backward or self.sample.mutated
-        if beyond_rule and self.options.dispatch and self.truth.drawer.domain.is_bland:
-            outcome, draw = self._press(outcome, draw, source, [FRESH], backward=backward)
+        if beyond_rule and self.options.dispatch:
+            more = self.truth.drawer.domain.beyond_own_values
+            outcome, draw = self._press(outcome, draw, source, more, backward=backward)
         if outcome.result is not None:
             answers.finding = dataclasses.replace(
                 answers.finding,
@@ -308,6 +309,7 @@ class Investigation:
 
     def warnings(self) -> list[str]:
         found = [registry.ignored_registration(op) for op in dict.fromkeys(self._named_ops())]
+        found += [registry.passed_over(self.sample.op)] if self.sample.single else []
         if self._rule_decides and self.path not in ("none", "decomposition"):
             whole = (replicated(self.mesh),) * len(self.sample.tensors)
             errors = [self._reply(source).error for source in (whole, *self.answers)]

@@ -1,5 +1,6 @@
 """Filtering a table, and grouping its rows by rule."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -83,13 +84,25 @@ def _is_op(name: str, wanted: Any) -> bool:
     return f".{asked.removeprefix('torch.').removeprefix('ops.')}." in f".{name}."
 
 
+def _tight(text: str) -> str:
+    """A rule becomes one word, however it was spaced."""
+    return re.sub(r"\s*(,|->)\s*", r"\1", text.lower().replace("→", "->"))
+
+
+def _mentions(frame: pd.DataFrame, text: str) -> Mask:
+    """Rows that have each word in some column."""
+    words = _tight(text).split()
+    found = np.zeros((len(frame), len(words)), dtype=bool)
+    for name in filter(frame.columns.__contains__, _SEARCHED):
+        codes, values = pd.factorize(frame[name])
+        hits = [[word in cell for word in words] for cell in map(_tight, [*values, ""])]
+        found |= np.array(hits, dtype=bool)[codes]
+    return np.asarray(found.all(axis=1))
+
+
 def _matches(frame: pd.DataFrame, key: str, wanted: Any) -> Mask:
     if key == "text":
-        needle = str(wanted).lower()
-        columns = [frame[name] for name in _SEARCHED if name in frame]
-        return np.logical_or.reduce(
-            [where(c, lambda text: needle in text.lower()) for c in columns]
-        )
+        return _mentions(frame, str(wanted))
     if key == "redistributes":
         moved = np.fromiter((case.finding.moved for case in cases_of(frame)), bool, len(frame))
         return np.asarray(moved == bool(wanted))

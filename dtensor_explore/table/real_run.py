@@ -39,9 +39,11 @@ class Outcome:
 
 
 def cotangent(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-    """Small, uneven weights for a gradient check; the same in a repro."""
+    """Small, uneven weights for a gradient check, and 1 for a scalar; the same in a repro."""
     count = torch.Size(shape).numel()
-    return (torch.arange(count, device=like.device) * 3 % 7 - 2).reshape(shape).to(like.dtype)
+    return (
+        (torch.arange(1, count + 1, device=like.device) * 3 % 7 - 2).reshape(shape).to(like.dtype)
+    )
 
 
 def _gradients(
@@ -290,9 +292,10 @@ class RealRun:
             )
         if failure.kind in ("values", "replicas") and draw.no_twin_because:
             text += f" (not tried again in float64: {draw.no_twin_because})"
-        lead = f"{group} {i}" + (
-            " is not updated as it should be" if group == WRITTEN else " is wrong"
-        )
+        lead = f"{group} {i}"
+        if group != OUTPUT and i >= self.sample.placed:
+            lead += f" (the module's {self.sample.state[i - self.sample.placed]})"
+        lead += " is not updated as it should be" if group == WRITTEN else " is wrong"
         reason = f"in the real run, {lead}: {text}"
         return dataclasses.replace(
             seen, dispatch="wrong", reason=reason, fault=f"{group} {failure.kind}"

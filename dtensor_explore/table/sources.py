@@ -49,7 +49,7 @@ def patterns_for(inputs: tuple[str, ...] | str, count: int, mesh: Mesh) -> list[
 
 def fit_pattern(pattern: Pattern, fixed: Pattern, sample: Sample, mesh: Mesh) -> Pattern:
     fitted: list[Layout | None] = []
-    for i, tensor in enumerate(sample.tensors):
+    for i, tensor in enumerate(sample.tensors[: sample.placed]):
         what = f"input {i} ({show_tensor(tensor.dtype, tensor.shape)})"
         asked, own = (
             layout and fit_layout(layout, tensor.ndim, mesh, what)

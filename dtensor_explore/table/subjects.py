@@ -8,7 +8,7 @@ from ..errors import ExploreError
 from ..internals import registry
 from ..internals.sandbox import quietly
 from ..internals.world import World, open_world
-from ..placements.notation import Pattern
+from ..placements.notation import Pattern, replicated
 from ..progress import Progress
 from ..samples import catalog, user
 from ..samples.sample import Sample
@@ -53,13 +53,10 @@ def explore_opinfo(op: Any, options: Options) -> tuple[list[Case], list[str]]:
 
 
 def _patterns(subject: Subject, options: Options) -> list[Pattern]:
-    free = (None,) * len(subject.sample.tensors)
-    asked = (
-        sources.patterns_for(options.inputs, len(free), options.mesh) if options.inputs else [free]
-    )
-    return [
-        sources.fit_pattern(p, subject.fixed or free, subject.sample, options.mesh) for p in asked
-    ]
+    sample, mesh = subject.sample, options.mesh
+    free, state = (None,) * sample.placed, (replicated(mesh),) * len(sample.state)
+    asked = sources.patterns_for(options.inputs, len(free), mesh) if options.inputs else [free]
+    return [sources.fit_pattern(p, subject.fixed or free, sample, mesh) + state for p in asked]
 
 
 def _plans(subjects: Sequence[Subject], options: Options) -> list[list[Pattern] | str]:

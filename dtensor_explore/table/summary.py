@@ -91,7 +91,7 @@ def summary(frame: pd.DataFrame) -> Markdown:
         if found:
             lines += [f"- {len(found):,} {verdict} rule(s):", *_listed(found)]
     hangs = {
-        _code(f"{case.study.sample.name}: {show(case.finding.source)}"): None
+        _code(f"{case.study.sample.name}: {show(case.source)}"): None
         for case in cases
         if case.finding.dispatch == "diverges"
     }

@@ -12,7 +12,7 @@ from ..errors import describe
 from ..placements.partials import REACH, grid_of
 from ..placements.pieces import Array, to_array, to_tensor
 from ..samples.sample import Sample
-from .trials import NON_FINITE, Rng, Trial
+from .trials import FRESH, NON_FINITE, REPEATED_INDICES, Rng, Trial
 
 Data = list[tuple[Array, float]]  # for each input, its values and their grid
 
@@ -25,7 +25,8 @@ class Domain:
     def __init__(self, sample: Sample) -> None:
         self._sample = sample
         self._own = [to_array(tensor) for tensor in sample.tensors]
-        self._roles = sample.traits.roles
+        self._roles = (*sample.traits.roles[: sample.placed], *["fixed"] * len(sample.state))
+        self._has_index = not {"index", "unchecked"}.isdisjoint(self._roles)
         self.last_refusal = ""
 
     @functools.cached_property
@@ -33,13 +34,14 @@ class Domain:
         return [(array, grid_of(array)) for array in self._own]
 
     @functools.cached_property
-    def is_bland(self) -> bool:
-        """Whether the sample's own values could hide a fault: an input of one sign, as zeros and
-        ones are, or two equal inputs."""
+    def beyond_own_values(self) -> list[Trial]:
+        """Trials for what the sample's values could hide. Those may have one sign, as zeros and
+        ones do, be equal in two inputs, or never name an index twice."""
         data = [x.real for x, role in zip(self._own, self._roles, strict=True) if role == "data"]
-        return any(x.min() >= 0 or x.max() <= 0 for x in data) or any(
+        bland = any(x.min() >= 0 or x.max() <= 0 for x in data) or any(
             np.array_equal(a, b) for a, b in itertools.combinations(data, 2)
         )
+        return [REPEATED_INDICES] if self._has_index else [FRESH] * bland
 
     def landmarks(self, trial: Trial) -> tuple[float, ...]:
         """The values that the trial is about, which pieces should take too."""
@@ -49,7 +51,7 @@ class Domain:
 
     def bounds(self, i: int) -> tuple[int, int] | None:
         """Where the pieces of an index must stay."""
-        if self._roles[i] in ("data", "sorted"):
+        if self._roles[i] in ("data", "sorted") or i >= self._sample.placed:
             return None
         pool = self._index_pools[i]
         return min(0, int(pool.min())), int(pool.max())
@@ -58,7 +60,7 @@ class Domain:
     def _index_pools(self) -> dict[int, Array]:
         """The values that each index may take."""
         pools = {}
-        for i, role in enumerate(self._roles):
+        for i, role in enumerate(self._roles[: self._sample.placed]):
             if role not in ("data", "sorted"):
                 size = self._probe(i) if role == "index" else int(self._own[i].max()) + 1
                 pools[i] = np.union1d(np.arange(min(size, 4096)), self._own[i])
@@ -91,6 +93,8 @@ class Domain:
             return
         if trial.aims_at_arguments and not (traits.scalars or traits.ignored):
             return
+        if trial is REPEATED_INDICES and not self._has_index:
+            return
         fresh = [self._fresh(i, trial, rng) for i in range(len(self._own))]
         yield fresh
         if trial.special in NON_FINITE:
@@ -113,7 +117,7 @@ class Domain:
         steps = steps * 0 if trial.zeroed == ("others" if i else "first") else steps
         grid = trial.grid * (trial.first_scale if i == 0 else 1)
         if own.dtype == bool:
-            nonzero = trial.name in ("one nonzero", "one zero")
+            nonzero = trial.name in ("one positive", "one zero")
             return np.asarray(steps != 0 if nonzero else steps > 0), 1
         if own.dtype.kind in "fc":
             grid = min(grid, torch.finfo(dtype).max / 2**11)  # leave room for sums
@@ -133,7 +137,8 @@ class Domain:
 
     def _index(self, i: int, trial: Trial, rng: Rng) -> Array:
         shape, ignored = self._own[i].shape, self._sample.traits.ignored
-        picked = _pick(rng, self._index_pools[i], shape)
+        pool = self._index_pools[i]
+        picked = _pick(rng, pool[-2:] if trial is REPEATED_INDICES else pool, shape)
         if not ignored or not trial.aims_at_arguments:
             return picked
         # Just one, which no split can share out evenly, or else a good many.
@@ -146,12 +151,13 @@ class Domain:
         inexact = dtype.is_floating_point or dtype.is_complex
         if trial.special in NON_FINITE and dtype.is_floating_point:
             dice = np.asarray(rng.random(values.shape))
-            share = 0.2 if trial.repeat else max(0.2, dice.min())
+            share = 0.2 if trial.repeat else dice.min()
             return np.where(dice <= share, float(trial.special), values)
         if trial.aims_at_arguments and (scalars := self._sample.traits.scalars):
             near = _pick(rng, np.array(scalars), values.shape)
             if trial.special == "near":
-                near = near * _pick(rng, np.array([1, 1, 1, -1, 0.5, 2]), values.shape) + values
+                moved = near * _pick(rng, np.array([1, 1, 1, -1, 0.5, 2]), values.shape) + values
+                near = np.where(rng.random(values.shape) < 0.25, near, moved)
             info = torch.finfo(dtype) if inexact else torch.iinfo(dtype)
             near = np.clip(near, max(info.min / 16, -1e30), min(info.max / 16, 1e30))
             return to_array(to_tensor(near, torch.empty(0, dtype=dtype)))

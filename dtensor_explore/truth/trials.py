@@ -43,6 +43,12 @@ def _spot(rng: Rng, shape: Shape) -> Array:
     return np.asarray(noise == noise.max())
 
 
+def _ramp(rng: Rng, shape: Shape) -> Array:
+    """Rising along every axis, so that shards differ however large they are."""
+    rise = sum(at / n for at, n in zip(np.indices(shape, sparse=True), shape, strict=True))
+    return np.asarray(np.floor(rise * 2 * REACH / max(1, len(shape))) - REACH // 2)
+
+
 def _mostly_one(rng: Rng, shape: Shape) -> Array:
     """A long product of these neither overflows nor vanishes."""
     dice = np.asarray(rng.random(shape))
@@ -65,7 +71,7 @@ class Trial:
     style: Style = _MIXED
     first_scale: float = 1  # of the first input against the others
     zeroed: str = ""  # "first" or "others": the inputs that are all zero
-    special: str = ""  # own, arguments, near, NaN, inf or -inf: data that `steps` cannot make
+    special: str = ""  # own, indices, arguments, near, NaN, inf or -inf: not made by `steps`
     data_of: str = ""  # the trial whose random numbers it shares
     repeat: bool = False  # of a named trial, so it may leave to chance what that one makes sure of
 
@@ -78,6 +84,7 @@ NON_FINITE = ("NaN", "inf", "-inf")
 NAIVE = Trial("equal split", _whole, style=Style("equal", "all"))
 OWN_VALUES = Trial("sample values", special="own")
 FRESH = Trial("changing ownership")
+REPEATED_INDICES = Trial("repeated indices", special="indices")
 _NAMED = (
     NAIVE,
     Trial("unequal split", _whole, style=Style("unequal", "first")),
@@ -91,8 +98,11 @@ _NAMED = (
     Trial("all zero", _between(0, 0)),
     Trial("zero first input", zeroed="first", style=_ZERO_LOSERS),
     Trial("zero pieces", _between(0, 0), style=Style("equal", "all")),
-    Trial("one nonzero", lambda rng, shape: _signed(rng, shape) * _spot(rng, shape)),
+    Trial("one positive", lambda rng, shape: _positive(rng, shape) * _spot(rng, shape)),
+    Trial("one negative", lambda rng, shape: -_positive(rng, shape) * _spot(rng, shape)),
     Trial("one zero", lambda rng, shape: _positive(rng, shape) * ~_spot(rng, shape)),
+    Trial("ramp", _ramp),
+    REPEATED_INDICES,
     Trial("mostly ones", _mostly_one, style=Style(spread=1 / 16)),
     Trial("rounding edges", _between(-7, 7), 0.5, Style(spread=1 / 8)),
     Trial("below one", _between(1, REACH - 1), 1 / REACH, Style(spread=1 / 4)),
@@ -104,7 +114,7 @@ _NAMED = (
     Trial("far apart", style=Style(spread=64)),
     Trial("at the arguments", special="arguments", style=Style(spread=1 / 8)),
     Trial("near the arguments", special="near"),
-    *(Trial(f"some {name}", special=name) for name in NON_FINITE),
+    *(Trial(f"one {name}", special=name) for name in NON_FINITE),
     OWN_VALUES,
 )
 _REPEATED = (
@@ -117,8 +127,8 @@ _REPEATED = (
     "rounding edges",
     "all positive",
     "large first input",
-    "some inf",
-    "some -inf",
+    "one inf",
+    "one -inf",
 )
 _CYCLE = [trial for trial in _NAMED if trial.name in _REPEATED]
 
