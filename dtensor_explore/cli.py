@@ -12,7 +12,7 @@ from .audit.coverage import REGISTRATIONS, registrations
 from .audit.storage import load
 from .audit.sweep import sweep
 from .errors import ExploreError
-from .table.frame import cases_of
+from .table.frame import by_origin, cases_of
 from .table.summary import left_out
 from .table.verdicts import VERDICTS
 
@@ -124,7 +124,7 @@ def _print_rules(
 def _print_table(table: pd.DataFrame, known: set[tuple[str, str]], options: Any) -> None:
     cases = cases_of(table)
     counts, skipped = {}, []
-    for name, rows in table.groupby(pd.Series([case.study.origin for case in cases]), sort=False):
+    for name, rows in by_origin(table).items():
         verdicts = ("incorrect", "missing", "correct")[: 2 + options.verbose]
         if rows["verdict"].isin(verdicts).any():
             print(f"\n{name}")
@@ -175,7 +175,9 @@ def _run(options: Any) -> int:
         )
     _print_table(table, known, options)
     new = _faults(table) - known
-    print(f"\n{len(new)} {'new ' * bool(options.baseline)}incorrect rule(s).")
+    blind = sum((rows["verdict"] == "untested").all() for rows in by_origin(table).values())
+    caveat = f" Nothing was tested of {blind} op(s)." * bool(blind)
+    print(f"\n{len(new)} {'new ' * bool(options.baseline)}incorrect rule(s).{caveat}")
     return FAULTS if new else CLEAN
 
 

@@ -125,6 +125,7 @@ def test_bad_files_get_clear_errors(saved):
     writers = {
         "truncated or damaged": lambda: saved.write_bytes(data[: len(data) // 2]),
         "damaged": lambda: saved.write_bytes(data[:40] + bytes(8) + data[48:]),
+        "columns are not": lambda: saved.write_bytes(data.replace(b"refuted_by", b"refuted_bx", 2)),
         "not a Parquet file": lambda: saved.write_text("op,rule\n"),
         "not one written by": lambda: pd.DataFrame({"a": [1]}).to_parquet(saved),
         "format version 2": lambda: pq.write_table(stored.replace_schema_metadata(newer), saved),

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
@@ -83,31 +84,45 @@ def test_on_a_dask_cluster():
 
 def test_a_killed_sweep_resumes(tmp_path, monkeypatch):
     out, names = tmp_path / "sweep.parquet", ["T", "t", "abs", "neg"]
+    dx.sweep("neg", out=out, **SMALL)
     script = f"""
-import time, torch, dtensor_explore as dx
-from torch.distributed.tensor import DTensor
-def stall():
-    rules = DTensor._op_dispatcher.sharding_propagator.op_single_dim_strategy_funcs
-    rules[torch.ops.aten.abs.default].func = lambda *_: time.sleep(600)
-dx.sweep({names}, out={str(out)!r}, workers=1, setup=stall, **{SMALL})
+import threading, dtensor_explore as dx
+from concurrent.futures import ThreadPoolExecutor
+class Stalling(ThreadPoolExecutor):
+    def submit(self, task, name, *rest):
+        return super().submit(*([threading.Event().wait] if name == "abs" else [task, name, *rest]))
+dx.sweep({names}, out={str(out)!r}, executor=Stalling(1), **{SMALL})
 """
     process = subprocess.Popen([sys.executable, "-c", script])
     while len(list(tmp_path.glob("*.parts/*.parquet"))) < 2 and process.poll() is None:
         time.sleep(0.1)
     process.kill()
     process.wait()
-    assert set(dx.load(out)["op"]) == set(explored("T", "t")["op"])
+    assert set(dx.load(out)["op"]) == set(explored("T", "t", "neg")["op"])
     with pytest.raises(dx.ExploreError, match="seed was 0 and is now 1"):
         dx.sweep(names, out=out, seed=1, **SMALL)
     found = dx.sweep(names, out=out, workers=1, **SMALL)
     pd.testing.assert_frame_equal(found, explored(*names))
     assert list(tmp_path.iterdir()) == [out]
-    # Nothing is left to do, so a worker that cannot start does no harm; and no op is lost.
-    assert len(dx.sweep("neg", out=out, setup=lambda: 1 / 0, **SMALL)) == len(explored("neg"))
+    # Nothing is left to do, so an executor that takes no work does no harm; and no op is lost.
+    with ThreadPoolExecutor() as closed:
+        pass
+    assert len(dx.sweep("neg", out=out, executor=closed, **SMALL)) == len(explored("neg"))
     assert len(dx.load(out)) == len(found)
     monkeypatch.setattr(torch, "__version__", "2.99.0")
     with pytest.raises(dx.ExploreError, match="torch was"):
         dx.sweep(names, out=out, **SMALL)
+
+
+def test_a_stopped_op_is_retried_with_more_time_but_not_with_another_setup(tmp_path):
+    def sweep(rule, **limits):
+        return dx.sweep("abs", out=f"{tmp_path}/new/", setup=lambda: rule(), **limits, **SMALL)
+
+    assert sweep(lambda: 1, timeout=1e-9)["verdict"].tolist() == ["untested"]
+    pd.testing.assert_frame_equal(sweep(lambda: 1), explored("abs"))
+    assert (tmp_path / "new" / "sweep.parquet").is_file()
+    with pytest.raises(dx.ExploreError, match="setup was"):
+        sweep(lambda: 2)
 
 
 def test_coverage_agrees_with_the_validator(capsys):

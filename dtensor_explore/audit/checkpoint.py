@@ -1,7 +1,10 @@
 """Keeping a sweep's finished ops on disk, so that a killed sweep can resume."""
 
+import hashlib
+import inspect
 import json
 import shutil
+from types import CodeType
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -9,25 +12,43 @@ import pandas as pd
 import torch
 
 from ..errors import ExploreError
-from ..table.frame import cases_of
+from ..table.frame import by_origin
 from ..table.options import Options
 from . import storage
+
+
+def _outline(value: Any, seen: set[Any]) -> Any:
+    """What a function does and names, without the file names that differ from kernel to kernel."""
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, [_outline(each, seen) for each in value.co_consts]
+    if (
+        inspect.isfunction(value)
+        and value not in seen
+        and not str(value.__module__).startswith("torch")
+    ):
+        seen.add(value)
+        named = inspect.getclosurevars(value)
+        used = [value.__code__, *named.nonlocals.values(), *named.globals.values()]
+        return [_outline(each, seen) for each in used]
+    return value if isinstance(value, (str, int, float)) else type(value).__name__
+
+
+def _fingerprint(setup: Any) -> str | None:
+    return setup and hashlib.sha256(repr(_outline(setup, set())).encode()).hexdigest()[:8]
 
 
 class Checkpoint:
     """Each op goes to a file of its own in `<out>.parts`; the whole table then replaces those."""
 
-    def __init__(self, out: Any, options: Options) -> None:
+    def __init__(self, out: Any, options: Options, setup: Any) -> None:
         self._file, self._folder = storage.sweep_paths(out)
-        self._settings = json.loads(
-            json.dumps({"torch": str(torch.__version__), **options.as_dict()})
-        )
+        given = {"torch": str(torch.__version__), "setup": _fingerprint(setup)}
+        self._settings = json.loads(json.dumps({**given, **options.as_dict()}))
         self.done: dict[str, pd.DataFrame] = {}
         if self._file.exists():
             frame, header = storage.read(self._file)
             self._check(header.get("sweep"))
-            origins = [case.study.origin for case in cases_of(frame)]
-            self.done.update(iter(frame.groupby(pd.Series(origins, index=frame.index), sort=False)))
+            self.done = by_origin(frame)
         manifest = self._folder / "settings.json"
         try:
             if manifest.exists():

@@ -14,7 +14,7 @@ import torch
 from ..errors import ExploreError, describe
 from ..table import codec
 from ..table.case import Case
-from ..table.frame import cases_of
+from ..table.frame import by_origin, cases_of
 from ..table.records import Finding, Study
 from ..table.verdicts import Row
 
@@ -57,6 +57,7 @@ def to_bytes(frame: pd.DataFrame, extra: dict[str, Any] | None = None) -> bytes:
     studies = list(dict.fromkeys(case.study for case in cases))
     header = {
         "format": FORMAT,
+        "columns": table.column_names,  # Parquet's checksums do not cover their names
         "torch": sorted({study.torch_version for study in studies} or {str(torch.__version__)}),
         "options": [options.as_dict() for options in dict.fromkeys(s.options for s in studies)],
         **(extra or {}),
@@ -83,7 +84,9 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def save(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    write_atomically(as_path(path), to_bytes(frame))
+    if (file := as_path(path)).is_dir():
+        raise ExploreError(f"{file} is a folder. Name a file, such as {file / 'table.parquet'}.")
+    write_atomically(file, to_bytes(frame))
 
 
 def from_bytes(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
@@ -106,6 +109,8 @@ def from_bytes(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
                 "dtensor_explore reads. Upgrade dtensor_explore."
             )
         table = file.read()
+        if table.column_names != header["columns"]:
+            raise ValueError("its columns are not those that were saved")
         parts = []
         for part, kind in _PARTS.items():
             distinct = list(map(codec.decode, table[f"case.{part}.json"].drop_null().to_pylist()))
@@ -132,7 +137,7 @@ def read(path: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
 def sweep_paths(out: Any) -> tuple[Path, Path]:
     """A sweep's finished file, and the folder that holds its ops until then."""
     path = as_path(out)
-    path = path / SWEEP_FILE if path.is_dir() else path
+    path = path / SWEEP_FILE if path.is_dir() or os.fspath(out).endswith(("/", os.sep)) else path
     return path, path.with_name(f"{path.name}.parts")
 
 
@@ -142,8 +147,11 @@ def load(path: str | os.PathLike[str]) -> pd.DataFrame:
     `df.attrs` gets the file's format version, torch versions and options.
     """
     file, folder = sweep_paths(path)
-    parts = sorted(folder.glob("*.parquet")) if not file.exists() else []
-    loaded = [read(each) for each in parts or [file]]
-    frame = pd.concat([table for table, _ in loaded], ignore_index=True) if parts else loaded[0][0]
+    parts = sorted(folder.glob("*.parquet"))
+    loaded = [read(each) for each in [file] * (file.exists() or not parts) + parts]
+    frame = loaded[0][0]
+    if parts:  # they are newer than the file, which may hold the same ops
+        ops = {name: rows for table, _ in loaded for name, rows in by_origin(table).items()}
+        frame = pd.concat(ops.values(), ignore_index=True)
     frame.attrs.update({key: loaded[0][1].get(key) for key in ("format", "torch", "options")})
     return frame

@@ -20,7 +20,7 @@ from ..samples import names
 from ..table.frame import cases_of
 from ..table.options import Options
 from ..table.summary import left_out
-from . import storage
+from . import storage, worker
 from .checkpoint import Checkpoint
 
 
@@ -67,10 +67,13 @@ def resolve_ops(ops: Any) -> list[str]:
 
 
 def _results(
-    todo: list[str], options: Options, executor: Any, workers: int, limits: Any, setup: Any
+    todo: list[str],
+    options: Options,
+    executor: Any,
+    workers: int,
+    limits: worker.Limits,
+    setup: Any,
 ) -> Iterator[tuple[str, bytes]]:
-    from . import worker
-
     run, packed = uuid.uuid4().hex, worker.pack_setup(setup)
     pending: dict[futures.Future[bytes], str] = {}
 
@@ -89,7 +92,7 @@ def _results(
         executor = executor or stack.enter_context(futures.ThreadPoolExecutor(workers))
         stack.callback(cancel)
         for name in todo:
-            task = (name, options, worker.Limits(*limits), packed, run)
+            task = (name, options, limits, packed, run)
             pending[executor.submit(worker.explore_isolated, *task)] = name
         for future in futures.as_completed(list(pending)):
             name = pending.pop(future)
@@ -144,13 +147,14 @@ def sweep(
             "Workers do not see try_rule. Use explore, or register the rule in setup=."
         )
     wanted = resolve_ops(ops)
-    checkpoint = Checkpoint(out, checked) if out is not None else None
+    checkpoint = Checkpoint(out, checked, setup) if out is not None else None
     done = checkpoint.done if checkpoint else {}
-    todo = [name for name in wanted if name not in done]
+    limits = worker.Limits(timeout, max_memory)
+    todo = [n for n in wanted if n not in done or limits.might_lift(done[n]["reason"].iloc[0])]
     count = workers or min(8, os.cpu_count() or 1)
     with Progress("sweep", len(wanted)) as progress, ExitStack() as stack:
         progress.advance(len(wanted) - len(todo))
-        results: Any = _results(todo, checked, executor, count, (timeout, max_memory), setup)
+        results: Any = _results(todo, checked, executor, count, limits, setup)
         stack.callback(results.close)
         for name, data in results:
             done[name] = storage.from_bytes(data, name)[0]

@@ -30,12 +30,25 @@ from .storage import to_bytes
 
 _IDLE_SECONDS = 20  # after which a worker that nobody has closed ends by itself
 _STARTUP_SECONDS = 600
+_STOPPED = "stopped: it took more than"
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
     seconds: float
     gigabytes: float
+
+    @property
+    def too_slow(self) -> str:
+        return f"{_STOPPED} {self.seconds:g} s; raise timeout="
+
+    @property
+    def too_large(self) -> str:
+        return f"{_STOPPED} {self.gigabytes:g} GB; raise max_memory="
+
+    def might_lift(self, reason: str) -> bool:
+        """Whether an op that got this reason was stopped under other limits than these."""
+        return reason.startswith(_STOPPED) and reason not in (self.too_slow, self.too_large)
 
 
 def untested(name: str, options: Options, reason: str) -> bytes:
@@ -124,9 +137,9 @@ class Worker:
             if self.cancelled:
                 raise futures.CancelledError
             if time.monotonic() > deadline:
-                raise TimeoutError(f"it took more than {limits.seconds:g} s; raise timeout=")
+                raise TimeoutError(limits.too_slow)
             if self._process and self._resident() > limits.gigabytes * 2**30:
-                raise MemoryError(f"it took more than {limits.gigabytes:g} GB; raise max_memory=")
+                raise MemoryError(limits.too_large)
         return future.result()
 
     def _resident(self) -> int:
@@ -148,7 +161,7 @@ class Worker:
             self.close()
             codes = str(error).partition("exit codes of the workers are ")[2].partition("\n")[0]
             died = isinstance(error, TerminatedWorkerError)
-            why = f"its process crashed, with exit code {codes}" if died else f"stopped: {error}"
+            why = f"its process crashed, with exit code {codes}" if died else str(error)
             return untested(name, options, why)
         self._last_used = time.monotonic()
         if self._resident() > limits.gigabytes * 2**29:  # torch's caches only ever grow
