@@ -107,6 +107,7 @@ def test_an_ignored_registration_is_reported(registries):
         (rms_norm, ["S(0), R"], "Cannot read the rule"),
         (rms_norm, 3, "list of strings or a function"),
         (no_fake, [], "register_fake"),
+        (lambda x: x + 1, [], "Python function"),
         (aten.convolution.default, [], "handler"),
         (aten.linear.default, [], "aten.addmm"),
     ],
@@ -229,6 +230,28 @@ def test_a_draft_is_checked_on_long_dims(registries):
 def test_a_composite_gets_no_draft():
     with pytest.raises(dx.ExploreError, match=r"aten\.exp\.default"):
         dx.explore(lambda x: x.exp() + 1, W).dx.draft()
+
+
+def test_diff_calls_nothing_fixed_that_was_not_looked_for():
+    call = (F.mse_loss, X, X + 1)
+    deep, shallow = (dx.explore(*call, inputs="S(0), S(0)", backward=b) for b in (True, False))
+    assert set(dx.diff(deep, shallow)["change"]) == {"unmatched"}
+    assert set(dx.diff(shallow, deep)["change"]) == {"unmatched"}
+    table = dx.explore(F.threshold, X, 0.0, 9.0)
+    assert set(dx.diff(table, table.dx.filter(verdict="invalid"))["change"]) == {"unmatched"}
+
+
+def test_a_rule_for_another_overload_is_reported():
+    with dx.try_rule(torch.max, ["S(1) -> S(1)"]), pytest.warns(UserWarning, match="aten.max.dim"):
+        dx.explore(torch.max, X, 1)
+
+
+def test_a_block_can_be_entered_again_and_short_names_mean_single_dim():
+    block = dx.try_rule(aten.sum.dim_IntList, lambda o, a, k: [[Partial("max"), Partial("max")]])
+    for _ in range(2):
+        with block:
+            assert "P(max) -> P(max)" in rules(dx.explore(torch.sum, X, 0), "incorrect")
+    assert not rules(dx.explore(torch.sum, X, 0), "incorrect")
 
 
 def test_diff():

@@ -3,11 +3,19 @@
 import numpy as np
 import pandas as pd
 
+from ..table.case import Case
 from ..table.frame import cases_of, require
 
 CHANGES = ("broken", "fixed", "lost", "gained", "target", "dispatch", "unmatched")
 _SOURCE = ["op", "shapes", "args", "mesh", "twin", "source"]
 _COMPARED = ["verdict", "target", "result", "dispatch"]
+
+
+def _depth_needed(case: Case) -> int:
+    """How far `explore` must look to see this row's fault: rules (0), runs (1) or gradients (2)."""
+    if case.row.claimed and case.row.valid is False:
+        return 0
+    return 2 if case.finding.fault.startswith("gradient") else 1
 
 
 def _keyed(frame: pd.DataFrame) -> pd.DataFrame:
@@ -25,6 +33,11 @@ def _keyed(frame: pd.DataFrame) -> pd.DataFrame:
     rows = frame[[*columns, *_COMPARED, "case"]].reset_index(drop=True)
     rows["mesh"] = pd.Series([keys[study][0] for study in studies], dtype=str)
     rows["twin"] = np.array([keys[study][1] for study in studies], dtype=int)
+    rows["depth"] = [study.options.dispatch + study.options.backward for study in studies]
+    rows["needs"] = list(map(_depth_needed, rows["case"]))
+    # A table has the row that DTensor picks unless it was filtered, and then absence proves nothing.
+    rows["whole"] = rows["output"].eq(rows["result"]) | rows["result"].eq("")
+    rows["whole"] |= np.array([study.options.incorrect_only for study in studies], dtype=bool)
     return rows.drop_duplicates([*_SOURCE, "output"])
 
 
@@ -33,17 +46,27 @@ def diff(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
 
     `broken` rows became incorrect, and `fixed` ones no longer are. `gained` and `lost` rules are
     claimed in one table only. `target` and `dispatch` mark a source that DTensor now redistributes
-    or runs otherwise. `unmatched` marks a source that only one of the tables has.
+    or runs otherwise. `unmatched` marks a source that only one of the tables has, or a fault that
+    the other did not look for.
     """
     old, new = _keyed(before), _keyed(after)
     suffixes = ("_before", "_after")
     rows = old.merge(new, "outer", [*_SOURCE, "output", "rule"], suffixes=suffixes, sort=False)
     sources = rows.groupby(_SOURCE, sort=False)
     for side in suffixes:  # these describe the source, also on a row that one table lacks
-        for name in ("target", "result", "dispatch"):
+        for name in ("target", "result", "dispatch", "depth"):
             rows[name + side] = sources[name + side].transform("first")
+        rows["whole" + side] = rows["whole" + side].eq(True)
+        rows["whole" + side] = rows.groupby(_SOURCE, sort=False)["whole" + side].transform("any")
     matched = rows["dispatch_before"].notna() & rows["dispatch_after"].notna()
     was, now = (rows[f"verdict{side}"].eq("incorrect").fillna(False) for side in suffixes)
+    for faulty, own, other in ((was, *suffixes), (now, *reversed(suffixes))):
+        verdict = rows["verdict" + other]
+        unseen = rows["depth" + other].lt(rows["needs" + own]) | verdict.eq("untested").fillna(
+            False
+        )
+        matched &= ~(faulty & unseen & verdict.ne("incorrect"))
+        matched &= verdict.notna() | rows["whole" + other]
     had, has = (rows[f"claimed{side}"].astype("boolean").fillna(False) for side in suffixes)
     # One row stands for its source: the one that DTensor picks, where the table has it.
     picked = rows["output"].eq(rows["result_after"].fillna(rows["result_before"])).astype(int)

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from ..errors import ExploreError
@@ -32,6 +32,11 @@ def _reached_overloads(op: Any) -> list[Overload]:
         found = [each for each in schemas.overloads_of(operator) if not schemas.is_composite(each)]
         if found := [each for each in found if each is operator or not schemas.writes_out(each)]:
             return found
+    if not (isinstance(op, str) or name.startswith("torch.")):
+        raise ExploreError(
+            f"A rule belongs to one operator, and {name} is a Python function. Give op= an aten op "
+            "that it calls (case.steps() lists them), or make it a torch.library.custom_op."
+        )
     with sandbox():
         entries = catalog.entries_for(op, "cpu", None)
         traces = [[call.op for call in entry.aten_calls()[0]] for entry in entries[:40]]
@@ -203,7 +208,12 @@ def _is_single_dim(rule: Callable[..., Any], op: Overload) -> bool:
     if len(positional) != 3 or positional == [p.name for p in schemas.parameters(op)][:3]:
         return False
     by_name = re.fullmatch("_?(op|func)(_.*)?", positional[0]) or "args" in positional[1]
-    return bool(by_name) or len(schemas.parameters(op)) < 3
+    own = schemas.parameters(op)
+    # `register_sharding` would not pass three arguments to a function that needs them all.
+    too_many = sum(p.default is schemas.REQUIRED for p in own) < 3 and all(
+        p.default is p.empty and p.name not in (each.name for each in own) for p in parameters
+    )
+    return bool(by_name) or too_many or len(own) < 3
 
 
 def _override(op: Overload, rule: Any, schema_info: Any) -> Override:
@@ -229,6 +239,17 @@ def _override(op: Overload, rule: Any, schema_info: Any) -> Override:
     return Override(op, function, single_dim, schema_info, checked.misfits)
 
 
+class _Block(ExitStack):
+    """It can be entered again, as a re-run cell would."""
+
+    def __init__(self, overrides: list[Override]) -> None:
+        super().__init__()
+        self._overrides = overrides
+
+    def __enter__(self) -> Any:
+        self.enter_context(registry.overridden(self._overrides))
+
+
 def try_rule(op: Any, rule: Any, *, schema_info: Any = None) -> AbstractContextManager[None]:
     """Use `rule` in place of DTensor's own inside a `with` block, then restore everything.
 
@@ -244,6 +265,8 @@ def try_rule(op: Any, rule: Any, *, schema_info: Any = None) -> AbstractContextM
         if not isinstance(rule, (str, list, tuple)):
             raise ExploreError(f"rule must be a list of strings or a function, not {rule!r}.")
         rule = _read_rules([rule] if isinstance(rule, str) else rule)
+    if schema_info is not None and not registry.is_schema_info(schema_info):
+        raise ExploreError(f"schema_info must be a RuntimeSchemaInfo, not {schema_info!r}.")
     ops = _reached_overloads(op)
     if not callable(rule):
         complaints = {
@@ -255,4 +278,4 @@ def try_rule(op: Any, rule: Any, *, schema_info: Any = None) -> AbstractContextM
         if all(complaints.values()):
             raise ExploreError(complaints[ops[0]])
         ops = [each for each in ops if not complaints[each]]
-    return registry.overridden([_override(each, rule, schema_info) for each in ops])
+    return _Block([_override(each, rule, schema_info) for each in ops])
