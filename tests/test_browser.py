@@ -62,6 +62,12 @@ def test_a_visit(lab):
     rows.first.press("PageDown")
     expect(status).to_contain_text("16–30 of")
     expect(rows.first).to_be_focused()
+    for key in ("ArrowRight",) * 3 + ("ArrowLeft",) * 2:  # faster than Python answers
+        page.keyboard.press(key)
+    expect(status).to_contain_text("31–45 of")
+    page.wait_for_timeout(1000)
+    page.keyboard.press("PageUp")
+    expect(status).to_contain_text("16–30 of")
     page.keyboard.press("ArrowDown")
     page.keyboard.press("Enter")
     expect(rows.nth(1)).to_have_attribute("aria-selected", "true")

@@ -1,5 +1,6 @@
 """`case.plot()`: from the inputs, through the ranks, to the result that should have been."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ..table.evidence import Evidence
 from ..table.real_run import OUTPUT
 from ..truth.compare import Expected, compare, differences, tolerance
 from ..truth.draw import Draw
+from ..truth.trials import OWN_VALUES
 from .canvas import ALARM, MUTED, Grid, Panel, Picture, Words, clipped, column, heading, sheet
 from .tensor import TensorPanel
 
@@ -152,14 +154,29 @@ def flow(evidence: Evidence, draw: Draw, real: bool = False) -> Panel:
     )
 
 
+def _caption(evidence: Evidence) -> str:
+    sample, trial = evidence.sample, evidence.witness.trial
+    data = "the sample's values" if trial == OWN_VALUES.name else "a counterexample"
+    if trial != OWN_VALUES.name and any(p.is_partial for each in evidence.source for p in each):
+        data += f' from the trial "{trial}"'
+    if evidence.run_at_fault:
+        weighted = evidence.finding.fault.startswith("gradient") and any(
+            math.prod(meta.shape) > 1 for meta in sample.traits.outputs
+        )
+        weights = " Gradients are of the outputs weighted by 1, 4, 0, 3, −1, 2, −2, …" * weighted
+        return f"DTensor's real run, on {data}.{weights}"
+    if (local := evidence.local_function(0)) is sample.program or local is sample.function:
+        return f"The bare op on each rank's pieces of {data}."
+    return f"The op on each rank's pieces of {data}, with arguments rewritten to suit them."
+
+
 def plot_case(case: Case) -> Picture:
     sample = case.study.sample
     with case.evidence() as evidence:
         rescued = case.row.verdict == "correct" and not case.row.valid
         real = evidence.run_at_fault
         body = flow(evidence, evidence.draw, real)
-        who = "DTensor's real run" if real else "The bare op on each rank's pieces"
-        detail = f'{who}, with the data of "{evidence.witness.trial}". {sample.args}'
+        detail = f"{_caption(evidence)} {sample.args}"
     note = Words("DTensor does extra work, and gets it right.", color=MUTED) if rescued else None
     return sheet(
         column(

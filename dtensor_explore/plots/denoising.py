@@ -129,11 +129,8 @@ def plot_denoising(frame: pd.DataFrame, rule: str | None) -> Picture:
         asked = cases_of(frame[query.mask(frame, {"rule": rule})])
         exposed = [case for case in asked if case.row.refuted_by not in ("", NAIVE.name)]
         if not exposed:
-            why = (
-                "is not in the table"
-                if not asked
-                else "either holds or fails even on an equal split"
-            )
+            fates = {True: "holds", False: "fails even on an equal split", None: "was not tested"}
+            why = " or ".join(sorted({fates[c.row.valid] for c in asked})) or "is not in the table"
             raise ExploreError(
                 f"The rule {rule!r} {why}. Leave rule out to see one that is exposed."
             )

@@ -66,7 +66,7 @@ class TensorPanel:
         first = int(np.ravel_multi_index(lead, self._lead)) if lead and array.size else 0
         self._slices = _window(slices, _MOST_SLICES, first) if array.size else []
         self._rows = _window(shape[-2], _MOST_ROWS if slices == 1 else 5, row)
-        self._columns = _window(shape[-1], _MOST_COLUMNS, col)
+        self._columns = _window(shape[-1], _MOST_COLUMNS * (2 if array.ndim == 1 else 1), col)
         self._texts = {at: self._text(array[at]) for at, _, _ in self._cells()}
         self._width = max(1.5, 0.4 + CHAR * 0.92 * max(map(len, self._texts.values()), default=0))
         note = f"showing {len(self._texts)} of {array.size:,} values" * (

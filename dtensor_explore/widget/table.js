@@ -53,7 +53,8 @@ function render({ model, el }) {
   }
 
   function turn(step) {
-    const { number, pages } = model.get("page");
+    const { pages } = model.get("page");
+    const number = Math.min(pages - 1, model.get("page_number")); // keys may be ahead of Python
     const wanted = Math.max(0, Math.min(pages - 1, number + step));
     if (wanted !== number) ask("page_number", wanted);
     return wanted !== number;
@@ -96,6 +97,9 @@ function render({ model, el }) {
   function drawPage() {
     const page = model.get("page");
     drawHead(page.columns);
+    if (focusRow === null && body.contains(document.activeElement)) {
+      focusRow = Math.min(document.activeElement.sectionRowIndex, page.rows.length - 1);
+    }
     body.replaceChildren(...page.rows.map(({ position, verdict, cells }) => {
       const tr = Object.assign(textRow("td", cells), { tabIndex: 0, className: `dx-${verdict}` });
       for (const cell of tr.children) cell.title = cell.textContent;
@@ -124,7 +128,7 @@ function render({ model, el }) {
     markSelected();
     if (model.get("selected") < 0 || found.position !== model.get("selected")) {
       const idle = "Click a row, or press Enter on it, for its explanation, picture, steps and repro.";
-      const textContent = model.get("selected") < 0 ? idle : "Running this row…";
+      const textContent = model.get("selected") < 0 ? idle : "Running this row… If the kernel was restarted, run the cell again.";
       details.replaceChildren(make("p", { className: "dx-hint", textContent }));
       return;
     }
