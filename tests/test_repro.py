@@ -41,6 +41,10 @@ TABLES = {
     ),
     "item": ((lambda x: x / (x.max().item() + 0.1), values(4, 2)), {}),
     "branch": ((lambda x: x * 2 if x.sum() > 0 else x * 3, values(4, 2)), {}),
+    "function as an argument": (
+        (F.triplet_margin_with_distance_loss, values(4, 2), values(4, 2, seed=1), values(4, 2)),
+        {"kwargs": {"distance_function": torch.nn.PairwiseDistance()}, "max_sources": 5},
+    ),
     "module": ((torch.nn.Linear(3, 2), values(4, 3)), {}),
     "bool": ((torch.any, torch.tensor([True, False, False])), {}),
     "complex": ((torch.neg, values(3, dtype=torch.complex64)), {}),

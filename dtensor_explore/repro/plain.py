@@ -10,7 +10,7 @@ from ..errors import describe
 from ..internals.guards import Guarded, UnsafeCall
 from ..placements.notation import Layout, Mesh, Placement
 from ..placements.pieces import local_shapes, replica_pairs, shard_indices
-from ..samples.program import Transcript
+from ..samples.program import Program, Transcript
 from ..table.evidence import Evidence
 from ..truth.compare import tolerance
 from ..truth.draw import Draw
@@ -47,7 +47,10 @@ def _local_source(evidence: Evidence, pieces: Sequence[torch.Tensor], rank: int,
     except Exception as error:
         outputs, note = [], f"raise RuntimeError({describe(error)!r})"
         unsafe = isinstance(error, UnsafeCall)
-    source = function_source(transcript.writer.finish(outputs), len(pieces), name)
+    program = transcript.writer.finish(outputs)
+    if program.is_opaque:
+        program = Program((), ()) if note else sample.with_tensors(pieces).program
+    source = function_source(program, len(pieces), name)
     if unsafe:  # do not hand the user a crash
         source = source.partition("\n")[0] + "\n    return []\n"
     return source.removesuffix("return []\n") + f"{note}\n" if note else source

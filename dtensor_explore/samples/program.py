@@ -65,6 +65,11 @@ class Program:
     def returns_last_result(self) -> bool:
         return bool(self.calls) and self.outputs == tuple(filter(None, self.calls[-1].results))
 
+    @property
+    def is_opaque(self) -> bool:
+        """Whether a call takes a function, which can be neither saved nor printed."""
+        return any(map(callable, leaves([(call.args, call.kwargs) for call in self.calls])))
+
     @functools.cached_property
     def reads_values(self) -> bool:
         return any(call.read is not None for call in self.calls)

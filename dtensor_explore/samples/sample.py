@@ -260,7 +260,7 @@ def capture(
         result = record(lambda: transcript.watch(function, again), again, Trace(), 1).result
         written = transcript.writer.finish(outputs_of(result, again))
         aten = None if written.reads_values else aten  # its arguments then depend on the data
-        program = aten or written
+        program = aten or (None if written.is_opaque else written)  # then its aten calls serve
     except TypeError:  # a transform; or a list of tensors that torch misreads under a watcher
         again = fresh()
         result = record(lambda: function(again), again, Trace(), 1).result
