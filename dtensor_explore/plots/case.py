@@ -105,10 +105,12 @@ def flow(evidence: Evidence, draw: Draw, real: bool = False) -> Panel:
         title = f"reassembled as {show_layout(shown.layout)}"
         together = TensorPanel(title, got, marked=marked, focus=focus, peers=results_seen)
 
+    names = [*(f"input {i}" for i in range(evidence.sample.placed)), *evidence.sample.state]
+
     def inputs(tensors: Sequence[object], whole: bool) -> list[Panel | None]:
         return [
             TensorPanel(
-                f"input {i}" if whole else f"{show_layout(source[i])} piece",
+                names[i] if whole else f"{show_layout(source[i])} piece",
                 to_array(tensor),  # type: ignore[arg-type]
                 focus=focus,
                 peers=inputs_seen[i],

@@ -12,6 +12,7 @@ from .options import Options
 DEFAULT_SAMPLES = 32
 WORK_PER_CALL = 8000
 WORK_PER_OPINFO_SAMPLE = 750
+ELEMENTS_PER_OPINFO_SAMPLE = 2**20
 
 
 def _cost(sample: Sample, options: Options) -> float:

@@ -37,7 +37,11 @@ def explore_opinfo(op: Any, options: Options) -> tuple[list[Case], list[str]]:
     for i in catalog.varied(entries, count):
         if spent > WORK_PER_CALL and not options.max_samples:
             break
-        subjects.append(Subject(i, sample := entries[i].capture()))
+        sample = entries[i].capture()
+        huge = sum(t.numel() for t in sample.tensors) > budget.ELEMENTS_PER_OPINFO_SAMPLE
+        if huge and subjects and not options.max_samples:
+            continue
+        subjects.append(Subject(i, sample))
         spent += budget.expected_work(sample, options, work)
     subjects.sort(key=lambda subject: subject.sample_id)
     count = len(subjects)
