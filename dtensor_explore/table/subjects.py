@@ -33,7 +33,8 @@ def explore_opinfo(op: Any, options: Options) -> tuple[list[Case], list[str]]:
     entries = catalog.entries_for(op, options.device, options.torch_dtype)
     count = int(min(len(entries), options.max_samples or DEFAULT_SAMPLES))
     work = min(WORK_PER_OPINFO_SAMPLE, WORK_PER_CALL / min(count, DEFAULT_SAMPLES))
-    subjects, spent = [], 0.0
+    subjects: list[Subject] = []
+    spent = 0.0
     for i in catalog.varied(entries, count):
         if spent > WORK_PER_CALL and not options.max_samples:
             break
