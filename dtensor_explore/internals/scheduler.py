@@ -7,7 +7,8 @@ and a deadlock is seen at once, with no timeout: nobody can take a turn.
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 current = threading.local()  # has .rank in a rank's thread
@@ -21,7 +22,7 @@ class Rank:
     def __init__(self, number: int) -> None:
         self.number = number
         self._turn: SimpleQueue[None] = SimpleQueue()
-        self._paused = threading.Semaphore(0)
+        self._paused: SimpleQueue[None] = SimpleQueue()
         self._closing = self._running = False
         self.assign(None)
         self._thread = threading.Thread(target=self._serve, name=f"dx-rank-{number}", daemon=True)
@@ -48,18 +49,20 @@ class Rank:
                 self._running = False
                 self.error = error
             self.job = None
-            self._paused.release()
+            self._paused.put(None)
 
     def take_turn(self) -> None:
         self._turn.put(None)
-        while not self._paused.acquire(timeout=0.2):
-            continue  # an interrupt without a signal, as on Windows, is only seen between waits
+        while True:
+            # An interrupt without a signal, as on Windows, is only seen between waits.
+            with suppress(Empty):
+                return self._paused.get(timeout=0.2)
 
     def wait_until(self, ready: Callable[[], bool], what: str) -> None:
         """Called by the rank itself, to let the others run."""
         if not self.abandoned and not ready():
             self.ready, self._running = ready, False
-            self._paused.release()
+            self._paused.put(None)
             self._turn.get()
             self._running = True
         if self.abandoned:
