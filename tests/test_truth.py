@@ -151,6 +151,10 @@ def test_some_targets_are_ignored(rows):
         ((lambda x: (x < 0).any(), values(32)), "S(0) -> R"),
         ((has_nan, values(101)), "S(0) -> R"),
         ((is_seven, values(12)), "P(sum) -> R"),
+        (
+            (F.nll_loss, values(3), torch.tensor(0), torch.ones(3), None, 1),
+            "P(max), R, P(max) -> P(min)",
+        ),
         ((torch.argmax, values(64, 64)), "P(max) -> P(min)"),
         ((torch.var, values(256).bfloat16()), "S(0) -> P(avg)"),
         (

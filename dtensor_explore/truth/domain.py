@@ -138,6 +138,8 @@ class Domain:
     def _index(self, i: int, trial: Trial, rng: Rng) -> Array:
         shape, ignored = self._own[i].shape, self._sample.traits.ignored
         pool = self._index_pools[i]
+        if ignored and len(pool) > 1:  # a trial whose only index is ignored would test nothing
+            pool = pool[pool != ignored[0]]
         picked = _pick(rng, pool[-2:] if trial is REPEATED_INDICES else pool, shape)
         if not ignored or not trial.aims_at_arguments:
             return picked
