@@ -155,6 +155,10 @@ def test_some_targets_are_ignored(rows):
             (F.nll_loss, values(3), torch.tensor(0), torch.ones(3), None, 1),
             "P(max), R, P(max) -> P(min)",
         ),
+        (
+            (lambda x, keep: x.where(keep, -torch.inf).exp(), values(300), values(300) > 0),
+            "R, P(min) -> P(min)",
+        ),
         ((torch.argmax, values(64, 64)), "P(max) -> P(min)"),
         ((torch.var, values(256).bfloat16()), "S(0) -> P(avg)"),
         (

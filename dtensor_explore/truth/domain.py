@@ -153,8 +153,7 @@ class Domain:
         inexact = dtype.is_floating_point or dtype.is_complex
         if trial.special in NON_FINITE and dtype.is_floating_point:
             dice = np.asarray(rng.random(values.shape))
-            share = 0.2 if trial.repeat else dice.min()
-            return np.where(dice <= share, float(trial.special), values)
+            return np.where(dice <= (trial.share or dice.min()), float(trial.special), values)
         if trial.aims_at_arguments and (scalars := self._sample.traits.scalars):
             near = _pick(rng, np.array(scalars), values.shape)
             if trial.special == "near":

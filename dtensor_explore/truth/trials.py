@@ -73,7 +73,7 @@ class Trial:
     zeroed: str = ""  # "first" or "others": the inputs that are all zero
     special: str = ""  # own, indices, arguments, near, NaN, inf or -inf: not made by `steps`
     data_of: str = ""  # the trial whose random numbers it shares
-    repeat: bool = False  # of a named trial, so it may leave to chance what that one makes sure of
+    share: float = 0  # of the elements that are NaN or infinite; 0 for exactly one
 
     @property
     def aims_at_arguments(self) -> bool:
@@ -115,6 +115,7 @@ _NAMED = (
     Trial("at the arguments", special="arguments", style=Style(spread=1 / 8)),
     Trial("near the arguments", special="near"),
     *(Trial(f"one {name}", special=name) for name in NON_FINITE),
+    *(Trial(f"some {name}", special=name, share=0.2) for name in NON_FINITE),
     OWN_VALUES,
 )
 _REPEATED = (
@@ -127,8 +128,9 @@ _REPEATED = (
     "rounding edges",
     "all positive",
     "large first input",
-    "one inf",
-    "one -inf",
+    "some NaN",
+    "some inf",
+    "some -inf",
 )
 _CYCLE = [trial for trial in _NAMED if trial.name in _REPEATED]
 
@@ -151,9 +153,7 @@ SECOND_OPINIONS = (
 
 def trials(extra: int, few_elements: bool = True) -> list[Trial]:
     """The named trials, then `extra` more that repeat several kinds with new random numbers."""
-    again = [
-        replace(_CYCLE[i % len(_CYCLE)], name=f"random {i + 1}", repeat=True) for i in range(extra)
-    ]
+    again = [replace(_CYCLE[i % len(_CYCLE)], name=f"random {i + 1}") for i in range(extra)]
     return [*_NAMED, *_FOR_FEW_ELEMENTS * few_elements, *again]
 
 
