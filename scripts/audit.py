@@ -16,7 +16,7 @@ from dtensor_explore.internals.sandbox import sandbox
 from dtensor_explore.truth.judge import Truth
 from dtensor_explore.truth.trials import trials
 
-SEEDS, EXTRA_TRIALS = range(1, 5), 73  # 400 trials in all
+SEEDS, EXTRA_TRIALS = range(1, 5), 73  # over 400 trials in all
 NOT_ELIGIBLE = ("random", "uninitialised", "takes no tensor")
 
 
