@@ -49,6 +49,13 @@ def test_no_partial_survives_an_op_that_is_neither_linear_nor_monotonic(op, shap
     assert not [rule for rule in valid_rules(found) if rule.startswith("P")]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+@pytest.mark.parametrize("seed", range(6))
+def test_one_element_meets_a_constant_whatever_the_seed(dtype, seed):
+    found = table(lambda x: x != -3072, torch.ones((), dtype=dtype), seed=seed)
+    assert not [rule for rule in valid_rules(found) if rule.startswith(("P(min)", "P(max)"))]
+
+
 @pytest.mark.parametrize("shapes", [((5,), ()), ((), ()), ((), (5,))])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
 def test_a_piece_of_exactly_zero_is_tried(shapes, dtype):
@@ -159,6 +166,7 @@ def test_some_targets_are_ignored(rows):
             (lambda x, keep: x.where(keep, -torch.inf).exp(), values(300), values(300) > 0),
             "R, P(min) -> P(min)",
         ),
+        ((torch.nextafter, values(10, 5), torch.tensor(1.0)), "P(sum), P(max) -> P(sum)"),
         ((torch.argmax, values(64, 64)), "P(max) -> P(min)"),
         ((torch.var, values(256).bfloat16()), "S(0) -> P(avg)"),
         (

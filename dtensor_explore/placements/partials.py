@@ -21,6 +21,7 @@ class Style:
     owner: str = "random"  # of a min or max: all, first, last or random
     spread: float = 1  # scales the noise
     zero_losers: bool = False  # the other pieces of a min or max are zero where they can be
+    landmark_losers: bool = False  # or they are the nearest landmark that loses
 
 
 def grid_of(array: Array) -> float:
@@ -93,6 +94,9 @@ class Divider:
         if self.style.zero_losers and self.bounds is None:
             gap = np.where(beaten(0, x) & np.isfinite(x), -x.astype(float), gap)
         if x.dtype.kind == "f":
+            if self.landmarks:  # beside a large one, a small gap would round away
+                least = np.where(np.isfinite(x), np.abs(x), 0) * torch.finfo(self.dtype).eps
+                gap = np.sign(gap) * np.maximum(np.abs(gap), least)
             low, high, loser = -math.inf, math.inf, x + gap
             if (unbounded := np.isinf(x) & beaten(gap, x)).any():  # even a large value loses
                 loser = np.where(unbounded, gap * -256, loser)
@@ -101,6 +105,12 @@ class Divider:
             moved = x + np.asarray(gap).astype(np.int64).astype(x.dtype)
             loser = np.where(beaten(moved, x) & (low <= moved) & (moved <= high), moved, x)
         if not self.landmarks:
+            return loser
+        if self.style.landmark_losers:
+            for value in sorted(self.landmarks, reverse=op == "min"):
+                if low <= value <= high:
+                    exact = np.asarray(value).astype(x.dtype)
+                    loser = np.where(beaten(exact, x), exact, loser)
             return loser
         mark = self.rng.choice(self.landmarks, x.shape) + self.rng.choice([0, 0, 1], x.shape) * gap
         usable = (low <= mark) & (mark <= high) & (self.rng.random(x.shape) < 0.75)

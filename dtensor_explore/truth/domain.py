@@ -156,6 +156,8 @@ class Domain:
             return np.where(dice <= (trial.share or dice.min()), float(trial.special), values)
         if trial.aims_at_arguments and (scalars := self._sample.traits.scalars):
             near = _pick(rng, np.array(scalars), values.shape)
+            if trial.special == "beside":
+                near = near + values * (1 + np.abs(near) / 64)  # far enough to outlast rounding
             if trial.special == "near":
                 moved = near * _pick(rng, np.array([1, 1, 1, -1, 0.5, 2]), values.shape) + values
                 near = np.where(rng.random(values.shape) < 0.25, near, moved)

@@ -47,7 +47,7 @@ class Judgement:
 
 def trials_for(sample: Sample) -> list[Trial]:
     few = min(tensor.numel() for tensor in sample.tensors) < _FEW_ELEMENTS
-    return trials(36 if few else 2, few)
+    return trials(42 if few else 2, few)
 
 
 class Truth:

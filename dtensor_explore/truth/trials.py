@@ -71,13 +71,13 @@ class Trial:
     style: Style = _MIXED
     first_scale: float = 1  # of the first input against the others
     zeroed: str = ""  # "first" or "others": the inputs that are all zero
-    special: str = ""  # own, indices, arguments, near, NaN, inf or -inf: not made by `steps`
+    special: str = ""  # own, indices, arguments, near, beside, NaN, inf or -inf: not by `steps`
     data_of: str = ""  # the trial whose random numbers it shares
     share: float = 0  # of the elements that are NaN or infinite; 0 for exactly one
 
     @property
     def aims_at_arguments(self) -> bool:
-        return self.special in ("arguments", "near")
+        return self.special in ("arguments", "near", "beside")
 
 
 NON_FINITE = ("NaN", "inf", "-inf")
@@ -128,6 +128,8 @@ _REPEATED = (
     "rounding edges",
     "all positive",
     "large first input",
+    "one inf",  # in every input at once, where it matters which rank holds each
+    "one -inf",
     "some NaN",
     "some inf",
     "some -inf",
@@ -135,11 +137,18 @@ _REPEATED = (
 _CYCLE = [trial for trial in _NAMED if trial.name in _REPEATED]
 
 
-# What larger tensors meet by chance: a losing piece of exactly zero beside an input of zero.
+# What larger tensors meet by chance: a losing piece of exactly zero beside an input of zero, or
+# one that is exactly an argument.
 _FOR_FEW_ELEMENTS = [
-    Trial(f"{sign} beside zero ({zeroed})", steps, style=_ZERO_LOSERS, zeroed=zeroed)
-    for sign, steps in (("positive", _positive), ("negative", _between(-REACH, -1)))
-    for zeroed in ("first", "others")
+    *(
+        Trial(f"{sign} beside zero ({zeroed})", steps, style=_ZERO_LOSERS, zeroed=zeroed)
+        for sign, steps in (("positive", _positive), ("negative", _between(-REACH, -1)))
+        for zeroed in ("first", "others")
+    ),
+    *(
+        Trial(f"{side} the arguments", steps, style=Style(landmark_losers=True), special="beside")
+        for side, steps in (("above", _positive), ("below", _between(-REACH, -1)))
+    ),
 ]
 
 
