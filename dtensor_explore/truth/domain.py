@@ -12,7 +12,7 @@ from ..errors import describe
 from ..placements.partials import REACH, grid_of
 from ..placements.pieces import Array, to_array, to_tensor
 from ..samples.sample import Sample
-from .trials import FRESH, NON_FINITE, REPEATED_INDICES, Rng, Trial
+from .trials import FRESH, NON_FINITE, REPEATED_INDICES, Rng, Trial, at_least_one
 
 Data = list[tuple[Array, float]]  # for each input, its values and their grid
 
@@ -144,10 +144,8 @@ class Domain:
         if not ignored or not trial.aims_at_arguments:
             return picked
         # Just one, which no split can share out evenly, or else a good many.
-        dice = np.asarray(rng.random(shape))
-        return np.where(
-            dice <= max(dice.min(), 0.3 * (trial.special == "near")), ignored[0], picked
-        )
+        share = 0.3 if trial.special == "near" else 0
+        return np.where(at_least_one(rng, shape, share), ignored[0], picked)
 
     def _special(self, trial: Trial, rng: Rng, values: Array, dtype: torch.dtype) -> Array:
         inexact = dtype.is_floating_point or dtype.is_complex

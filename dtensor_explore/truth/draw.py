@@ -87,15 +87,13 @@ class Draw:
     def _arguments_met(self) -> dict[float, float]:
         """Data or pieces that equal an argument such as 0.3 must still equal it in float64."""
         aimed = trial_named(self.name).aims_at_arguments
-        return {
-            scalar: held
-            for t in self.tensors
-            for scalar in self.sample.traits.scalars * t.is_floating_point()
-            if 0
-            < abs(held := float(torch.tensor(scalar, dtype=torch.float64).to(t.dtype)))
-            < math.inf
-            and (aimed or (to_array(t) == held).any())
-        }
+        met = {}
+        for tensor in filter(torch.is_floating_point, self.tensors):
+            for scalar in self.sample.traits.scalars:
+                held = float(torch.tensor(scalar, dtype=torch.float64).to(tensor.dtype))
+                if 0 < abs(held) < math.inf and (aimed or (to_array(tensor) == held).any()):
+                    met[scalar] = held
+        return met
 
     def magnitude(self, source: Layouts) -> float:
         """The largest value that the call meets. Pieces that cancel can dwarf their whole."""

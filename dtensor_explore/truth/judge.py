@@ -11,7 +11,7 @@ from ..samples.sample import Sample
 from .compare import Failure, compare, tolerance
 from .draw import Draw, Drawer, norm_inputs
 from .local_call import LocalCalls
-from .trials import Trial, trial_named, trials
+from .trials import THREE_ROUNDS, Trial, trial_named, trials
 
 _FEW_ELEMENTS = 8  # in a tensor this small, one trial sees few orderings and signs
 _MEMO_ELEMENTS = 2**23
@@ -47,7 +47,7 @@ class Judgement:
 
 def trials_for(sample: Sample) -> list[Trial]:
     few = min(tensor.numel() for tensor in sample.tensors) < _FEW_ELEMENTS
-    return trials(42 if few else 2, few)
+    return trials(THREE_ROUNDS if few else 2, few)
 
 
 class Truth:

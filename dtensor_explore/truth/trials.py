@@ -1,6 +1,7 @@
 """The named trials: what data each one makes, and how it divides partials."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -21,6 +22,7 @@ def _between(low: int, high: int) -> Steps:
 
 
 _positive = _between(1, REACH)
+_negative = _between(-REACH, -1)
 
 
 def _signed(rng: Rng, shape: Shape) -> Array:
@@ -43,6 +45,12 @@ def _spot(rng: Rng, shape: Shape) -> Array:
     return np.asarray(noise == noise.max())
 
 
+def at_least_one(rng: Rng, shape: Shape, share: float) -> Array:
+    """A mask of about this share of the elements, and never of none."""
+    dice = np.asarray(rng.random(shape))
+    return np.asarray(dice <= max(dice.min(), share))
+
+
 def _ramp(rng: Rng, shape: Shape) -> Array:
     """Rising along every axis, so that shards differ however large they are."""
     rise = sum(at / n for at, n in zip(np.indices(shape, sparse=True), shape, strict=True))
@@ -51,8 +59,8 @@ def _ramp(rng: Rng, shape: Shape) -> Array:
 
 def _mostly_one(rng: Rng, shape: Shape) -> Array:
     """A long product of these neither overflows nor vanishes."""
-    dice = np.asarray(rng.random(shape))
-    return np.where(dice <= max(dice.min(), min(0.5, 6 / dice.size)), _signed(rng, shape), 4)
+    others = at_least_one(rng, shape, min(0.5, 6 / math.prod(shape)))
+    return np.where(others, _signed(rng, shape), 4)
 
 
 def _far_ends(rng: Rng, shape: Shape) -> Array:
@@ -92,7 +100,7 @@ _NAMED = (
     FRESH,
     Trial("negated data", lambda rng, shape: -_signed(rng, shape), data_of=FRESH.name),
     Trial("all positive", _positive),
-    Trial("all negative", _between(-REACH, -1)),
+    Trial("all negative", _negative),
     Trial("ties", _between(-1, 2), 1, Style(spread=1 / 16)),
     Trial("zeros", _mostly_zero, style=_ZERO_LOSERS),
     Trial("all zero", _between(0, 0)),
@@ -135,6 +143,7 @@ _REPEATED = (
     "some -inf",
 )
 _CYCLE = [trial for trial in _NAMED if trial.name in _REPEATED]
+THREE_ROUNDS = 3 * len(_CYCLE)  # the `extra` that repeats each kind three times
 
 
 # What larger tensors meet by chance: a losing piece of exactly zero beside an input of zero, or
@@ -142,12 +151,12 @@ _CYCLE = [trial for trial in _NAMED if trial.name in _REPEATED]
 _FOR_FEW_ELEMENTS = [
     *(
         Trial(f"{sign} beside zero ({zeroed})", steps, style=_ZERO_LOSERS, zeroed=zeroed)
-        for sign, steps in (("positive", _positive), ("negative", _between(-REACH, -1)))
+        for sign, steps in (("positive", _positive), ("negative", _negative))
         for zeroed in ("first", "others")
     ),
     *(
         Trial(f"{side} the arguments", steps, style=Style(landmark_losers=True), special="beside")
-        for side, steps in (("above", _positive), ("below", _between(-REACH, -1)))
+        for side, steps in (("above", _positive), ("below", _negative))
     ),
 ]
 
