@@ -2,6 +2,7 @@
 
 import _thread
 import random
+import signal
 import threading
 import time
 
@@ -107,7 +108,15 @@ def test_dtensor_arguments_beside_the_users_group():
         dist.destroy_process_group()
 
 
-def test_an_interrupt_in_the_real_run_leaves_the_kernel_usable(registries):
+@pytest.fixture
+def interruptible():
+    """A background job inherits an ignored SIGINT, and then `interrupt_main` does nothing."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interrupt_in_the_real_run_leaves_the_kernel_usable(registries, interruptible):
     def stuck(x):
         if isinstance(x, DTensor):
             _thread.interrupt_main()
