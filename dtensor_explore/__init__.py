@@ -2,18 +2,20 @@
 
 from . import accessor as _accessor  # noqa: F401  (registers df.dx)
 from .audit.coverage import coverage
-from .audit.storage import load
 from .audit.sweep import sweep
-from .authoring.diff import diff
-from .authoring.try_rule import try_rule
+from .checker import check
 from .errors import ExploreError
-from .plots.place import place
+from .explorer import explore
+from .rules.try_rule import try_rule
+from .show.plots.place import place
 from .table.case import Case
-from .table.explore import explore
+from .table.diff import diff
+from .table.storage import load
 
 __all__ = [
     "Case",
     "ExploreError",
+    "check",
     "coverage",
     "diff",
     "explore",

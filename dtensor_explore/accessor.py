@@ -5,7 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from .errors import front
+from .rules.conditions import describe_missing
 from .table import query
+from .table.faults import faults
+from .table.frame import cases_of, require
 from .table.summary import summary
 from .text import Code, Markdown
 
@@ -22,54 +26,82 @@ class Accessor:
     def __init__(self, frame: pd.DataFrame) -> None:
         self._frame = frame
 
+    @front
     def filter(self, **criteria: Any) -> pd.DataFrame:
         """The rows that meet every criterion. A list means any of its values.
 
         `source`, `target`, `output` and `result` take "replicate" (all tensors are), "shard",
         "strided" or "partial" (some tensor is), one placement such as "P(max)" (some tensor has
         it), or one for each tensor, such as "S(0), *". `rule` takes "S(0), R -> S(0)",
-        `redistributes` True or False, and `text` words that must all occur. Other columns take their values.
+        `redistributes` True or False, and `text` words that must all occur.
+        `op` takes what `explore` takes, and `site` and `collectives` any part of their text.
+        `sample` counts the distinct samples from 0, also where stacked tables repeat a `sample_id`.
+        Other columns take their values, or pd.NA.
         """
         return self._frame[query.mask(self._frame, criteria)]
 
-    def rules(self) -> pd.DataFrame:
+    @front
+    def faults(self) -> pd.DataFrame:
+        """One row for each cause, with its `site`, its smallest `case`, and how many `ops` and
+        `rows` it spoils. Ranks that diverge count, even where DTensor claims no rule."""
+        return faults(self._frame)
+
+    @front
+    def rules(self, recheck: bool | None = None) -> pd.DataFrame:
         """One row for each op and rule, with its gravest verdict and a case that shows it.
 
         Of the `samples` that have the rule, it `holds` in some and is `claimed_in` some. These count
         the rows at hand, so filter by verdict afterwards, not before.
-        """
-        return query.rules(self._frame)
 
+        A missing rule says what it `saves`, and is tried on varied calls to find the `condition`
+        under which it holds. That takes about a second for each sample that shows one, so past
+        50 samples it needs `recheck=True`. `recheck=False` leaves it out.
+        """
+        table = query.rules(self._frame)
+        conditions, savings = describe_missing(cases_of(table), recheck)
+        return table.assign(
+            condition=pd.array(conditions, dtype=table["rule"].dtype),
+            saves=pd.array(savings, dtype=table["rule"].dtype),
+        )
+
+    @front
     def summary(self) -> Markdown:
         """A few lines of Markdown for a pull request, with what was untested or left out."""
         return summary(self._frame)
 
+    @front
     def browse(self) -> "Browser":
         """A widget to filter, sort and page the table, and to open any row."""
         from .widget.browser import Browser
 
         return Browser(self._frame)
 
+    @front
     def plot(self) -> "Figure":
         """A map of sources against outputs, coloured by verdict."""
-        from .plots.verdict_map import plot_verdicts
+        from .show.plots.verdict_map import plot_verdicts
 
+        require(self._frame, "op", "source", "output", "verdict")
         return plot_verdicts(self._frame)
 
+    @front
     def plot_denoising(self, rule: str | None = None) -> "Figure":
         """How the trials weed out false partial rules, and how one `rule` falls."""
-        from .plots.denoising import plot_denoising
+        from .show.plots.denoising import plot_denoising
 
-        return plot_denoising(self._frame, rule)
+        asked = [] if rule is None else cases_of(self.filter(rule=rule))
+        return plot_denoising(cases_of(self._frame), rule, asked)
 
+    @front
     def draft(self, form: str = "register_sharding") -> Code:
         """Checked source code of a strategy, for "register_sharding" or in "single_dim" form."""
-        from .authoring.draft import draft
+        from .rules.draft import draft
 
-        return draft(self._frame, form)
+        return draft(cases_of(self._frame), form)
 
+    @front
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the table to a Parquet file for `dx.load`, atomically."""
-        from .audit.storage import save
+        from .table.storage import save
 
         save(self._frame, path)

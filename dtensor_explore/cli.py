@@ -1,6 +1,8 @@
 """The command line: a thin front on `sweep` and `coverage`."""
 
 import argparse
+import math
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -9,14 +11,17 @@ from typing import Any
 import pandas as pd
 
 from .audit.coverage import REGISTRATIONS, registrations
-from .audit.storage import load
 from .audit.sweep import sweep
+from .engine.records import VARIED, VERDICTS
 from .errors import ExploreError
+from .placements.notation import show
+from .table.case import Case
+from .table.faults import at_fault, fault_of, faults, grouped
 from .table.frame import by_origin, cases_of
+from .table.storage import load
 from .table.summary import left_out
-from .table.verdicts import VERDICTS
 
-CLEAN, FAULTS, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
+CLEAN, FAULTS, BAD_USAGE, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 130, 141
 
 
 def _mesh(text: str) -> tuple[int, ...]:
@@ -30,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dtensor-explore",
         description="Check DTensor's sharding rules on torch's OpInfo samples.",
-        epilog="Exit status: 0 when clean, 1 for an incorrect rule, 2 for bad usage.",
+        epilog="Exit status: 0 when clean, 1 for a fault, 2 for bad usage.",
     )
     add = parser.add_argument
     ops = parser.add_mutually_exclusive_group()
@@ -51,7 +56,16 @@ def _parser() -> argparse.ArgumentParser:
     ranks = parser.add_mutually_exclusive_group()
     ranks.add_argument("--world-size", type=int, default=2, metavar="N")
     ranks.add_argument("--mesh", type=_mesh, help="a mesh shape, such as 2,2")
-    add("--max-samples", type=int, metavar="N", help="for each op (default: 32)")
+    add("--max-samples", type=int, metavar="N", help="for each op (default: 32); 0 for all")
+    add(
+        "--vary",
+        type=int,
+        default=0,
+        metavar="N",
+        help="also search this many generated calls of each op",
+    )
+    add("--run-all", action="store_true", help="infer no real run from others")
+    add("--devices-per-host", type=int, metavar="N", help="price redistributions as on such hosts")
     add("--backward", action="store_true", help="also compare gradients")
     add(
         "--show-repro",
@@ -84,7 +98,7 @@ def _report(full: bool) -> None:
     table = registrations()
     print("How ops are registered with DTensor")
     for kind in REGISTRATIONS:
-        print(f"  {kind + ' only' * (kind == 'decomposition'):<20}{table[kind].sum():>6}")
+        print(f"  {f'{kind} only' if kind == 'decomposition' else kind:<20}{table[kind].sum():>6}")
     direct = table[["prop_rule", "op_strategy", "single_dim"]].any(axis=1)
     print(
         f"  {'with a rule':<20}{direct.sum():>6}\n  {'none':<20}{(table['path'] == 'none').sum():>6}"
@@ -94,8 +108,30 @@ def _report(full: bool) -> None:
 
 
 def _faults(table: pd.DataFrame) -> set[tuple[str, str]]:
-    rows = table[table["verdict"] == "incorrect"]
-    return set(zip(rows["op"], rows["rule"], strict=True))
+    return {_key(case) for case in at_fault(table) if fault_of(case)}
+
+
+def _key(case: Case) -> tuple[str, str]:
+    """Ranks diverge on a source, whatever the output."""
+    return case.study.sample.name, case.rule if case.row.verdict == "incorrect" else show(
+        case.source
+    )
+
+
+def _print_faults(table: pd.DataFrame, known: set[tuple[str, str]]) -> int:
+    """Returns how many are new. More varied calls that meet a known fault do not make it new."""
+    new = 0
+    for each, group in zip(faults(table).itertuples(), grouped(at_fault(table)), strict=True):
+        unknown = [case for case, _ in group if _key(case) not in known]
+        is_new = len(unknown) == len(group) or any(case.study.made_by != VARIED for case in unknown)
+        new += is_new
+        sample = each.case.study.sample
+        print(
+            f"FAULT{'' if is_new else ' (in the baseline)'}: {each.kind} at {each.site or 'an unknown site'}"
+        )
+        print(f"  {each.op}({', '.join(filter(None, (sample.shapes, sample.args)))}): {each.rule}")
+        print(f"  {each.reason}\n  {each.rows} row(s) of {each.op_names}")
+    return new
 
 
 def _print_rules(
@@ -105,13 +141,14 @@ def _print_rules(
     if len(found):
         print(f"  {verdict}:")
     for (op, rule), group in found.groupby(["op", "rule"], sort=False):
-        old = " (in the baseline)" * (verdict == "incorrect" and (op, rule) in known)
+        old = " (in the baseline)" if verdict == "incorrect" and (op, rule) in known else ""
         print(f"    {op}: {rule}  [{len(group)} sample(s)]{old}")
         for row in group.head(
             len(group) if options.verbose else int(verdict == "incorrect")
         ).itertuples():
             print(
-                f"        {row.shapes} {row.args}".rstrip() + f": {row.reason}" * bool(row.reason)
+                f"        {row.shapes} {row.args}".rstrip()
+                + (f": {row.reason}" if row.reason else "")
             )
         count = len(group) if options.show_repro < 0 else options.show_repro
         for case in group["case"].head(count if verdict != "correct" else 0):
@@ -132,7 +169,9 @@ def _print_table(table: pd.DataFrame, known: set[tuple[str, str]], options: Any)
             _print_rules(rows, verdict, known, options)
         untested = rows[rows["verdict"] == "untested"]
         for reason, group in untested.groupby("reason", sort=False):
-            part = f" ({group['sample_id'].nunique()} sample(s))" * (len(untested) < len(rows))
+            part = (
+                f" ({group['sample_id'].nunique()} sample(s))" if len(untested) < len(rows) else ""
+            )
             skipped.append(f"  {name}{part}: {reason}")
         rules = rows.drop_duplicates(["op", "rule", "verdict"])["verdict"].value_counts()
         counts[name] = {"samples": rows["sample_id"].nunique()}
@@ -145,7 +184,7 @@ def _print_table(table: pd.DataFrame, known: set[tuple[str, str]], options: Any)
         print("\nSkipped", *skipped, sep="\n")
         if any("composites are skipped" in line for line in skipped):
             print("  Pass --allow-composite to check the composite calls.")
-    if notes := left_out(cases, only_unasked=not options.verbose):
+    if notes := left_out((case.study for case in cases), only_unasked=not options.verbose):
         print("\nLeft out", *(f"  {note}" for note in notes), sep="\n")
     totals = pd.DataFrame.from_dict(counts, orient="index")
     totals.loc["total"] = totals.sum()
@@ -168,26 +207,42 @@ def _run(options: Any) -> int:
             mesh=options.world_size if options.mesh is None else options.mesh,
             dtype=options.dtype,
             device=options.device,
-            max_samples=options.max_samples,
+            max_samples=math.inf if options.max_samples == 0 else options.max_samples,
+            vary=options.vary,
+            dispatch="all" if options.run_all else True,
+            devices_per_host=options.devices_per_host,
             backward=options.backward,
             incorrect_only=options.incorrect_only,
             composites="split" if options.allow_composite else "skip",
         )
+    new = _print_faults(table, known)
     _print_table(table, known, options)
-    new = _faults(table) - known
     blind = sum((rows["verdict"] == "untested").all() for rows in by_origin(table).values())
-    caveat = f" Nothing was tested of {blind} op(s)." * bool(blind)
-    print(f"\n{len(new)} {'new ' * bool(options.baseline)}incorrect rule(s).{caveat}")
+    caveat = f" Nothing was tested of {blind} op(s)." if blind else ""
+    rules = {
+        (c.study.sample.name, c.rule) for c in at_fault(table) if c.row.verdict == "incorrect"
+    } - known
+    which = "new " if options.baseline else ""
+    print(f"\n{new} {which}fault(s), {len(rules)} {which}incorrect rule(s).{caveat}")
     return FAULTS if new else CLEAN
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        return _run(options)
+        status = _run(options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # Python would try to write what is left at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
     except ExploreError as error:
         print(f"dtensor-explore: {error}", file=sys.stderr)
         return BAD_USAGE
     except KeyboardInterrupt:
-        print("Interrupted." + " The same command resumes." * bool(options.out), file=sys.stderr)
+        print(
+            "Interrupted. The same command resumes." if options.out else "Interrupted.",
+            file=sys.stderr,
+        )
         return INTERRUPTED

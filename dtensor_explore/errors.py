@@ -1,8 +1,26 @@
 """The one exception of the library, and how other exceptions become text."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
 
 class ExploreError(Exception):
     """A refusal. The message names the cause and the fix."""
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Returned in place of something that could not be made. It is false."""
+
+    why: str
+
+    def __bool__(self) -> Literal[False]:
+        return False
 
 
 def describe(error: BaseException, limit: int = 300) -> str:
@@ -11,3 +29,25 @@ def describe(error: BaseException, limit: int = 300) -> str:
     if len(text) > limit:
         text = text[: limit - 1] + "…"
     return text if isinstance(error, ExploreError) else f"{type(error).__name__}: {text}"
+
+
+def attempt(function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result | Refused:
+    """For calls that we make up, which the op is free to reject."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        return Refused(describe(error))
+
+
+def front(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """For public functions: a refusal shows its message and the user's line, not our frames."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> _Result:
+        __tracebackhide__ = True  # IPython and pytest leave such a frame out
+        try:
+            return function(*args, **kwargs)
+        except ExploreError as error:
+            raise error.with_traceback(None) from None
+
+    return call

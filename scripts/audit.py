@@ -11,8 +11,8 @@ import sys
 import torch
 
 import dtensor_explore as dx
-from dtensor_explore.internals import opinfo
-from dtensor_explore.internals.sandbox import sandbox
+from dtensor_explore.torchapi import opinfo
+from dtensor_explore.torchapi.sandbox import sandbox
 from dtensor_explore.truth.judge import Truth
 from dtensor_explore.truth.trials import trials
 

@@ -1,10 +1,10 @@
-"""Replay each distinct `incorrect` finding of a saved table on real gloo processes.
+"""Replay the faults of a saved table on real gloo processes.
 
     python scripts/replay.py sweep.parquet [--per-kind N]
 
-A finding is an op, a rule and the way it fails. Each one's torchrun repro, not shrunk, runs on
-ranks that talk over loopback and never import dtensor_explore. A finding that passes there is our
-false alarm, and makes this script exit with 1.
+A finding is a cause, an op and a rule; `--per-kind` keeps N for each cause and op. Each one's
+torchrun repro, not shrunk, runs on ranks that talk over loopback and never import dtensor_explore.
+A finding that passes there is our false alarm, and makes this script exit with 1.
 """
 
 import argparse
@@ -33,10 +33,10 @@ def serve(rank, mesh_shape, pipe):
     torch.set_num_threads(1)
     pipe.send("ready")
     while job := pipe.recv():
-        script, store = job
+        script, store, dim_names = job
         timeout = timedelta(seconds=PATIENCE_SECONDS)
         dist.init_process_group("gloo", f"file://{store}", timeout, math.prod(mesh_shape), rank)
-        mesh = init_device_mesh("cpu", mesh_shape)
+        mesh = init_device_mesh("cpu", mesh_shape, mesh_dim_names=dim_names)
         debug._clear_sharding_prop_cache()
         names = {"__name__": "repro"}
         try:
@@ -72,7 +72,7 @@ class Cluster:
         for _, pipe in self.ranks:
             pipe.recv()
 
-    def run(self, script):
+    def run(self, script, dim_names=None):
         """For each rank: "" if the check passed, else its error, "hangs" or "crashes"."""
         if not self.ranks:
             self.start()
@@ -80,7 +80,7 @@ class Cluster:
         outcomes, deadline = {}, time.monotonic() + PATIENCE_SECONDS
         pipes = [pipe for _, pipe in self.ranks]
         for pipe in pipes:
-            pipe.send((str(script), os.path.join(self.folder.name, str(self.runs))))
+            pipe.send((str(script), os.path.join(self.folder.name, str(self.runs)), dim_names))
         while waiting := [pipe for pipe in pipes if pipe not in outcomes]:
             ready = wait(waiting, max(0, deadline - time.monotonic()))
             if not ready:
@@ -103,20 +103,24 @@ class Cluster:
         self.ranks = []
 
 
-def findings(table, per_kind):
-    """One case for each distinct finding; with `per_kind`, that many for each op and failure."""
-    found, taken = {}, Counter()
-    for case in table.loc[table["verdict"] == "incorrect", "case"]:
-        kind = (case.study.origin, case.study.sample.name, case.finding.fault)
-        if (*kind[1:], case.rule) not in found and taken[kind] < per_kind:
-            found[(*kind[1:], case.rule)] = case
-            taken[kind] += 1
-    return list(found.values())
+def findings(table, per_op):
+    """The smallest cases of each op of each cause, no rule twice."""
+    from dtensor_explore.table.faults import at_fault, grouped
+
+    for group in grouped(at_fault(table)):
+        found, taken = {}, Counter()
+        for case, _ in group:
+            op = case.study.sample.name
+            if (op, case.rule) not in found and taken[op] < per_op:
+                found[op, case.rule] = case
+                taken[op] += 1
+        yield from found.values()
 
 
 def main():
     import dtensor_explore as dx
-    from dtensor_explore.repro.write import repro
+    from dtensor_explore.calls.stand_ins import meaning_of
+    from dtensor_explore.show.repro.write import repro
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("table")
@@ -124,12 +128,26 @@ def main():
     options = parser.parse_args()
     clusters, counts = {}, Counter()
     for case in findings(dx.load(options.table), options.per_kind):
+        if case.study.sample.single and meaning_of(case.study.sample.op):  # a CPU raises anyway
+            print(f"needs a GPU: {case.study.sample.name}: {case.rule}")
+            continue
         mesh = case.study.mesh
         cluster = clusters[mesh] = clusters.get(mesh) or Cluster(mesh)
-        errors = [error for error in cluster.run(repro(case, "torchrun", shrunk=False)) if error]
+        try:
+            script = repro(case, "torchrun", shrunk=False)
+        except dx.ExploreError as error:
+            counts["no repro"] += 1
+            print(f"no repro: {case.study.sample.name}: {case.rule}: {error}")
+            continue
+        errors = [
+            error
+            for error in cluster.run(script, case.study.options.topology.names or None)
+            if error
+        ]
         # Where we saw a wrong result, only the check's own assertion counts as seeing it too.
         asserted = any(error.startswith("AssertionError") for error in errors)
-        unusable = case.finding.fault.endswith("placement")  # so it cannot even be gathered
+        fault = case.run_fault
+        unusable = fault and (fault.kind == "placement" or fault.where == "gathered")
         agrees = asserted or (errors and (case.finding.dispatch != "wrong" or unusable))
         outcome = "reproduced" if agrees else "FAILS OTHERWISE" if errors else "FALSE ALARM"
         counts[outcome] += 1

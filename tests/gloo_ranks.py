@@ -1,6 +1,5 @@
 """Real DTensor on real gloo processes. Nothing here uses dtensor_explore."""
 
-import os
 import sys
 from datetime import timedelta
 
@@ -31,7 +30,6 @@ if __name__ == "__main__":
     folder, rank = sys.argv[1], int(sys.argv[2])
     with open(f"{folder}/jobs", "rb") as file:
         shape, jobs = cloudpickle.load(file)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     size = torch.Size(shape).numel()
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), size, rank)
     mesh = init_device_mesh("cpu", shape)

@@ -1,5 +1,6 @@
 """Tensors, custom ops and look-ups that several test files share."""
 
+import os
 import subprocess
 import sys
 
@@ -26,6 +27,11 @@ def rules(table, verdict):
 
 def valid_rules(table):
     return set(table.loc[table["valid"].fillna(False), "rule"])
+
+
+def loopback_env():
+    """For child processes, so that their gloo ranks talk on this host alone."""
+    return {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def python(code, *arguments, cwd=None, env=None):

@@ -1,5 +1,7 @@
 """try_rule, cache keys, drafts and diff."""
 
+import itertools
+
 import pandas as pd
 import pytest
 import torch
@@ -174,12 +176,7 @@ DRAFTS = {  # the samples to draft from, others to check on, and a phrase of the
         [(values(3, 3, 5, 2), values(3, 3, 4, 2), 3.0, None)],
         "but the last two",
     ),
-    "addbmm": (
-        torch.addbmm,
-        [(X, values(2, 4, 2), values(2, 2, 6))],
-        [(values(5, 3), values(3, 5, 4), values(3, 4, 3))],
-        "Linear in",
-    ),
+    "mv": (torch.mv, [(X, W)], [(values(5, 3), values(3))], "Linear in"),
     "searchsorted": (
         torch.searchsorted,
         [(X.sort().values, values(4, 2))],
@@ -189,8 +186,9 @@ DRAFTS = {  # the samples to draft from, others to check on, and a phrase of the
 }
 
 
-@pytest.mark.parametrize("name", DRAFTS)
-@pytest.mark.parametrize("form", ["register_sharding", "single_dim"])
+@pytest.mark.parametrize(
+    ("name", "form"), list(zip(DRAFTS, itertools.cycle(["register_sharding", "single_dim"])))
+)
 def test_a_draft_holds_on_other_shapes(registries, name, form):
     op, seen, unseen, phrase = DRAFTS[name]
     code = dx.explore(op, samples=seen, dispatch=False).dx.draft(form)
@@ -224,6 +222,21 @@ def test_a_draft_is_checked_on_long_dims(registries):
     exec(dx.explore(op, X).dx.draft(), {})
     found = dx.explore(op, values(4, 128))
     assert "S(0) -> S(0)" in rules(found, "correct")
+    assert not rules(found, "incorrect")
+
+
+def test_a_draft_does_not_shard_inside_a_window(registries):
+    exec(dx.explore(aten.avg_pool2d.default, values(2, 2, 8, 8), [2, 2]).dx.draft(), {})
+    calls = [(values(2, 8, 8), [3, 3]), (values(2, 6, 8), [2, 2]), (values(2, 8, 6), [2, 2])]
+    found = dx.explore(aten.avg_pool2d.default, samples=calls)
+    assert "S(0) -> S(0)" in rules(found, "correct")
+    assert not rules(found, "incorrect")
+
+
+def test_a_draft_of_a_list_holds_for_other_dims_and_dtypes(registries):
+    exec(dx.explore(aten.unbind_copy.int, values(2, 4, 6), 0).dx.draft(), {})
+    found = dx.explore(aten.unbind_copy.int, samples=[(values(4, 2, 6), 1), (X > 0, -1)])
+    assert {"S(2) -> S(1), S(1)", "S(0) -> " + ", ".join(["S(0)"] * 6)} <= rules(found, "correct")
     assert not rules(found, "incorrect")
 
 

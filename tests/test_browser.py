@@ -95,3 +95,56 @@ def test_a_visit(lab):
     saved = nbformat.read(lab.folder / "visit.ipynb", 4)
     nbformat.write(saved, lab.folder / "saved.ipynb")
     expect(lab.open("saved.ipynb").get_by_role("cell", name="P(min) -> P(min)")).to_be_visible()
+
+
+NARROW = """
+import torch, dtensor_explore as dx
+table = dx.explore(torch.nn.functional.threshold, torch.arange(6.0).reshape(2, 3), 0.0, 9.0)
+table.dx.browse()
+"""
+
+
+def test_a_narrow_window_and_a_kernel_that_ends(lab):
+    page = lab.run("narrow.ipynb", NARROW)
+    page.set_viewport_size({"width": 900, "height": 1400})
+    expect(page.locator(".dx-faults")).to_contain_text("_pointwise_ops.py")
+    page.get_by_label("show reason").check()
+    expect(page.locator(".dx-table")).to_contain_text("in the real run")
+    cut_off = (
+        """nodes => nodes.filter(n => n.scrollWidth > n.clientWidth + 1).map(n => n.innerText)"""
+    )
+    assert (
+        page.locator(".dx-table td, .dx-controls, .dx-controls label").evaluate_all(cut_off) == []
+    )
+    chosen = "menus => menus.map(menu => menu.selectedOptions[0]?.text)"
+    assert set(page.locator(".dx-controls select").evaluate_all(chosen)) == {"any"}
+
+    page.locator(".dx-faults button").first.click()
+    expect(page.locator(".dx-explanation")).to_contain_text("is incorrect")
+    page.screenshot(path=lab.folder / "narrow.png")
+    page.get_by_label("incorrect (").uncheck()
+    expect(page.locator(".dx-explanation")).to_have_count(0)
+    page.get_by_label("incorrect (").check()
+    expect(page.locator(".dx-table")).to_contain_text("✗ incorrect")
+
+    command(page, "kernelmenu:shutdown")
+    expect(page.get_by_text("The kernel is gone")).to_be_visible(timeout=30_000)
+    expect(page.get_by_label("incorrect (")).to_be_disabled()
+    expect(page.locator(".dx-table")).to_contain_text("✗ incorrect")
+    page.screenshot(path=lab.folder / "dead.png")
+
+
+def test_progress_and_errors_leave_little_behind(lab):
+    cells = [
+        "import torch, dtensor_explore as dx; table = dx.explore('where')",
+        "code = dx.explore(torch.flip, torch.ones(4, 6), [0]).dx.draft()",
+        "dx.explore(torch.mm, torch.randn(2, 3), torch.randn(2, 3))",
+    ]
+    page = lab.run("bars.ipynb", *cells)
+    last = page.locator(".jp-Cell").nth(2).locator(".jp-OutputArea")
+    expect(last).to_contain_text("ExploreError")
+    assert len(last.inner_text().splitlines()) < 15, last.inner_text()
+    command(page, "docmanager:save")
+    page.wait_for_function("!jupyterapp.shell.currentWidget.context.model.dirty")
+    for cell in nbformat.read(lab.folder / "bars.ipynb", 4).cells[:2]:
+        assert not any(any(out.get("data", out).values()) for out in cell.outputs), cell.outputs

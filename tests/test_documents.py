@@ -18,6 +18,7 @@ from .helpers import python
 
 ROOT = Path(__file__).parent.parent
 FINDINGS = (ROOT / "docs" / "findings.md").read_text()
+LISTED = re.findall(r"`(\S+:\d+)` \| `(dx\.explore.*)`", FINDINGS)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
@@ -38,19 +39,24 @@ def test_the_readme_runs():
     assert len(names["df"]) > 100
 
 
+def test_each_finding_has_a_site():
+    assert len(LISTED) == FINDINGS.count("dx.explore(") > 0
+
+
 @pytest.mark.skipif(not torch.__version__.startswith("2.16."), reason="they are about torch 2.16")
-@pytest.mark.parametrize("call", re.findall(r"`(dx\.explore\(.*\))`", FINDINGS))
-def test_each_listed_finding_is_found(call):
+@pytest.mark.parametrize(("site", "call"), LISTED)
+def test_each_listed_finding_is_found(site, call):
     names = {
         "dx": dx,
         "torch": torch,
         "F": torch.nn.functional,
         "T": torch.tensor,
         "r": torch.randn,
+        "aten": torch.ops.aten,
     }
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        assert "incorrect" in set(eval(call, names)["verdict"])
+        assert eval(call, names).dx.faults()["site"].str.endswith(site).any()
 
 
 def test_a_wheel_works_outside_the_checkout(tmp_path):

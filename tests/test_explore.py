@@ -14,12 +14,13 @@ from torch.distributed.tensor.experimental import register_sharding
 
 import dtensor_explore as dx
 
-from .helpers import labelled, row, rules, valid_rules, values
+from .helpers import labelled, python, row, rules, valid_rules, values
 
 aten = torch.ops.aten
 COLUMNS = (
     "op sample_id shapes args source output rule valid refuted_by claimed path target result "
-    "dispatch strides verdict reason case"
+    "dispatch strides verdict reason case mesh site collectives comm_bytes gradients inferred "
+    "made_by"
 )
 
 
@@ -186,6 +187,18 @@ def test_a_rule_that_raises_hides_nothing(registries):
         dx.explore(labelled, values(4, 6), "always")
 
 
+def test_an_error_of_a_rule_that_no_row_meets_is_told(registries):
+    @register_sharding(torch.ops.dx_tests.labelled.default)
+    def wants_shards(x, label):
+        if x.placements[0].is_replicate():
+            raise ValueError("shards only")
+        return [([Shard(0)], [Shard(0)])]
+
+    with pytest.warns(UserWarning, match="not checked.*ValueError: shards only"):
+        found = dx.explore(labelled, values(4, 6), "a", inputs="S(0)")
+    assert row(found, "S(0) -> S(0)").verdict == "correct"
+
+
 @pytest.mark.parametrize(
     ("inputs", "sources"),
     [
@@ -274,3 +287,20 @@ X = values(4, 6)
 def test_bad_input_names_the_cause(args, options, cause):
     with pytest.raises(dx.ExploreError, match=cause):
         dx.explore(*args, **options)
+
+
+@pytest.mark.parametrize("op", [torch.add, torch.mm])
+def test_inferred_runs_say_so_and_match_the_real_ones(op):
+    usual, every = (dx.explore(op, values(4, 4), values(4, 4), dispatch=d) for d in (True, "all"))
+    assert (usual["inferred"].any(), every["inferred"].any()) == (True, False)
+    observed = usual.columns.drop(["inferred", "case"])
+    pd.testing.assert_frame_equal(usual[observed], every[observed])
+
+
+@pytest.mark.parametrize(
+    "name", ["aten._fused_adam_", "aten.adaptive_max_pool2d_backward.grad_input"]
+)
+def test_kernels_that_trust_their_callers_do_not_end_the_process(name):
+    script = f"import dtensor_explore as dx; print(*dx.explore({name!r}, max_samples=2).verdict)"
+    result = python(script)
+    assert (result.returncode, "invalid" in result.stdout) == (0, True), result.stderr[-500:]

@@ -14,7 +14,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 import dtensor_explore as dx
 
-from .helpers import values
+from .helpers import loopback_env, values
 from .test_real_run import CALLS
 
 SPREAD = [
@@ -107,7 +107,10 @@ def test_gloo_agrees(mesh, tmp_path):
     (tmp_path / "jobs").write_bytes(cloudpickle.dumps((mesh, jobs)))
     command = [sys.executable, "-m", "tests.gloo_ranks", tmp_path]
     root = Path(__file__).parent.parent
-    ranks = [subprocess.Popen([*command, str(rank)], cwd=root) for rank in range(math.prod(mesh))]
+    ranks = [
+        subprocess.Popen([*command, str(rank)], cwd=root, env=loopback_env())
+        for rank in range(math.prod(mesh))
+    ]
     try:
         assert [rank.wait(400) for rank in ranks] == [0] * len(ranks)
     finally:

@@ -1,8 +1,5 @@
 """Generated code is run, and must fail or pass as its row says."""
 
-import os
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +7,7 @@ import torch.nn.functional as F
 
 import dtensor_explore as dx
 
-from .helpers import labelled, python, row, values
+from .helpers import labelled, loopback_env, python, row, values
 from .test_real_run import CALLS
 
 aten = torch.ops.aten
@@ -25,7 +22,15 @@ def fails(code):
     return False
 
 
+def stepped(value, gradient):
+    parameter = torch.nn.Parameter(value.clone())
+    parameter.grad = gradient.clone()
+    torch.optim.SGD([parameter], lr=0.5).step()
+    return parameter.detach()
+
+
 TABLES = {
+    "optimizer": ((stepped, values(4), values(4, seed=1)), {"inputs": "S(0), S(0)"}),
     "unary": ((torch.abs, values(3, 4)), {}),
     "several outputs": ((torch.topk, values(4, 5), 2), {}),
     "other counts": ((torch.unbind, values(3, 2)), {"inputs": ["S(0)", "S(1)"]}),
@@ -64,6 +69,17 @@ def test_each_kind_of_row(name):
         code = found.case.repro()
         assert fails(code) == (found.verdict in ("incorrect", "invalid") or stride_repro), code
         assert "assert" in code.splitlines()[-1]
+
+
+def test_the_repro_of_a_function_that_raises_on_dtensors_raises_too():
+    def two_lookups(a, b, i, j):
+        return F.embedding(i, a) * F.embedding(j, b)
+
+    indices = torch.tensor([[0, 5, 1], [4, 2, 3]])
+    table = dx.explore(two_lookups, values(6, 2), values(6, 2), *indices, inputs="S(0), S(0), R, R")
+    assert set(table["dispatch"]) == {"raises"}
+    with pytest.raises(AssertionError, match=r"RuntimeError..MaskBuffer"):
+        exec(table.iloc[0].case.repro(), {})
 
 
 @pytest.mark.parametrize(
@@ -124,7 +140,6 @@ def test_fresh_processes(tmp_path):
     tested = python("", "-m", "pytest", "-q", cwd=tmp_path)
     assert "1 failed, 1 passed" in tested.stdout
     assert "not close" in tested.stdout
-    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     for case, code in ((bad, 1), (good, 0)):
         (tmp_path / "repro.py").write_text(case.repro("torchrun"))
         launch = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -136,6 +151,6 @@ def test_fresh_processes(tmp_path):
             "--nproc-per-node=2",
             "repro.py",
             cwd=tmp_path,
-            env=loopback,
+            env=loopback_env(),
         )
         assert (run.returncode, "not close" in run.stderr) == (code, bool(code)), run.stderr

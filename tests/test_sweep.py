@@ -161,7 +161,7 @@ def test_the_command_line(tmp_path, capsys):
     ):
         assert expected in printed
     assert cli.main([*flags, "--baseline", saved]) == 0
-    assert "0 new incorrect" in capsys.readouterr().out
+    assert "0 new fault(s), 0 new incorrect" in capsys.readouterr().out
     assert cli.main([*flags, "--world-size", "3"]) == 2
     assert "mesh was" in capsys.readouterr().err
 
@@ -191,3 +191,22 @@ def test_the_module_runs():
     report = python("", "-m", "dtensor_explore", "--report-full")
     assert report.returncode == 0
     assert "aten.mm.default" in report.stdout
+
+
+def test_max_samples_0_means_all_and_a_pipe_gets_no_progress_bar(tmp_path):
+    flags = ["--op", "trace,flip", "--max-samples", "0", "--incorrect-only", "--workers", "1"]
+    done = python("", "-m", "dtensor_explore", *flags, "--out", tmp_path)
+    assert "%|" not in done.stdout + done.stderr
+    found = dx.load(tmp_path)
+    for case in found["case"]:
+        taken, available = case.study.samples
+        assert taken == available
+    assert found["sample_id"].nunique() > 4
+
+
+def test_a_closed_pipe_ends_quietly():
+    command = [sys.executable, "-m", "dtensor_explore", "--report-full"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert b"Traceback" not in process.stderr.read()
+    assert process.returncode == 141

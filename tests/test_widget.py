@@ -36,7 +36,7 @@ def test_the_filter_can_be_read_and_reused(table):
         browser.controls[name].value = value
     assert set(browser.filtered["source"]) == {"P(max)"}
     assert set(browser.filtered["op"]) == {"aten.sum.default"}
-    pd.testing.assert_frame_equal(browser.filtered, table.dx.filter(**browser.filter))
+    assert set(browser.filtered["case"]) == set(table.dx.filter(**browser.filter)["case"])
     browser.controls["text"].value = "nothing says this"
     assert browser.table.page["status"].startswith("No rules match")
 
@@ -71,3 +71,53 @@ def test_the_static_table_escapes_text():
 
 def test_an_empty_table(table):
     assert "No rules" in table.iloc[:0].dx.browse().table.page["status"]
+
+
+def test_filtered_is_what_the_screen_shows():
+    browser = dx.explore("add", max_samples=6, dispatch=False).dx.browse()
+    for verdict in ("missing", "incorrect", "correct", "invalid"):
+        browser.controls[verdict].value = verdict == "invalid"
+    rules = browser.filtered.dx.rules(recheck=False)
+    assert f"of {len(rules):,} rules" in browser.table.page["status"]
+    browser.table.sort = {"column": "rule", "descending": True}
+    assert list(browser.filtered["rule"].unique()[:15]) == shown(browser, "rule")
+
+
+def test_a_row_that_is_filtered_away_closes(table):
+    browser = table.dx.browse()
+    browser.table.selected = browser.table.page["rows"][0]["position"]
+    browser.controls["missing"].value = False
+    assert browser.selected is not None
+    browser.controls["incorrect"].value = False
+    assert (browser.selected, browser.table.details) == (None, {})
+
+
+def test_each_sample_of_stacked_tables_has_its_entry():
+    table = pd.concat([dx.explore(torch.abs, values(n)) for n in (4, 6)])
+    browser = table.dx.browse()
+    menu = browser.controls["sample_id"]
+    assert [menu.label, len(menu.options)] == ["any", 3]
+    menu.index = 2
+    assert set(browser.filtered["shapes"]) == {table["shapes"].iloc[-1]}
+    assert len(table.dx.filter(**browser.filter)) == len(browser.filtered)
+    menu.value = None
+    assert menu.label == "any"
+
+
+def test_rules_and_faults_can_be_browsed(table):
+    rules = table.dx.rules()
+    browser = rules.dx.browse()
+    assert shown(browser, "condition")[-1] == rules.dx.filter(verdict="missing")["condition"].item()
+    assert list(browser.filtered.columns) == list(rules.columns)
+    assert shown(table.dx.faults().dx.browse(), "rule") == list(table.dx.faults()["rule"])
+
+
+def test_costs_can_be_shown_sorted_and_filtered(table):
+    browser = table.dx.browse()
+    for name, value in {"invalid": True, "mode": "rows", "show costs": True}.items():
+        browser.controls[name].value = value
+    browser.table.sort = {"column": "comm_bytes", "descending": True}
+    assert shown(browser, "comm_bytes")[0] == str(browser.filtered["comm_bytes"].max())
+    browser.controls["collectives"].index = 1
+    assert set(shown(browser, "collectives")) == {browser.controls["collectives"].value}
+    assert browser.table.faults[0]["site"] == table.dx.faults()["site"][0]

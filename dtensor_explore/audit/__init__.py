@@ -1,1 +1,1 @@
-"""Many ops at once: sweeps, coverage, and saved tables."""
+"""Many ops at once: sweeps and coverage."""

@@ -11,10 +11,10 @@ from urllib.parse import quote, unquote
 import pandas as pd
 import torch
 
+from ..engine.options import Options
 from ..errors import ExploreError
+from ..table import storage
 from ..table.frame import by_origin
-from ..table.options import Options
-from . import storage
 
 
 def _outline(value: Any, seen: set[Any]) -> Any:
@@ -65,6 +65,7 @@ class Checkpoint:
             raise ExploreError(
                 f"{self._file} holds something other than a sweep: choose another out."
             )
+        saved = {**json.loads(json.dumps(Options().as_dict())), **saved}  # format 1 has fewer
         changes = [
             f"{name} was {saved.get(name)!r} and is now {value!r}"
             for name, value in self._settings.items()

@@ -9,19 +9,22 @@ from concurrent import futures
 from contextlib import ExitStack
 from typing import Any
 
+import loky
 import pandas as pd
 
-from ..errors import ExploreError, describe
-from ..internals import opinfo, registry, schemas
-from ..internals.sandbox import sandbox
+from ..calls import names
+from ..engine.options import Options
+from ..errors import ExploreError, describe, front
 from ..placements.notation import is_count
 from ..progress import Progress
-from ..samples import names
+from ..table import storage
 from ..table.frame import cases_of
-from ..table.options import Options
 from ..table.summary import left_out
-from . import storage, worker
+from ..torchapi import opinfo, registry, schemas
+from ..torchapi.sandbox import sandbox
+from . import worker
 from .checkpoint import Checkpoint
+from .coverage import derived_names
 
 
 def registered_names() -> list[str]:
@@ -32,13 +35,15 @@ def registered_names() -> list[str]:
 
 
 def _resolve(op: Any) -> list[str]:
-    if schemas.is_overload(op) or schemas.is_packet(op):
+    if schemas.is_operator(op):
         return [str(op)]
     if not (isinstance(op, str) or callable(op)):
         raise ExploreError(f"A sweep takes names of ops, not {op!r}.")
     name = op.strip() if isinstance(op, str) else names.name_of_function(op)
     if name in ("registered", "all-registered", "all_registered"):
         return registered_names()
+    if name == "derived":
+        return derived_names()
     if any(char in name for char in "*?["):
         if found := names.matching(name):
             return found
@@ -103,6 +108,7 @@ def _results(
             yield name, data
 
 
+@front
 def sweep(
     ops: Any = "all",
     *,
@@ -120,7 +126,8 @@ def sweep(
 
     Args:
         ops: names and globs, in a list or joined by commas; or "registered" for the ops with a
-            DTensor rule; or "all".
+            DTensor rule; "all" of OpInfo's; or "derived" for the overloads with a rule that
+            OpInfo does not reach.
         workers: how many processes; by default one for each core, up to 8.
         executor: any `concurrent.futures` executor, such as Dask's `client.get_executor()`.
         out: a Parquet file. Finished ops are kept as they come, and the same call resumes.
@@ -151,7 +158,7 @@ def sweep(
     done = checkpoint.done if checkpoint else {}
     limits = worker.Limits(timeout, max_memory)
     todo = [n for n in wanted if n not in done or limits.might_lift(done[n]["reason"].iloc[0])]
-    count = workers or min(8, os.cpu_count() or 1)
+    count = workers or min(8, loky.cpu_count())  # which heeds the affinity and a container's quota
     with Progress("sweep", len(wanted)) as progress, ExitStack() as stack:
         progress.advance(len(wanted) - len(todo))
         results: Any = _results(todo, checked, executor, count, limits, setup)
@@ -165,8 +172,8 @@ def sweep(
     if checkpoint:
         others = [frame for name, frame in done.items() if name not in wanted]
         checkpoint.finish(pd.concat([table, *others], ignore_index=True))
-    if cut := left_out(cases_of(table), only_unasked=True):
+    if cut := left_out((case.study for case in cases_of(table)), only_unasked=True):
         warnings.warn(
-            f"The budget made {len(cut)} cut(s); df.dx.summary() lists them.", stacklevel=2
+            f"The budget made {len(cut)} cut(s); df.dx.summary() lists them.", stacklevel=3
         )
     return table

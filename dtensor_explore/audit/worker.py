@@ -17,16 +17,16 @@ import psutil
 import torch
 from loky.process_executor import TerminatedWorkerError
 
+from ..calls.sample import refused
+from ..engine.options import Options
+from ..engine.records import Study
+from ..engine.subjects import explore_opinfo, untested_block
 from ..errors import ExploreError, describe
-from ..internals import opinfo, schemas
-from ..internals.sandbox import sandbox
 from ..progress import Progress
-from ..samples.sample import refused
 from ..table import frame
-from ..table.options import Options
-from ..table.records import Study
-from ..table.subjects import explore_opinfo, untested_case
-from .storage import to_bytes
+from ..table.storage import to_bytes
+from ..torchapi import opinfo, schemas
+from ..torchapi.sandbox import quietly, sandbox
 
 _IDLE_SECONDS = 20  # after which a worker that nobody has closed ends by itself
 _STARTUP_SECONDS = 600
@@ -53,7 +53,7 @@ class Limits:
 
 def untested(name: str, options: Options, reason: str) -> bytes:
     study = Study(refused(name, "", (), reason), name, 0, options)
-    return to_bytes(frame.build([untested_case(study, reason)]))
+    return to_bytes(frame.build([untested_block(study, reason)]))
 
 
 def _follow(parent: psutil.Process) -> None:
@@ -73,7 +73,7 @@ class _SetupPickler(cloudpickle.Pickler):
     """`torch.ops` and its operators cannot be pickled, so they travel by name."""
 
     def reducer_override(self, value: Any) -> Any:
-        if schemas.is_overload(value) or schemas.is_packet(value):
+        if schemas.is_operator(value):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
         if isinstance(value, ModuleType) and value.__name__.startswith("torch."):
             return pkgutil.resolve_name, (value.__name__.replace(".", ":", 1),)
@@ -105,7 +105,7 @@ def _start(packed_setup: bytes) -> int:
 def _explore(name: str, options: Options) -> bytes:
     try:
         with sandbox():
-            return to_bytes(frame.build(explore_opinfo(name, options)[0]))
+            return to_bytes(frame.build(quietly(lambda: explore_opinfo(name, options)).blocks))
     except Exception as error:
         return untested(name, options, describe(error))
 

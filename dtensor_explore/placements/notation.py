@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -45,6 +45,13 @@ Layout = tuple[Placement, ...]  # one tensor: a placement per mesh dim
 Layouts = tuple[Layout, ...]  # a source or an output: a layout per tensor
 Pattern = tuple[Layout | None, ...]  # None stands for "*"
 
+
+class Topology(NamedTuple):
+    mesh: Mesh
+    names: tuple[str, ...] | None = None  # of the mesh's dims
+    devices_per_host: int | None = None
+
+
 R = Placement("R")
 MASK = Placement("MaskP", op="sum")
 
@@ -61,6 +68,11 @@ def replicated(mesh: Mesh) -> Layout:
     return (R,) * len(mesh)
 
 
+def show_mesh(mesh: Mesh) -> str:
+    return "x".join(map(str, mesh))
+
+
+@lru_cache(maxsize=4096)
 def show_layout(layout: Layout) -> str:
     return "".join(map(str, layout))
 
@@ -150,6 +162,7 @@ def parse_pattern(value: object, mesh_ndim: int | None = None) -> Pattern:
     return tuple(None if part == "*" else parse_layout(part) for part in parts)
 
 
+@lru_cache(maxsize=4096)
 def parse_layouts(text: str) -> Layouts:
     return tuple(map(parse_layout, _split_commas(text))) if text else ()
 
@@ -181,11 +194,40 @@ def is_count(value: object) -> bool:
 
 def parse_mesh(mesh: object) -> Mesh:
     sizes = getattr(mesh, "shape", None) or mesh  # a DeviceMesh lends its shape
+    sizes = tuple(sizes.values()) if isinstance(sizes, Mapping) else sizes
     sizes = tuple(sizes) if isinstance(sizes, (tuple, list)) else (sizes,)
     if not sizes or not all(map(is_count, sizes)):
         raise ExploreError(
-            f"mesh must be a positive world size or a shape like (2, 2), not {mesh!r}."
+            "mesh must be a positive world size, a shape like (2, 2), or sizes by name like "
+            f"{{'dp': 2, 'tp': 2}}, not {mesh!r}."
         )
     if math.prod(sizes) > MAX_RANKS:
         raise ExploreError(f"mesh={mesh!r} has more than {MAX_RANKS} ranks; use a smaller mesh.")
     return tuple(map(int, sizes))
+
+
+def parse_mesh_names(mesh: object) -> tuple[str, ...] | None:
+    names = tuple(mesh) if isinstance(mesh, Mapping) else getattr(mesh, "mesh_dim_names", None)
+    if not all(isinstance(name, str) and name for name in names or ()):
+        raise ExploreError(f"The dims of a mesh are named by strings, unlike those of {mesh!r}.")
+    return names
+
+
+@lru_cache(maxsize=4096)
+def unmasked(layouts: Layouts) -> Layouts:
+    """A rank masks its replica of an index by itself, so MaskP on an input moves no data."""
+    return tuple(tuple(R if p.kind == "MaskP" else p for p in layout) for layout in layouts)
+
+
+def transfer(before: Placement, after: Placement) -> str:
+    """The collective that changes a placement on one mesh dim; "" if a rank can do it alone."""
+    if before in (after, R):
+        return ""
+    if before.is_partial:
+        return "reduce_scatter" if after.is_shard else "all_reduce"
+    return "all_to_all" if after.is_shard else "all_gather"
+
+
+def transfers(before: Layouts, after: Layouts) -> list[str]:
+    pairs = zip(unmasked(before), unmasked(after), strict=False)
+    return [name for old, new in pairs for name in map(transfer, old, new) if name]

@@ -1,7 +1,7 @@
 """Which placements a tensor can have."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -40,3 +40,14 @@ def layouts_for(
     fitting = [p for p in extra if allows(dtype, p) and (not p.is_shard or p.dim < ndim)]
     placements = dict.fromkeys([*placements_for(ndim, dtype), *sorted(fitting)])
     return list(itertools.product(placements, repeat=len(mesh)))
+
+
+def is_rare(placement: Placement) -> bool:
+    return placement.kind not in ("R", "S") and placement.op not in ORDINARY
+
+
+def simpler(layout: Layout) -> Iterator[Layout]:
+    """Layouts that, if they hold, make this one old news."""
+    for k, p in enumerate(layout):
+        if p.kind == "_S" or (p.kind == "P" and p.op in ("avg", "min", "max")):
+            yield (*layout[:k], shard(p.dim) if p.is_shard else R, *layout[k + 1 :])

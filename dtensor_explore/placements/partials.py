@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .notation import Placement
-from .pieces import Array, to_array, to_tensor
+from .notation import Layout, Placement
+from .pieces import Array, combine, to_array, to_tensor
 
 REACH = 32  # how many grid steps data and noise stray from zero
 
@@ -43,9 +43,46 @@ class Divider:
     rng: np.random.Generator
     bounds: tuple[int, int] | None = None  # integer pieces stay within these, both included
     landmarks: tuple[float, ...] = ()  # values that the losing pieces of a min or max often take
+    in_proportion: bool = False  # for a norm beside another partial
 
     def __call__(self, x: Array, placement: Placement, count: int) -> list[Array]:
         x = np.asarray(x)
+        if self.in_proportion:
+            return self._proportions(x, placement, count)
+        pieces = self._divide(x, placement, count)
+        if x.dtype.kind not in "fc" or placement.kind == "_NormP" or self._is_roomy(x, count):
+            return pieces
+        return self._made_to_fit(pieces, x, placement)
+
+    def _is_roomy(self, x: Array, count: int) -> bool:
+        """Whether the dtype holds any pieces that these values can get."""
+        if self.dtype not in (torch.float32, torch.float64):
+            return False
+        sizes = np.abs(x)
+        return bool(((sizes < 1e30) & ((sizes > 1e-30) | (sizes == 0))).all())
+
+    def _made_to_fit(self, pieces: list[Array], x: Array, placement: Placement) -> list[Array]:
+        """Where the dtype would change the pieces or overflow in their sum, the plainest ones."""
+        like, count = torch.empty(0, dtype=self.dtype), len(pieces)
+        held = [to_array(to_tensor(np.asarray(piece), like)) for piece in pieces]
+        back = combine(held, placement)
+        fits = (back == x) | (np.isnan(back) & np.isnan(x))
+        if placement.op in ("sum", "avg"):
+            fits &= ~np.isfinite(x) | (sum(map(np.abs, held)) <= torch.finfo(self.dtype).max)
+        if fits.all():
+            return held
+        idle = {"sum": np.zeros_like(x), "product": np.ones_like(x)}.get(placement.op, x)
+        plain = self._deal([x, *[idle] * (count - 1)])
+        return [np.where(fits, a, b) for a, b in zip(held, plain, strict=True)]
+
+    def _proportions(self, x: Array, placement: Placement, count: int) -> list[Array]:
+        """Fixed multiples of x, which reduce to it over several mesh dims in any order."""
+        weights = 1.0 + np.arange(count) * (self.style.shares != "equal")
+        if placement.op == "product":
+            return [x, *[np.ones_like(x)] * (count - 1)]
+        return [x * (weight / combine(list(weights), placement)) for weight in weights]
+
+    def _divide(self, x: Array, placement: Placement, count: int) -> list[Array]:
         if placement.kind == "_NormP":
             return self._norm(x, placement.factor, count)
         op = placement.op
@@ -126,7 +163,8 @@ class Divider:
         others = [self._steps(x) if noisy else self._share(x, count) for _ in range(count - 1)]
         room = np.abs(x.astype(np.float64)) + sum(map(np.abs, others))
         if x.dtype.kind != "f":
-            fits = room <= self._limits()[1] if noisy else True
+            # A float cannot tell int64's largest values from those that overflow.
+            fits = room <= min(self._limits()[1], 2**62) if noisy else True
             others = [np.where(fits, other, 0).astype(x.dtype) for other in others]
             return [*others, x - sum(others[1:], others[0])]
         pieces = [*others, x - sum(others)]
@@ -178,3 +216,8 @@ class Divider:
         if self.style.shares == "equal":
             weights = np.ones_like(weights)
         return list(x * (weights / weights.sum(0)) ** (1 / order))
+
+
+def mixes_a_norm(layout: Layout) -> bool:
+    partials = {p for p in layout if p.is_partial}
+    return len(partials) > 1 and any(p.kind == "_NormP" for p in partials)

@@ -135,7 +135,13 @@ def combine(parts: Sequence[Array], placement: Placement) -> Array:
         powers = [np.power(part, placement.factor) for part in parts]
         return np.asarray(np.power(functools.reduce(np.add, powers), 1 / placement.factor))
     total = functools.reduce(_COMBINE[placement.op], parts)
-    return np.asarray(total / len(parts) if placement.op == "avg" else total)
+    if placement.op != "avg":
+        return np.asarray(total)
+    if np.isinf(total).any():  # the sum may overflow where the mean does not
+        return np.where(
+            np.isinf(total), sum(part / len(parts) for part in parts), total / len(parts)
+        )
+    return np.asarray(total / len(parts))
 
 
 def assemble(pieces: Sequence[Array], layout: Layout, mesh: Mesh) -> Array:

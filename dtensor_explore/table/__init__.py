@@ -1,1 +1,1 @@
-"""The table: `explore`, verdicts, and the data of a case."""
+"""The table: its cases, queries, comparison and storage."""

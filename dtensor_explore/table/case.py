@@ -1,21 +1,17 @@
 """The handle in each row."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
 
-from ..errors import ExploreError
-from ..internals import registry
-from ..internals.sandbox import sandbox
-from ..internals.trace import snapshot
-from ..placements.notation import Layouts, show
-from .evidence import Evidence
-from .records import Finding, Study
-from .verdicts import Row
+from ..calls.copies import snapshot
+from ..engine.evidence import evidence_for
+from ..engine.records import CaseData
+from ..errors import front
+from ..show.candidates import candidates_table
+from ..show.steps import steps_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,56 +19,33 @@ if TYPE_CHECKING:
     from ..text import Code, Text
 
 
-class Case:
+class Case(CaseData):
     """One row's data and methods.
 
     The tensors are those of the counterexample if the rule is false or the real run failed,
     and otherwise the sample's own. They are copies, made when asked for.
     """
 
-    __slots__ = ("finding", "row", "study")
-
-    def __init__(self, study: Study, finding: Finding, row: Row) -> None:
-        self.study, self.finding, self.row = study, finding, row
-
-    @property
-    def source(self) -> Layouts:
-        return self.finding.source[: self.study.sample.placed]
-
-    @property
-    def target(self) -> Layouts:
-        return (self.finding.target or ())[: self.study.sample.placed]
-
-    @property
-    def rule(self) -> str:
-        return f"{show(self.source)} -> {show(self.row.output)}"
-
-    @contextmanager
-    def evidence(self) -> Iterator[Evidence]:
-        """The row's data, inside a sandbox with the rules that were on trial when it was made."""
-        if not self.finding.source:
-            raise ExploreError(f"This row has no placements to show: {self.row.reason}.")
-        with sandbox(), registry.overridden(self.study.overrides):
-            yield Evidence(self.study, self.finding, self.row)
+    __slots__ = ()
 
     @property
     def inputs(self) -> list[torch.Tensor]:
         """The whole input tensors."""
         if not self.finding.source or self.row.verdict == "untested":
             return list(map(snapshot, self.study.sample.tensors[: self.study.sample.placed]))
-        with self.evidence() as evidence:
+        with evidence_for(self) as evidence:
             return list(map(snapshot, evidence.witness.tensors[: len(self.source)]))
 
     @property
     def expected(self) -> Any:
         """What the unsplit call gives: a tensor, or a tuple for several outputs."""
-        with self.evidence() as evidence:
+        with evidence_for(self) as evidence:
             return _unpacked([e.tensor for e in evidence.draw.expected])
 
     @property
     def local_inputs(self) -> list[list[torch.Tensor]]:
         """For each rank, its piece of each input."""
-        with self.evidence() as evidence:
+        with evidence_for(self) as evidence:
             ranks = zip(*evidence.witness.pieces[: len(self.source)], strict=True)
             return [
                 [t.clone(memory_format=torch.contiguous_format) for t in rank] for rank in ranks
@@ -82,34 +55,41 @@ class Case:
     def local_outputs(self) -> list[Any]:
         """For each rank, its result in the form of `expected`, or the exception that it raises.
         Where the real run is wrong, these are what DTensor's ranks hold."""
-        with self.evidence() as evidence:
+        with evidence_for(self) as evidence:
             return [o if isinstance(o, Exception) else _unpacked(o) for o in evidence.local_outputs]
 
+    @front
     def explain(self) -> "Text":
         """In plain words: why the rule holds or fails, and what DTensor does."""
-        from .explain import explain
+        from ..show.explain import explain
 
         return explain(self)
 
+    @front
     def steps(self) -> pd.DataFrame:
-        """The aten calls of the real run, with the first that goes wrong marked."""
-        from .steps import steps
-
-        with self.evidence() as evidence:
-            found, warning = steps(evidence)
+        """The aten calls of the real run, each checked, with the first that goes wrong marked."""
+        found, warning = steps_table(self)
         if warning:
-            warnings.warn(warning, stacklevel=2)
+            warnings.warn(warning, stacklevel=3)
         return found
 
+    @front
+    def candidates(self) -> pd.DataFrame:
+        """The rules that DTensor weighs for this source, with its own costs, cheapest first."""
+        return candidates_table(self)
+
+    @front
     def plot(self) -> "Figure":
         """The inputs, each rank's pieces and result, and the reassembled and expected results."""
-        from ..plots.case import plot_case
+        from ..show.plots.case import plot_case
 
         return plot_case(self)
 
+    @front
     def repro(self, form: str = "cell") -> "Code":
-        """Code that checks this row with torch alone: a "cell", a "torchrun" script or a "pytest"."""
-        from ..repro.write import repro
+        """Code that checks this row with torch alone: a "cell", a "torchrun" script, a "pytest",
+        or an "upstream" test in the form of torch's own."""
+        from ..show.repro.write import repro
 
         return repro(self, form)
 

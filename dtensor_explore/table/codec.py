@@ -1,27 +1,49 @@
 """Studies, findings and rows as JSON. Decoding builds data only: it imports and calls nothing."""
 
 import base64
+import copyreg
 import dataclasses
 import json
 from typing import Any
 
 import torch
 
-from ..internals.trace import snapshot, storage_span
-from ..placements.notation import Placement, parse_layout
-from ..samples.program import Call, Program, Ref
-from ..samples.sample import Sample, is_dense
-from ..samples.traits import Traits
+from ..calls.copies import is_dense, snapshot, storage_span
+from ..calls.program import Call, Program, Ref
+from ..calls.sample import Sample
+from ..calls.traits import Traits
+from ..engine.options import Options
+from ..engine.records import Claim, Finding, Row, Study
+from ..placements.notation import Placement, parse_layout, parse_layouts, show
+from ..ranks.run import Fault, Run, StrideMismatch
 from ..truth.draw import Witness
-from .options import Options
-from .records import Finding, Study
-from .verdicts import Row
+from .format_1 import finding_of_format_1
 
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (Study, Finding, Sample, Program, Call, Ref, Witness, Options, Traits)
+    for kind in (
+        Study,
+        Finding,
+        Claim,
+        Run,
+        Fault,
+        StrideMismatch,
+        Sample,
+        Program,
+        Call,
+        Ref,
+        Witness,
+        Options,
+        Traits,
+    )
 }
-_LIVE_ONLY = ("function", "known", "outside", "overrides")  # code, and the user's own objects
+_LIVE_ONLY = (
+    "function",
+    "parallel",
+    "known",
+    "outside",
+    "overrides",
+)  # code, and the user's own objects
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -47,6 +69,10 @@ def _unpack_tensor(dtype: Any, shape: Any, stride: Any, grad: bool, data: str) -
     return flat.as_strided(shape, stride).requires_grad_(grad)
 
 
+def _is_layout(value: Any) -> bool:
+    return type(value) is tuple and bool(value) and isinstance(value[0], Placement)
+
+
 def _pack(value: Any) -> Any:
     """JSON values stand for themselves; anything else is an object with one key, its kind."""
     if value is None or type(value) in (bool, int, float, str):
@@ -55,6 +81,8 @@ def _pack(value: Any) -> Any:
         return {"placement": str(value)}
     if isinstance(value, Row):
         return {"Row": list(map(_pack, value))}
+    if type(value) is tuple and value and _is_layout(value[0]) and all(map(_is_layout, value)):
+        return {"layouts": show(value)}
     if isinstance(value, (list, tuple)):
         items = list(map(_pack, value))
         return items if isinstance(value, list) else {"tuple": items}
@@ -79,11 +107,20 @@ def _pack(value: Any) -> Any:
     return {"opaque": value.text if isinstance(value, Opaque) else repr(value)}
 
 
+_SAVED = {
+    kind: [(f.name, f.default) for f in dataclasses.fields(kind) if f.name not in _LIVE_ONLY]
+    for kind in _RECORDS.values()
+}
+
+
 def _fields(record: Any) -> dict[str, Any]:
     if isinstance(record, Traits):  # the rest is found again by running the call
         return {"untestable": record.untestable}
-    names = [field.name for field in dataclasses.fields(record) if field.name not in _LIVE_ONLY]
-    fields = {name: getattr(record, name) for name in names}
+    fields = {name: getattr(record, name) for name, _ in _SAVED[type(record)]}
+    if isinstance(record, (Claim, Run, Fault)):  # of which there are many
+        for name, default in _SAVED[type(record)]:
+            if type(fields[name]) is type(default) and fields[name] == default:
+                del fields[name]
     if isinstance(record, Sample) and not (record.known_traits and record.known_traits.untestable):
         del fields["known_traits"]
     return fields
@@ -94,6 +131,10 @@ def _unpack(tagged: dict[str, Any]) -> Any:
     match kind:
         case "placement":
             return parse_layout(value)[0]
+        case "layouts":
+            return parse_layouts(value)
+        case "Finding" if "claim" not in value:
+            return finding_of_format_1(**value)
         case "Row":
             return Row(*value)
         case "tuple":
@@ -125,3 +166,7 @@ def encode(value: Any) -> str:
 
 def decode(text: str) -> Any:
     return json.loads(text, object_hook=_unpack)
+
+
+for _kind in (Study, Finding):  # a lambda cannot be pickled, but its calls can
+    copyreg.pickle(_kind, lambda record: (decode, (encode(record),)))

@@ -1,13 +1,14 @@
 """Building the DataFrame from cases, and getting the cases back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..engine.records import Block
 from ..errors import ExploreError
-from ..placements.notation import show
+from ..placements.notation import Layouts, show, show_layout, show_mesh
 from .case import Case
 
 
@@ -15,38 +16,86 @@ def _object_array(items: Sequence[Any]) -> np.ndarray[Any, Any]:
     return np.fromiter(items, dtype=object, count=len(items))
 
 
-def build(cases: Sequence[Case]) -> pd.DataFrame:
-    studies = [case.study for case in cases]
-    findings = [case.finding for case in cases]
-    rows = [case.row for case in cases]
+def _gradients(block: Block) -> str:
+    """As `source` is written, with "-" for an input that gets none."""
+    layouts = block.finding.run.gradients[: block.study.sample.placed]
+    return ", ".join("-" if layout is None else show_layout(layout) for layout in layouts)
 
-    text = _object_array  # pandas gives these its own string dtype
-    sources, outputs = [show(case.source) for case in cases], [show(row.output) for row in rows]
+
+def build(blocks: Sequence[Block]) -> pd.DataFrame:
+    rows = [row for block in blocks for row in block.rows]
+    which = np.repeat(np.arange(len(blocks)), [len(block.rows) for block in blocks])
+
+    def by_source(value: Callable[[Any], Any], dtype: Any = object) -> Any:
+        """Object arrays of text get pandas' own string dtype."""
+        return np.fromiter(map(value, blocks), dtype, len(blocks))[which]
+
+    def placed(block: Block, layouts: Layouts | None) -> str:
+        return show((layouts or ())[: block.study.sample.placed])
+
+    def flags(values: list[bool | None]) -> Any:
+        return pd.arrays.BooleanArray(
+            np.array(values, dtype=bool), np.array([v is None for v in values], dtype=bool)
+        )
+
+    sources = by_source(lambda b: placed(b, b.finding.source))
+    outputs = [show(row.output) for row in rows]
+    sizes = by_source(
+        lambda b: -1 if (size := b.finding.run.comm_bytes) is None else size, np.int64
+    )
     return pd.DataFrame(
         {
-            "op": text([study.sample.name for study in studies]),
-            "sample_id": np.array([study.sample_id for study in studies], dtype=np.int64),
-            "shapes": text([study.sample.shapes for study in studies]),
-            "args": text([study.sample.args for study in studies]),
-            "source": text(sources),
-            "output": text(outputs),
-            "rule": text(
+            "op": by_source(lambda b: b.study.sample.name),
+            "sample_id": by_source(lambda b: b.study.sample_id, np.int64),
+            "shapes": by_source(lambda b: b.study.sample.shapes),
+            "args": by_source(lambda b: b.study.sample.args),
+            "source": sources,
+            "output": _object_array(outputs),
+            "rule": _object_array(
                 [f"{a} -> {b}" if b else "" for a, b in zip(sources, outputs, strict=True)]
             ),
-            "valid": pd.array([row.valid for row in rows], dtype="boolean"),
-            "refuted_by": text([row.refuted_by for row in rows]),
-            "claimed": pd.array([row.claimed for row in rows], dtype="boolean"),
-            "path": text([f.path for f in findings]),
-            "target": text([show(case.target) for case in cases]),
-            "result": text([show(f.result) for f in findings]),
-            "dispatch": text([f.dispatch for f in findings]),
-            "strides": text([f.strides for f in findings]),
-            "verdict": text([row.verdict for row in rows]),
-            "reason": text([row.reason for row in rows]),
-            "case": _object_array(cases),
+            "valid": flags([row.valid for row in rows]),
+            "refuted_by": _object_array([row.refuted_by for row in rows]),
+            "claimed": flags([row.claimed for row in rows]),
+            "path": by_source(lambda b: b.finding.claim.path),
+            "target": by_source(lambda b: placed(b, b.finding.target)),
+            "result": by_source(lambda b: show(b.finding.result)),
+            "dispatch": by_source(lambda b: b.finding.dispatch),
+            "strides": by_source(lambda b: b.finding.run.strides),
+            "verdict": _object_array([row.verdict for row in rows]),
+            "reason": _object_array([row.reason for row in rows]),
+            "case": _object_array(
+                [Case(b.study, b.finding, row) for b in blocks for row in b.rows]
+            ),
+            "mesh": by_source(lambda b: show_mesh(b.study.mesh)),
+            "site": by_source(lambda b: b.finding.site),
+            "collectives": by_source(lambda b: ", ".join(b.finding.run.collectives)),
+            "comm_bytes": pd.arrays.IntegerArray(sizes, sizes < 0),
+            "gradients": by_source(_gradients),
+            "inferred": by_source(lambda b: b.finding.run.inferred, bool),
+            "made_by": by_source(lambda b: b.study.made_by),
         },
         copy=False,
     )
+
+
+def with_all_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """A table of format 1 lacks some, which it gets empty."""
+    empty = dict.fromkeys(("mesh", "site", "collectives"), "")
+    later = {
+        **empty,
+        "comm_bytes": pd.array([None] * len(frame), dtype="Int64"),
+        "gradients": "",
+        "inferred": False,
+        "made_by": "",
+    }
+    return frame.assign(**{name: value for name, value in later.items() if name not in frame})
+
+
+def rows_behind(frame: pd.DataFrame) -> pd.DataFrame:
+    """A table of rules or faults, with the other columns of the row that each line shows."""
+    rows = build([Block(case.study, case.finding, [case.row]) for case in cases_of(frame)])
+    return rows.assign(**{name: frame[name].array for name in frame.columns})
 
 
 def require(frame: Any, *columns: str) -> None:
@@ -55,13 +104,23 @@ def require(frame: Any, *columns: str) -> None:
     if missing := [name for name in columns if name not in frame.columns]:
         raise ExploreError(
             f"This needs the column(s) {', '.join(missing)} of a table from dx.explore, "
-            "which this DataFrame lacks."
+            "which this DataFrame lacks. A merge renames them; dx.diff compares two tables."
+        )
+    if twice := [name for name in columns if (frame.columns == name).sum() > 1]:
+        raise ExploreError(
+            f"The table has the column(s) {', '.join(twice)} more than once, as tables joined side "
+            "by side do. Stack them with pd.concat([a, b]), or compare them with dx.diff(a, b)."
         )
 
 
 def cases_of(frame: pd.DataFrame) -> list[Case]:
     require(frame, "case")
     cases: list[Case] = frame["case"].tolist()
+    if any(isinstance(case, str) for case in cases):
+        raise ExploreError(
+            "The `case` column holds text, as in a table read back from CSV, which keeps no cases. "
+            "filter() and plot() work on it; for the rest use df.dx.save and dx.load."
+        )
     if set(map(type, cases)) - {Case}:
         raise ExploreError("The `case` column holds values that are not cases: drop those rows.")
     return cases

@@ -7,30 +7,45 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..errors import ExploreError
-from ..internals.schemas import unwrap_custom_op
+from ..calls import catalog, names
+from ..calls.user import callable_name
+from ..engine.records import VERDICTS
+from ..errors import ExploreError, attempt
 from ..placements.notation import (
     Layouts,
     Placement,
     as_text,
     parse_layouts,
+    parse_mesh,
     parse_pattern,
+    show_mesh,
     split_rule,
 )
-from ..samples.user import callable_name
+from ..ranks.run import DISPATCHES
+from ..torchapi.sandbox import sandbox
+from ..torchapi.schemas import is_operator, unwrap_custom_op
 from .case import Case
 from .frame import cases_of, require
-from .verdicts import VERDICTS
 
 Mask = np.ndarray[Any, np.dtype[np.bool_]]
 Positions = np.ndarray[Any, Any]
 
-DISPATCHES = ("ok", "wrong", "raises", "diverges", "skipped")
 PATHS = ("single_dim", "op_strategy", "prop_rule", "decomposition", "handler", "composite", "none")
 _CHOICES = {"verdict": VERDICTS, "dispatch": DISPATCHES, "path": PATHS}
 _CHOICES["strides"] = ("ok", "mismatch", "skipped")
 _PLACED = ("source", "target", "output", "result")
-_PLAIN = ("sample_id", "shapes", "args", "valid", "claimed", "refuted_by")
+_PLAIN = (
+    "sample_id",
+    "shapes",
+    "args",
+    "valid",
+    "claimed",
+    "refuted_by",
+    "comm_bytes",
+    "inferred",
+    "made_by",
+)
+_WITHIN = ("site", "collectives")  # these match any part of the text
 _SEARCHED = (
     "op",
     "shapes",
@@ -41,6 +56,9 @@ _SEARCHED = (
     "dispatch",
     "verdict",
     "reason",
+    "site",
+    "collectives",
+    "made_by",
 )
 _KINDS: dict[str, Callable[[list[Placement]], bool]] = {
     "replicate": lambda found: bool(found) and all(p.kind == "R" for p in found),
@@ -51,9 +69,10 @@ _KINDS: dict[str, Callable[[list[Placement]], bool]] = {
 
 
 def where(column: "pd.Series[Any]", test: Callable[[Any], Any]) -> Mask:
-    """Tests each distinct value once."""
+    """Tests each distinct value once. An absent one counts as "", which a CSV file cannot keep."""
     codes, values = pd.factorize(column)
-    return np.array([*(bool(test(value)) for value in values.tolist()), False], dtype=bool)[codes]
+    absent = [bool(test("")) if (codes < 0).any() else False]
+    return np.array([*(bool(test(value)) for value in values.tolist()), *absent], dtype=bool)[codes]
 
 
 def _fits(wanted: Any, exact: bool = False) -> Callable[[Layouts], bool]:
@@ -79,9 +98,33 @@ def _fits(wanted: Any, exact: bool = False) -> Callable[[Layouts], bool]:
     return fits
 
 
-def _is_op(name: str, wanted: Any) -> bool:
-    asked = wanted if isinstance(wanted, str) else callable_name(unwrap_custom_op(wanted))
-    return f".{asked.removeprefix('torch.').removeprefix('ops.')}." in f".{name}."
+def _of_op(frame: pd.DataFrame, wanted: Any) -> Mask:
+    """The rows that bear the name, or else those of the calls that `explore` would make for it."""
+    op = unwrap_custom_op(wanted)
+    asked = op if isinstance(op, str) else callable_name(op)
+    if (equal := where(frame["op"], lambda name: name == asked)).any():
+        return equal
+    tidy = names.tidy(asked)
+    last = tidy.removeprefix("nn.functional.")
+    spellings = {tidy, last, last.replace(".", "_"), f"nn.functional.{last}"}
+    found = where(frame["op"], lambda name: any(f".{each}." in f".{name}." for each in spellings))
+    if "case" in frame and not is_operator(op) and not tidy.startswith("aten."):
+        require(frame, "case")
+        origins = frame["case"].map(
+            lambda case: case.study.origin if isinstance(case, Case) else ""
+        )
+        known = {*spellings, last.replace(".", "_").removeprefix("special_")}
+        found = found | where(
+            origins,
+            lambda origin: (
+                names.tidy(origin) in known or names.tidy(origin).replace(".", "_") in known
+            ),
+        )
+    if found.any() or not len(frame):
+        return found
+    with sandbox():
+        reached = attempt(catalog.aten_ops_of, op)
+    return where(frame["op"], set(map(str, reached or ())).__contains__)
 
 
 def _tight(text: str) -> str:
@@ -94,8 +137,9 @@ def _mentions(frame: pd.DataFrame, text: str) -> Mask:
     words = _tight(text).split()
     found = np.zeros((len(frame), len(words)), dtype=bool)
     for name in filter(frame.columns.__contains__, _SEARCHED):
+        require(frame, name)
         codes, values = pd.factorize(frame[name])
-        hits = [[word in cell for word in words] for cell in map(_tight, [*values, ""])]
+        hits = [[word in cell for word in words] for cell in map(_tight, map(str, [*values, ""]))]
         found |= np.array(hits, dtype=bool)[codes]
     return np.asarray(found.all(axis=1))
 
@@ -103,29 +147,58 @@ def _mentions(frame: pd.DataFrame, text: str) -> Mask:
 def _matches(frame: pd.DataFrame, key: str, wanted: Any) -> Mask:
     if key == "text":
         return _mentions(frame, str(wanted))
+    if key == "sample":
+        return np.asarray(sample_numbers(cases_of(frame)) == wanted)
     if key == "redistributes":
         moved = np.fromiter((case.finding.moved for case in cases_of(frame)), bool, len(frame))
         return np.asarray(moved == bool(wanted))
+    if key == "rule" and isinstance(wanted, str) and not wanted:
+        require(frame, "rule")
+        return where(frame["rule"], lambda text: not text)
     if key == "rule":
         require(frame, "source", "output")
         left, right = (_fits(side, exact=True) for side in split_rule(str(wanted)))
         sources = where(frame["source"], lambda text: left(parse_layouts(text)))
         return sources & where(frame["output"], lambda text: right(parse_layouts(text)))
-    if key not in (*_PLACED, *_PLAIN, *_CHOICES, "op"):
-        known = ", ".join([*_PLACED, "rule", "op", *_CHOICES, *_PLAIN, "redistributes", "text"])
+    if key not in (*_PLACED, *_PLAIN, *_WITHIN, *_CHOICES, "op", "mesh", "gradients"):
+        known = ", ".join(
+            [
+                *_PLACED,
+                "rule",
+                "op",
+                *_CHOICES,
+                *_PLAIN,
+                *_WITHIN,
+                "mesh",
+                "gradients",
+                "sample",
+                "redistributes",
+                "text",
+            ]
+        )
         raise ExploreError(f"Cannot filter by {key!r}. The filters are {known}.")
     require(frame, key)
-    if key in _PLACED:
+    if pd.api.types.is_scalar(wanted) and pd.isna(wanted):
+        return frame[key].isna().to_numpy()
+    if isinstance(wanted, str) and not wanted:
+        return where(frame[key], lambda value: value == "")
+    if key in (*_PLACED, "gradients"):
         fits = _fits(wanted)
-        return where(frame[key], lambda text: fits(parse_layouts(text)))
+        return where(frame[key], lambda text: fits(parse_layouts(re.sub(r"-, |(, )?-$", "", text))))
+    if key in _WITHIN:
+        return where(frame[key], lambda text: str(wanted) in text)
+    if key == "mesh":
+        shape = (
+            re.sub("[,×]", "x", wanted.replace(" ", ""))
+            if isinstance(wanted, str)
+            else show_mesh(parse_mesh(wanted))
+        )
+        return where(frame[key], lambda text: str(text) == shape)
+    if key == "op":
+        return _of_op(frame, wanted)
     if key in _CHOICES and wanted not in _CHOICES[key]:
         raise ExploreError(f"{key} cannot be {wanted!r}; it is one of {', '.join(_CHOICES[key])}.")
-    equal = where(frame[key], lambda value: value == wanted)
-    return (
-        where(frame[key], lambda name: _is_op(name, wanted))
-        if key == "op" and not equal.any()
-        else equal
-    )
+    return where(frame[key], lambda value: value == wanted)
 
 
 def mask(frame: pd.DataFrame, criteria: dict[str, Any]) -> Mask:
@@ -133,8 +206,13 @@ def mask(frame: pd.DataFrame, criteria: dict[str, Any]) -> Mask:
     keep = np.ones(len(frame), dtype=bool)
     for key, wanted in criteria.items():
         if wanted is not None:
-            several = isinstance(
-                wanted, (list, tuple, set, frozenset, range, np.ndarray, pd.Series)
+            several = pd.api.types.is_list_like(wanted) and not isinstance(
+                wanted, (Placement, dict)
+            )
+            several = (
+                several
+                and not (key == "mesh" and isinstance(wanted, tuple))
+                and not is_operator(wanted)
             )
             found = np.zeros(len(frame), dtype=bool)
             for each in wanted if several else [wanted]:
@@ -157,7 +235,7 @@ class RuleIndex:
         require(frame, "op", "rule", "valid", "claimed", "verdict")
         ops, (rules, distinct) = pd.factorize(frame["op"])[0], pd.factorize(frame["rule"])
         self._rule = pd.factorize(ops * (len(distinct) + 1) + rules)[0]
-        self._sample = sample_numbers(cases_of(frame))
+        self.samples = sample_numbers(cases_of(frame))
         self._valid, self._claimed = (
             frame[c].fillna(False).to_numpy(bool) for c in ("valid", "claimed")
         )
@@ -167,7 +245,7 @@ class RuleIndex:
     def group(self, keep: Mask) -> tuple[Positions, dict[str, Positions]]:
         """The position of each rule's gravest row, and the rule's counts of samples."""
         order = self._gravest_first[keep[self._gravest_first]]
-        pairs = self._rule[order] * (self._sample.max(initial=0) + 1) + self._sample[order]
+        pairs = self._rule[order] * (self.samples.max(initial=0) + 1) + self.samples[order]
         order = order[~pd.Series(pairs).duplicated().to_numpy()]
         starts = np.flatnonzero(np.diff(self._rule[order], prepend=-1))
         flags = {
@@ -179,6 +257,13 @@ class RuleIndex:
             name: np.add.reduceat(flag.astype(np.int64), starts) for name, flag in flags.items()
         }
         return order[starts], counts
+
+    def rows_of(self, shown: Positions, keep: Mask) -> Positions:
+        """The kept rows of the rules that these rows stand for, rule by rule."""
+        place = np.full(self._rule.max(initial=0) + 1, -1)
+        place[self._rule[shown]] = np.arange(len(shown))
+        rows = np.flatnonzero(keep & (place[self._rule] >= 0))
+        return rows[np.argsort(place[self._rule[rows]], kind="stable")]
 
 
 def rules(frame: pd.DataFrame) -> pd.DataFrame:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ..errors import describe
+from ..calls.sample import Sample
+from ..errors import Refused, attempt
 from ..placements.partials import REACH, grid_of
 from ..placements.pieces import Array, to_array, to_tensor
-from ..samples.sample import Sample
 from .trials import FRESH, NON_FINITE, REPEATED_INDICES, Rng, Trial, at_least_one
 
 Data = list[tuple[Array, float]]  # for each input, its values and their grid
@@ -27,7 +27,6 @@ class Domain:
         self._own = [to_array(tensor) for tensor in sample.tensors]
         self._roles = (*sample.traits.roles[: sample.placed], *["fixed"] * len(sample.state))
         self._has_index = not {"index", "unchecked"}.isdisjoint(self._roles)
-        self.last_refusal = ""
 
     @functools.cached_property
     def _own_data(self) -> Data:
@@ -41,7 +40,7 @@ class Domain:
         bland = any(x.min() >= 0 or x.max() <= 0 for x in data) or any(
             np.array_equal(a, b) for a, b in itertools.combinations(data, 2)
         )
-        return [REPEATED_INDICES] if self._has_index else [FRESH] * bland
+        return [REPEATED_INDICES] if self._has_index else [FRESH] if bland else []
 
     def landmarks(self, trial: Trial) -> tuple[float, ...]:
         """The values that the trial is about, which pieces should take too."""
@@ -74,11 +73,8 @@ class Domain:
         sizes = {n for shape in shapes for n in (*shape, math.prod(shape)) if n > known}
         for size in sorted(sizes, reverse=True):
             tensors[i] = torch.full_like(tensors[i], size - 1)
-            try:
-                self._sample.run(tensors)
+            if not isinstance(attempt(self._sample.run, tensors), Refused):
                 return size
-            except Exception as error:
-                self.last_refusal = describe(error)
         return known
 
     def candidates(self, trial: Trial, rng: Rng) -> Iterator[Data]:
@@ -117,8 +113,7 @@ class Domain:
         steps = steps * 0 if trial.zeroed == ("others" if i else "first") else steps
         grid = trial.grid * (trial.first_scale if i == 0 else 1)
         if own.dtype == bool:
-            nonzero = trial.name in ("one positive", "one zero")
-            return np.asarray(steps != 0 if nonzero else steps > 0), 1
+            return np.asarray(steps > 0), 1
         if own.dtype.kind in "fc":
             grid = min(grid, torch.finfo(dtype).max / 2**11)  # leave room for sums
             grid = 2.0 ** math.floor(math.log2(grid))

@@ -9,16 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..errors import describe
-from ..internals.trace import storage_span
-from ..internals.widen import Widened, Widening
+from ..calls.copies import keep_strides
+from ..calls.sample import Sample, Tensors
+from ..calls.widen import Precision, Recast, Widening, narrow_dtype
+from ..errors import Refused, attempt
 from ..placements.notation import Layout, Layouts, Mesh, replicated, show_layout
-from ..placements.partials import Divider
-from ..placements.pieces import split, to_array, to_tensor, wide_dtype
-from ..samples.sample import Sample, Tensors
-from .compare import Expected, Failure, gap_between
+from ..placements.partials import Divider, mixes_a_norm
+from ..placements.pieces import Array, assemble, split, to_array, to_tensor, wide_dtype
+from .agree import Expected, bulk, differences, largest
 from .domain import Domain
-from .trials import Rng, Trial, trial_named
+from .rounding import TWIN_TOLERANCE
+from .trials import BY_NAME, Rng, Trial
 
 Splitter = Callable[[int, Layout], list[torch.Tensor]]
 
@@ -36,18 +37,24 @@ class Draw:
     """Making one runs the unsplit call, and raises what that raises."""
 
     def __init__(
-        self, sample: Sample, name: str, tensors: Tensors, splitter: Splitter, wide: Widening = None
+        self,
+        sample: Sample,
+        mesh: Mesh,
+        trial: Trial,
+        tensors: Tensors,
+        splitter: Splitter,
+        wide: Widening = None,
     ) -> None:
-        self.sample, self.name, self.tensors, self.wide = sample, name, tuple(tensors), wide
-        self._splitter = splitter
+        self.sample, self.mesh, self.trial = sample, mesh, trial
+        self.tensors, self.wide, self._splitter = tuple(tensors), wide, splitter
         self._pieces: dict[tuple[int, Layout], list[torch.Tensor]] = {}
         self._magnitudes: dict[tuple[int, Layout], float] = {}
         self.expected = [Expected(output) for output in sample.run(self.tensors, wide=wide)]
-        self.no_twin_because = ""
 
     @classmethod
-    def of(cls, sample: Sample, witness: Witness) -> "Draw":
-        return cls(sample, witness.trial, witness.tensors, lambda i, _: list(witness.pieces[i]))
+    def of(cls, sample: Sample, mesh: Mesh, witness: Witness) -> "Draw":
+        trial = BY_NAME[witness.trial]
+        return cls(sample, mesh, trial, witness.tensors, lambda i, _: list(witness.pieces[i]))
 
     def pieces(self, i: int, layout: Layout) -> list[torch.Tensor]:
         """Each rank's piece of input `i`."""
@@ -60,34 +67,45 @@ class Draw:
 
     def witness(self, source: Layouts) -> Witness:
         pieces = tuple(tuple(self.pieces(i, layout)) for i, layout in enumerate(source))
-        return Witness(self.name, self.tensors, pieces)
+        return Witness(self.trial.name, self.tensors, pieces)
 
     @functools.cached_property
-    def twin(self) -> "Draw | None":
+    def twin(self) -> "Draw | Refused":
         """The same data and pieces in float64, if the call takes that and keeps its shapes."""
-        if self.sample.traits.eps < 1e-10:
-            return None
+        # Floats that are made from integers, as by a division, stay as narrow as they were.
+        if self.sample.traits.eps < 1e-10 or self.sample.traits.promotes_integers:
+            return Refused("")
+        twin = self._recast(wide_dtype)
+        narrow = twin and any(wide_dtype(e.dtype) != e.dtype for e in twin.expected)
+        return Refused("") if narrow else twin
 
-        def widen(tensors: Tensors) -> list[torch.Tensor]:
-            return [t.to(wide_dtype(t.dtype)) for t in tensors]
+    @functools.cached_property
+    def other_precision(self) -> "Draw | Refused":
+        """The twin; or for float64, which has nothing wider, the same in float32."""
+        return self._recast(narrow_dtype) if 0 < self.sample.traits.eps < 1e-10 else self.twin
 
-        pieces, wide = self.pieces, functools.partial(Widened, self._arguments_met())
-        try:
-            twin = Draw(
-                self.sample, self.name, widen(self.tensors), lambda *a: widen(pieces(*a)), wide
-            )
-        except Exception as error:
-            self.no_twin_because = describe(error)
-            return None
-        alike = [(e.array.shape, e.array.dtype) for e in twin.expected] == [
-            (e.array.shape, e.array.dtype) for e in self.expected
-        ]
-        return twin if alike else None
+    def _recast(self, precision: Precision) -> "Draw | Refused":
+        tensors = [t.to(precision(t.dtype)) for t in self.tensors]
+
+        def splitter(i: int, layout: Layout) -> list[torch.Tensor]:
+            pieces = [t.to(tensors[i].dtype) for t in self.pieces(i, layout)]
+            if not any(p.kind == "_NormP" for p in layout):
+                return pieces
+            # Roots are rounded, so these pieces make up the whole only to their own precision.
+            norm = assemble(list(map(to_array, pieces)), layout, self.mesh)
+            ratio = np.nan_to_num(to_array(tensors[i]) / norm, nan=1, posinf=1)
+            ratios = split(np.asarray(ratio), layout, self.mesh, lambda x, _, count: [x] * count)
+            return [t * to_tensor(r, t) for t, r in zip(pieces, ratios, strict=True)]
+
+        mode = functools.partial(Recast, precision, self._arguments_met())
+        other = attempt(Draw, self.sample, self.mesh, self.trial, tensors, splitter, mode)
+        if isinstance(other, Draw) and _outlines(other.expected) != _outlines(self.expected):
+            return Refused("")
+        return other
 
     def _arguments_met(self) -> dict[float, float]:
         """Data or pieces that equal an argument such as 0.3 must still equal it in float64."""
-        aimed = trial_named(self.name).aims_at_arguments
-        met = {}
+        aimed, met = self.trial.aims_at_arguments, {}
         for tensor in filter(torch.is_floating_point, self.tensors):
             for scalar in self.sample.traits.scalars:
                 held = float(torch.tensor(scalar, dtype=torch.float64).to(tensor.dtype))
@@ -95,81 +113,64 @@ class Draw:
                     met[scalar] = held
         return met
 
+    def arrays(self, source: Layouts) -> list[Array]:
+        """All that the call meets: the inputs and their pieces."""
+        held = {t for i, layout in enumerate(source) for t in self.pieces(i, layout)}
+        return list(map(to_array, held.union(self.tensors)))
+
     def magnitude(self, source: Layouts) -> float:
         """The largest value that the call meets. Pieces that cancel can dwarf their whole."""
         for i, layout in enumerate(source):
             if (i, layout) not in self._magnitudes:
                 held = {self.tensors[i], *self.pieces(i, layout)}
-                self._magnitudes[i, layout] = max(Expected(tensor).scale for tensor in held)
+                self._magnitudes[i, layout] = max(largest(to_array(tensor)) for tensor in held)
         return max(self._magnitudes[key] for key in enumerate(source))
 
     @functools.cached_property
     def unstable(self) -> bool:
         """Whether the data leave the answer open: it changes with precision or memory layout, as
         with an ill-conditioned matrix or the sign of an eigenvector."""
-        limit = 2 * math.sqrt(self.sample.traits.eps)
-        others = [self.twin.expected] if self.twin else []
-        try:
-            copies = [t.clone(memory_format=torch.contiguous_format) for t in self.tensors]
-            others.append([Expected(output) for output in self.sample.run(copies)])
-        except Exception as error:
-            self.no_twin_because = describe(error)
-        return any(
-            a.array.shape != b.array.shape
-            or gap_between(b.array, a.array) > max(limit, 0.01) * a.scale
-            for other in others
-            for a, b in zip(self.expected, other, strict=False)
+        limit = max(2 * math.sqrt(self.sample.traits.eps), 0.01)
+        if self._hangs_on_layout(limit):
+            return True
+        # In float64 even a small change is no rounding: the plain kernel misreads some strides.
+        widest = self if 0 < self.sample.traits.eps < 1e-10 else self.twin
+        if widest and widest._hangs_on_layout(TWIN_TOLERANCE):
+            return True
+        other = self.other_precision
+        if not other or not (self.twin or all(map(_fits_float32, self.tensors))):
+            return False
+        return self._differs_from(other.expected, limit, may_overflow=not self.twin)
+
+    def _hangs_on_layout(self, limit: float) -> bool:
+        copies = [t.clone(memory_format=torch.contiguous_format) for t in self.tensors]
+        laid_out = attempt(self.sample.run, copies, None, self.wide)
+        return not isinstance(laid_out, Refused) and self._differs_from(
+            list(map(Expected, laid_out)), limit
         )
 
-    def is_rounding(
-        self,
-        failure: Failure,
-        source: Layouts,
-        scale: float,
-        retry: Callable[["Draw", float], Failure | None],
-        careful: bool = False,
+    def _differs_from(
+        self, results: Sequence[Expected], limit: float, may_overflow: bool = False
     ) -> bool:
-        """Whether a difference in values is only rounding: it all but vanishes in float64.
-
-        `retry` repeats the comparison on another draw with a given relative tolerance.
-        """
-        eps = self.sample.traits.eps
-        if failure.kind not in ("values", "replicas") or not eps:
-            return False
-        largest = self.magnitude(source)
-        if not careful and eps < 1e-4 and 0.01 * max(scale, largest) < failure.gap < math.inf:
-            return False
-        if self.twin is None:  # allow for sums, and sums of products, that cancel
-            cancelled = max(64 * min(eps, 1e-6), 1e-12, 1e-12 * largest) * largest
-            return failure.gap <= max(math.sqrt(eps) * scale, cancelled)
-        dtypes = [e.dtype for e in self.twin.expected if e.array.dtype.kind in "fc"]
-        again = retry(
-            self.twin, math.sqrt(max((torch.finfo(d).eps for d in dtypes), default=1e-16))
-        )
-        if again is None:
-            return True
-        return again.gap < failure.gap / 1000 < math.inf
+        for a, b in zip(self.expected, results, strict=False):
+            if a.array.shape != b.array.shape:
+                return True
+            if a.array.tobytes() == b.array.tobytes():
+                continue
+            gaps = differences(b.array, a.array)
+            if may_overflow and a.array.dtype.kind in "fc":
+                gaps = np.where(np.isinf(b.array), 0, gaps)
+            if (gaps > limit * np.maximum(bulk([a.array]), np.abs(np.nan_to_num(a.array)))).any():
+                return True
+        return False
 
 
-def overlaps(tensor: torch.Tensor) -> bool:
-    """Whether elements may share memory, as in an expanded tensor."""
-    reach = 1
-    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and step < reach:
-            return True
-        reach += (size - 1) * step
-    return False
+def _outlines(outputs: Sequence[Expected]) -> list[tuple[tuple[int, ...], np.dtype]]:
+    return [(output.array.shape, output.array.dtype) for output in outputs]
 
 
-def _keep_strides(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """The values in the memory layout of `like`, unless its elements overlap."""
-    if values.stride() == like.stride() or overlaps(like):
-        return values
-    return (
-        values.new_zeros(storage_span(like.shape, like.stride()))
-        .as_strided(like.shape, like.stride())
-        .copy_(values)
-    )
+def _fits_float32(tensor: torch.Tensor) -> bool:
+    return largest(to_array(tensor)) < 1e38
 
 
 class Drawer:
@@ -189,30 +190,27 @@ class Drawer:
         self._bits.advance(zlib.crc32(purpose.encode()) * 0x9E3779B97F4A7C15F39CC061 % 2**128)
         return self._rng
 
-    def draw(self, trial: Trial, norms: Sequence[int] = ()) -> Draw | None:
-        """None if the op accepts no version of the data. `norms` are inputs that hold a norm,
+    def draw(self, trial: Trial, norms: Sequence[int] = ()) -> Draw | Refused:
+        """Refused if the op accepts no version of the data. `norms` are inputs that hold a norm,
         and so cannot be negative."""
-        sample = self.sample
+        sample, refusal = self.sample, Refused("")
         ranks = [len(meta.shape) for meta in sample.traits.outputs]
         for data in self.domain.candidates(trial, self.rng(trial.data_of or trial.name)):
-            data = [
-                (np.abs(x), grid) if i in norms else (x, grid) for i, (x, grid) in enumerate(data)
-            ]
+            if norms:
+                data = [(np.abs(x) if i in norms else x, grid) for i, (x, grid) in enumerate(data)]
             tensors = [
                 like
                 if trial.special == "own" and i not in norms
-                else _keep_strides(to_tensor(data[i][0], like), like)
+                else keep_strides(to_tensor(data[i][0], like), like)
                 for i, like in enumerate(sample.tensors)
             ]
             splitter = functools.partial(self._split, trial, tensors, [grid for _, grid in data])
-            try:
-                draw = Draw(sample, trial.name, tensors, splitter)
-            except Exception as error:
-                self.domain.last_refusal = describe(error)
-                continue
-            if [e.array.ndim for e in draw.expected] == ranks:
+            draw = attempt(Draw, sample, self.mesh, trial, tensors, splitter)
+            if isinstance(draw, Refused):
+                refusal = draw
+            elif [e.array.ndim for e in draw.expected] == ranks:
                 return draw
-        return None
+        return refusal
 
     def _split(
         self, trial: Trial, tensors: Tensors, grids: list[float], i: int, layout: Layout
@@ -224,8 +222,10 @@ class Drawer:
         rng = self._rng
         if any(placement.is_partial for placement in layout):
             rng = self.rng(f"{trial.name}/{i}/{show_layout(layout)}")
-        landmarks = self.domain.landmarks(trial)
-        divide = Divider(trial.style, tensor.dtype, grids[i], rng, self.domain.bounds(i), landmarks)
+        bounds, landmarks = self.domain.bounds(i), self.domain.landmarks(trial)
+        divide = Divider(
+            trial.style, tensor.dtype, grids[i], rng, bounds, landmarks, mixes_a_norm(layout)
+        )
         pieces = split(whole, layout, self.mesh, divide)
         made = {id(whole): tensor}
         for piece in pieces:
@@ -234,5 +234,6 @@ class Drawer:
         return [made[id(piece)] for piece in pieces]
 
 
+@functools.lru_cache(maxsize=4096)
 def norm_inputs(source: Layouts) -> tuple[int, ...]:
     return tuple(i for i, layout in enumerate(source) if any(p.kind == "_NormP" for p in layout))

@@ -1,17 +1,19 @@
 """Running the trials: each source's local calls once, every candidate output against them."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..errors import ExploreError, describe
+from ..calls.sample import Sample
+from ..errors import ExploreError, Refused, describe
 from ..placements.notation import Layout, Layouts, Mesh
 from ..placements.pieces import Array, to_array
-from ..samples.sample import Sample
-from .compare import Failure, compare, tolerance
+from .agree import Failure, agree, tolerance
 from .draw import Draw, Drawer, norm_inputs
 from .local_call import LocalCalls
-from .trials import THREE_ROUNDS, Trial, trial_named, trials
+from .rounding import TWIN_TOLERANCE, is_within_own_error, vanishes
+from .trials import BY_NAME, NAIVE, THREE_ROUNDS, Trial, trials
 
 _FEW_ELEMENTS = 8  # in a tensor this small, one trial sees few orderings and signs
 _MEMO_ELEMENTS = 2**23
@@ -26,23 +28,41 @@ class Refutation(NamedTuple):
     failure: Failure
 
 
-@dataclass
+@dataclass(frozen=True)
 class Judgement:
     """For each output of one source, the layouts that stand and those that fell."""
 
-    standing: list[list[Layout]]
-    refuted: list[dict[Layout, Refutation]] = field(default_factory=list)
+    standing: Sequence[Sequence[Layout]]
+    refuted: Sequence[Mapping[Layout, Refutation]]
     untested: str = ""
 
     def refutation(self, output: Layouts) -> Refutation | None:
         if len(output) != len(self.refuted):
             text = f"the call has {len(self.refuted)} outputs, not {len(output)}"
-            return Refutation(0, trials(0)[0].name, Failure("count", text))
+            return Refutation(0, NAIVE.name, Failure("count", text))
+        if len(output) == 1:
+            return self.refuted[0].get(output[0])
         found = [r for fell, o in zip(self.refuted, output, strict=True) if (r := fell.get(o))]
-        return min(found) if found else None
+        return min(found, key=lambda r: (r.order, r.failure[:2])) if found else None
 
     def holds(self, output: Layouts) -> bool:
         return all(layout in kept for layout, kept in zip(output, self.standing, strict=False))
+
+    def covers(self, output: Layouts) -> bool:
+        """Whether this output was put to the trials."""
+        known = zip(output, self.standing, self.refuted, strict=False)
+        return len(output) == len(self.standing) and all(x in a or x in b for x, a, b in known)
+
+
+class _Tally(NamedTuple):
+    """A judgement in the making."""
+
+    standing: list[list[Layout]]
+    refuted: list[dict[Layout, Refutation]]
+
+    @classmethod
+    def of(cls, candidates: Sequence[Sequence[Layout]]) -> "_Tally":
+        return cls(list(map(list, candidates)), [{} for _ in candidates])
 
 
 def trials_for(sample: Sample) -> list[Trial]:
@@ -57,13 +77,13 @@ class Truth:
         self.calls = LocalCalls(sample, mesh)
         self.trials = trials_for(sample)
         self._relative = tolerance(sample.traits.eps)
-        self._kept: dict[tuple[str, tuple[int, ...]], Draw | None] = {}
+        self._kept: dict[tuple[str, tuple[int, ...]], Draw | Refused] = {}
 
-    def draw(self, trial: str, source: Layouts) -> Draw | None:
+    def draw(self, trial: str, source: Layouts) -> Draw | Refused:
         """The data that the named trial uses for this source."""
         key = (trial, norm_inputs(source))
         if key not in self._kept:
-            self._kept[key] = self.drawer.draw(trial_named(trial), key[1])
+            self._kept[key] = self.drawer.draw(BY_NAME[trial], key[1])
         return self._kept[key]
 
     def judge(
@@ -73,41 +93,48 @@ class Truth:
         tick: Callable[[float], None] = lambda _: None,
     ) -> dict[Layouts, Judgement]:
         """`candidates` gives each source the layouts to test for each output."""
-        judgements = {
-            source: Judgement([list(each) for each in outputs], [{} for _ in outputs])
-            for source, outputs in candidates.items()
-        }
-        groups: dict[tuple[int, ...], dict[Layouts, Judgement]] = {}
-        for source, judgement in judgements.items():
-            judgement.untested = self.unsafe(source)
-            if not judgement.untested:
-                groups.setdefault(norm_inputs(source), {})[source] = judgement
+        tallies = {source: _Tally.of(outputs) for source, outputs in candidates.items()}
+        untested = {source: self.unsafe(source) for source in tallies}
+        groups: dict[tuple[int, ...], dict[Layouts, _Tally]] = {}
+        for source, tally in tallies.items():
+            if not untested[source]:
+                groups.setdefault(norm_inputs(source), {})[source] = tally
         chosen = chosen or self.trials
         for norms, undecided in groups.items():
-            informative = False
+            informative, why = False, "the output is always empty"
             for order, trial in enumerate(chosen):
-                if undecided and (draw := self.drawer.draw(trial, norms)):
-                    informative = informative or any(e.array.size for e in draw.expected)
-                    memo: dict[Hashable, Any] = {}
-                    for source, judgement in undecided.items():
-                        self._try(draw, order, source, judgement, memo)
-                    undecided = {s: j for s, j in undecided.items() if all(j.standing)}
+                if not undecided:
+                    break
+                draw = self._kept.get((trial.name, norms)) or self.drawer.draw(trial, norms)
+                if isinstance(draw, Refused):
+                    why = draw.why or why
+                    continue
+                informative = informative or any(e.array.size for e in draw.expected)
+                memo: dict[Hashable, Any] = {}
+                for source, tally in undecided.items():
+                    self._try(draw, order, source, tally, memo)
+                undecided = {s: tally for s, tally in undecided.items() if all(tally.standing)}
                 tick(1 / len(chosen) / len(groups))
-            for judgement in () if informative else undecided.values():
-                why = self.drawer.domain.last_refusal or "the output is always empty"
-                judgement.untested = f"no trial gave a result to compare: {why}"
-        return judgements
+            for source in () if informative else undecided:
+                untested[source] = f"no trial gave a result to compare: {why}"
+        return {source: Judgement(*tally, untested[source]) for source, tally in tallies.items()}
 
     def refute(self, draw: Draw, source: Layouts, output: Layouts) -> Failure | None:
         """How one rule fails on one draw, if it does."""
-        count = len(draw.expected)
-        judgement = Judgement([[layout] for layout in output[:count]], [{} for _ in range(count)])
-        self._try(draw, 0, source, judgement, {})
-        refutation = judgement.refutation(output)
-        return refutation.failure if refutation else None
+        if len(output) != len(draw.expected):
+            return Failure("count", f"the call has {len(draw.expected)} outputs, not {len(output)}")
+        memo: dict[Hashable, Any] = {}
+        plan = self.calls.plan(output[0]) if len(output) == 1 else None
+        results = self.results(draw, source, plan, memo)
+        found = (
+            self._failure(draw, source, plan, results, k, x, memo) for k, x in enumerate(output)
+        )
+        return min(filter(None, found), key=lambda failure: failure[:2], default=None)
 
     def unsafe(self, source: Layouts) -> str:
         for i, (role, layout) in enumerate(zip(self.sample.traits.roles, source, strict=True)):
+            if self.sample.tensors[i].is_complex() and {p.op for p in layout} & {"min", "max"}:
+                return f"input {i} is complex, so its pieces have no order"
             if role == "fixed" and any(placement.is_partial for placement in layout):
                 return (
                     f"input {i} holds pivots, offsets or lengths; partial pieces of those are "
@@ -116,44 +143,54 @@ class Truth:
         return ""
 
     def _try(
-        self,
-        draw: Draw,
-        order: int,
-        source: Layouts,
-        judgement: Judgement,
-        memo: dict[Hashable, Any],
+        self, draw: Draw, order: int, source: Layouts, tally: _Tally, memo: dict[Hashable, Any]
     ) -> None:
         by_plan: dict[Hashable, Results] = {}
-        many = len(judgement.standing) > 1
-        for k, layouts in enumerate(judgement.standing):
+        many = len(tally.standing) > 1
+        for k, layouts in enumerate(tally.standing):
             standing = []
             for layout in layouts:
                 plan = None if many else self.calls.plan(layout)
                 if plan not in by_plan:
                     by_plan[plan] = self.results(draw, source, plan, memo)
-                failure = self._check(draw, by_plan[plan], k, layout, self._relative)
-                if failure and failure.kind in ("values", "replicas"):
-                    failure = self._unless_noise(failure, draw, source, plan, k, layout, memo)
-                if failure:
-                    judgement.refuted[k][layout] = Refutation(order, draw.name, failure)
+                if failure := self._failure(draw, source, plan, by_plan[plan], k, layout, memo):
+                    brief = failure if failure.gaps is None else Failure(failure.kind, failure.text)
+                    tally.refuted[k][layout] = Refutation(order, draw.trial.name, brief)
                 else:
                     standing.append(layout)
-            judgement.standing[k] = standing
+            tally.standing[k] = standing
 
-    def _unless_noise(
+    def _failure(
         self,
-        failure: Failure,
         draw: Draw,
         source: Layouts,
         plan: Hashable,
+        results: Results,
         k: int,
         layout: Layout,
         memo: dict[Hashable, Any],
     ) -> Failure | None:
-        def retry(twin: Draw, relative: float) -> Failure | None:
-            return self._check(twin, self.results(twin, source, plan, memo), k, layout, relative)
-
-        noise = draw.unstable or draw.is_rounding(failure, source, draw.expected[k].scale, retry)
+        """The failure of one output, unless it is only rounding."""
+        failure = self._check(draw, results, k, layout, self._relative)
+        if failure is None or failure.gaps is None:
+            return failure
+        if draw.unstable:
+            return None
+        eps, expected = self.sample.traits.eps, draw.expected[k]
+        if not eps or (
+            eps < 1e-4
+            and 0.01 * max(expected.scale, draw.magnitude(source)) < failure.gap < math.inf
+        ):
+            return failure
+        if twin := draw.twin:
+            again = self._check(
+                twin, self.results(twin, source, plan, memo), k, layout, TWIN_TOLERANCE
+            )
+            return None if vanishes(failure, again) else failure
+        narrow = other.expected[k].array if (other := draw.other_precision) else None
+        noise = is_within_own_error(
+            failure, expected.array, eps, lambda: draw.arrays(source), narrow
+        )
         return None if noise else failure
 
     def _check(
@@ -166,7 +203,7 @@ class Truth:
             p.kind == "R" or (p.kind == "P" and p.op in _IDEMPOTENT) for p in layout
         ):
             return None
-        return compare(pieces, layout, self.mesh, expected, relative)
+        return agree(pieces, layout, self.mesh, expected.array, relative)
 
     def results(
         self, draw: Draw, source: Layouts, plan: Hashable, memo: dict[Hashable, Any]
@@ -204,3 +241,13 @@ class Truth:
             if output.dtype != expected.dtype:
                 return Failure("dtype", f"rank {rank} gets {output.dtype}, not {expected.dtype}")
         return [to_array(output) for output in outputs]
+
+
+def as_candidates(rules: Iterable[tuple[Layouts, Layouts]]) -> dict[Layouts, list[list[Layout]]]:
+    outputs: dict[Layouts, list[Layouts]] = {}
+    for source, output in rules:
+        outputs.setdefault(source, []).append(output)
+    return {
+        source: [list(dict.fromkeys(column)) for column in zip(*each, strict=True)]
+        for source, each in outputs.items()
+    }

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from ..internals import schemas
+from ..calls.facts import size_parameter, spells_shape
+from ..calls.program import Call, Program, name_of
+from ..calls.sample import Function, Sample, Tensors
 from ..placements.notation import Layout, Layouts, Mesh
 from ..placements.pieces import held_indices, local_shapes
-from ..samples.program import Call, Program, name_of
-from ..samples.sample import Function, Sample, Tensors
-from ..samples.traits import size_parameter, spells_shape
+from ..torchapi import schemas
 
 
 class LocalCalls:

@@ -169,22 +169,18 @@ SECOND_OPINIONS = (
 )
 
 
+@functools.cache
 def trials(extra: int, few_elements: bool = True) -> list[Trial]:
     """The named trials, then `extra` more that repeat several kinds with new random numbers."""
     again = [replace(_CYCLE[i % len(_CYCLE)], name=f"random {i + 1}") for i in range(extra)]
-    return [*_NAMED, *_FOR_FEW_ELEMENTS * few_elements, *again]
+    return [*_NAMED, *(_FOR_FEW_ELEMENTS if few_elements else ()), *again]
 
 
-def simple_trials() -> list[Trial]:
-    """Small whole numbers, for counterexamples that people read."""
-    return [
-        Trial(f"small integers {i}", _between(-reach, reach), 1, Style(spread=(reach + 1) / REACH))
-        for i, reach in enumerate((1, 2, 2, 3, 3, 4, 9))
-    ]
+# Small whole numbers, for counterexamples that people read.
+SIMPLE = [
+    Trial(f"small integers {i}", _between(-reach, reach), 1, Style(spread=(reach + 1) / REACH))
+    for i, reach in enumerate((1, 2, 2, 3, 3, 4, 9))
+]
 
 
-@functools.cache
-def trial_named(name: str) -> Trial:
-    extra = int(name.removeprefix("random ")) if name.startswith("random ") else 0
-    known = (*trials(extra), *SECOND_OPINIONS, *simple_trials())
-    return next(trial for trial in known if trial.name == name)
+BY_NAME = {trial.name: trial for trial in (*trials(THREE_ROUNDS), *SECOND_OPINIONS, *SIMPLE)}

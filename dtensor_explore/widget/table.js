@@ -7,7 +7,7 @@ function make(tag, properties = {}, ...children) {
 }
 
 function textRow(tag, cells) {
-  return make("tr", {}, ...cells.map((textContent) => make(tag, { textContent })));
+  return make("tr", {}, ...cells.map((textContent) => make(tag, {}, make("div", { textContent }))));
 }
 
 async function copy(text, button) {
@@ -45,9 +45,12 @@ function render({ model, el }) {
   const body = make("tbody");
   const status = make("span", { className: "dx-status", role: "status" });
   const details = make("div", { className: "dx-details" });
+  const notice = make("p", { className: "dx-notice", role: "alert", hidden: true,
+    textContent: "The kernel is gone, so the controls are off. Run the cell again to browse." });
   let focusRow = null; // the row to focus once the next page has come
 
   function ask(name, value) {
+    if (!notice.hidden) return;
     model.set(name, value);
     model.save_changes();
   }
@@ -102,7 +105,6 @@ function render({ model, el }) {
     }
     body.replaceChildren(...page.rows.map(({ position, verdict, cells }) => {
       const tr = Object.assign(textRow("td", cells), { tabIndex: 0, className: `dx-${verdict}` });
-      for (const cell of tr.children) cell.title = cell.textContent;
       tr.dataset.position = position;
       tr.onclick = () => ask("selected", position);
       tr.onkeydown = (event) => onKey(event, tr, position);
@@ -128,7 +130,7 @@ function render({ model, el }) {
     markSelected();
     if (model.get("selected") < 0 || found.position !== model.get("selected")) {
       const idle = "Click a row, or press Enter on it, for its explanation, picture, steps and repro.";
-      const textContent = model.get("selected") < 0 ? idle : "Running this row… If the kernel was restarted, run the cell again.";
+      const textContent = model.get("selected") < 0 ? idle : "Running this row…";
       details.replaceChildren(make("p", { className: "dx-hint", textContent }));
       return;
     }
@@ -142,8 +144,38 @@ function render({ model, el }) {
     }));
   }
 
+  function drawFaults() {
+    const faults = model.get("faults");
+    if (!faults.length) return [];
+    const items = faults.map(({ position, text, site }) => make("li", {},
+      make("button", { textContent: text, onclick: () => ask("selected", position) }),
+      make("span", { className: "dx-hint", textContent: ` ${site}` })));
+    const textContent = `${faults.length} ${faults.length === 1 ? "fault" : "faults"}`;
+    return [make("details", { className: "dx-faults", open: true },
+      make("summary", { textContent }), make("ul", {}, ...items))];
+  }
+
+  // A widget is told nothing when its kernel ends, so it has to look.
+  function watchKernel() {
+    const { kernel } = model.widget_manager ?? {};
+    firstKernel ??= kernel;
+    if (!firstKernel) return;
+    restarted ||= /restarting|dead/.test(firstKernel.status);
+    if (kernel === firstKernel && !firstKernel.isDisposed && !restarted) return;
+    notice.hidden = false;
+    const widget = el.closest(".dx-widget") ?? el;
+    for (const control of widget.querySelectorAll("input, select, button:not(.dx-copy)")) {
+      control.disabled = true;
+    }
+  }
+  let firstKernel, restarted;
+  watchKernel();
+  firstKernel?.statusChanged?.connect(watchKernel);
+  const watch = setInterval(watchKernel, 1000);
+
   const root = make("div", { className: "dx-browser tex2jax_ignore" },
     make("style", { textContent: `.${model.get("static_class")} { display: none; }` }),
+    notice, ...drawFaults(),
     make("div", { className: "dx-scroll" }, make("table", { className: "dx-table" }, head, body)),
     make("div", { className: "dx-pager" }, ...pagers, status),
     details);
@@ -153,6 +185,10 @@ function render({ model, el }) {
   model.on("change:details change:selected", drawDetails);
   drawPage();
   drawDetails();
+  return () => {
+    clearInterval(watch);
+    firstKernel?.statusChanged?.disconnect(watchKernel);
+  };
 }
 
 export default { render };

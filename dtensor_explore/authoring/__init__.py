@@ -1,1 +1,0 @@
-"""Writing a strategy: trying a rule, drafting one, and seeing what changed."""

@@ -1,0 +1,1 @@
+"""Calls: each captured once into an immutable sample, and their valid neighbours."""

@@ -1,0 +1,93 @@
+"""The one table of what we take for granted about ops, from their names, tags and schemas."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..torchapi import schemas
+
+# What an input may hold, by the name of the aten argument that it reaches. Later roles win.
+ROLES = ("data", "sorted", "index", "unchecked", "fixed")
+_INTEGER_ROLES = {
+    "index": re.compile("index|indices|target"),
+    "unchecked": re.compile("repeats|targets"),
+    "fixed": re.compile(".*(pivots|offset.*|lengths|sorter|bag_size|batch_sizes|maximum_indices)"),
+}
+_SORTED = ("boundaries", "sorted_sequence", "bins")
+
+
+class Facts(NamedTuple):
+    bookkeeping: bool  # autograd and tensor literals add it around the calls that matter
+    allocates: bool  # without filling the memory
+    overwrites: bool  # its first input, without reading it
+    resizes: bool
+    copies: bool  # its result holds its inputs' values as they are
+    elementwise: bool  # its kernel is of a kind that is safe on NaN and inf
+    trusting: bool  # torch's own code is its only caller, so its kernel may check nothing
+    backward_kernel: bool  # a backward op that is not made of other ops, which would check
+    unchecked_indices: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def facts_of(op: schemas.Overload) -> Facts:
+    stem, view = schemas.stem(op), schemas.is_view(op)
+    simple = view or any(schemas.has_tag(op, tag) for tag in ("pointwise", "reduction"))
+    simple |= bool(re.match("is|nan|_to_copy|scalar_tensor|(ones|zeros|full)_like", stem))
+    tensors = sum("Tensor" in p.type for p in schemas.parameters(op))
+    internal = "backward" in stem or (tensors > 1 and re.match("_(?!foreach)|native_", stem))
+    return Facts(
+        bookkeeping=str(op) in ("aten.detach.default", "aten.lift_fresh.default"),
+        allocates=stem.startswith(("empty", "new_empty")),
+        overwrites=bool(re.match(r"aten\.(fill|zero|copy)_\.", str(op))),
+        resizes=stem.startswith("resize"),
+        copies=view or bool(re.match("clone|_to_copy|cat|stack", stem)),
+        elementwise=simple and not stem.startswith(("special_", "istft")),
+        trusting=op.namespace == "aten" and bool(internal) and not simple,
+        backward_kernel="backward" in stem and schemas.has_own_cpu_kernel(op),
+        unchecked_indices=bool(re.search("backward|unsafe", stem)),
+    )
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def role_of(op: schemas.Overload, name: str, tensor: torch.Tensor) -> str:
+    if name in _SORTED:
+        return "sorted"
+    if is_inexact(tensor.dtype) or tensor.dtype == torch.bool:
+        return "data"
+    role = next((role for role, names in _INTEGER_ROLES.items() if names.fullmatch(name)), "data")
+    if role == "index" and tensor.dtype == torch.uint8:
+        return "data"  # a mask of the old kind
+    return "unchecked" if role == "index" and facts_of(op).unchecked_indices else role
+
+
+def names_dims(parameter: schemas.Parameter) -> bool:
+    return "int" in parameter.type and bool(
+        re.fullmatch(r"(\w+_)?(d|dims?|dimension|axis|axes)\d?", parameter.name)
+    )
+
+
+def spells_shape(value: Any, shape: Sequence[int]) -> bool:
+    return (
+        isinstance(value, (list, tuple))
+        and 0 < len(value) == len(shape)
+        and all(type(n) is int and n in (-1, size) for n, size in zip(value, shape, strict=True))
+    )
+
+
+def size_parameter(op: schemas.Overload, args: Any, kwargs: Any, shape: Sequence[int]) -> str:
+    """The name of the argument that spells out the output's shape, if there is one."""
+    for name, value in schemas.named_arguments(op, args, kwargs).items():
+        if re.fullmatch("(input_|self_)?(sizes?|shape)", name) and spells_shape(value, shape):
+            return name
+    return ""
+
+
+def names_a_choice(parameter: schemas.Parameter) -> bool:
+    """An enum, which kernels do not check."""
+    return bool(re.search("reduction|mode|normalization", parameter.name))

@@ -1,0 +1,196 @@
+"""Keeping kernels from taking the process down.
+
+On pieces that do not fit together, a kernel that trusts its caller reads or writes out of bounds.
+So such a call is first put to the op's meta kernel and, for a backward op, to its forward op. One
+that they doubt is refused, or made in a child process where its true outcome matters. One that
+they cannot judge is tried in a child process first.
+"""
+
+import functools
+import os
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import describe
+from ..torchapi import schemas
+from ..torchapi.convert import has_dtensor
+from ..torchapi.modes import Mode, is_symbolic, unwatched
+from ..torchapi.trees import replace, tensors_in
+from .facts import facts_of
+from .isolate import UnsafeCall, call_in_child, survives
+from .known_kernels import demand_of
+
+
+class _Outline(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return _Outline(tuple(value.shape), value.dtype)
+    return tuple(map(_frozen, value)) if isinstance(value, (list, tuple)) else value
+
+
+def _on_meta(op: schemas.Overload, named: dict[str, Any]) -> list[torch.Tensor] | str | None:
+    """The outputs; or why the meta kernel refuses; or None if it cannot tell."""
+    args, kwargs = replace(
+        schemas.from_names(op, named),
+        _Outline,
+        lambda outline: torch.empty(outline.shape, dtype=outline.dtype, device="meta"),
+    )
+    try:
+        with unwatched():
+            return tensors_in(op(*args, **kwargs))
+    except Exception as error:
+        needs_values = isinstance(error, NotImplementedError) or re.search("[Mm]eta", str(error))
+        return None if needs_values else describe(error, 160)
+
+
+def outputs_on_meta(op: schemas.Overload, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """None are known if the meta kernel gives none; the real one then has its say."""
+    if any(t.is_nested for t in tensors_in((args, kwargs))):
+        return []
+    named = {
+        name: _frozen(value) for name, value in schemas.named_arguments(op, args, kwargs).items()
+    }
+    made = _on_meta(op, {**named, "device": torch.device("meta")})
+    return made if isinstance(made, list) else []
+
+
+def refusal_on_meta(op: schemas.Overload, args: Any, kwargs: Any) -> str:
+    """Why the meta kernel refuses the call; "" if it takes it or cannot tell."""
+    named = schemas.named_arguments(op, args, kwargs)
+    made = _on_meta(op, {name: _frozen(value) for name, value in named.items()})
+    return made if isinstance(made, str) else ""
+
+
+@functools.cache
+def _forward_of(op: schemas.Overload) -> schemas.Overload | None:
+    """The op that a backward op is named after, if all that decides its shapes is at hand."""
+    stem, own = schemas.stem(op), {p.name for p in schemas.parameters(op)}
+    plain = re.sub("_backward.*", "", stem)
+    packets = (schemas.find_operator(f"aten.{name}") for name in (f"{plain}_forward", plain))
+    fitting = (
+        each
+        for packet in packets
+        if packet is not None and plain != stem
+        for each in schemas.overloads_of(packet)
+        if not schemas.writes_out(each)
+        and all(
+            p.name in own or _filler(p) is not schemas.REQUIRED for p in schemas.parameters(each)
+        )
+    )
+    return next(fitting, None)
+
+
+def _filler(parameter: schemas.Parameter) -> Any:
+    """For an argument of a forward op that its backward op is not told."""
+    if parameter.type == "Optional[Tensor]":
+        return None
+    return 0.1 if parameter.type == "float" else parameter.default
+
+
+@functools.lru_cache(maxsize=4096)
+def _doubt(op: schemas.Overload, arguments: tuple[tuple[str, Any], ...]) -> str | None:
+    """Why the shapes do not fit; "" if they were seen to; None if nothing could tell."""
+    named = dict(arguments)
+    if isinstance(refusal := _on_meta(op, named), str):
+        return f"its meta kernel raises {refusal}"
+    if (forward := _forward_of(op)) is None:
+        return None
+    taken = {p.name: named.get(p.name, _filler(p)) for p in schemas.parameters(forward)}
+    if isinstance(made := _on_meta(forward, taken), str):
+        return f"{forward} raises {made}"
+    if not made:
+        return None
+    shapes = [tuple(t.shape) for t in made]
+    for n, parameter in enumerate(schemas.parameters(op)):
+        value = named[parameter.name]
+        saved = (
+            isinstance(value, _Outline) and parameter.name not in taken and not parameter.written
+        )
+        if saved and value.shape not in (shapes if n else shapes[:1]):
+            return f"`{parameter.name}` has a shape that {forward} does not give"
+    return ""
+
+
+_survived: dict[Any, bool] = {}
+
+
+def _rehearse_in_child(op: schemas.Overload, args: Any, kwargs: Any, key: Any) -> None:
+    """Once for each set of shapes that nothing else vouches for."""
+    if key not in _survived and hasattr(os, "fork"):
+        _survived[key] = survives(op, args, kwargs)
+    if not _survived.get(key, True):
+        raise UnsafeCall(f"{op} crashes its process")
+
+
+def applies_to(op: schemas.Overload) -> bool:
+    return facts_of(op).trusting or demand_of(op) is not None
+
+
+def on_accelerator(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu
+
+
+def _rehearse_on_cpu(op: schemas.Overload, args: Any, kwargs: Any) -> None:
+    """What is an error on the CPU, such as an index out of range, is a device assert on a GPU,
+    which ends the process's use of it."""
+    if schemas.has_cpu_kernel(op) and not schemas.is_view(op):
+        args, kwargs = replace((args, kwargs), torch.Tensor, lambda t: t.to("cpu", copy=True))
+        op(*args, **replace(kwargs, torch.device, lambda _: torch.device("cpu")))
+
+
+def doubt_about(op: schemas.Overload, args: Any, kwargs: Any) -> str:
+    """Why the call might crash, or "". It raises for one that is known to."""
+    tensors = tensors_in((args, kwargs))
+    if not tensors or any(
+        is_symbolic(t) or t.layout != torch.strided or t.is_nested for t in tensors
+    ):
+        return ""
+    doubt = ""
+    if applies_to(op):
+        named = schemas.named_arguments(op, args, kwargs)
+        if (demand := demand_of(op)) and not demand[0](schemas.stem(op), named):
+            raise UnsafeCall(f"{op} would corrupt memory: {demand[1]}")
+        if facts_of(op).trusting:
+            key = (op, tuple((name, _frozen(value)) for name, value in named.items()))
+            found = _doubt(*key)
+            doubt, unsure = found or "", found is None or not all(t.numel() for t in tensors)
+            if unsure and not doubt and facts_of(op).backward_kernel and tensors[0].is_cpu:
+                _rehearse_in_child(op, args, kwargs, key)
+    if not doubt and any(map(on_accelerator, tensors)):
+        _rehearse_on_cpu(op, args, kwargs)
+    return doubt
+
+
+def call_doubted(op: schemas.Overload, args: Any, kwargs: Any, doubt: str, isolate: bool) -> Any:
+    if isolate and hasattr(os, "fork") and all(t.is_cpu for t in tensors_in((args, kwargs))):
+        return call_in_child(op, args, kwargs)
+    raise UnsafeCall(f"{op} could corrupt memory: {doubt}")
+
+
+def call(op: schemas.Overload, args: Any, kwargs: Any, isolate: bool) -> Any:
+    try:
+        doubt = doubt_about(op, args, kwargs)
+    except UnsafeCall as known:
+        if not isolate:
+            raise
+        doubt = str(known)  # what DTensor's call really does is for a child process to show
+    if doubt:
+        return call_doubted(op, args, kwargs, doubt, isolate)
+    return op(*args, **kwargs)
+
+
+class Guarded(Mode):
+    """Checks every call on plain tensors, also those that DTensor makes on local ones."""
+
+    def __init__(self, isolate: bool = False) -> None:
+        super().__init__()
+        self._isolate = isolate
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return NotImplemented if has_dtensor(types) else call(op, args, kwargs or {}, self._isolate)

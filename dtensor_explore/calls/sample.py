@@ -1,0 +1,341 @@
+"""The sample: a call's tensors, and a way to make the call on others like them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..torchapi import schemas
+from ..torchapi.trees import leaves, outputs_in, replace, result_leaves, tensors_in
+from .copies import is_dense, same_values, snapshot
+from .facts import is_inexact
+from .guards import Guarded
+from .outside import Lookout, Outside
+from .program import Program, Ref, Transcript, Writer
+from .trace import MAX_OUTPUT_ELEMENTS, Trace, record, too_large
+from .traits import Traits, read_traits
+from .widen import Widening
+
+Tensors = Sequence[torch.Tensor]
+Function = Callable[[Tensors], Any]
+
+_NOTHING = Outside()
+_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
+
+
+def show_tensor(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    name = str(dtype).removeprefix("torch.")
+    for long, short in _SHORT_DTYPES.items():
+        name = name.replace(long, short)
+    return f"{name}[{','.join(map(str, shape))}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    name: str
+    args: str  # the non-tensor arguments, as text
+    tensors: tuple[torch.Tensor, ...]  # never handed to the op or to the user
+    program: Program
+    single: bool = False  # the program is one aten call, whose tensors are all inputs
+    autograd: tuple[str, ...] = ()  # for each input "", "leaf" or "inner"; empty if none needs it
+    mutated: tuple[int, ...] = ()  # the inputs that the call writes to
+    # The names of the last inputs, which are a module's own: replicated, and not in the table.
+    state: tuple[str, ...] = ()
+    function: Function | None = None  # the user's own call, which the program only imitates
+    outside: Outside = _NOTHING  # what `function` changes though it is no input
+    has_reference: bool = False  # whether `function` only says what `parallel` is meant to do
+    parallel: Function | None = None  # the call that the ranks make, if it needs DTensors
+    known_traits: Traits | None = None
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        return self.known_traits or capture(self.program, self.tensors, self.autograd).traits
+
+    @property
+    def placed(self) -> int:
+        """How many inputs the table gives placements for."""
+        return len(self.tensors) - len(self.state)
+
+    @functools.cached_property
+    def shapes(self) -> str:
+        tensors = self.tensors[: self.placed]
+        return ", ".join(show_tensor(t.dtype, () if t.is_nested else t.shape) for t in tensors)
+
+    @property
+    def op(self) -> schemas.Overload:
+        """Of a `single` sample, as are `slots` and `output_slots`."""
+        return self.program.calls[0].function
+
+    @functools.cached_property
+    def slots(self) -> tuple[int, ...]:
+        """For each tensor argument of the aten call, which input it is."""
+        call = self.program.calls[0]
+        return tuple(x.number for x in leaves((call.args, call.kwargs)) if isinstance(x, Ref))
+
+    @functools.cached_property
+    def output_slots(self) -> tuple[int, ...]:
+        """For each output, which of the aten call's results it is."""
+        return tuple(map(self.program.calls[0].results.index, self.program.outputs))
+
+    def aten_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        call = self.program.calls[0]
+        arguments: tuple[Any, Any] = (call.args, call.kwargs)
+        arguments = replace(arguments, Ref, lambda ref: self.tensors[ref.number])
+        return arguments
+
+    def prepare(self, tensors: Tensors) -> list[torch.Tensor]:
+        """Inputs that the call is free to write to and to differentiate."""
+        if not self.mutated and not self.autograd:
+            return list(tensors)
+        own = [snapshot(t) if i in self.mutated else t for i, t in enumerate(tensors)]
+        return with_autograd(own, self.autograd)
+
+    def call(self, prepared: Tensors, function: Function | None = None) -> Any:
+        """What the call returns on plain tensors."""
+        if not self.outside:
+            return (function or self.function or self.program)(prepared)
+        try:
+            result = (function or self.function or self.program)(prepared)
+            # Restoring the state must not change a result that is a view of it.
+            return (
+                replace(result_leaves(result), torch.Tensor, torch.clone)
+                if result is not None
+                else None
+            )
+        finally:
+            self.outside.restore()
+
+    def outputs_of(self, result: Any, inputs: Tensors) -> list[torch.Tensor]:
+        """A call that returns nothing gives the inputs that it writes to."""
+        return [inputs[i] for i in self.mutated] if result is None else outputs_in(result)
+
+    def guard(self) -> AbstractContextManager[Any]:
+        return Guarded(self.traits.doubted) if self.traits.guarded else nullcontext()
+
+    def run(
+        self, tensors: Tensors, function: Function | None = None, wide: Widening = None
+    ) -> list[torch.Tensor]:
+        """The call on plain tensors, which stay as they are. `wide` changes its precision."""
+        prepared = self.prepare(tensors)
+        function = function or (self.program if self.single else None)
+        if not (wide or self.traits.guarded):
+            return self.outputs_of(self.call(prepared, function), prepared)
+        with self.guard(), (wide or nullcontext)():
+            return self.outputs_of(self.call(prepared, function), prepared)
+
+    def program_for(self, tensors: Tensors) -> Program:
+        """The calls that the function makes on other values of the same shapes."""
+        same = not self.program.reads_values or all(map(same_values, tensors, self.tensors))
+        return self.program if same else self.with_tensors(tensors).program
+
+    def with_tensors(self, tensors: Tensors, function: Function | None = None) -> "Sample":
+        """The same call, or this function in its place, captured anew on other tensors."""
+        function = function or (self.program if self.single else self.function or self.program)
+        autograd = [
+            kind if is_inexact(t.dtype) else ""
+            for kind, t in zip(self.autograd, tensors, strict=False)
+        ]
+        made = capture(
+            function,
+            tensors,
+            autograd,
+            self.name,
+            self.args,
+            strict=not self.traits.doubted,
+            whole=self.has_reference,
+        )
+        return dataclasses.replace(
+            made, state=self.state, has_reference=self.has_reference, parallel=self.parallel
+        )
+
+
+def with_autograd(tensors: Tensors, autograd: Sequence[str]) -> list[torch.Tensor]:
+    made = list(tensors)
+    for i, kind in enumerate(autograd):
+        if kind:
+            made[i] = made[i].detach().requires_grad_()
+        if kind == "inner":
+            made[i] = made[i].clone()
+    return made
+
+
+def show_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    def is_plain(value: Any) -> bool:
+        return not any(isinstance(leaf, (Ref, torch.Tensor)) for leaf in leaves(value))
+
+    named = [f"{name}={value!r}" for name, value in kwargs.items() if is_plain(value)]
+    return ", ".join([*(repr(value) for value in args if is_plain(value)), *named])
+
+
+def _why_untestable(first: Trace, inputs: Tensors, outputs: Tensors, repeats: bool) -> str:
+    if not inputs:
+        return "the call takes no tensor, so there is nothing to place"
+    if not outputs:
+        return f"the call returns {type(first.result).__name__}, not a tensor"
+    if not all(map(is_dense, [*inputs, *outputs])):
+        return "sparse, nested and quantized tensors have no placements"
+    if any(t.numel() == 0 for t in inputs):
+        return "an input is empty, so every placement looks alike"
+    if first.random:
+        return f"the result is random ({first.random}), so there is nothing to compare with"
+    dynamic = any(schemas.has_tag(call.op, "dynamic_output_shape") for call in first.calls)
+    if not dynamic and all(t.numel() == 0 for t in outputs):
+        return "the output is empty, so every placement looks alike"
+    if not repeats and first.uninitialised:
+        return f"the result is uninitialised memory ({first.uninitialised})"
+    return "" if repeats else "two runs give different results, so the op is random or has state"
+
+
+def _random_elsewhere(trace: Trace) -> str:
+    """An op that drew no random number for these values may for others, as rrelu does below zero."""
+    for call in trace.calls:
+        takes_values = (
+            call.args
+            and isinstance(call.args[0], torch.Tensor)
+            and call.args[0].is_floating_point()
+        )
+        if (
+            takes_values
+            and call.args[0].numel()
+            and schemas.has_tag(call.op, "nondeterministic_seeded")
+        ):
+            negative = -1 - call.args[0].detach().abs()
+            args, kwargs = replace((call.args[1:], call.kwargs), torch.Tensor, snapshot)
+            again = functools.partial(call.op, negative, *args, **kwargs)
+            if found := record(again, [negative], Trace()).random:
+                return found
+    return ""
+
+
+def _aten_program(trace: Trace, inputs: Tensors, outputs: Tensors) -> Program:
+    writer = Writer(inputs)
+    for call in trace.calls:
+        writer.add(call.op, writer.refer((tuple(call.args), call.kwargs)), call.result)
+    return writer.finish(outputs)
+
+
+def _one_aten_call(trace: Trace, inputs: Tensors, outputs: Tensors) -> Program | None:
+    if len(trace.calls) != 1 or not outputs:
+        return None
+    call, program = trace.calls[0], _aten_program(trace, inputs, outputs)
+    is_clean = set(program.outputs) <= set(program.calls[0].results) and not program.constants
+    return program if is_clean and tensors_in((call.args, call.kwargs)) else None
+
+
+def _first_run(
+    function: Function, inputs: list[torch.Tensor], strict: bool
+) -> tuple[Trace, Outside]:
+    trace = Trace(lookout=(lookout := Lookout(inputs)), strict=strict)
+    try:
+        with lookout.beyond_aten():
+            record(lambda: function(inputs), inputs, trace)
+    finally:
+        (outside := lookout.changed()).restore()
+    return trace, outside
+
+
+def capture(
+    function: Function,
+    tensors: Tensors,
+    autograd: Sequence[str] = (),
+    name: str = "",
+    args: str = "",
+    *,
+    strict: bool = False,
+    whole: bool = False,
+) -> Sample:
+    """Run the call twice to learn what it is. Whatever it raises reaches the caller.
+
+    `strict` refuses a call that might crash, and `whole` keeps it a function even if it makes
+    just one aten call.
+    """
+    tensors = tuple(map(snapshot, tensors))
+
+    def fresh() -> list[torch.Tensor]:
+        return with_autograd(list(map(snapshot, tensors)), autograd)
+
+    inputs = fresh()
+    writes = [schemas.write_count(t) for t in inputs]
+    first, outside = _first_run(function, inputs, strict)
+    mutated = tuple(
+        i
+        for i, t in enumerate(inputs)
+        if schemas.write_count(t) != writes[i] or not same_values(t, tensors[i])
+    )
+
+    def outputs_of(result: Any, given: Tensors) -> list[torch.Tensor]:
+        return [given[i] for i in mutated] if result is None else outputs_in(result)
+
+    outputs = outputs_of(first.result, inputs)
+    if (count := sum(t.numel() for t in outputs if is_dense(t))) > MAX_OUTPUT_ELEMENTS:
+        raise too_large(f"The output of {name or 'the call'}", count, MAX_OUTPUT_ELEMENTS)
+    whole = whole or first.compiles
+    aten = None if whole else _one_aten_call(first, inputs, outputs)
+    program, again = aten, fresh()
+    try:
+        transcript = Transcript(again)
+        result = record(lambda: transcript.watch(function, again), again, Trace(), 1).result
+        written = transcript.writer.finish(outputs_of(result, again))
+        aten = None if written.reads_values else aten  # its arguments then depend on the data
+        program = aten or (None if written.is_opaque else written)  # then its aten calls serve
+    except TypeError:  # a transform; or a list of tensors that torch misreads under a watcher
+        outside.restore()
+        again = fresh()
+        result = record(lambda: function(again), again, Trace(), 1).result
+    finally:
+        outside.restore()
+    repeated = outputs_of(result, again)
+    first.random = first.random or _random_elsewhere(first)
+    repeats = len(repeated) == len(outputs) and all(map(same_values, outputs, repeated))
+    traits = read_traits(first, inputs, outputs, _why_untestable(first, tensors, outputs, repeats))
+    if len(first.calls) == 1 and not whole and not (program and program.reads_values):
+        name = str(first.calls[0].op)
+    if aten:
+        call = aten.calls[0]
+        names = [parameter.name for parameter in schemas.parameters(call.function)]
+        args = show_arguments((), {**dict(zip(names, call.args, strict=False)), **call.kwargs})
+    return Sample(
+        name,
+        args,
+        tensors,
+        program or _aten_program(first, inputs, outputs),
+        single=aten is not None,
+        autograd=tuple(autograd) if any(autograd) and not aten else (),
+        mutated=mutated,
+        function=function,
+        outside=outside,
+        known_traits=traits,
+    )
+
+
+def refused(name: str, args: str, tensors: Tensors, reason: str) -> Sample:
+    """A call that could not be captured, kept so that the table can say why."""
+    kept = tuple(map(snapshot, tensors))
+    return Sample(name, args, kept, Program((), ()), known_traits=Traits(untestable=reason))
+
+
+def as_aten_call(sample: Sample, every_output: bool = False) -> Sample:
+    """A `single` sample with the aten call's own tensors, in its order."""
+    call = sample.program.calls[0]
+    if sample.slots == tuple(range(len(sample.tensors))) and (
+        sample.program.returns_last_result or not every_output
+    ):
+        return dataclasses.replace(sample, function=None)
+    kept = None if every_output else sample.output_slots
+    return of_aten_call(call.function, *sample.aten_arguments(), kept=kept)
+
+
+def of_aten_call(
+    op: Any, args: Any, kwargs: Any, kept: Sequence[int] | None = None, strict: bool = False
+) -> Sample:
+    def call(tensors: Tensors) -> Any:
+        supply = iter(tensors)
+        own_args, own_kwargs = replace((args, kwargs), torch.Tensor, lambda _: next(supply))
+        result = op(*own_args, **own_kwargs)
+        return result if kept is None else [list(leaves(result))[i] for i in kept]
+
+    return capture(call, tensors_in((args, kwargs)), name=str(op), strict=strict)

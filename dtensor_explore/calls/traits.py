@@ -1,0 +1,157 @@
+"""What one run of a call reveals about it."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ..torchapi import schemas
+from ..torchapi.trees import leaves, tensors_in, unreadable_in
+from . import guards
+from .facts import ROLES, facts_of, is_inexact, role_of, size_parameter
+from .trace import AtenCall, Trace, looked_into
+
+
+class Meta(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Traits:
+    outputs: tuple[Meta, ...] = ()
+    roles: tuple[str, ...] = ()
+    scalars: tuple[float, ...] = ()  # numbers in the arguments, where behaviour may change
+    ignored: tuple[int, ...] = ()  # an index that stands for none, as `ignore_index` does
+    overwritten: tuple[tuple[int, int], ...] = ()  # each output that is an `out=` input, and which
+    eps: float = 0.0  # of the coarsest floating-point type that the call touches
+    promotes_integers: bool = False  # whether it makes floats of integer data, as a division does
+    ops: tuple[schemas.Overload, ...] = ()
+    takes_non_finite: bool = False  # whether its kernels are of kinds that are safe on NaN and inf
+    ends_in_sizes: bool = False  # whether only its last aten call is told the output's shape
+    guarded: bool = False  # whether a kernel needs its inputs checked first
+    doubted: bool = False  # whether even the sample's own call fails a general check
+    compiles: bool = False  # whether it calls a function under torch.compile
+    unread: tuple[str, ...] = ()  # the types of the results that cannot be compared
+    untestable: str = ""
+
+    @property
+    def resizable(self) -> bool:
+        """False if an input holds values that are only safe with the sample's own shapes."""
+        return not {"fixed", "unchecked"} & set(self.roles)
+
+
+def _takes_sizes(call: AtenCall) -> bool:
+    result = call.result
+    return isinstance(result, torch.Tensor) and bool(
+        size_parameter(call.op, call.args, call.kwargs, result.shape)
+    )
+
+
+def _roles(calls: Sequence[AtenCall], inputs: Sequence[torch.Tensor]) -> tuple[str, ...]:
+    roles = ["data"] * len(inputs)
+    origins = {id(tensor): {i} for i, tensor in enumerate(inputs)}
+    for call in calls:
+        feeding: set[int] = set()
+        for name, value in schemas.named_arguments(call.op, call.args, call.kwargs).items():
+            for tensor in tensors_in(value):
+                role = role_of(call.op, name, tensor)
+                for i in origins.get(id(tensor), ()):
+                    if role == "data":
+                        feeding.add(i)
+                    roles[i] = max(roles[i], role, key=ROLES.index)
+        # Follow a tensor through views and integer arithmetic, but not into argmax and its like.
+        if facts_of(call.op).copies:
+            carried = feeding
+        elif schemas.has_tag(call.op, "pointwise"):
+            carried = {i for i in feeding if not is_inexact(inputs[i].dtype)}
+        else:
+            carried = set()
+        for tensor in tensors_in(call.result):
+            origins.setdefault(id(tensor), set()).update(
+                i for i in carried if is_inexact(inputs[i].dtype) == is_inexact(tensor.dtype)
+            )
+    pairs = zip(roles, inputs, strict=True)
+    return tuple("data" if tensor.dtype == torch.bool else role for role, tensor in pairs)
+
+
+def _scalars(calls: Sequence[AtenCall]) -> tuple[float, ...]:
+    found: set[float] = set()
+    for call in calls:
+        named = schemas.named_arguments(call.op, call.args, call.kwargs)
+        for parameter in schemas.parameters(call.op):
+            if re.search("number|float|Tensor", parameter.type):
+                found.update(v for v in leaves(named[parameter.name]) if type(v) in (int, float))
+    return tuple(sorted(v for v in found if math.isfinite(v) and v not in (0, 1))[:16])
+
+
+def _ignored(calls: Sequence[AtenCall]) -> tuple[int, ...]:
+    named = [schemas.named_arguments(call.op, call.args, call.kwargs) for call in calls]
+    found = {each["ignore_index"] for each in named if "ignore_index" in each}
+    found |= {each["padding_idx"] for each in named if (each.get("padding_idx") or -1) >= 0}
+    # Any other index of the call would be out of range with such a value.
+    return tuple(found) if len(found) == 1 else ()
+
+
+def _overwritten(
+    calls: Sequence[AtenCall], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+) -> tuple[tuple[int, int], ...]:
+    buffers = {id(t) for c in calls if schemas.writes_out(c.op) for t in tensors_in(c.result)}
+    pairs = itertools.product(enumerate(outputs), enumerate(inputs))
+    return tuple((k, i) for (k, made), (i, given) in pairs if made is given and id(made) in buffers)
+
+
+def _casts_to_integer(call: AtenCall) -> bool:
+    """Which is undefined for NaN and inf."""
+    dtype = call.kwargs.get("dtype")
+    return dtype not in (None, torch.bool) and not is_inexact(dtype)
+
+
+def _promotes_integers(call: AtenCall) -> bool:
+    given = tensors_in((call.args, call.kwargs))
+    return (
+        bool(given)
+        and not call.kwargs.get("dtype")
+        and not any(is_inexact(t.dtype) for t in given)
+        and any(is_inexact(t.dtype) for t in tensors_in(call.result))
+    )
+
+
+def read_traits(
+    trace: Trace,
+    inputs: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+    untestable: str,
+) -> Traits:
+    calls = trace.calls
+    inner = calls if untestable else [each for call in calls for each in looked_into(call)]
+    both = list({id(call): call for call in (*calls, *inner)}.values())
+    dtypes = {t.dtype for t in [*inputs, *tensors_in([call.result for call in both])]}
+    roles = _roles(both, inputs)
+    data = {t.dtype for t, role in zip(inputs, roles, strict=True) if role == "data"} - {torch.bool}
+    return Traits(
+        outputs=tuple(Meta(tuple(t.shape), t.dtype) for t in outputs if not t.is_nested),
+        roles=roles,
+        scalars=_scalars(both),
+        overwritten=_overwritten(calls, inputs, outputs),
+        ignored=_ignored(inner),
+        eps=max((torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype)), default=0.0),
+        promotes_integers=not all(map(is_inexact, data)) and any(map(_promotes_integers, calls)),
+        ops=tuple(call.op for call in calls),
+        takes_non_finite=all(
+            facts_of(c.op).elementwise and not _casts_to_integer(c) for c in inner
+        ),
+        ends_in_sizes=not untestable
+        and len(outputs) == 1
+        and [i for i, call in enumerate(calls) if _takes_sizes(call)] == [len(calls) - 1],
+        guarded=any(guards.applies_to(call.op) for call in calls)
+        or any(map(guards.on_accelerator, inputs)),
+        doubted=trace.doubted,
+        compiles=trace.compiles,
+        unread=tuple(unreadable_in(trace.result)),
+        untestable=untestable,
+    )

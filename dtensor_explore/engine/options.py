@@ -1,0 +1,148 @@
+"""The options of `explore`, checked before any work starts."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import ExploreError, describe
+from ..placements.notation import (
+    Mesh,
+    Topology,
+    as_text,
+    is_count,
+    parse_mesh,
+    parse_mesh_names,
+    parse_pattern,
+)
+
+MAX_MESH_DIMS = 5
+MAX_VARY = 10_000
+
+
+@dataclass(frozen=True)
+class Options:
+    """Plain values only, so that they can be saved and sent to a worker."""
+
+    mesh: Mesh = (2,)
+    inputs: tuple[str, ...] | str | None = None
+    dtype: str | None = None
+    device: str = "cpu"
+    max_samples: float | None = None
+    max_sources: float | None = None
+    dispatch: bool = True
+    backward: bool = False
+    seed: int = 0
+    composites: str = "whole"  # or "skip", or "split" to explore their aten calls too
+    incorrect_only: bool = False
+    vary: int = 0
+    mesh_names: tuple[str, ...] | None = None
+    devices_per_host: int | None = None
+    infer: bool = True  # False for dispatch="all"
+
+    @property
+    def topology(self) -> Topology:
+        return Topology(self.mesh, self.mesh_names, self.devices_per_host)
+
+    @property
+    def torch_dtype(self) -> torch.dtype | None:
+        return getattr(torch, self.dtype) if self.dtype else None
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @classmethod
+    def checked(cls, **given: Any) -> "Options":
+        known = [name for name in cls.__dataclass_fields__ if name not in ("mesh_names", "infer")]
+        if unknown := sorted(given.keys() - known):
+            raise ExploreError(
+                f"Unknown option {unknown[0]!r}. The options are {', '.join(known)}."
+            )
+        values = {**cls().as_dict(), **given}
+        values["mesh"], values["mesh_names"] = checked_mesh(values["mesh"])
+        if isinstance(values["dispatch"], str) and values["dispatch"] == "all":
+            values["dispatch"], values["infer"] = True, False
+        vary, devices = values["vary"], values["devices_per_host"]
+        if not (is_count(vary) or vary in (0, None)) or (vary or 0) > MAX_VARY:
+            raise ExploreError(
+                f"vary must be a number of calls from 0 to {MAX_VARY:,}, not {vary!r}."
+            )
+        if devices is not None and not is_count(devices):
+            raise ExploreError(
+                f"devices_per_host must be a positive whole number, not {devices!r}."
+            )
+        values["vary"], values["devices_per_host"] = int(vary or 0), devices and int(devices)
+        values["inputs"] = _inputs(values["inputs"])
+        values["dtype"] = _dtype(values["dtype"])
+        values["device"] = _device(values["device"])
+        for name in ("max_samples", "max_sources"):
+            values[name] = _limit(name, values[name])
+        for name in ("dispatch", "backward", "incorrect_only"):
+            if values[name] not in (True, False):
+                raise ExploreError(f"{name} must be True or False, not {values[name]!r}.")
+            values[name] = bool(values[name])
+        if not isinstance(values["seed"], numbers.Integral) or int(values["seed"]) < 0:
+            raise ExploreError(f"seed must be a whole number from 0 up, not {values['seed']!r}.")
+        values["seed"] = int(values["seed"])
+        if values["composites"] not in ("whole", "skip", "split"):
+            raise ExploreError(
+                f"composites must be 'whole', 'skip' or 'split', not {values['composites']!r}."
+            )
+        if values["backward"] and not values["dispatch"]:
+            raise ExploreError(
+                "backward=True checks gradients in the real run: drop dispatch=False."
+            )
+        return cls(**values)
+
+
+def _limit(name: str, value: Any) -> float | None:
+    if value is None or is_count(value):
+        return value and int(value)
+    if isinstance(value, float) and value == math.inf:
+        return value
+    raise ExploreError(f"{name} must be a positive whole number or math.inf, not {value!r}.")
+
+
+def _inputs(inputs: Any) -> tuple[str, ...] | str | None:
+    if inputs is None:
+        return None
+    listed = isinstance(inputs, (list, tuple))
+    texts = tuple(map(as_text, inputs)) if listed else (as_text(inputs),)
+    if not texts:
+        raise ExploreError("inputs is empty. Give placements such as 'S(0), R', or leave it out.")
+    for text in texts:
+        parse_pattern(text)
+    return texts if listed else texts[0]
+
+
+def _dtype(dtype: Any) -> str | None:
+    if dtype is None:
+        return None
+    found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype):
+        raise ExploreError(f"dtype must be a torch dtype such as torch.float32, not {dtype!r}.")
+    return str(found).removeprefix("torch.")
+
+
+def _device(device: Any) -> str:
+    if device == "cpu":
+        return "cpu"
+    try:
+        name = str(torch.device(device))
+        torch.zeros(1, device=name).cpu()
+    except Exception as error:
+        raise ExploreError(
+            f"device={device!r} cannot compute here ({describe(error, 120)}). Use device='cpu'."
+        ) from error
+    return name
+
+
+def checked_mesh(mesh: Any) -> tuple[Mesh, tuple[str, ...] | None]:
+    if len(shape := parse_mesh(mesh)) > MAX_MESH_DIMS:
+        raise ExploreError(
+            f"mesh={mesh!r} has {len(shape)} dims, past the limit of {MAX_MESH_DIMS}: the layouts to "
+            "test grow sevenfold with each. Leave out the dims on which everything is replicated."
+        )
+    return shape, parse_mesh_names(mesh)

@@ -1,0 +1,186 @@
+"""`explore`: from an op to its table."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Never
+
+import pandas as pd
+import torch
+
+from .calls import names, user
+from .calls.recipe import Recipe
+from .engine.budget import WORK_PER_CALL, WORK_PER_OPINFO_SAMPLE
+from .engine.options import Options, checked_mesh
+from .engine.subjects import Explored, Subject, explore_opinfo, explore_subjects
+from .errors import ExploreError, front
+from .placements.notation import parse_pattern
+from .table import frame
+from .table.summary import left_out
+from .torchapi import compiler, opinfo, schemas
+from .torchapi.sandbox import quietly, sandbox
+
+
+class _DefaultMesh(int):
+    """Tells the default from an explicit `mesh=2`, as DTensor arguments bring their own."""
+
+
+_TWO_RANKS = _DefaultMesh(2)
+
+
+@front
+def explore(
+    op: Any,
+    *args: Any,
+    kwargs: dict[str, Any] | None = None,
+    samples: Sequence[Any] | None = None,
+    mesh: int | Sequence[int] | Mapping[str, int] = _TWO_RANKS,
+    inputs: Any = None,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str = "cpu",
+    max_samples: float | None = None,
+    max_sources: float | None = None,
+    dispatch: bool | Literal["all"] = True,
+    backward: bool = False,
+    seed: int = 0,
+    vary: int = 0,
+    reference: Callable[..., Any] | None = None,
+    devices_per_host: int | None = None,
+    **misplaced: Never,
+) -> pd.DataFrame:
+    """One row for each sample, source and output placement of `op`.
+
+    Each row says whether the rule is true, whether DTensor claims it, and what DTensor really
+    computes. The same call gives an equal table, and leaves the process as it found it.
+
+    Args:
+        op: a name such as "add" or "F.relu", an overload, a packet, or any callable.
+        args: your own arguments. Without any, the samples come from torch's OpInfo database.
+        kwargs: keyword arguments for `op`.
+        samples: several calls of your own, as argument tuples or OpInfo `SampleInput`s.
+        mesh: a world size, a shape, or sizes by name. DTensor arguments bring their own.
+        inputs: only these sources: "S(0), R", ["S(0)", "*"], or Placement objects.
+        dtype: of OpInfo samples; float32 if the op takes it.
+        device: where to compute.
+        max_samples: how many samples, chosen to be varied; 32 of OpInfo's by default.
+        max_sources: how many sources for each sample; by default, what the budget allows.
+        dispatch: False leaves out the real run, except to confirm a suspected fault. "all"
+            also runs the sources whose outcome follows from other runs.
+        backward: also compare gradients in the real run.
+        seed: of the trials' data and of the varied calls.
+        vary: how many generated calls to search for faults, beside the samples.
+        reference: what `op` means on whole tensors, if it needs DTensors itself.
+        devices_per_host: price redistributions as on hosts of this many GPUs.
+    """
+    if misplaced:
+        raise ExploreError(
+            f"explore has no option {', '.join(misplaced)}. Keyword arguments for the op go in a "
+            f"dict, as in kwargs={{{next(iter(misplaced))!r}: ...}}."
+        )
+    op = schemas.unwrap_custom_op(op)
+    if not (isinstance(op, str) or callable(op)):
+        raise ExploreError(f"op must be a name or a callable, not {type(op).__name__}.")
+    calls = _own_calls(args, kwargs, samples)
+    given = {"inputs": inputs, "dtype": dtype, "device": device, "seed": seed, "vary": vary}
+    limits = {"max_samples": max_samples, "max_sources": max_sources}
+    options = Options.checked(
+        mesh=mesh,
+        dispatch=dispatch,
+        backward=backward,
+        devices_per_host=devices_per_host,
+        **given,
+        **limits,
+    )
+    if reference is not None and not (callable(reference) and callable(op) and calls):
+        raise ExploreError(
+            "reference is a function that takes the same arguments as op: give both functions, "
+            "and the arguments."
+        )
+    if not (isinstance(op, str) or schemas.is_operator(op) or schemas.is_native_function(op)):
+        compiler.prepare()
+    with sandbox():
+        if calls is None:
+            blocks, notes = quietly(lambda: explore_opinfo(op, options))
+        else:
+            blocks, notes = quietly(
+                lambda: _explore_calls(op, reference, calls, options, mesh is _TWO_RANKS)
+            )
+    notes += left_out((block.study for block in blocks), only_unasked=True)
+    for note in dict.fromkeys(notes):
+        warnings.warn(note, stacklevel=3)
+    return frame.build(blocks)
+
+
+def _own_calls(args: Any, kwargs: Any, samples: Any) -> list[tuple[Any, dict[str, Any]]] | None:
+    if kwargs is not None and not (
+        isinstance(kwargs, dict) and all(isinstance(k, str) for k in kwargs)
+    ):
+        raise ExploreError(f"kwargs must be a dict of keyword arguments, not {kwargs!r}.")
+    if samples is None:
+        return [(args, kwargs or {})] if args or kwargs else None
+    if args:
+        raise ExploreError("Give either arguments or samples=, not both.")
+    if isinstance(samples, (torch.Tensor, str, dict)) or not hasattr(samples, "__iter__"):
+        raise ExploreError("samples must be a list of calls, such as [(x, 0), (x, 1)].")
+    calls = []
+    for i, each in enumerate(samples):
+        if opinfo.is_sample_input(each):
+            own_args, own_kwargs = opinfo.unpack(each)
+        elif isinstance(each, (tuple, list, torch.Tensor)):
+            own_args, own_kwargs = (each,) if isinstance(each, torch.Tensor) else tuple(each), {}
+        else:
+            raise ExploreError(
+                f"samples[{i}] is {type(each).__name__}; give a tuple of arguments or a SampleInput."
+            )
+        calls.append((own_args, {**(kwargs or {}), **own_kwargs}))
+    if not calls:
+        raise ExploreError("samples is empty. Give at least one call, such as [(x, 0)].")
+    return calls
+
+
+def _explore_calls(
+    op: Any,
+    reference: Any,
+    calls: list[tuple[Any, dict[str, Any]]],
+    options: Options,
+    default_mesh: bool,
+) -> Explored:
+    if options.dtype is not None:
+        raise ExploreError("dtype= chooses OpInfo's samples. Convert your own tensors with .to().")
+    callee = names.function_named(op) if isinstance(op, str) else op
+    if (own_mesh := user.mesh_of([calls, user.parameters_of(callee)])) is not None:
+        if not default_mesh and tuple(own_mesh.shape) != options.mesh:
+            raise ExploreError(
+                f"mesh={options.mesh} differs from the mesh {tuple(own_mesh.shape)} of the DTensor "
+                "arguments: leave mesh out."
+            )
+        shape, dim_names = checked_mesh(own_mesh)
+        options = dataclasses.replace(
+            options, mesh=shape, mesh_names=options.mesh_names or dim_names
+        )
+    texts = [options.inputs] if isinstance(options.inputs, str) else options.inputs or ()
+    widths = [len(parse_pattern(text, len(options.mesh))) for text in texts]
+    placed = max(*widths, len(widths) if set(widths) == {1} else 0) if widths else None
+    count = int(min(len(calls), options.max_samples or math.inf))
+    subjects = []
+    for i, call in enumerate(calls[:count]):
+        if reference is None:
+            sample, fixed = user.from_call(callee, *call, options.device, placed, options.backward)
+        else:
+            sample, fixed = user.with_reference(
+                callee, reference, *call, options.device, options.backward
+            )
+        python = (
+            options.vary
+            and isinstance(sample.function, user.Bound)
+            and not (reference or schemas.is_operator(callee))
+        )
+        recipe = Recipe.of_function(sample, sample.function, sample.tensors) if python else None  # type: ignore[arg-type]
+        subjects.append(Subject(i, sample, fixed, recipe=recipe))
+    work = max(WORK_PER_CALL / count, WORK_PER_OPINFO_SAMPLE)
+    blocks, notes = explore_subjects(
+        user.callable_name(callee), subjects, len(calls), options, work
+    )
+    shared = (user.sharing_memory(each.sample, *calls[each.sample_id]) for each in subjects)
+    return Explored(blocks, [*notes, *filter(None, shared)])

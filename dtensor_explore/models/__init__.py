@@ -1,0 +1,1 @@
+"""`check`: a whole module, once as it is and once on the ranks."""

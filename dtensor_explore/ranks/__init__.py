@@ -1,0 +1,1 @@
+"""The simulated cluster, and what DTensor really does on it."""

@@ -1,0 +1,315 @@
+"""A process group whose ranks are the scheduler's threads, with gloo's semantics."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..torchapi import hooks
+from ..torchapi.convert import is_dtensor, waited
+from ..torchapi.modes import unwatched
+from ..torchapi.trees import tensors_in
+from .scheduler import Rank
+from .wires import Collective, Meeting, Ticket, Wires
+
+# A build without torch.distributed is refused later, with a message.
+_WorkBase: Any = getattr(dist, "Work", object)
+_GroupBase: Any = getattr(dist, "ProcessGroup", object)
+_MOST_POLLS = 10_000
+
+
+class Work(_WorkBase):
+    def __init__(self, group: "Group", tickets: Sequence[Ticket], result: Any) -> None:
+        super().__init__()
+        self._me, self._tickets, self._result = group.me, tickets, result
+        self._unwaited, self._polls = group.unwaited, 0
+        self._unwaited[id(self)] = self
+
+    def wait(self, timeout: Any = None) -> bool:
+        for ticket in self._tickets:
+            self._me.wait_until(lambda t=ticket: t.done, ticket.what)  # type: ignore[misc]
+            if ticket.error:
+                raise ticket.error
+        self._unwaited.pop(id(self), None)
+        return True
+
+    def is_completed(self) -> bool:
+        """Polling lets the others run. A rank that only ever polls counts as waiting."""
+        self._polls += 1
+        if self._polls > _MOST_POLLS:
+            return self.wait()
+        if not all(ticket.done for ticket in self._tickets):
+            self._me.wait_until(lambda: True, "polling", at_least_once=True)
+        return all(ticket.done for ticket in self._tickets)
+
+    def is_success(self) -> bool:
+        return not any(ticket.error for ticket in self._tickets)
+
+    def get_future(self) -> "torch.futures.Future[Any]":
+        """Finished, as the scheduler would not see a rank that blocks on a future."""
+        self.wait()
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(self._result)
+        return future
+
+    def result(self) -> Any:
+        return self._result
+
+    def source_rank(self) -> int | None:
+        return self._tickets[0].peer
+
+    _source_rank = source_rank
+
+    def release(self) -> None:
+        """At the end of a run, for work that nobody waited for."""
+        self._tickets = ()
+        for tensor in tensors_in(self._result):
+            hooks.release(tensor)
+        self._result = None
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    if is_dtensor(tensor):
+        raise NotImplementedError("a collective of torch.distributed takes no DTensor")
+    return waited(tensor)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    plain = _plain(tensor)
+    with unwatched():
+        return plain.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _filler(
+    into: torch.Tensor, values: Callable[[Meeting], torch.Tensor]
+) -> Callable[[Meeting], Any]:
+    plain = _plain(into)
+    return lambda meeting: plain.data.copy_(values(meeting).reshape(plain.shape))
+
+
+def _fill_each(
+    slots: Sequence[torch.Tensor], values: Callable[[Meeting], Sequence[torch.Tensor]]
+) -> Callable[[Meeting], Any]:
+    plain = list(map(_plain, slots))
+    return lambda meeting: [
+        slot.data.copy_(part.reshape(slot.shape))
+        for slot, part in zip(plain, values(meeting), strict=True)
+    ]
+
+
+def _sized(tensor: torch.Tensor) -> str:
+    return f" of {tensor.numel()} x {tensor.dtype}"
+
+
+def _reduction(opts: Any) -> str:
+    op = getattr(opts, "reduceOp", opts)
+    return "sum" if op is None else str(getattr(op, "op", op).name).lower()
+
+
+def _root(opts: Any) -> int:
+    return int(getattr(opts, "rootRank", opts))
+
+
+class Group(_GroupBase):
+    def __init__(
+        self, name: str, me: Rank, members: tuple[int, ...], wires: Wires, unwaited: dict[int, Work]
+    ) -> None:
+        """Groups of one name and the same members, one on each rank, talk to each other."""
+        super().__init__(members.index(me.number), len(members))
+        self.me, self.members, self.unwaited = me, members, unwaited
+        self._wires, self._channel, self._index = wires, (name, members), members.index(me.number)
+        self._label = f"dtensor_explore:{id(wires):x}:{me.number}:{name}"
+
+    @property
+    def group_name(self) -> str:
+        return self._label
+
+    def getGroupName(self) -> str:
+        return self._label
+
+    def getBackendName(self) -> str:
+        return "simulated"  # told "gloo", DDP's logger looks for the C++ object
+
+    def _get_backend(self, device: Any) -> Any:
+        return SimpleNamespace(supports_coalescing=False)
+
+    def _log(self, name: str, sent: Any) -> None:
+        size = sum(tensor.nbytes for tensor in tensors_in(sent))
+        self._wires.log[self.me.number].append(Collective(name, size, self.members))
+
+    def _start(self, name: str, detail: str, sent: Any, deliver: Any) -> Ticket:
+        ticket = Ticket(self.me.number, name + detail, sent, deliver)
+        self._log(name, sent)
+        self._wires.join(self._channel, self.members, ticket)
+        return ticket
+
+    def _reducing(
+        self, name: str, tensor: torch.Tensor, into: Any, opts: Any, part: Any, detail: str = ""
+    ) -> Ticket:
+        op = _reduction(opts)
+        deliver = None if into is None else _filler(into, lambda meeting: part(meeting.reduced(op)))
+        return self._start(name, f"({op}){detail}{_sized(tensor)}", _copy(tensor), deliver)
+
+    def allreduce(self, tensors: Any, opts: Any = None, *_: Any) -> Work:
+        tensors = tensors_in(tensors)
+        tickets = [self._reducing("all_reduce", t, t, opts, lambda total: total) for t in tensors]
+        return Work(self, tickets, tensors)
+
+    allreduce_coalesced = allreduce
+
+    def reduce(self, tensors: Any, opts: Any) -> Work:
+        into = tensors[0] if self._index == _root(opts) else None
+        root = f" to rank {self.members[_root(opts)]}"
+        return Work(
+            self,
+            [self._reducing("reduce", tensors[0], into, opts, lambda total: total, root)],
+            tensors,
+        )
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        def mine(total: torch.Tensor) -> torch.Tensor:
+            return total.view(len(self.members), -1)[self._index] if total.numel() else total
+
+        pairs = zip(inputs, outputs, strict=True)
+        return Work(
+            self, [self._reducing("reduce_scatter", *pair, opts, mine) for pair in pairs], outputs
+        )
+
+    def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        def ticket(output: torch.Tensor, parts: Sequence[torch.Tensor]) -> Ticket:
+            sizes, joined = (
+                [part.numel() for part in parts],
+                torch.cat([_plain(p).reshape(-1) for p in parts]),
+            )
+            return self._reducing(
+                "reduce_scatter", joined, output, opts, lambda t: t.split(sizes)[self._index]
+            )
+
+        return Work(
+            self, list(itertools.starmap(ticket, zip(outputs, inputs, strict=True))), outputs
+        )
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        tickets = [
+            self._start("all_gather", _sized(t), _copy(t), _fill_each(slots, lambda m: m.sent))
+            for slots, t in zip(outputs, inputs, strict=True)
+        ]
+        return Work(self, tickets, outputs)
+
+    def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self.allgather(list(zip(*outputs, strict=True)), inputs)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        tickets = [
+            self._start("all_gather", _sized(t), _copy(t), _filler(output, _joined))
+            for output, t in zip(outputs, inputs, strict=True)
+        ]
+        return Work(self, tickets, outputs)
+
+    def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [tensor])
+
+    def _gathering(self, tensor: torch.Tensor, opts: Any, deliver: Callable[[], Any]) -> Ticket:
+        detail = f" to rank {self.members[_root(opts)]}{_sized(tensor)}"
+        return self._start(
+            "gather", detail, _copy(tensor), deliver() if self._index == _root(opts) else None
+        )
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:
+        return Work(
+            self,
+            [self._gathering(inputs[0], opts, lambda: _fill_each(outputs[0], lambda m: m.sent))],
+            outputs,
+        )
+
+    def gather_single(self, output: Any, tensor: Any, opts: Any) -> Work:
+        return Work(
+            self, [self._gathering(tensor, opts, lambda: _filler(output, _joined))], [output]
+        )
+
+    def broadcast(self, tensors: Any, opts: Any, *_: Any) -> Work:
+        root, tensors = _root(opts), tensors_in(tensors)
+        tickets = [
+            self._start(
+                "broadcast",
+                f" from rank {self.members[root]}{_sized(t)}",
+                _copy(t),
+                _filler(t, lambda m: m.sent[root]),
+            )
+            for t in tensors
+        ]
+        return Work(self, tickets, tensors)
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:
+        root = _root(opts)
+        sent = list(map(_copy, inputs[0])) if self._index == root else []
+        deliver = _filler(outputs[0], lambda meeting: meeting.sent[root][self._index])
+        detail = f" from rank {self.members[root]}{_sized(outputs[0])}"
+        return Work(self, [self._start("scatter", detail, sent, deliver)], outputs)
+
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        deliver = _fill_each(outputs, lambda meeting: [sent[self._index] for sent in meeting.sent])
+        ticket = self._start(
+            "all_to_all", f" of {inputs[0].dtype}", list(map(_copy, inputs)), deliver
+        )
+        return Work(self, [ticket], outputs)
+
+    def all_to_all_single(
+        self, output: Any, tensor: Any, output_sizes: Any, input_sizes: Any, opts: Any = None
+    ) -> Work:
+        def parts(whole: torch.Tensor, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
+            if not sizes and len(whole) % len(self.members):
+                raise RuntimeError("Tensor's dim 0 does not divide equally across group size")
+            with unwatched():
+                return whole.data.split(
+                    sizes or [len(whole) // len(self.members)] * len(self.members)
+                )
+
+        work = self.alltoall(
+            parts(_plain(output), output_sizes), parts(_plain(tensor), input_sizes)
+        )
+        work._result = [output]
+        return work
+
+    def barrier(self, opts: Any = None, *_: Any, **__: Any) -> Work:
+        return Work(self, [self._start("barrier", "", [], None)], [])
+
+    def monitored_barrier(self, *_: Any, **__: Any) -> None:
+        self.barrier().wait()
+
+    def send(self, tensors: Any, receiver: int, tag: int) -> Work:
+        """As on gloo, it is over only once the receiver has asked for it."""
+        ticket = Ticket(self.me.number, f"send to rank {self.members[receiver]}", _copy(tensors[0]))
+        self._log("send", tensors)
+        self._wires.send((self._channel, receiver, tag), self._index, ticket)
+        return Work(self, [ticket], [])
+
+    def recv(self, tensors: Any, sender: int | None, tag: int) -> Work:
+        whom = "any rank" if sender is None else f"rank {self.members[sender]}"
+        deliver = _filler(
+            tensors[0], lambda meeting: meeting.sent[0].reshape(-1).view(tensors[0].dtype)
+        )
+        ticket = Ticket(self.me.number, f"recv from {whom}", tensors[0].nbytes, deliver)
+        self._log("recv", [])
+        self._wires.receive((self._channel, self._index, tag), sender, ticket)
+        return Work(self, [ticket], tensors)
+
+    def recv_anysource(self, tensors: Any, tag: int) -> Work:
+        return self.recv(tensors, None, tag)
+
+    # Torch's C++ code calls these by their older names.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+
+def _joined(meeting: Meeting) -> torch.Tensor:
+    return torch.cat([part.reshape(-1) for part in meeting.sent])

@@ -1,0 +1,124 @@
+"""A simulated cluster inside this process, invisible to the user's own process group."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from .. import interrupts
+from ..placements.notation import Topology
+from ..torchapi import hooks
+from ..torchapi.convert import device_mesh, mark_mesh, priced_for
+from ..torchapi.private import expecting_known_api
+from ..torchapi.settings import Setting
+from .collectives import Group, Work
+from .scheduler import Rank, Team, current
+from .wires import Wires
+
+
+class Member:
+    """One rank's side of torch.distributed: its groups and its view of the mesh."""
+
+    def __init__(self, world: "World", rank: Rank) -> None:
+        self._world, self.rank = world, rank
+        self.table = hooks.GroupTable()
+        self.unwaited: dict[int, Work] = {}
+        self.stage: Any = None  # the observer's, during a run
+        self.made_groups = False
+        self._meshes: dict[str, Any] = {}
+        shape = world.topology.mesh
+        numbers = np.arange(math.prod(shape)).reshape(shape)
+        at: Any = np.unravel_index(rank.number, shape)
+        everyone = self._group("world", tuple(numbers.ravel().tolist()))
+        lines = [numbers[(*at[:dim], slice(None), *at[dim + 1 :])] for dim in range(len(shape))]
+        self._dim_groups = [
+            everyone
+            if len(line) == numbers.size
+            else self._group(f"dim{dim}", tuple(line.tolist()))
+            for dim, line in enumerate(lines)
+        ]
+
+    def _group(self, name: str, members: tuple[int, ...]) -> Group:
+        group = Group(name, self.rank, members, self._world.wires, self.unwaited)
+        self.table.add(group)
+        return group
+
+    def new_group(self, name: str, members: tuple[int, ...]) -> Group | None:
+        self.made_groups = True
+        return self._group(name, members) if self.rank.number in members else None
+
+    def new_mesh(self, mesh: Any) -> None:
+        mark_mesh(mesh, self._world.topology, self.rank.number)
+        self.made_groups = True
+
+    def mesh(self, device_type: str) -> Any:
+        if device_type not in self._meshes:
+            topology, number = self._world.topology, self.rank.number
+            self._meshes[device_type] = device_mesh(topology, device_type, number, self._dim_groups)
+            self.made_groups = False
+        return self._meshes[device_type]
+
+    def tidy(self) -> None:
+        """On the rank's thread, at the end of its job."""
+        while self.unwaited:
+            self.unwaited.popitem()[1].release()
+        if self.made_groups:  # a flattened mesh stays in its root, and changes later plans
+            self._meshes.clear()
+            hooks.clear_caches()
+
+
+class World:
+    """Threads start on the first run and end with the `open_world` block."""
+
+    def __init__(self, topology: Topology, stack: ExitStack) -> None:
+        self.topology, self.mesh, self._stack = topology, topology.mesh, stack
+        self.wires = Wires()
+        self.members: list[Member] = []
+        self._team: Team | None = None
+        self._runs = 0
+
+    def _start(self) -> Team:
+        for patch in (*hooks.cluster_patches(_member), *hooks.redistribution_patches(_around_move)):
+            self._stack.enter_context(patch)
+        team = Team(math.prod(self.mesh))
+        for rank in team.ranks:
+            self.members.append(Member(self, rank))
+            self._stack.callback(self.members[-1].table.close)
+        self._stack.callback(team.close)
+        return team
+
+    def run(self, job: Callable[[Member], Any], settings: Sequence[Setting] = ()) -> list[Rank]:
+        if self._team is None:
+            with expecting_known_api(), interrupts.deferred():
+                self._team = self._start()
+        self.wires.clear()
+        self._runs += 1
+
+        def perform(number: int) -> None:
+            member = current.member = self.members[number]
+            member.table.number_from(self._runs * 10**6)  # in step again after a run that diverged
+            try:
+                job(member)
+            finally:
+                member.tidy()
+
+        with priced_for(self.topology):
+            self._team.run(perform, settings)
+        return self._team.ranks
+
+
+def _member() -> Member | None:
+    return getattr(current, "member", None)
+
+
+def _around_move(move: Callable[[], Any], local: Any, before: Any, after: Any) -> Any:
+    stage = (member := _member()) and member.stage
+    return stage.watch_move(move, local, before, after) if stage else move()
+
+
+@contextmanager
+def open_world(topology: Topology) -> Iterator[World]:
+    with interrupts.Undo() as stack:
+        yield World(topology, stack)

@@ -1,0 +1,1 @@
+"""Writing a strategy: trying a rule, generalising one, and drafting."""

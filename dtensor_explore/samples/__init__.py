@@ -1,1 +1,0 @@
-"""An op and its arguments, captured once into an immutable sample."""

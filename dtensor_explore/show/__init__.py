@@ -1,0 +1,1 @@
+"""Explanations, pictures and repros, made from records."""

@@ -1,0 +1,97 @@
+"""`diff`: what changed between two tables."""
+
+import numpy as np
+import pandas as pd
+
+from ..errors import front
+from ..ranks.run import GRADIENT
+from .case import Case
+from .frame import cases_of, require
+
+CHANGES = ("broken", "fixed", "lost", "gained", "target", "dispatch", "unmatched")
+_SOURCE = ["op", "shapes", "args", "mesh", "twin", "source"]
+_COMPARED = ["verdict", "target", "result", "dispatch"]
+
+
+def _depth_needed(case: Case) -> int:
+    """How far `explore` must look to see this row's fault: rules (0), runs (1) or gradients (2)."""
+    if case.row.claimed and case.row.valid is False:
+        return 0
+    return 2 if (fault := case.finding.run.fault) and fault.where == GRADIENT else 1
+
+
+def _keyed(frame: pd.DataFrame) -> pd.DataFrame:
+    """Samples match by what they are, since their numbers differ between torch versions."""
+    columns = ["op", "sample_id", "shapes", "args", "source", "output", "rule", "claimed", "reason"]
+    require(frame, *columns, *_COMPARED)
+    studies = [case.study for case in cases_of(frame)]
+    alike: dict[object, dict[object, int]] = {}
+    keys = {}
+    for study in dict.fromkeys(studies):
+        twins = alike.setdefault(
+            (study.sample.name, study.sample.shapes, study.sample.args, study.mesh), {}
+        )
+        keys[study] = (str(study.mesh), twins.setdefault(study.key, len(twins)))
+    rows = frame[[*columns, *_COMPARED, "case"]].reset_index(drop=True)
+    rows["mesh"] = pd.Series([keys[study][0] for study in studies], dtype=str)
+    rows["twin"] = np.array([keys[study][1] for study in studies], dtype=int)
+    rows["depth"] = [study.options.dispatch + study.options.backward for study in studies]
+    rows["needs"] = list(map(_depth_needed, rows["case"]))
+    # A table has the row that DTensor picks unless it was filtered, and then absence proves nothing.
+    rows["whole"] = rows["output"].eq(rows["result"]) | rows["result"].eq("")
+    rows["whole"] |= np.array([study.options.incorrect_only for study in studies], dtype=bool)
+    return rows.drop_duplicates([*_SOURCE, "output"])
+
+
+@front
+def diff(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
+    """The rows that changed, with the kind of `change` and the columns `_before` and `_after`.
+
+    `broken` rows became incorrect, and `fixed` ones no longer are. `gained` and `lost` rules are
+    claimed in one table only. `target` and `dispatch` mark a source that DTensor now redistributes
+    or runs otherwise. `unmatched` marks a source that only one of the tables has, or a fault that
+    the other did not look for.
+    """
+    old, new = _keyed(before), _keyed(after)
+    suffixes = ("_before", "_after")
+    rows = old.merge(new, "outer", [*_SOURCE, "output", "rule"], suffixes=suffixes, sort=False)
+    sources = rows.groupby(_SOURCE, sort=False)
+    for side in suffixes:  # these describe the source, also on a row that one table lacks
+        for name in ("target", "result", "dispatch", "depth"):
+            rows[name + side] = sources[name + side].transform("first")
+        rows["whole" + side] = rows["whole" + side].eq(True)
+        rows["whole" + side] = rows.groupby(_SOURCE, sort=False)["whole" + side].transform("any")
+    matched = rows["dispatch_before"].notna() & rows["dispatch_after"].notna()
+    was, now = (rows[f"verdict{side}"].eq("incorrect").fillna(False) for side in suffixes)
+    for faulty, own, other in ((was, *suffixes), (now, *reversed(suffixes))):
+        verdict = rows["verdict" + other]
+        unseen = rows["depth" + other].lt(rows["needs" + own]) | verdict.eq("untested").fillna(
+            False
+        )
+        matched &= ~(faulty & unseen & verdict.ne("incorrect"))
+        matched &= verdict.notna() | rows["whole" + other]
+    had, has = (rows[f"claimed{side}"].astype("boolean").fillna(False) for side in suffixes)
+    # One row stands for its source: the one that DTensor picks, where the table has it.
+    picked = rows["output"].eq(rows["result_after"].fillna(rows["result_before"])).astype(int)
+    speaks = rows.index.isin(picked.groupby([rows[name] for name in _SOURCE], sort=False).idxmax())
+    ran = rows["dispatch_before"].ne("skipped") & rows["dispatch_after"].ne("skipped")
+    found = {
+        "broken": matched & now & ~was,
+        "fixed": matched & was & ~now,
+        "lost": matched & had & ~has & ~was,
+        "gained": matched & has & ~had & ~now,
+        "target": matched & speaks & rows["target_before"].ne(rows["target_after"]),
+        "dispatch": matched & speaks & ran & rows["dispatch_before"].ne(rows["dispatch_after"]),
+        "unmatched": ~matched & (speaks | was | now),
+    }
+    found["dispatch"] &= ~(found["target"] | found["broken"] | found["fixed"])
+    changed = pd.concat(
+        [rows[found[change].to_numpy(bool)].assign(change=change) for change in CHANGES]
+    )
+    for name in ("sample_id", "reason", "case"):
+        latest = changed[f"{name}_after"]
+        changed[name] = np.where(latest.notna(), latest, changed[f"{name}_before"])
+    compared = [name + side for name in _COMPARED for side in suffixes]
+    shown = ["change", "op", "sample_id", "shapes", "args", "source", "output", "rule", *compared]
+    changed = changed.fillna(dict.fromkeys(compared, "")).astype({"sample_id": "int64"})
+    return changed[[*shown, "reason", "case"]].reset_index(drop=True)

@@ -1,0 +1,119 @@
+"""Asking DTensor's sharding propagation about one source at a time."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..placements.notation import Layout, Layouts, Topology
+from . import hooks, registry, schemas
+from .convert import device_mesh, our_layout, priced_for, torch_layout
+from .private import expecting_known_api, private
+from .trees import leaves, replace, tensors_in
+
+
+class Offer(NamedTuple):
+    inputs: Layouts
+    outputs: tuple[Layout | None, ...]  # None for a non-tensor
+    cost: float | None = None  # DTensor's own, of getting the source there
+
+
+class Answer(NamedTuple):
+    picked: Offer | None
+    weighed: Sequence[Offer] = ()
+    error: Exception | None = None
+    chosen: Offer | None = None  # the weighed offer behind `picked`
+
+
+_mesh_of_rank_0 = functools.lru_cache(maxsize=64)(device_mesh)
+
+
+class Propagation:
+    """DTensor's answers for one aten call. Tensors count in the order of the call's arguments."""
+
+    def __init__(self, op: schemas.Overload, args: Any, kwargs: Any, topology: Topology) -> None:
+        self._op, self._call, self._topology = op, (args, kwargs), topology
+        self._tensors = tensors_in(self._call)
+        self._ndims = [t.ndim for t in self._tensors]
+        self._mesh = _mesh_of_rank_0(topology, self._tensors[0].device.type, 0)
+        self._layouts: dict[Any, Layout] = {}
+        with expecting_known_api():
+            self._metas = [private.TensorMeta(t.shape, t.stride(), t.dtype) for t in self._tensors]
+
+    def cache_key(self, source: Layouts) -> Any:
+        """Equal for two calls that DTensor's cache cannot tell apart."""
+        with expecting_known_api():
+            specs = (
+                private.DTensorSpec(self._mesh, torch_layout(layout), tensor_meta=meta)
+                for layout, meta in zip(source, self._metas, strict=True)
+            )
+            args, kwargs = replace(self._call, torch.Tensor, lambda _: next(specs))
+            return private.OpSchema(
+                self._op, args, kwargs, schema_info=registry.schema_info(self._op)
+            )
+
+    def ask(self, source: Layouts) -> Answer:
+        schema = self.cache_key(source)
+        weighed: list[Any] = []
+
+        chosen: list[Any] = []
+
+        def listen(strategy: Any, asked: Any) -> Any:
+            if asked is not schema:  # an op inside a decomposition
+                return None
+            weighed.extend(strategy.strategies)
+            chosen.append(private.select_strategy(strategy, asked))
+            return chosen[-1]
+
+        try:
+            for layout in source:
+                private.check_partials(torch_layout(layout))
+            # As in the dispatcher, autograd is off; with it on, decompositions trace other ops.
+            with (
+                torch._C._AutoDispatchBelowADInplaceOrView(),
+                hooks.selecting(listen),
+                priced_for(self._topology),
+            ):
+                sharding = private.propagate(schema)
+        except Exception as error:
+            return Answer(None, error=error)
+        with expecting_known_api():
+            moved = sharding.redistribute_schema if sharding.needs_redistribute else None
+            # Not `args_spec`, which skips the lists of a schema that has no `schema_info`.
+            specs = [
+                x
+                for x in leaves((moved or schema).args_schema)
+                if isinstance(x, private.DTensorSpec)
+            ]
+            picked = Offer(self._inputs(specs, source), self._outputs(sharding.output_spec))
+            offers = [self._offer(each, source) for each in weighed]
+            pairs = zip(offers, weighed, strict=True)
+            return Answer(
+                picked, offers, chosen=next((o for o, w in pairs if w is chosen[-1]), None)
+            )
+
+    def _offer(self, each: Any, source: Layouts) -> Offer:
+        costs = each.redistribute_cost
+        return Offer(
+            self._inputs(each.input_specs or [each.output_spec] * len(source), source),
+            self._outputs(each.output_specs),
+            None if costs is None else sum(itertools.chain.from_iterable(costs)),
+        )
+
+    def _layout(self, spec: Any, ndim: int) -> Layout:
+        key = (spec.placements, ndim)
+        if (layout := self._layouts.get(key)) is None:
+            layout = self._layouts[key] = our_layout(*key)
+        return layout
+
+    def _inputs(self, specs: Sequence[Any], source: Layouts) -> Layouts:
+        named = tuple(map(self._layout, [s for s in specs if s is not None], self._ndims))
+        return named + source[len(named) :]  # DTensor leaves keyword tensors where they are
+
+    def _outputs(self, specs: Any) -> tuple[Layout | None, ...]:
+        return tuple(
+            spec and self._layout(spec, len(spec.tensor_meta.shape) if spec.tensor_meta else 0)
+            for spec in leaves(specs)
+        )

@@ -1,0 +1,83 @@
+"""torch.compile: off for the unsplit call, and with a cache of its own on each rank."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+
+from .patch import patched
+
+_here = threading.local()
+
+
+def prepare() -> None:
+    """Call it before running code that may compile. The import takes a second."""
+    import torch._dynamo  # noqa: F401
+
+
+class _OwnCache:
+    """Dynamo looks up compiled code by its callback's backend, and here that is this object."""
+
+    def __init__(self, callback: Any, codes: set[CodeType]) -> None:
+        self._callback, self._codes = callback, codes
+
+    def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        self._codes.add(frame.f_code)
+        return self._callback(frame, *args, **kwargs)
+
+
+@contextmanager
+def watching() -> Iterator[list[bool]]:
+    """Compiled functions run as they are, except inside `for_one_run`. Yields a list that is
+    filled if one is called."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    called: list[bool] = []
+    if frames is None:
+        yield called
+        return
+
+    def choose(callback: Any) -> Any:
+        if callback in (None, False):
+            return callback
+        called[:] = [True]
+        own = getattr(_here, "own", None)
+        return own(callback) if own else None
+
+    with (
+        patched(frames, "_stance", frames.DynamoStance("force_eager")),
+        patched(frames, "_callback_from_stance", choose),
+    ):
+        yield called
+
+
+def _without_limits() -> Any:
+    """Entries of other ranks count towards the limits, past which Dynamo stops compiling."""
+    limits = {"recompile_limit": 2**14, "accumulated_recompile_limit": 2**14}
+    return torch._dynamo.config.patch({"automatic_dynamic_shapes": False, **limits})
+
+
+@contextmanager
+def for_one_run() -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """Yields a block for each rank's thread. What it compiles, no other rank or run sees."""
+    codes: set[CodeType] = set()
+
+    @contextmanager
+    def compiling() -> Iterator[None]:
+        _here.own = functools.cache(lambda callback: _OwnCache(callback, codes))
+        try:
+            with _without_limits():
+                yield
+        finally:
+            _here.own = None
+
+    try:
+        with _without_limits():
+            yield compiling
+    finally:
+        for code in codes:
+            torch._C._dynamo.eval_frame.reset_code(code)

@@ -1,0 +1,146 @@
+"""Between our placements and meshes and torch's."""
+
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..placements.notation import Layout, Placement, Topology, parse_layout
+from .patch import patched
+from .private import expecting_known_api, private
+
+
+@functools.cache
+def torch_placement(placement: Placement) -> Any:
+    types = private.placement_types
+    match placement.kind:
+        case "S":
+            return types.Shard(placement.dim)
+        case "_S":
+            return private.StridedShard(placement.dim, split_factor=int(placement.factor))
+        case "P":
+            return types.Partial(placement.op)
+        case "_NormP":
+            order = placement.factor
+            return private.NormPartial(int(order) if order == int(order) else order)
+    # An index becomes MaskP only inside the op, which makes the mask from a replica.
+    return types.Replicate()
+
+
+@functools.lru_cache(maxsize=4096)
+def torch_layout(layout: Layout) -> tuple[Any, ...]:
+    return tuple(map(torch_placement, layout))
+
+
+@functools.lru_cache(maxsize=4096)
+def _read(text: str, ndim: int) -> Layout:
+    layout = parse_layout(text)
+    return tuple(p._replace(dim=p.dim + ndim) if p.is_shard and p.dim < 0 else p for p in layout)
+
+
+def our_layout(placements: Any, ndim: int = 0) -> Layout:
+    return _read("".join(map(str, placements)), ndim)
+
+
+@functools.lru_cache(maxsize=4096)
+def forbids(layout: Layout) -> bool:
+    """Whether torch refuses to make a DTensor with these placements."""
+    partials = [p for p in layout if p.is_partial]
+    try:
+        private.check_partials(torch_layout(tuple(partials)))
+    except ValueError:
+        return True
+    return False
+
+
+def mark_mesh(mesh: Any, topology: Topology, rank: int) -> None:
+    """Torch's process-wide caches hold answers that depend on the rank and the hosts. This field
+    keeps the meshes of our ranks unequal to each other and to the user's."""
+    mesh._thread_id, mesh._hash = -1 - rank - 1024 * (topology.devices_per_host or 0), None
+
+
+def device_mesh(topology: Topology, device_type: str, rank: int, groups: Any = ()) -> Any:
+    """One rank's view of the mesh. It needs a group for each dim only if a collective runs."""
+    with expecting_known_api():
+        ranks = torch.arange(math.prod(topology.mesh), device="cpu").reshape(topology.mesh)
+        made = private.DeviceMesh(
+            device_type, ranks, mesh_dim_names=topology.names, _init_backend=False, _rank=rank
+        )
+        mark_mesh(made, topology, rank)
+        made._dim_group_names = [group.group_name for group in groups]
+        made._pg_registry.update((group.group_name, group) for group in groups)
+    return made
+
+
+@contextmanager
+def priced_for(topology: Topology) -> Iterator[None]:
+    """Make DTensor's cost model count this many devices on a host."""
+    if topology.devices_per_host is None:
+        yield
+        return
+    hosts = type("Hosts", (), {"num_devices_per_host": lambda _: topology.devices_per_host})
+    with patched(private.collective_utils, "_mesh_resources", hosts):
+        yield
+
+
+def is_placement(value: object) -> bool:
+    return isinstance(value, (private.placement_types.Placement, private.ShardingPlaceholder))
+
+
+def is_tensor_description(value: object) -> bool:
+    """Whether it is what a rule gets in place of a tensor."""
+    return isinstance(value, (private.DTensorSpec, private.TensorMeta))
+
+
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, private.DTensor)
+
+
+def has_dtensor(types: Any) -> bool:
+    return private.DTensor in types
+
+
+def spec_of(dtensor: Any) -> Any:
+    return dtensor._spec
+
+
+def raw_local(dtensor: Any) -> torch.Tensor:
+    """The local tensor, whose collective may not have been waited for."""
+    local: torch.Tensor = dtensor._local_tensor
+    return local
+
+
+def waited(tensor: Any) -> torch.Tensor:
+    ready: torch.Tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+    return ready
+
+
+def local_part(dtensor: Any) -> torch.Tensor:
+    return waited(dtensor._local_tensor)
+
+
+def from_piece(local: torch.Tensor, mesh: Any, layout: Layout, like: torch.Tensor) -> torch.Tensor:
+    """What `from_local` makes, without its cost of an autograd function."""
+    placements = torch_layout(layout)
+    if forbids(layout):
+        private.check_partials(placements)  # raises in torch's own words
+    meta = private.TensorMeta(like.shape, like.stride(), local.dtype)
+    return with_spec(local.view_as(local), private.DTensorSpec(mesh, placements, tensor_meta=meta))
+
+
+def with_spec(local: torch.Tensor, spec: Any) -> torch.Tensor:
+    wrapped: torch.Tensor = private.DTensor(local, spec, requires_grad=False)
+    return wrapped
+
+
+def masks_of(spec: Any) -> list[Any]:
+    return [p.mask_buffer for p in spec.placements if hasattr(p, "mask_buffer")]
+
+
+def gathered(tensor: Any) -> torch.Tensor:
+    with torch.no_grad():  # detach() would be an op of its own, and may reduce a mask first
+        whole: torch.Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
+    return whole

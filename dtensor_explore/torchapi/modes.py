@@ -1,0 +1,35 @@
+"""Watching aten calls, and stepping out from under the watchers."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+unwatched: Any = torch._C._DisableTorchDispatch
+
+
+class Mode(TorchDispatchMode):
+    """For plain tensors, on which we never compile. Torch's guard against that imports Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class ModeBesideCompiler(TorchDispatchMode):
+    """Under any other mode, torch.compile runs its function as it is."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def is_symbolic(tensor: torch.Tensor) -> bool:
+    """Whether it has no values, as in DTensor's pass over shapes or under the compiler."""
+    while isinstance(inner := getattr(tensor, "elem", None), torch.Tensor):
+        tensor = inner  # the compiler's wrapper, or a pending collective's
+    return tensor.is_meta or hasattr(tensor, "fake_mode") or torch._is_functional_tensor(tensor)
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)

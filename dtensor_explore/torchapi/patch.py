@@ -1,0 +1,20 @@
+"""Replacing an attribute for the length of a block."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_ABSENT = object()
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner).get(name, _ABSENT)
+    try:
+        setattr(owner, name, value)
+        yield
+    finally:
+        if before is not _ABSENT:
+            setattr(owner, name, before)
+        elif name in vars(owner):
+            delattr(owner, name)

@@ -1,0 +1,187 @@
+"""Reading DTensor's registries of rules, and swapping one op's rule for a while."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..placements.notation import Mesh, R, Topology, replicated
+from . import hooks, schemas
+from .convert import device_mesh, torch_layout
+from .portable import for_each_output
+from .private import private
+from .schemas import Overload
+from .trees import replace
+
+
+@dataclass(eq=False)
+class Override:
+    """A rule on trial."""
+
+    op: Overload
+    rule: Callable[..., Any]
+    single_dim: bool
+    schema_info: Any = None
+    site: str = ""
+    given: Any = None  # the rule as the user wrote it
+
+
+active: list[Override] = []
+
+
+def _tables() -> dict[str, dict[Overload, Any]]:
+    """In the order in which DTensor looks."""
+    return {
+        "single_dim": private.single_dim_rules,
+        "op_strategy": private.op_strategies,
+        "prop_rule": private.prop_rules,
+    }
+
+
+def registered_ops() -> dict[str, set[Overload]]:
+    return {
+        **{path: set(table) for path, table in _tables().items()},
+        "handler": set(private.handlers),
+        "decomposition": set(private.decomposition_table),
+    }
+
+
+def path_of(op: Overload) -> str:
+    if op in private.handlers:
+        return "handler"
+    for path, table in _tables().items():
+        if op in table:
+            return path
+    return "decomposition" if private.decompositions.has_decomp(op) else "none"
+
+
+def rule_of(op: Overload) -> Any:
+    """The function that DTensor uses for the op, or None."""
+    tables = (private.handlers, *_tables().values(), private.decomposition_table)
+    return next((table[op] for table in tables if op in table), None)
+
+
+def registered_function(op: Overload) -> Any:
+    """The function that the user gave to `register_sharding`, if DTensor uses it for this op."""
+    rule = rule_of(op)
+    module = getattr(getattr(rule, "func", None), "__module__", None)  # None after a bare exec
+    wrapped = (module or "").endswith("_register_sharding")
+    return rule.args[0] if wrapped else None
+
+
+def describe_call(args: Any, kwargs: Any, mesh: Mesh, single_dim: bool) -> tuple[Any, Any]:
+    """A call's arguments as a rule gets them, with every tensor replicated."""
+    device = device_mesh(Topology(mesh), "cpu", 0)
+
+    def described(tensor: torch.Tensor) -> Any:
+        meta = private.TensorMeta(tensor.shape, tensor.stride(), tensor.dtype)
+        layout = torch_layout(replicated(mesh))
+        return meta if single_dim else private.DTensorSpec(device, layout, tensor_meta=meta)
+
+    return replace(tuple(args), torch.Tensor, described), replace(kwargs, torch.Tensor, described)
+
+
+def schema_info(op: Overload) -> Any:
+    return private.schema_infos.get(op) or private.single_dim_schema_infos.get(op)
+
+
+def full_schema_info(op: Overload) -> Any:
+    """A cache key that holds every argument."""
+    keywords = [p.name for p in schemas.parameters(op) if p.keyword_only]
+    return private.RuntimeSchemaInfo(0, keywords or None, needs_pytree=True)
+
+
+def output_ndims(op: Overload, args: Any, kwargs: Any) -> list[int | None]:
+    """For a rule's arguments, the rank of each output, or None for one that is no tensor."""
+    mesh = device_mesh(Topology((1,)), "cpu", 0)
+
+    def spec(meta: Any) -> Any:
+        return private.DTensorSpec(mesh, torch_layout((R,)), tensor_meta=meta)
+
+    schema = private.OpSchema(op, *replace((tuple(args), kwargs), private.TensorMeta, spec))
+    metas = private.propagator._propagate_tensor_meta_non_cached(schema)
+    listed = [metas] if isinstance(metas, private.TensorMeta) else metas or []
+    return [meta and len(meta.shape) for meta in listed]
+
+
+def fake_kernel_advice(op: Overload) -> str:
+    return (
+        f"{op} has no fake kernel, which DTensor needs to find the output's shape: "
+        "add one with `@your_op.register_fake` or `torch.library.register_fake`"
+    )
+
+
+def _is_users(rule: Any) -> bool:
+    function = getattr(rule, "func", rule)
+    module = getattr(function, "__module__", None) or ""
+    return module.endswith("_register_sharding") or not module.startswith("torch.")
+
+
+def has_users_rule(op: Overload) -> bool:
+    return any(op in table and _is_users(table[op]) for table in _tables().values())
+
+
+def ignored_registration(op: Overload) -> str:
+    """Why DTensor passes over a rule that the user registered for this op, if it does."""
+    path = "composite" if schemas.is_composite(op) else path_of(op)
+    for name, table in _tables().items():
+        if name != path and op in table and _is_users(table[op]):
+            why = {
+                "handler": "the op has a handler, which bypasses rules",
+                "composite": "torch turns the op into others first; give those a rule",
+            }.get(path, f"its {path} rule comes first; use dx.try_rule to replace that")
+            return f"DTensor ignores the rule registered for {op}: {why}"
+    return ""
+
+
+def passed_over(op: Overload) -> str:
+    """A warning if a rule is on trial for other overloads of this op, but not for this one."""
+    tried = [each.op for each in active if each.op.overloadpacket is op.overloadpacket]
+    if not tried or op in tried:
+        return ""
+    return (
+        f"The rule on trial is for {', '.join(map(str, tried))}, and this call is {op}, which keeps "
+        "DTensor's own. Give try_rule that overload, and a placement for each of its tensors."
+    )
+
+
+def is_schema_info(value: object) -> bool:
+    return isinstance(value, private.RuntimeSchemaInfo)
+
+
+def _restore(table: dict[Overload, Any], op: Overload, entry: Any) -> None:
+    if entry is None:
+        table.pop(op, None)
+    else:
+        table[op] = entry
+
+
+@contextmanager
+def overridden(overrides: Sequence[Override]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for override in overrides:
+            op = override.op
+            inherited = schema_info(op)
+            stack.callback(hooks.clear_caches)
+            infos = (private.schema_infos, private.single_dim_schema_infos)
+            for table in (*_tables().values(), *infos):
+                stack.callback(_restore, table, op, table.get(op))
+                table.pop(op, None)
+            if override.single_dim:
+                private.register_single_dim(op, override.schema_info or inherited)(override.rule)
+            else:
+                private.register_sharding(op)(override.rule)
+                if schemas.returns_list(op):
+                    private.op_strategies[op] = for_each_output(private.op_strategies[op])
+                if info := override.schema_info or (inherited and full_schema_info(op)):
+                    private.schema_infos[op] = info
+            hooks.clear_caches()
+            active.append(override)
+            stack.callback(active.remove, override)
+        yield
+
+
+def any_users_rule() -> bool:
+    return any(_is_users(rule) for table in _tables().values() for rule in table.values())

@@ -1,0 +1,197 @@
+"""Where in the source a rule, a handler or an error comes from."""
+
+import functools
+import inspect
+import linecache
+import os
+import re
+import traceback
+from pathlib import Path
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from ..placements.notation import Placement
+from . import registry, schemas
+from .convert import torch_placement
+from .private import private
+
+_TORCH = Path(torch.__file__).parent
+_DISTRIBUTED = str(_TORCH / "distributed")
+_LISTED = re.compile(r"\b(?:aten|prims)\.\w+\.\w+")
+
+
+class Site(NamedTuple):
+    line: str = ""  # the one to look at, as path:line
+    home: str = ""  # of the code that makes the rule, which may serve many ops
+
+
+def _at(filename: str, line: int) -> str:
+    path = Path(filename)
+    inside = path.is_relative_to(_TORCH)
+    return f"{path.relative_to(_TORCH.parent).as_posix() if inside else filename}:{line}"
+
+
+def _code_of(rule: Any) -> CodeType | None:
+    """The function behind torch's wrappers."""
+    while True:
+        outer, rule = rule, inspect.unwrap(rule)
+        if schemas.is_operator(rule) and inspect.isfunction(outer):
+            return outer.__code__  # it only borrows an op's name, as the `_copy` decompositions do
+        if isinstance(rule, functools.partial) and rule.args and inspect.isfunction(rule.args[0]):
+            rule = rule.args[0]
+        elif hasattr(rule, "func"):
+            rule = rule.func
+        else:
+            return getattr(rule, "__code__", None) or getattr(type(rule).__call__, "__code__", None)
+
+
+def _definition(code: CodeType) -> int:
+    """The line of `def`, below any decorators."""
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    if not lines or not lines[0].lstrip().startswith("@"):
+        return code.co_firstlineno
+    return code.co_firstlineno + next(
+        (n for n, x in enumerate(lines) if re.match(r"\s*def ", x)), 0
+    )
+
+
+def of_function(function: Any) -> str:
+    code = _code_of(function)
+    return _at(code.co_filename, _definition(code)) if code else ""
+
+
+@functools.cache
+def _listings(filename: str) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for number, line in enumerate(linecache.getlines(filename), 1):
+        if not re.search(r"^\s*(#|if |elif )|==", line):
+            for name in _LISTED.findall(line):
+                found.setdefault(name, []).append(number)
+    return found
+
+
+def _listing(op: schemas.Overload, code: CodeType) -> int:
+    """The line that gives the op to a function, unless that is the function's own decorator."""
+    namespace, stem, overload = str(op).split(".")
+    plain = f"{namespace}.{stem.removesuffix('_')}.{re.sub('_?out$', '', overload) or 'default'}"
+    listed = _listings(code.co_filename)
+    lines, own = listed.get(str(op)) or listed.get(plain) or [], _definition(code)
+    if not lines or any(code.co_firstlineno <= line <= own for line in lines):
+        return own
+    return min(lines, key=lambda line: abs(line - own))
+
+
+def _made_from(rule: Any) -> Any:
+    """The op whose rule torch wrapped to make this one, as it does for `out=` forms."""
+    function = getattr(rule, "func", rule)
+    if inspect.isfunction(function) and function.__code__.co_filename.startswith(_DISTRIBUTED):
+        return inspect.getclosurevars(function).nonlocals.get("base_op")
+    return None
+
+
+def of_rule(op: schemas.Overload) -> Site:
+    if tried := [each.site for each in registry.active if each.op is op]:
+        return Site(tried[-1], tried[-1])
+    path, rule = registry.path_of(op), registry.rule_of(op)
+    if rule is None or (code := _code_of(rule)) is None:
+        return Site()
+    if (base := _made_from(rule)) not in (None, op):
+        return of_rule(base)
+    own = of_function(rule)
+    if path == "decomposition":
+        return Site(own, of_function(type(private.decompositions).propagate_strategy))
+    if path == "handler" or not code.co_filename.startswith(_DISTRIBUTED):
+        return Site(own, own)
+    return Site(_at(code.co_filename, _listing(op, code)), own)
+
+
+def of_move(before: Placement, after: Placement) -> Site:
+    """The method that changes one placement into another."""
+    if before.is_partial:
+        owner, name = before, "_reduce_shard_value" if after.is_shard else "_reduce_value"
+    elif before.is_shard:
+        owner, name = before, "_to_new_shard_dim" if after.is_shard else "_to_replicate_tensor"
+    else:
+        owner, name = after, "_replicate_to_shard" if after.is_shard else "_partition_value"
+    line = of_function(getattr(type(torch_placement(owner)), name, private.redistribute_local))
+    return Site(line, line)
+
+
+def of_redistribution() -> Site:
+    line = of_function(private.redistribute_local)
+    return Site(line, line)
+
+
+def of_keywords() -> Site:
+    """Where the dispatcher moves the positional tensors, and no others."""
+    line = of_function(private.dispatcher.redistribute_local_args)
+    return Site(line, line)
+
+
+def of_out_tensors() -> Site:
+    """Where the dispatcher hands back the `out=` tensors, in the shapes that they came in."""
+    code = private.finish_dispatch.__code__
+    line = _at(code.co_filename, _line_with(code, "out_dt._spec"))
+    return Site(line, line)
+
+
+def of_reading() -> Site:
+    """Where the propagator lets `.item()` through with any placement."""
+    code = private.propagate.__code__
+    line = _at(code.co_filename, _line_with(code, "_local_scalar_dense"))
+    return Site(line, line)
+
+
+def _line_with(code: CodeType, word: str) -> int:
+    lines = sorted({line for _, _, line in code.co_lines() if line})
+    return next((n for n in lines if word in linecache.getline(code.co_filename, n)), lines[0])
+
+
+def of_error(error: BaseException) -> str:
+    """The deepest frame of DTensor's. The dispatcher's own say nothing: it only passes errors on."""
+    while error.__cause__ is not None and error.__cause__.__traceback__ is not None:
+        error = error.__cause__
+    frames = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_filename.startswith(_DISTRIBUTED)
+    ]
+    if not frames or frames[-1][0].endswith(("_dispatch.py", "_sharding_prop.py")):
+        return ""
+    return _at(*frames[-1])
+
+
+def quote(site: str, most: int = 12) -> str:
+    """The site's lines from the installed source, numbered; "" if they are not at hand."""
+    name, _, number = site.rpartition(":")
+    filename = str(_TORCH.parent / name) if name.startswith("torch/") else name
+    # A site may come from a saved table, which must not make us show any file that it likes.
+    known = ".." not in Path(name).parts and (
+        name.startswith("torch/") or filename in linecache.cache
+    )
+    lines = linecache.getlines(filename) if known and number.isdigit() else []
+    if not 0 < (at := int(number) if lines else 0) <= len(lines):
+        return ""
+    if re.match(r"\s*def ", lines[at - 1]):
+        first, last = at, at + min(len(inspect.getblock(lines[at - 1 :])), most) - 1
+    else:
+        first, last = max(1, at - 3), min(len(lines), at + 2)
+    return "\n".join(
+        f"{'>' if n == at else ' '} {n:>5}  {lines[n - 1].rstrip()}" for n in range(first, last + 1)
+    )
+
+
+def of_caller() -> str:
+    """The line outside this package that led here."""
+    ours = str(Path(__file__).parent.parent) + os.sep
+    frames = traceback.walk_stack(None)
+    return next(
+        (
+            _at(f.f_code.co_filename, n)
+            for f, n in frames
+            if not f.f_code.co_filename.startswith(ours)
+        ),
+        "",
+    )

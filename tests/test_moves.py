@@ -1,0 +1,219 @@
+"""What DTensor moves, at what price and why, and the tests that we write for torch."""
+
+import itertools
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import dtensor_explore as dx
+from dtensor_explore.torchapi import opinfo
+from dtensor_explore.torchapi.repro_helpers import run_ranks
+
+from .helpers import loopback_env, python, rms_norm, row, values
+from .test_plots import words
+
+aten = torch.ops.aten
+COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all")
+
+
+def case_of(rule, *call, **options):
+    return row(dx.explore(*call, inputs=rule.split(" -> ")[0], **options), rule).case
+
+
+def texts(figure):
+    return [text.get_text() for text in figure.axes[0].texts]
+
+
+@pytest.mark.parametrize(
+    ("move", "mesh", "collectives", "size"),
+    [
+        ("S(0) -> R", 4, ["all_gather"], 2 * 8 * 4),
+        ("S(0) -> S(1)", 8, ["all_to_all"], 8 * 4),
+        ("P(max) -> R", 2, ["all_reduce"], 8 * 8 * 4),
+        ("P(sum) -> S(1)", 4, ["reduce_scatter"], 8 * 8 * 4),
+        ("R -> S(0)", 2, [], 0),
+        ("S(0)P(sum) -> S(0)R", (2, 2), ["all_reduce"], 4 * 8 * 4),
+    ],
+)
+def test_place_names_the_collectives_and_their_bytes(move, mesh, collectives, size):
+    shown = texts(dx.place(values(8, 8), move, mesh))
+    assert [text for text in shown if text in COLLECTIVES] == collectives
+    assert f"f32[8,8]; a rank hands {size} bytes to collectives." in shown
+
+
+def test_each_pair_of_placements_keeps_the_tensor():
+    x = values(5, 3)
+    whole = {
+        "R": lambda pieces: pieces[-1],
+        "S(0)": torch.cat,
+        "S(1)": lambda pieces: torch.cat(pieces, 1),
+        "P(sum)": sum,
+        "P(max)": lambda pieces: torch.stack(pieces).amax(0),
+    }
+    for before, after in itertools.product(whole, whole):
+        figure = dx.place(x, f"{before} -> {after}", 4)
+        assert torch.equal(whole[after](figure.locals), x), (before, after)
+        assert not any("wrong" in text for text in texts(figure))
+
+
+def test_uneven_shards_on_a_mesh_of_eight():
+    x = values(5, 3)
+    figure = dx.place(x, "S(0)P(sum) -> S(1)S(0)", {"dp": 2, "tp": 4})
+    assert all(map(torch.equal, figure.locals, dx.place(x, "S(1)S(0)", (2, 4)).locals))
+    shown = " ".join(words(figure))
+    assert all(each in shown for each in ("rank 7 at (1, 3)", "empty", "padding"))
+
+
+def test_a_detour_leaves_alone_the_partial_that_stays():
+    assert "all_reduce" not in texts(dx.place(values(4, 4), "P(sum)S(0) -> P(sum)P(sum)", (2, 2)))
+
+
+def test_a_move_that_dtensor_lacks_is_refused():
+    with pytest.raises(dx.ExploreError, match=r"cannot redistribute R to P\(product\)"):
+        dx.place(values(4), "R -> P(product)")
+    with pytest.raises(dx.ExploreError, match="definite"):
+        dx.place(values(4), "R -> *")
+
+
+def test_columns_steps_and_picture_tell_one_story():
+    table = dx.explore(torch.mm, values(4, 6), values(6, 8), inputs="S(0), S(0)", backward=True)
+    found = row(table, "S(0), S(0) -> S(0)")
+    assert (found.mesh, found.target, found.gradients) == ("2", "S(0), R", "S(1), P(sum)")
+    assert (found.collectives, found.comm_bytes) == ("all_gather, all_gather", 96 + 64)
+    assert "_matrix_ops.py:" in found.site
+    steps = found.case.steps()
+    assert steps.groupby("phase")["comm_bytes"].sum().to_dict() == {"forward": 96, "backward": 64}
+    assert "forward and backward, makes all_gather, all_gather (160 bytes" in found.case.explain()
+    assert {"input 1 before: S(0)", "all_gather", "input 1 after: R"} <= set(
+        words(found.case.plot())
+    )
+
+
+def test_explain_names_only_collectives_that_ran():
+    # By their kinds these placements would take an all-to-all.
+    with dx.try_rule(aten.neg.default, "S(1) -> S(1)"):
+        case = case_of("_S(0, 2) -> S(1)", torch.neg, values(8, 4))
+        unrun = case_of("S(0) -> S(1)", torch.neg, values(8, 4), dispatch=False)
+    assert re.findall("|".join(COLLECTIVES), case.explain()) == ["all_gather"]
+    assert not re.findall("|".join(COLLECTIVES), unrun.explain())
+
+
+def test_candidates_and_why_not():
+    case = case_of("S(0), S(0) -> P(sum)", torch.mm, values(4, 6), values(6, 8))
+    weighed = case.candidates()
+    assert weighed["cost"].is_monotonic_increasing
+    assert weighed.loc[weighed["picked"], "rule"].tolist() == ["S(0), R -> S(0)"]
+    cost = weighed.set_index("rule").loc["S(1), S(0) -> P(sum)", "cost"]
+    assert f"to give P(sum) is S(1), S(0) -> P(sum) at a cost of {cost:.4g}" in case.explain()
+    with pytest.raises(dx.ExploreError, match="handler"):
+        case_of("S(0) -> R", torch.argmax, values(4, 2), 0).candidates()
+
+
+def test_one_host_is_cheaper_than_many():
+    def price(**options):
+        call = (torch.mm, values(8, 8), values(8, 8))
+        case = case_of("S(0), S(0) -> S(0)", *call, mesh=4, **options)
+        return case.candidates().query("picked")["cost"].item()
+
+    assert 0 < price(devices_per_host=4) < price(devices_per_host=1)
+
+
+@pytest.mark.parametrize(
+    ("rule", "call", "mesh", "says"),
+    [
+        ("S(1) -> S(0)", (aten.view, values(4, 6), [24]), 2, "S(1) can pass, as _S(0, 4)"),
+        ("S(0) -> S(0)", (aten.view, values(4, 6), [24]), 2, "comes from input dims 0 and 1"),
+        ("S(0) -> S(0)", (aten.view, values(5, 2), [10]), 2, "S(0) cannot pass: no cut"),
+        ("S(0) -> S(1)", (aten.view, values(5, 2), [10, 1]), 3, "S(0) can pass, as S(0)"),
+        ("S(0)S(1) -> RR", (aten.view, values(4, 6), [24]), (2, 2), "as S(0)_S(0, 2)"),
+        ("S(1) -> R", (torch.squeeze, values(2, 1, 4)), 2, "cannot pass: dim 1 has one element"),
+        ("S(0) -> S(0)", (torch.unsqueeze, values(1, 4), 2), 2, "S(0) can pass, as S(0)"),
+        ("S(0) -> S(0)", (torch.narrow, values(8, 2), 0, 2, 4), 2, "S(0) cannot pass"),
+        ("S(0) -> S(0)", (torch.narrow, values(8, 2), 0, 0, 2), 2, "S(0) cannot pass"),
+        ("S(0) -> S(0)", (torch.diagonal, values(4, 4)), 2, "S(0) cannot pass"),
+        ("S(1) -> R", (torch.select, values(4, 4), 0, 1), 2, "S(1) can pass, as S(0)"),
+    ],
+)
+def test_what_a_view_lets_pass(rule, call, mesh, says):
+    assert says in case_of(rule, *call, mesh=mesh).explain()
+
+
+def test_a_missing_rule_says_when_it_holds_and_what_it_saves():
+    with dx.try_rule(aten.squeeze_copy.default, "R -> R"):
+        table = dx.explore(torch.squeeze_copy, values(4, 1, 3), inputs="P(max)")
+    found = row(table.dx.rules(), "P(max) -> P(max)")
+    assert (found.verdict, found.condition, found.saves) == ("missing", "always", "all_reduce")
+    assert "weighs only R -> R" in found.case.explain()
+
+
+def test_sites_are_quoted():
+    fault = dx.explore(F.threshold, values(4), 0.0, 2.0).dx.faults().iloc[0]
+    assert re.search(r"^> +\d+ +aten\.threshold\.default,$", fault.case.explain(), re.MULTILINE)
+    # This decomposition bears the name of the op that it wraps.
+    site = dx.explore(torch.squeeze_copy, values(2, 1), inputs="R")["site"].iloc[0]
+    assert site.startswith("torch/_refs/")
+
+
+def test_vary_fells_a_rule_that_the_sample_lets_pass():
+    call = (rms_norm, values(4, 6), values(6))
+    with dx.try_rule(rms_norm, "S(0), R -> S(0)"):
+        assert dx.explore(*call).dx.faults().empty
+        (case,) = dx.explore(*call, vary=25).dx.faults()["case"]
+    assert case.inputs[0].ndim == 1
+    assert "with your rule in place" in case.explain()
+
+
+def test_rounding_in_a_wide_result_of_mixed_dtypes_is_no_fault():
+    call = (torch.mul, values(8, 6).double() / 7, torch.zeros(6))
+    table = dx.explore(*call, mesh=(2, 2), inputs="RR, P(sum)P(sum)")
+    assert set(table["dispatch"]) == {"ok"}
+
+
+def fails_on_threads(code):
+    """The generated method on threads, as torch's own processes take many seconds to start."""
+    opinfo.database()  # imports torch's test tools, and undoes the settings that they change
+    names = {"__name__": "upstream"}
+    exec(code, names)
+    kind = names["DTensorReproTest"]
+    (name,) = (name for name in vars(kind) if name.startswith("test_"))
+    test = kind(name)
+    errors = run_ranks(lambda _: getattr(kind, name).__wrapped__(test), "cpu", (test.world_size,))
+    assert not errors or "AssertionError" in errors[0], errors
+    return bool(errors)
+
+
+@pytest.mark.parametrize(
+    ("rule", "call", "options", "fails"),
+    [
+        ("S(0), S(0) -> P(avg)", (F.mse_loss, values(4), -values(4)), {}, False),
+        ("S(0), S(0) -> P(avg)", (F.mse_loss, values(4), -values(4)), {"backward": True}, True),
+        ("R -> R", (torch.Tensor.squeeze_, values(4, 1), 1), {}, True),  # only the shape is wrong
+        ("S(0) -> S(0)", (torch.view_copy, values(5, 2), [10]), {"mesh": 3}, True),  # missing
+        ("P(max) -> R", (F.threshold, values(4), 0.0, 2.0), {}, True),  # another row's fault
+    ],
+)
+def test_an_upstream_test_ends_as_it_says(rule, call, options, fails):
+    code = case_of(rule, *call, **options).repro("upstream")
+    assert f"the check {'fails' if fails else 'passes'}." in code
+    assert fails_on_threads(code) == fails
+
+
+MEND = """
+from torch.distributed.tensor.experimental import register_sharding
+
+@register_sharding(torch.ops.aten.mse_loss.default)
+def only_replicas(*args):
+    return [([Replicate()], [Replicate(), Replicate()])]
+"""
+
+
+def test_an_upstream_file_fails_until_the_rule_is_right(tmp_path):
+    code = case_of("S(0), S(0) -> P(avg)", F.mse_loss, values(5), -values(5)).repro("upstream")
+    assert fails_on_threads(code)
+    (tmp_path / "test_mended.py").write_text(code.replace("\nclass ", MEND + "\nclass ", 1))
+    env = loopback_env()
+    env.pop("CI", None)  # it makes torch's run_tests write XML, with a package that torch lacks
+    run = python("", "test_mended.py", cwd=tmp_path, env=env)
+    assert re.search(r"^Ran 1 test .*\n\nOK$", run.stderr, re.MULTILINE), run.stderr

@@ -1,0 +1,268 @@
+"""Varied calls, faults by cause, the conditions of missing rules, and derived samples."""
+
+import linecache
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+
+import dtensor_explore as dx
+from dtensor_explore.calls.recipe import Recipe
+from dtensor_explore.calls.vary import Varier
+from dtensor_explore.torchapi.sandbox import sandbox
+
+from .helpers import custom_op, row, rules, values
+
+aten = torch.ops.aten
+X = values(4, 6)
+INDEX = torch.tensor([[0, 3, 1, 5, 2, 4]] * 4)
+
+
+def varied(op, *args, count=80, seed=0):
+    sample = dx.explore(op, *args, max_sources=1).iloc[0].case.study.sample
+    with sandbox():
+        return list(Varier([Recipe.of(sample)], seed).calls(count))
+
+
+def outline(call):
+    return call.shapes, call.args, [t.stride() for t in call.tensors], call.tensors[0].tolist()
+
+
+# The generator
+
+
+def test_calls_vary_in_every_way():
+    calls = varied(aten.sum.dim_IntList, X, [1])
+    tensors = [call.tensors[0] for call in calls]
+    assert len({repr(outline(call)) for call in calls}) == 80
+    assert {t.ndim for t in tensors} >= {1, 2, 3}
+    assert {n for t in tensors for n in t.shape} >= {1, 2, 3, 5}
+    assert {t.dtype for t in tensors} >= {torch.float32, torch.float64, torch.int64, torch.bool}
+    assert not all(t.is_contiguous() for t in tensors)
+    assert any(t.numel() > 8 and len(t.unique()) == 2 for t in tensors if t.is_floating_point())
+    for text in ("dim=[0]", "keepdim=True", "dtype=torch."):
+        assert any(text in call.args for call in calls), text
+
+
+def test_calls_are_valid_and_part_sizes_that_were_equal():
+    calls = varied(torch.gather, X, 1, INDEX)
+    for call in calls:
+        args, kwargs = call.aten_arguments()
+        assert aten.gather.default(*args, **kwargs).shape == call.traits.outputs[0].shape
+    assert any(call.tensors[0].shape[:1] > call.tensors[1].shape[:1] for call in calls)
+
+
+def test_a_seed_decides_the_calls():
+    def table(seed):
+        found = dx.explore(torch.cumsum, X, 0, vary=8, seed=seed)
+        return found[found["made_by"] == "vary"].drop(columns="case")
+
+    state = torch.get_rng_state()
+    pd.testing.assert_frame_equal(first := table(0), table(0))
+    assert torch.equal(state, torch.get_rng_state())
+    assert first["sample_id"].nunique() == 8
+    assert list(first["shapes"].unique()) != list(table(1)["shapes"].unique())
+
+
+def test_only_the_default_mesh_is_varied():
+    assert set(dx.explore(torch.neg, X, vary=12)["mesh"]) == {"2", "3", "4", "2x2"}
+    assert set(dx.explore(torch.neg, X, vary=4, mesh=3)["mesh"]) == {"3"}
+
+
+def test_an_op_that_takes_few_calls_says_so():
+    def fussy(x):
+        if x.shape != (4, 6) or x.dtype != torch.float32:
+            raise ValueError("only 4 x 6")
+        return x.exp() + 1
+
+    with pytest.warns(UserWarning, match=r"found \d+ of the 40 varied calls"):
+        dx.explore(fussy, X, inputs="S(0)", vary=40)
+
+
+# Faults
+
+
+def test_a_false_rule_that_the_sample_lets_pass_is_felled():
+    with dx.try_rule(aten.cumsum.default, ["S(0) -> S(0)"]):
+        assert dx.explore(torch.cumsum, X, 1).dx.faults().empty
+        faults = dx.explore(torch.cumsum, X, 1, vary=40).dx.faults()
+    assert list(faults["rule"]) == ["S(0) -> S(0)"]
+    assert "test_vary.py:" in faults["site"].iloc[0]
+    with pytest.raises(AssertionError):
+        exec(faults["case"].iloc[0].repro(), {})
+
+
+@pytest.mark.parametrize(
+    ("call", "kinds"),
+    [
+        ((F.threshold, X, 0.0, 0.0), {"values"}),
+        ((torch.amax, X, 0), {"diverges"}),
+        ((torch.histc, values(8), 4, -2, 2), {"cache key"}),
+    ],
+)
+def test_a_harmless_call_leads_to_its_ops_fault(call, kinds):
+    assert dx.explore(*call).dx.faults().empty
+    assert set(dx.explore(*call, vary=30).dx.faults()["kind"]) >= kinds
+
+
+def test_ops_with_one_cause_share_a_row_that_shows_the_smallest_case():
+    calls = [(F.mse_loss, 9), (F.mse_loss, 3), (F.huber_loss, 5)]
+    tables = [dx.explore(op, values(n), values(n, seed=1), inputs="S(0), S(0)") for op, n in calls]
+    tables.append(dx.explore(F.threshold, X, 0.0, 9.0, inputs="P(max)"))
+    table = pd.concat(tables)
+    faults = table.dx.faults()
+    assert list(faults["ops"]) == [2, 1]
+    assert faults["rows"].sum() == (table["verdict"] == "incorrect").sum()
+    assert faults["case"].iloc[0].study.sample.shapes == "f32[3], f32[3]"
+
+
+def test_the_site_is_the_line_that_lists_the_op():
+    (site,) = dx.explore(F.threshold, X, 0.0, 9.0).dx.faults()["site"]
+    path, line = site.rsplit(":", 1)
+    root = Path(torch.__file__).parent.parent
+    assert "threshold" in linecache.getline(str(root / path), int(line))
+
+
+def test_a_composite_has_the_fault_of_the_call_inside():
+    args = (values(5), values(5, seed=1))
+    calls = (F.mse_loss, lambda a, b: F.mse_loss(a.tanh(), b).sqrt())
+    table = pd.concat([dx.explore(op, *args, inputs="S(0), S(0)") for op in calls])
+    assert list(table.dx.faults()["ops"]) == [2]
+
+
+def test_ranks_that_diverge_are_a_fault_without_a_claim():
+    table = dx.explore(torch.argmax, values(1, 3), 0, inputs="S(0)")
+    assert list(table.dx.faults()["kind"]) == ["diverges"]
+
+
+# Missing rules
+
+
+def _running_total(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x.cumsum(dim)
+
+
+def _column_means(x: torch.Tensor) -> torch.Tensor:
+    return x.mean(0)
+
+
+running_total = custom_op("running_total", _running_total)
+column_means = custom_op("column_means", _column_means)
+
+
+@pytest.mark.parametrize(
+    ("call", "rule", "condition", "saves"),
+    [
+        ((running_total, X, 1), "S(0) -> S(0)", "`dim` is not sharded", "all_gather"),
+        ((running_total, X, 1), "P(avg) -> P(avg)", "always", "all_reduce"),
+        ((column_means, X), "S(0) -> P(avg)", "even shards", "all_gather"),
+    ],
+)
+def test_a_missing_rule_has_its_condition_and_its_saving(call, rule, condition, saves):
+    with dx.try_rule(call[0], []):
+        table = dx.explore(*call, inputs=rule.split(" ->")[0])
+    found = row(table.dx.rules(), rule)
+    assert (found.verdict, found.condition, found.saves) == ("missing", condition, saves)
+
+
+def _strided(x: torch.Tensor, step: int) -> torch.Tensor:
+    return x[..., :: max(step, 1)].clone()
+
+
+strided = custom_op("strided", _strided)
+
+
+@pytest.mark.parametrize(("size", "step"), [(8, 2), (12, 3)])
+def test_a_condition_names_the_stride_that_shards_must_fit(size, step):
+    with dx.try_rule(strided, []):
+        table = dx.explore(strided, values(4, size), step, inputs="S(1)")
+    condition = row(table.dx.rules(), "S(1) -> S(1)").condition
+    assert "each shard's size is a multiple of `step`" in condition
+
+
+def test_the_recheck_can_be_left_out():
+    table = dx.explore(torch.sum, X, inputs="P(avg)").dx.rules(recheck=False)
+    assert "recheck=True" in row(table, "P(avg) -> P(avg)").condition
+    assert set(table.loc[table["verdict"] != "missing", "condition"]) == {""}
+
+
+def test_the_arguments_of_a_composite_are_varied_too():
+    """At p=1 the result is zero whatever the input. At other values it is random."""
+    table = dx.explore("nn.functional.dropout2d", inputs="P(sum)", max_samples=4, dispatch=False)
+    assert (
+        "`p` is 1.0" in row(table.dx.filter(verdict="missing").dx.rules(), "P(sum) -> R").condition
+    )
+
+
+def test_a_call_whose_arguments_are_lost_is_not_said_to_hold_always(tmp_path):
+    def scaled(x, factor):
+        return x.abs() * factor
+
+    dx.explore(scaled, X, 0, inputs="P(sum)").dx.save(tmp_path / "table.parquet")
+    found = row(dx.load(tmp_path / "table.parquet").dx.rules(), "P(sum) -> P(sum)")
+    assert "the sample's arguments" in found.condition
+
+
+@pytest.mark.parametrize(
+    ("call", "rule"),
+    [
+        ((torch.cumsum, values(3, 1), 1), "P(max) -> P(max)"),
+        ((torch.index_copy, torch.ones(()), 0, INDEX[0, :1], torch.ones(())), "P(max), R, R -> R"),
+    ],
+)
+def test_a_rule_of_one_element_is_not_missing(call, rule):
+    found = row(dx.explore(*call, inputs=rule.split(" ->")[0]), rule)
+    assert (found.valid, found.verdict) == (True, "implied")
+    assert "nothing to do" in found.reason
+
+
+def test_a_rule_that_needs_a_size_of_one_stays_missing():
+    with dx.try_rule(aten.squeeze_copy.default, []):
+        table = dx.explore(torch.squeeze_copy, values(4, 1), inputs="P(min)", dispatch=False)
+    assert rules(table, "missing") == {"P(min) -> P(min)"}
+
+
+# Derived samples
+
+
+@pytest.mark.parametrize(
+    ("name", "made_by"),
+    [
+        ("aten.mse_loss_backward.default", "autograd"),
+        ("aten._foreach_mul.Scalar", "sibling aten.mul.Tensor"),
+        ("aten.exp.out", "sibling aten.exp.default"),
+        ("aten._fused_adam_.default", "torch.optim"),
+        ("aten._scaled_dot_product_flash_attention.default", "stand-in"),
+    ],
+)
+def test_an_op_without_samples_of_its_own_gets_some(name, made_by):
+    table = dx.explore(name, max_samples=1, max_sources=4)
+    assert set(table["op"]) == {name}
+    assert set(table["made_by"]) == {made_by}
+    assert "correct" in set(table["verdict"])
+
+
+def test_a_varied_out_tensor_fits_the_result():
+    out = torch.zeros(4)
+    calls = varied(lambda x, out: torch.sum(x, 1, out=out), X, out, count=30)
+    assert len({call.tensors[1].shape for call in calls}) > 3
+    assert all(call.tensors[1].shape == call.traits.outputs[0].shape for call in calls)
+    assert len({repr(outline(call)) for call in calls}) == len(calls)
+
+
+def test_out_tensors_that_are_not_resized_are_one_fault():
+    tables = [
+        dx.explore(op, X, kwargs={"out": torch.zeros(3)}, inputs="R, R")
+        for op in (torch.abs, torch.exp)
+    ]
+    (site,) = pd.concat(tables).dx.faults()["site"]
+    assert "_dispatch.py" in site
+    assert tables[0].iloc[0].case.steps()["status"].tolist() == ["wrong"]
+
+
+def test_a_varied_gradient_keeps_the_shape_of_its_saved_tensor():
+    calls = varied(aten._log_softmax_backward_data.default, X, X.log_softmax(1), 1, torch.float32)
+    assert len({call.tensors[0].shape for call in calls}) > 5
+    assert all(call.tensors[0].shape == call.tensors[1].shape for call in calls)
