@@ -8,6 +8,7 @@ keeps nothing between calls.
 
 import argparse
 import gc
+import statistics
 import time
 
 import torch
@@ -65,11 +66,13 @@ def measure(call, repeats):
 
 
 def report(kind, measured):
+    """Prints one kind's line, and returns its two ratios."""
     combinations, rows, theirs, rules, full = map(sum, zip(*measured, strict=True))
     print(
         f"| {kind} | {combinations} | {rows} | {theirs:.2f} s "
         f"| {theirs / rules:.0f}x | {theirs / full:.0f}x |"
     )
+    return theirs / rules, theirs / full
 
 
 def main():
@@ -81,12 +84,14 @@ def main():
     print(f"torch {torch.__version__}\n")
     print("| ops | its combinations | our rows | validator | dispatch=False | with the real run |")
     print("|---|---|---|---|---|---|")
-    everything = []
-    for kind, group in calls().items():
-        measured = [measure(call, repeats) for call in group]
-        report(kind, measured)
-        everything += measured
-    report("all", everything)
+    ratios = [
+        report(kind, [measure(call, repeats) for call in group]) for kind, group in calls().items()
+    ]
+    means = (f"{statistics.geometric_mean(each):.0f}x" for each in zip(*ratios, strict=True))
+    print(f"| geometric mean | | | | {' | '.join(means)} |")
+    for call in (calls()["binary"][0], calls()["matrix"][0]):
+        seconds, _ = timed(lambda call=call: dx.explore(*call, vary=100), 1)
+        print(f"{call[0]} with vary=100: {seconds:.1f} s")
     dist.destroy_process_group()
 
 
