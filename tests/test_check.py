@@ -447,3 +447,11 @@ def test_metrics_of_a_split_batch():
     dx.check(returning(lambda y: y.square().mean()), fsdp, X, **DP).assert_ok()
     largest = dx.check(returning(lambda y: (y, y.max().detach())), fsdp, X, **DP)
     assert largest.outcome == "wrong" and "its own part of the batch" in largest.explain()
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SparseAdam, torch.optim.SGD])
+def test_sparse_gradients_are_reduced_and_compared(optimizer):
+    build = seeded(lambda: nn.Embedding(40, 8, sparse=True))
+    report = dx.check(build, ddp, IDS, **DP, optimizer=optimizer, steps=2)
+    assert (report.outcome, list(report.parameters["status"])) == ("ok", ["ok"])
+    assert dx.check(build, lambda m, mesh: m, IDS, **DP).first_wrong == ("", "backward")

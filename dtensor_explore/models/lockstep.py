@@ -146,7 +146,12 @@ class Lockstep:
         for name, parameter in self.whole.parameters.items():
             before[name], found = parameter.detach().clone(), own.get(Key(GRADIENT, name))
             if found and (theirs := comparer.assembled(found, parameter)) is not None:
-                parameter.grad = theirs
+                ours = parameter.grad
+                parameter.grad = (
+                    theirs.sparse_mask(ours.coalesce())
+                    if ours is not None and ours.is_sparse
+                    else theirs
+                )
             elif found:
                 drifting.add(name)
         with _unparallelised():

@@ -182,7 +182,10 @@ class Training:
         for name, parameter in self.parameters.items():
             # A rank whose piece is empty may get no gradient for it, and misses nothing.
             of_gradient = what in (GRADIENT, USED_GRADIENT) and parameter.numel()
-            self._note(Key(what, name), parameter.grad if of_gradient else parameter)
+            tensor = parameter.grad if of_gradient else parameter
+            if tensor is not None and tensor.is_sparse:
+                tensor = tensor.to_dense()
+            self._note(Key(what, name), tensor)
 
     def forward_and_backward(self, inputs: Sequence[Any], steady: bool) -> dict[Key, Any]:
         """`steady` takes the randomness out."""

@@ -1,5 +1,6 @@
 """A process group whose ranks are the scheduler's threads, with gloo's semantics."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from ..torchapi.convert import is_dtensor, waited
 from ..torchapi.modes import unwatched
 from ..torchapi.trees import tensors_in
 from .scheduler import Rank
-from .wires import Collective, Meeting, Ticket, Wires
+from .wires import BeyondSimulation, Collective, Meeting, Ticket, Wires
 
 # A build without torch.distributed is refused later, with a message.
 _WorkBase: Any = getattr(dist, "Work", object)
@@ -79,6 +80,8 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     plain = _plain(tensor)
+    if plain.layout != torch.strided:
+        raise BeyondSimulation("a sparse tensor in a collective other than all_reduce(sum)")
     with unwatched():
         return plain.detach().clone(memory_format=torch.contiguous_format)
 
@@ -102,6 +105,10 @@ def _fill_each(
 
 def _sized(tensor: torch.Tensor) -> str:
     return f" of {tensor.numel()} x {tensor.dtype}"
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return tensor.indices().nbytes + tensor.values().nbytes if tensor.is_sparse else tensor.nbytes
 
 
 def _reduction(opts: Any) -> str:
@@ -137,7 +144,7 @@ class Group(_GroupBase):
         return SimpleNamespace(supports_coalescing=False)
 
     def _log(self, name: str, sent: Any) -> None:
-        size = sum(tensor.nbytes for tensor in tensors_in(sent))
+        size = sum(map(_bytes, tensors_in(sent)))
         self._wires.log[self.me.number].append(Collective(name, size, self.members))
 
     def _start(self, name: str, detail: str, sent: Any, deliver: Any) -> Ticket:
@@ -153,10 +160,21 @@ class Group(_GroupBase):
         deliver = None if into is None else _filler(into, lambda meeting: part(meeting.reduced(op)))
         return self._start(name, f"({op}){detail}{_sized(tensor)}", _copy(tensor), deliver)
 
+    def _all_reducing(self, tensor: torch.Tensor, opts: Any) -> Ticket:
+        if not (tensor.is_sparse and _reduction(opts) == "sum"):
+            return self._reducing("all_reduce", tensor, tensor, opts, lambda total: total)
+        with unwatched():
+            sent = tensor.detach().clone().coalesce()
+        return self._start(
+            "all_reduce",
+            f"(sum){_sized(tensor)}, sparse",
+            sent,
+            lambda meeting: tensor.copy_(functools.reduce(torch.add, meeting.sent).coalesce()),
+        )
+
     def allreduce(self, tensors: Any, opts: Any = None, *_: Any) -> Work:
         tensors = tensors_in(tensors)
-        tickets = [self._reducing("all_reduce", t, t, opts, lambda total: total) for t in tensors]
-        return Work(self, tickets, tensors)
+        return Work(self, [self._all_reducing(tensor, opts) for tensor in tensors], tensors)
 
     allreduce_coalesced = allreduce
 

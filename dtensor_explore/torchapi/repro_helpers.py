@@ -144,6 +144,10 @@ def train(
         own = ((at, getattr(part, f"named_{kind}")(recurse=False)) for at, part in parts.items())
         return [(f"{at}.{name}".strip("."), tensor) for at, pairs in own for name, tensor in pairs]
 
+    def gradient_of(parameter: Any) -> Any:
+        grad = parameter.grad
+        return None if grad is None else grad.to_dense() if grad.is_sparse else grad.clone()
+
     stepper, parameters = optimizer and optimizer(list(module.parameters())), named("parameters")
     for _ in range(steps):
         for _, parameter in parameters:
@@ -157,11 +161,11 @@ def train(
         found["loss", "", 0] = value
         found |= {("input gradient", "", k): t.grad for k, t in enumerate(tensors_of(inputs))}
         for name, parameter in parameters:
-            found["gradient", name, 0] = None if parameter.grad is None else parameter.grad.clone()
+            found["gradient", name, 0] = gradient_of(parameter)
         if stepper:
             stepper.step()
     found |= {("parameter", name, 0): parameter for name, parameter in parameters}
-    found |= {("gradient after the step", name, 0): p.grad for name, p in parameters}
+    found |= {("gradient after the step", name, 0): gradient_of(p) for name, p in parameters}
     return found | {("buffer", name, 0): buffer for name, buffer in named("buffers")}
 
 
