@@ -104,7 +104,7 @@ def check(
         mesh: a world size, a shape, or sizes by name, such as {"dp": 2, "tp": 2}.
         split: the mesh dim, or dims, over which dim 0 of every input is cut.
         loss: takes the output and the inputs, and gives a scalar. With `split` it should be a mean
-            over the batch. By default, a mean over all floating-point outputs.
+            over the batch. By default, a mean over all floating-point and complex outputs.
         context: makes a context that the ranks enter around the loss and the backward pass.
         optimizer: takes the parameters, and makes an optimizer whose steps are compared too.
         steps: how many, all on the same inputs.

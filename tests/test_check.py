@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module
 from torch.distributed.tensor.parallel import (
@@ -455,3 +456,93 @@ def test_sparse_gradients_are_reduced_and_compared(optimizer):
     report = dx.check(build, ddp, IDS, **DP, optimizer=optimizer, steps=2)
     assert (report.outcome, list(report.parameters["status"])) == ("ok", ["ok"])
     assert dx.check(build, lambda m, mesh: m, IDS, **DP).first_wrong == ("", "backward")
+
+
+def compressed_ddp(model, mesh):
+    wrapped = ddp(model, mesh)
+    wrapped.register_comm_hook(None, fp16_compress_hook)
+    return wrapped
+
+
+def compressed_fsdp(model, mesh):
+    return fsdp(model, mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("compressed", [compressed_ddp, compressed_fsdp])
+def test_gradients_sent_in_half_precision_widen_only_their_own_tolerance(compressed):
+    report = dx.check(stack(), compressed, X, **DP, optimizer=adam, steps=2)
+    assert (report.outcome, set(report.parameters["status"])) == ("ok", {"ok"})
+    assert "The backward pass sends" in report.explain()
+
+    def off(hook):
+        def parallelize(model, mesh):
+            model[1].down.register_forward_hook(lambda _, __, y: hook(y))
+            return compressed(model, mesh)
+
+        return dx.check(stack(), parallelize, X, **DP).first_wrong
+
+    assert off(lambda y: y * 1.001) == ("1.down", "forward")
+    assert off(lambda y: y * 2 - y.detach()) == ("1.down", "backward")
+
+
+def test_an_optimizer_that_computes_in_half_precision():
+    def muon(lr_on_ranks):
+        return lambda p: torch.optim.Muon(p, lr=lr_on_ranks if dist.is_initialized() else 0.02)
+
+    build = seeded(lambda: nn.Sequential(nn.Linear(8, 16, False), nn.Linear(16, 8, False)))
+    report = dx.check(build, fsdp, X, **DP, optimizer=muon(0.02), steps=3)
+    assert (report.outcome, set(report.parameters["status"])) == ("ok", {"ok"})
+    report = dx.check(build, fsdp, X, **DP, optimizer=muon(0.04))
+    assert report.first_wrong == ("0", "step")
+    assert "DTensor's own aten" not in report.explain()
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(8, 4), nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, x):
+        weight, chosen = self.gate(x).softmax(-1).max(-1, keepdim=True)
+        return sum((chosen == k) * weight * expert(x) for k, expert in enumerate(self.experts))
+
+
+@pytest.mark.parametrize("seed", [8, 9])
+def test_a_token_that_rounding_sends_to_another_expert_is_no_fault(seed):
+    x = torch.randn(64, 8, generator=torch.Generator().manual_seed(seed))
+    dx.check(
+        seeded(Routed), lambda m, mesh: fully_shard(m, mesh=mesh, mp_policy=BF16), x, **DP
+    ).assert_ok()
+
+
+def test_one_wrong_row_among_many_is_not_called_another_order():
+    x = torch.randn(4096, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    one_row = hooked("0.down", lambda y: y + (torch.arange(len(y)) == 5)[:, None] * 0.5)
+    report = dx.check(stack(1, torch.bfloat16), one_row, x)
+    assert report.outcome == "wrong" and "another order" not in report.explain()
+
+
+def test_complex_outputs_give_gradients():
+    build, x = seeded(lambda: nn.Linear(8, 8, dtype=torch.cfloat)), X.cfloat()
+    report = dx.check(build, ddp, x, **DP)
+    assert (report.outcome, set(report.parameters["status"])) == ("ok", {"ok"})
+    assert dx.check(build, lambda m, mesh: m, x, **DP).first_wrong == ("", "backward")
+
+
+def test_a_gradient_of_zeros_is_said_to_show_nothing():
+    def build():
+        model = stack(1)()
+        nn.init.zeros_(model[0].down.weight)
+        return model
+
+    assert "would not show: the gradient of `0.up" in dx.check(build, ddp, X, **DP).explain()
+    assert "All zeros" not in dx.check(build, ddp, X, **DP, optimizer=adam, steps=2).explain()
+
+
+def test_a_module_that_cannot_be_cast_says_that_its_rounding_is_estimated():
+    def in_float32_when_whole(y):
+        return y * 2 if dist.is_initialized() else y @ torch.eye(8)
+
+    mixed, _ = RIGHT["mixed precision"]
+    report = dx.check(returning(in_float32_when_whole), mixed, X, **DP)
+    assert report.outcome == "wrong" and "only estimated" in report.explain()

@@ -36,7 +36,12 @@ def _is_reordered(got: Array, want: Array, tolerance: Tolerance) -> bool:
     """Sorting brings any two samples of one distribution close, so that alone shows little."""
     if want.dtype.kind == "c" or _same(got, want, Tolerance(*(8 * t for t in tolerance))):
         return False
-    return _same(np.sort(got, None), np.sort(want, None), tolerance)
+    # Among many right elements a few wrong ones also sort away, so those must match by themselves.
+    moved = np.abs(got - want) > tolerance.relative * np.abs(want) + tolerance.noise
+    return all(
+        _same(np.sort(got[part], None), np.sort(want[part], None), tolerance)
+        for part in (..., moved)
+    )
 
 
 def _as_shares(

@@ -1,7 +1,7 @@
 """One whole check, from the plan to its record."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..ranks.observer import how_it_ended
 from .blame import Blame, blame
 from .comparison import OK, UNCHECKED, WRONG, Compared, Comparer
 from .lockstep import Lockstep
-from .noise import Noise
+from .noise import Noise, coarsest
 from .on_ranks import Ranks, Sent, train_on_ranks
 from .plan import Plan
 from .suspects import MOST_HELD, dtensors_part
@@ -37,13 +37,22 @@ class Examination:
     dtensors_part: tuple[str, str] = ("", "")
     untied: Sequence[tuple[str, str]] = ()  # pairs of parameters that are one only when whole
     unread: Sequence[str] = ()  # the types of the results that cannot be compared
+    reduced_in: torch.dtype | None = (
+        None  # if gradients travel more coarsely than they are computed
+    )
+    caveat: str = ""  # about the tolerances
     without_compiler: str = ""  # the outcome of a second run, if the first was compiled and wrong
 
 
 def _coarsest(*noted: Mapping[Key, Any]) -> float:
     """Mixed precision may make the ranks round more coarsely than the whole module does."""
-    dtypes = {each.dtype for own in noted for each in own.values() if each is not None}
-    return max((torch.finfo(d).eps for d in dtypes if d.is_floating_point), default=2.0**-23)
+    return coarsest({each.dtype for own in noted for each in own.values() if each is not None})
+
+
+def _half_precision(dtypes: Iterable[torch.dtype], eps: float) -> torch.dtype | None:
+    """The coarsest of them, if it is coarser than `eps` and than float32."""
+    coarser = [d for d in dtypes if d.is_floating_point and torch.finfo(d).eps > max(eps, 1e-4)]
+    return max(coarser, key=lambda d: torch.finfo(d).eps, default=None)
 
 
 def _unfinished(made: Examination, ranks: Ranks) -> Examination:
@@ -71,12 +80,17 @@ def examine(plan: Plan) -> Examination:
         return _unfinished(made, ranks)
     first = ranks.diaries[0].steps[0]
     eps = _coarsest(first, lockstep.wanted)
+    sent = (each for diary in ranks.diaries for each in diary.sent if each.phase == "backward")
+    reduced_in = _half_precision({d for each in sent for d in each.collective.dtypes}, eps)
+    cast_to = _half_precision({h.dtype for h in first.values() if h}, _coarsest(lockstep.wanted))
     noise = Noise(
-        eps, _coarsest({k: v for k, v in first.items() if k.what == START}, lockstep.start)
+        eps,
+        torch.finfo(reduced_in).eps if reduced_in else eps,
+        _coarsest({k: v for k, v in first.items() if k.what == START}, lockstep.start),
     )
     comparer = Comparer(plan, ranks, noise, lockstep.start)
     lockstep.start.clear()
-    found = lockstep.compare(comparer, noise, eps)
+    found = lockstep.compare(comparer, noise, cast_to)
     if steady and not blame(found, lockstep.whole.callers):
         if (drawn := train_on_ranks(plan, device, counts, steady=False)).seen.unfinished:
             return _unfinished(made, drawn)
@@ -85,6 +99,8 @@ def examine(plan: Plan) -> Examination:
         made,
         starts=list(comparer.starts.values()),
         reordered=list(comparer.orders),
+        reduced_in=reduced_in,
+        caveat=lockstep.caveat,
         unread=lockstep.whole.unread,
         untied=sorted(lockstep.whole.ties() - ranks.diaries[0].ties),
     )

@@ -16,15 +16,18 @@ from torch import nn
 
 from ..calls.copies import same_values
 from ..errors import ExploreError, describe
+from ..torchapi.modes import Dtypes
 from ..torchapi.trees import replace
 from .comparison import OK, WRONG, Compared, Comparer
-from .noise import Noise
+from .noise import Noise, coarsest
 from .plan import Plan
 from .training import BUFFER, GRADIENT, PARAMETER, START, USED_GRADIENT, Key, Training
+from .twin_optimizers import TwinOptimizers
 
 # A kink, as in relu, may be crossed on the ranks and by no light disturbance. So a difference must
 # also outlast several stronger ones, where the precision leaves room for those.
 _FIRST_PROBES, _MORE_PROBES = (1.0, 1.0), (4.0,) * 6
+Change = Callable[[torch.Tensor], torch.Tensor]
 Found = dict[Key, Compared | None]
 
 
@@ -62,7 +65,8 @@ def _shrinkage(before: torch.Tensor | None, after: torch.Tensor | None) -> float
 
 class Lockstep:
     def __init__(self, plan: Plan, module: nn.Module) -> None:
-        self._plan, self.steady = plan, False
+        self._plan, self.steady, self.caveat = plan, False, ""
+        self._twins: TwinOptimizers | None = None
         self._begin(module)
         before = _generators()
         self.wanted = self._pass(self.whole)
@@ -84,9 +88,7 @@ class Lockstep:
     def _buffers_now(self) -> dict[str, torch.Tensor]:
         return {name: tensor.clone() for name, tensor in self.whole.named("buffers")}
 
-    def _pass(
-        self, training: Training, change: Callable[[torch.Tensor], torch.Tensor] | None = None
-    ) -> dict[Key, Any]:
+    def _pass(self, training: Training, change: Change | None = None) -> dict[Key, Any]:
         inputs = self._plan.inputs_of(None)
         if change:
             inputs = replace(
@@ -95,7 +97,7 @@ class Lockstep:
         with _unparallelised():
             return training.forward_and_backward(inputs, self.steady)
 
-    def _probe(self, step: int, noise: Noise, strengths: Sequence[float]) -> None:
+    def _probing(self, step: int, noise: Noise, disturb: Change | None) -> Training:
         def keep(key: Key, tensor: torch.Tensor) -> None:
             if (
                 want := self.wanted.get(key)
@@ -103,17 +105,43 @@ class Lockstep:
                 noise.saw(step, key, tensor.detach(), want)
 
         plan = dataclasses.replace(self._plan, optimizer=None)
-        probe = Training(plan, plan.built(), keep, disturb=noise.disturb)
+        return Training(plan, plan.built(), keep, disturb=disturb)
+
+    def _restore(self, probe: Training, change: Change) -> None:
+        with torch.no_grad():
+            for name, theirs in self.whole.parameters.items():
+                probe.parameters[name].data = change(theirs.detach().clone())
+            for name, tensor in probe.named("buffers"):
+                if name in self._buffers and self._buffers[name].shape == tensor.shape:
+                    tensor.copy_(self._buffers[name])
+
+    def _probe(self, step: int, noise: Noise, strengths: Sequence[float]) -> None:
+        probe = self._probing(step, noise, noise.disturb)
         for noise.strength in strengths:
-            with torch.no_grad():
-                for name, theirs in self.whole.parameters.items():
-                    probe.parameters[name].copy_(noise.disturb(theirs))
-                for name, tensor in probe.named("buffers"):
-                    if name in self._buffers and self._buffers[name].shape == tensor.shape:
-                        tensor.copy_(self._buffers[name])
+            self._restore(probe, noise.disturb)
             self._pass(probe, noise.disturb)
 
-    def compare(self, comparer: Comparer, noise: Noise, eps: float) -> list[Compared]:
+    def _probe_in(self, step: int, noise: Noise, dtype: torch.dtype) -> None:
+        """Cast as mixed precision casts it, the module rounds between its own ops too."""
+
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+        probe = self._probing(step, noise, None)
+        probe.module.register_forward_pre_hook(lambda _, args: replace(args, torch.Tensor, cast))
+        self._restore(probe, cast)
+        try:
+            probe.forward_and_backward(self._plan.inputs_of(None), self.steady)
+        except Exception as error:
+            self.caveat = (
+                f"The rounding of {dtype} is only estimated, as the whole module cast to it "
+                f"raises {describe(error)}"
+            )
+
+    def compare(
+        self, comparer: Comparer, noise: Noise, cast_to: torch.dtype | None
+    ) -> list[Compared]:
+        """`cast_to` is the dtype that the ranks compute in, if it is coarser than the module's."""
         found: list[Compared] = []
         for step in range(self._plan.steps):
             if step:
@@ -131,7 +159,9 @@ class Lockstep:
             self._probe(step, noise, _FIRST_PROBES)
             own = {key: comparer.compare(step, key, tensor) for key, tensor in wanted.items()}
             if _is_spoilt(own):
-                self._probe(step, noise, _MORE_PROBES if eps < 1e-4 else _FIRST_PROBES)
+                self._probe(step, noise, _MORE_PROBES if noise.backward < 1e-4 else _FIRST_PROBES)
+                if cast_to:
+                    self._probe_in(step, noise, cast_to)
                 doubtful = [key for key, each in own.items() if each and each.status == WRONG]
                 own |= {key: comparer.compare(step, key, wanted[key]) for key in doubtful}
             if self._plan.optimizer:
@@ -140,6 +170,14 @@ class Lockstep:
             if _is_spoilt(own):
                 break  # later steps start from other parameters
         return found
+
+    def _probe_optimizer(self, noise: Noise, before: dict[str, torch.Tensor], eps: float) -> None:
+        held = coarsest(tensor.dtype for tensor in before.values())
+        if self._twins is None and eps > max(held, 1e-4):
+            self._twins = TwinOptimizers(self._plan)
+        if self._twins:
+            gradients = {name: self.wanted.get(Key(GRADIENT, name)) for name in before}
+            self._twins.step(before, gradients, lambda tensor: noise.disturb_by(tensor, eps))
 
     def _step(self, step: int, own: Found, comparer: Comparer, noise: Noise) -> Found:
         before, drifting = {}, set()
@@ -155,7 +193,9 @@ class Lockstep:
             elif found:
                 drifting.add(name)
         with _unparallelised():
-            after = self.whole.step()
+            with Dtypes() as dtypes:
+                after = self.whole.step()
+            self._probe_optimizer(noise, before, coarsest(dtypes.seen))
         changes: Found = {}
         for key, tensor in after.items():
             gradient = Key(GRADIENT, key.name)
@@ -168,5 +208,10 @@ class Lockstep:
                     changes[key] = now  # such as a wrong clip, which Adam's scaling would hide
             elif key.what == PARAMETER:
                 noise.of_update(step, key, before[key.name], tensor, exact=key.name not in drifting)
-                changes[key] = comparer.compare(step, key, tensor)
+                if self._twins:
+                    noise.saw(step, key, *self._twins.results(key.name))
+                changes[key] = stepped = comparer.compare(step, key, tensor)
+                if self._twins and stepped:  # its rounding would spoil the next step's passes
+                    theirs = comparer.assembled(stepped, tensor)
+                    self.whole.parameters[key.name].data.copy_(tensor if theirs is None else theirs)
         return changes

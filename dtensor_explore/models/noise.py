@@ -1,15 +1,24 @@
 """How far the whole module's own tensors move when its numbers are disturbed as rounding does."""
 
+from collections.abc import Iterable
+
 import torch
 
+from ..calls.facts import is_inexact
 from ..placements.pieces import Array
-from ..torchapi.modes import unwatched
+from ..torchapi.modes import in_backward, unwatched
 from ..truth.agree import bulk, tolerance
 from .readings import Tolerance
-from .training import PARAMETER, USED_GRADIENT, Key
+from .training import GRADIENT, INPUT_GRADIENT, OUTPUT_GRADIENT, PARAMETER, USED_GRADIENT, Key
 
 _MARGIN = 4  # the ranks round in other places than our disturbances do
 _OF_NORMS = 1e-3  # a step may scale by a norm, which float32 sums over millions of elements
+_GRADIENTS = (OUTPUT_GRADIENT, INPUT_GRADIENT, GRADIENT, USED_GRADIENT)
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> float:
+    """The largest machine epsilon among them."""
+    return max((torch.finfo(d).eps for d in dtypes if is_inexact(d)), default=2.0**-23)
 
 
 class _Jiggle(torch.autograd.Function):
@@ -24,34 +33,40 @@ class _Jiggle(torch.autograd.Function):
 
 
 class Noise:
-    def __init__(self, eps: float, of_parameters: float) -> None:
-        """Each is the machine epsilon of the coarsest dtype."""
-        self._eps, self._relative, self._of_parameters = eps, tolerance(eps), 4 * of_parameters
+    def __init__(self, forward: float, backward: float, of_parameters: float) -> None:
+        """Each is the machine epsilon of the coarsest dtype there."""
+        self._forward, self.backward, self._of_parameters = forward, backward, 4 * of_parameters
         self._of_updates = max(tolerance(of_parameters), _OF_NORMS / _MARGIN)
         self._generator = torch.Generator().manual_seed(0)
         self._peaks: dict[tuple[int, Key], float] = {}
         self.strength = 1.0
 
+    def _eps(self, key: Key) -> float:
+        return self.backward if key.what in _GRADIENTS else self._forward
+
     def disturb(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_floating_point() or tensor.layout != torch.strided:
+        eps = self.backward if in_backward() else self._forward
+        return self.disturb_by(tensor, eps * self.strength)
+
+    def disturb_by(self, tensor: torch.Tensor, eps: float) -> torch.Tensor:
+        if not is_inexact(tensor.dtype) or tensor.layout != torch.strided:
             return tensor
         with unwatched():  # where randomness is taken out, ours must stay
             dice = torch.rand(
                 tensor.shape,
                 generator=self._generator,
-                dtype=torch.promote_types(tensor.dtype, torch.float32),
+                dtype=torch.promote_types(tensor.dtype, torch.float32).to_real(),
             )
-        factors = dice.sub_(0.5).mul_(2 * self._eps * self.strength).add_(1).to(tensor.device)
+        factors = dice.sub_(0.5).mul_(2 * eps).add_(1).to(tensor.device)
         moved: torch.Tensor = _Jiggle.apply(tensor, factors)
         return moved
 
     def saw(self, step: int, key: Key, disturbed: torch.Tensor, want: torch.Tensor) -> None:
-        if disturbed.shape != want.shape or not want.numel() or not want.is_floating_point():
+        if disturbed.shape != want.shape or not want.numel() or not is_inexact(want.dtype):
             return
         dtype = torch.promote_types(want.dtype, torch.float32)
-        excess = (disturbed.to(dtype) - want).abs_() - want.abs().to(dtype).mul_(
-            self._relative / _MARGIN
-        )
+        relative = self._of_parameters if key.what == PARAMETER else tolerance(self._eps(key))
+        excess = (disturbed.to(dtype) - want).abs() - want.to(dtype).abs().mul_(relative / _MARGIN)
         self._peaks[step, key] = max(
             self._peaks.get((step, key), 0), float(excess.nan_to_num_(0, 0, 0).max())
         )
@@ -72,8 +87,7 @@ class Noise:
         measured = _MARGIN * self._peaks.get((step, key), 0)
         if key.what == PARAMETER:  # an update can be far smaller than the parameter
             return Tolerance(self._of_parameters * (step + 1), measured)
-        floor = (
-            2 * self._eps * bulk([want.ravel()[:: want.size // 4096 + 1]])
-        )  # for sums that were exact
-        relative = max(self._relative, _OF_NORMS) if key.what == USED_GRADIENT else self._relative
+        eps = self._eps(key)
+        floor = 2 * eps * bulk([want.ravel()[:: want.size // 4096 + 1]])  # for sums that were exact
+        relative = max(tolerance(eps), _OF_NORMS if key.what == USED_GRADIENT else 0)
         return Tolerance(relative, max(measured, floor))

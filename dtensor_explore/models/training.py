@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..calls.facts import is_inexact
 from ..errors import ExploreError
 from ..torchapi.convert import is_dtensor
 from ..torchapi.modes import in_backward
@@ -223,7 +224,7 @@ class Training:
 
     def _loss(self, output: Any, inputs: Sequence[Any]) -> torch.Tensor | None:
         if self._plan.loss is None:
-            floats = [t for t in outputs_in(in_name_order(output)) if t.is_floating_point()]
+            floats = [t for t in outputs_in(in_name_order(output)) if is_inexact(t.dtype)]
             self.counts = self.counts or [max(1, t.numel()) for t in floats]
             return default_loss(floats, self.counts) if floats else None
         value = self._plan.loss(output, *inputs)

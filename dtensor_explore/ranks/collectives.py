@@ -144,8 +144,9 @@ class Group(_GroupBase):
         return SimpleNamespace(supports_coalescing=False)
 
     def _log(self, name: str, sent: Any) -> None:
-        size = sum(map(_bytes, tensors_in(sent)))
-        self._wires.log[self.me.number].append(Collective(name, size, self.members))
+        tensors = tensors_in(sent)
+        size, dtypes = sum(map(_bytes, tensors)), frozenset(t.dtype for t in tensors)
+        self._wires.log[self.me.number].append(Collective(name, size, self.members, dtypes))
 
     def _start(self, name: str, detail: str, sent: Any, deliver: Any) -> Ticket:
         ticket = Ticket(self.me.number, name + detail, sent, deliver)

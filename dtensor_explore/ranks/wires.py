@@ -30,6 +30,7 @@ class Collective(NamedTuple):
     name: str
     size: int  # of this rank's input, in bytes
     members: tuple[int, ...]
+    dtypes: frozenset[torch.dtype]
 
 
 @dataclass(eq=False)

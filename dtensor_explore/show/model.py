@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..models.comparison import CHANGED, OK, UNCHECKED, WRONG, Compared
+from ..models.comparison import CHANGED, OK, UNCHECKED, WRONG, ZERO, Compared
 from ..models.examination import Examination
 from ..models.training import (
     BUFFER,
@@ -60,7 +60,7 @@ def collectives_table(done: Examination) -> pd.DataFrame:
     alike = [own for own, called in zip(done.sent, names, strict=True) if called == names[0]]
     rows = []
     for ranks in zip(*alike, strict=True):
-        step, module, phase, (name, _, members) = ranks[0]
+        step, module, phase, (name, _, members, _) = ranks[0]
         rows.append(
             (
                 step,
@@ -157,6 +157,11 @@ def _where_ranks_stop(done: Examination) -> str:
     )
 
 
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return f"the {', the '.join(names[:3])}{more}"
+
+
 def _what_was_compared(done: Examination) -> list[str]:
     first = [each.key.what for each in done.compared if each.status != UNCHECKED and not each.step]
     words = {
@@ -174,6 +179,12 @@ def _what_was_compared(done: Examination) -> list[str]:
     ]
     if not any(each.key.what == GRADIENT for each in done.compared):
         lines.append("No gradient was compared, as the loss gives no parameter one.")
+    if done.caveat:
+        lines.append(done.caveat)
+    if done.reduced_in:
+        lines.append(
+            f"The backward pass sends {done.reduced_in}, so gradients may differ by its rounding."
+        )
     if len(done.sent) > 1 and not any(done.sent):
         lines.append("The ranks made no collective at all. Does the plan name modules that exist?")
     if done.random:
@@ -191,9 +202,14 @@ def _what_was_compared(done: Examination) -> list[str]:
     for each in done.compared:
         if each.status == UNCHECKED and (each.is_result or each.key.what == OUTPUT):
             unchecked.setdefault(each.difference.text, {})[subject(each.key)] = None
-    for why, names in unchecked.items():
-        more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-        lines.append(f"Not compared, as {why}: the {', the '.join(list(names)[:3])}{more}.")
+    lines += [f"Not compared, as {why}: {_some(list(names))}." for why, names in unchecked.items()]
+    gradients = [each for each in done.compared if each.key.what == GRADIENT]
+    telling = {each.key for each in gradients if each.difference.text != ZERO}
+    if zeros := [subject(c.key) for c in gradients if not c.step and c.key not in telling]:
+        lines.append(
+            f"All zeros, so a missing reduction would not show: {_some(zeros)}. If some weights "
+            "start at zero, take a second step."
+        )
     if done.unread:
         lines.append(f"Not compared: the {' and '.join(done.unread)} that the module also returns.")
     return lines

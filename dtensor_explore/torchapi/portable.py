@@ -58,4 +58,5 @@ def default_loss(outputs: list[Any], counts: list[float]) -> Any:
         return wide.sub(1).asinh().nan_to_num(0, 0, 0).square().sum() / count
 
     wholes = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in outputs]
+    wholes = [each.real + each.imag if each.is_complex() else each for each in wholes]
     return sum(map(term, [each for each in wholes if each.is_floating_point()], counts))
