@@ -129,7 +129,7 @@ def _print_faults(table: pd.DataFrame, known: set[tuple[str, str]]) -> int:
         print(
             f"FAULT{'' if is_new else ' (in the baseline)'}: {each.kind} at {each.site or 'an unknown site'}"
         )
-        print(f"  {each.op}({', '.join(filter(None, (sample.shapes, sample.args)))}): {each.rule}")
+        print(f"  {each.op}({sample.given}): {each.rule}")
         print(f"  {each.reason}\n  {each.rows} row(s) of {each.op_names}")
     return new
 

@@ -98,8 +98,8 @@ def _from_autograd(op: schemas.Overload, device: str, dtype: torch.dtype | None)
     stem = re.sub("(_dense)?_backward.*", "", schemas.stem(op))
     packets = filter(None, (names.aten_packet_for(name) for name in (stem, f"{stem}_forward")))
     forward = [each for packet in packets for each in schemas.overloads_of(packet)]
-    for infos in (lambda: _named_infos(stem)[0], lambda: _reaching(forward)):
-        entries = attempt(_all_entries, infos(), device, dtype) if infos() else None
+    for find in (lambda: _named_infos(stem)[0], lambda: _reaching(forward)):
+        entries = attempt(_all_entries, infos, device, dtype) if (infos := find()) else None
         sound = [entry for entry in entries or () if not entry.problem]
         chosen = [sound[i] for i in most_telling(sound, 2 * _SCANNED)]
         found = inner_entries(list(map(_differentiated, chosen)), {op})

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +53,11 @@ def facts_of(op: schemas.Overload) -> Facts:
 
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
+
+
+def coarsest(dtypes: Iterable[torch.dtype], default: float = 2.0**-23) -> float:
+    """The largest machine epsilon among them, or `default` if all are exact."""
+    return max((torch.finfo(d).eps for d in dtypes if is_inexact(d)), default=default)
 
 
 def role_of(op: schemas.Overload, name: str, tensor: torch.Tensor) -> str:

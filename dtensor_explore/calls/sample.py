@@ -60,6 +60,16 @@ class Sample:
         """How many inputs the table gives placements for."""
         return len(self.tensors) - len(self.state)
 
+    @property
+    def given(self) -> str:
+        """The tensors and the other arguments, as between a call's brackets."""
+        return ", ".join(filter(None, (self.shapes, self.args)))
+
+    @property
+    def long_dims(self) -> int:
+        """How many dims a shard could cut. Samples with more show more rules."""
+        return sum(n > 1 for tensor in self.tensors for n in tensor.shape)
+
     @functools.cached_property
     def shapes(self) -> str:
         tensors = self.tensors[: self.placed]

@@ -12,7 +12,7 @@ import torch
 from ..torchapi import schemas
 from ..torchapi.trees import leaves, tensors_in, unreadable_in
 from . import guards
-from .facts import ROLES, facts_of, is_inexact, role_of, size_parameter
+from .facts import ROLES, coarsest, facts_of, is_inexact, role_of, size_parameter
 from .trace import AtenCall, Trace, looked_into
 
 
@@ -139,7 +139,7 @@ def read_traits(
         scalars=_scalars(both),
         overwritten=_overwritten(calls, inputs, outputs),
         ignored=_ignored(inner),
-        eps=max((torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype)), default=0.0),
+        eps=coarsest(dtypes, default=0.0),
         promotes_integers=not all(map(is_inexact, data)) and any(map(_promotes_integers, calls)),
         ops=tuple(call.op for call in calls),
         takes_non_finite=all(

@@ -13,7 +13,7 @@ from ..placements.notation import Layout, Layouts, Mesh
 from ..ranks.held import compare_held
 from ..ranks.observer import Observed
 from ..ranks.run import Run
-from ..ranks.wires import Collective
+from ..ranks.wires import Collective, most_bytes
 from ..torchapi import registry
 from ..truth.agree import Expected, tolerance
 from ..truth.draw import Draw
@@ -82,6 +82,6 @@ class Precedents:
             known,
             moved=True,
             collectives=tuple(each.name for each in ranks[0]),
-            comm_bytes=max(sum(each.size for each in rank) for rank in ranks),
+            comm_bytes=most_bytes(ranks),
             inferred=True,
         )

@@ -178,6 +178,15 @@ def _fits(source: Layouts, pattern: Pattern) -> bool:
     return all(want in (None, got) for want, got in zip(pattern, source, strict=True))
 
 
+def _can_have(tensors: Sequence[Any], layouts: Layouts) -> bool:
+    """`tensors` need only a dtype and a shape."""
+    return all(
+        allows(tensor.dtype, p) and (not p.is_shard or p.dim < len(tensor.shape))
+        for tensor, layout in zip(tensors, layouts, strict=True)
+        for p in layout
+    )
+
+
 def taken_as_they_are(
     patterns: Sequence[Pattern], sample: Sample, mesh: Mesh, limit: int, offered_for: Offered
 ) -> list[Layouts]:
@@ -203,11 +212,7 @@ def taken_as_they_are(
             for pattern in patterns
         )
         for each in pinned:
-            if all(
-                allows(t.dtype, p) and (not p.is_shard or p.dim < t.ndim)
-                for t, x in zip(tensors, each, strict=True)
-                for p in x
-            ):
+            if _can_have(tensors, each):
                 found[each] = None
     return list(found)[:limit]
 
@@ -220,8 +225,4 @@ def suits(rule: tuple[Layouts, Layouts], sample: Sample, mesh: Mesh) -> bool:
         len(sample.tensors),
         len(sample.traits.outputs),
         len(mesh),
-    ) and all(
-        allows(meta.dtype, p) and (not p.is_shard or p.dim < len(meta.shape))
-        for layout, meta in zip((*source, *output), metas, strict=True)
-        for p in layout
-    )
+    ) and _can_have(metas, (*source, *output))

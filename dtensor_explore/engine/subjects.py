@@ -249,7 +249,7 @@ def _explore_varied(
 ) -> Explored:
     """Rows for the rules that DTensor claims on generated calls, for the sources on which it goes
     wrong there, and for some rules that are missing on the samples."""
-    richest = sorted(seeds, key=lambda s: -sum(n > 1 for t in s.sample.tensors for n in t.shape))
+    richest = sorted(seeds, key=lambda s: -s.sample.long_dims)
     recipes = [Recipe.of(s.sample) for s in richest[:8] if s.sample.single or not s.recipe]
     recipes += [
         s.recipe for s in richest[:8] if s.recipe and (not s.sample.single or s is richest[0])

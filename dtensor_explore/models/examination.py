@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from ..calls.facts import coarsest
 from ..errors import ExploreError
 from ..ranks.observer import how_it_ended
 from .blame import Blame, blame
 from .comparison import OK, UNCHECKED, WRONG, Compared, Comparer
 from .lockstep import Lockstep
-from .noise import Noise, coarsest
+from .noise import Noise
 from .on_ranks import Ranks, Sent, train_on_ranks
 from .plan import Plan
 from .suspects import MOST_HELD, dtensors_part
@@ -37,9 +38,7 @@ class Examination:
     dtensors_part: tuple[str, str] = ("", "")
     untied: Sequence[tuple[str, str]] = ()  # pairs of parameters that are one only when whole
     unread: Sequence[str] = ()  # the types of the results that cannot be compared
-    reduced_in: torch.dtype | None = (
-        None  # if gradients travel more coarsely than they are computed
-    )
+    reduced_in: torch.dtype | None = None  # if gradients travel in a coarser dtype
     caveat: str = ""  # about the tolerances
     without_compiler: str = ""  # the outcome of a second run, if the first was compiled and wrong
 

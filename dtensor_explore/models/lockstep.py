@@ -15,11 +15,12 @@ import torch
 from torch import nn
 
 from ..calls.copies import same_values
-from ..errors import ExploreError, describe
+from ..calls.facts import coarsest
+from ..errors import ExploreError, Refused, attempt, describe
 from ..torchapi.modes import Dtypes
 from ..torchapi.trees import replace
 from .comparison import OK, WRONG, Compared, Comparer
-from .noise import Noise, coarsest
+from .noise import Noise
 from .plan import Plan
 from .training import BUFFER, GRADIENT, PARAMETER, START, USED_GRADIENT, Key, Training
 from .twin_optimizers import TwinOptimizers
@@ -130,12 +131,11 @@ class Lockstep:
         probe = self._probing(step, noise, None)
         probe.module.register_forward_pre_hook(lambda _, args: replace(args, torch.Tensor, cast))
         self._restore(probe, cast)
-        try:
-            probe.forward_and_backward(self._plan.inputs_of(None), self.steady)
-        except Exception as error:
+        made = attempt(probe.forward_and_backward, self._plan.inputs_of(None), self.steady)
+        if isinstance(made, Refused):
             self.caveat = (
                 f"The rounding of {dtype} is only estimated, as the whole module cast to it "
-                f"raises {describe(error)}"
+                f"raises {made.why}"
             )
 
     def compare(

@@ -1,7 +1,5 @@
 """How far the whole module's own tensors move when its numbers are disturbed as rounding does."""
 
-from collections.abc import Iterable
-
 import torch
 
 from ..calls.facts import is_inexact
@@ -14,11 +12,6 @@ from .training import GRADIENT, INPUT_GRADIENT, OUTPUT_GRADIENT, PARAMETER, USED
 _MARGIN = 4  # the ranks round in other places than our disturbances do
 _OF_NORMS = 1e-3  # a step may scale by a norm, which float32 sums over millions of elements
 _GRADIENTS = (OUTPUT_GRADIENT, INPUT_GRADIENT, GRADIENT, USED_GRADIENT)
-
-
-def coarsest(dtypes: Iterable[torch.dtype]) -> float:
-    """The largest machine epsilon among them."""
-    return max((torch.finfo(d).eps for d in dtypes if is_inexact(d)), default=2.0**-23)
 
 
 class _Jiggle(torch.autograd.Function):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..calls import user
+from ..calls.facts import coarsest
 from ..calls.program import Ref, name_of
 from ..calls.pysource import dotted, literal
 from ..engine.options import Options
@@ -18,7 +19,6 @@ from ..ranks.held import wholes
 from ..ranks.observer import Step
 from ..ranks.steps import check_steps
 from ..torchapi.trees import replace
-from .noise import coarsest
 from .on_ranks import train_on_ranks
 from .plan import Plan
 
@@ -69,9 +69,7 @@ def dtensors_part(plan: Plan, device: str, counts: Sequence[float], eps: float) 
     # With its randomness, as the mode that takes that out would hide the calls from the observer.
     ranks = train_on_ranks(plan, device, counts, steady=False, detailed=True)
     steps = ranks.seen.reports[0].steps  # an optimizer may round more coarsely than the passes do
-    eps = max(
-        eps, coarsest({held.dtype for step in steps for held in step.inputs} | {torch.float64})
-    )
+    eps = max(eps, coarsest({held.dtype for step in steps for held in step.inputs}, default=eps))
     checked = check_steps(ranks.seen, plan.topology.mesh, eps, lambda: None)
     bad = [each for each in checked if each.status == "wrong"]
     for each in bad[:4]:

@@ -22,6 +22,7 @@ from ..truth.rounding import TWIN_TOLERANCE, is_within_own_error, vanishes
 from .held import Held, compare_held
 from .observer import Observed, Report, Stage, Watch, how_it_ended, observe, ours
 from .run import GATHERED, GRADIENT, LABELS, NUMBER, OUTPUT, WRITTEN, Fault, Run, StrideMismatch
+from .wires import most_bytes
 from .world import World
 
 Reference = dict[str, dict[int, Expected | None]]  # by group, then by position
@@ -293,7 +294,7 @@ class RealRun:
             result=tuple(h.layout for h in first.groups[OUTPUT] if h) if finished else None,
             moved=any(report.moved for report in reports),
             collectives=tuple(each.name for each in first.collectives),
-            comm_bytes=max(sum(each.size for each in report.collectives) for report in reports),
+            comm_bytes=most_bytes(report.collectives for report in reports),
             strides="mismatch" if mismatch else "ok",
             stride_mismatch=mismatch,
             differentiated=self.differentiable,
@@ -369,7 +370,7 @@ class RealRun:
         if dispatch == "skipped":
             return dataclasses.replace(run, dispatch=dispatch, reason=reason)
         last = GRADIENT if how.backward else WRITTEN
-        where = "forward" if run.result is None else "backward" if how.backward else "forward"
+        where = "backward" if how.backward and run.result is not None else "forward"
         stopped = any(report.error or report.stranded for report in seen.reports)
         if stopped and all(last in report.groups for report in seen.reports):
             where, results = GATHERED, ", ".join(map(show_layout, run.result or ()))

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,6 +31,11 @@ class Collective(NamedTuple):
     size: int  # of this rank's input, in bytes
     members: tuple[int, ...]
     dtypes: frozenset[torch.dtype]
+
+
+def most_bytes(ranks: Iterable[Sequence[Collective]]) -> int:
+    """What the busiest rank hands to its collectives."""
+    return max(sum(each.size for each in own) for own in ranks)
 
 
 @dataclass(eq=False)

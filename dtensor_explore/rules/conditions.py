@@ -21,7 +21,7 @@ from ..engine.records import CaseData, Study
 from ..engine.sources import suits
 from ..engine.worth import saved_collectives
 from ..errors import ExploreError, attempt
-from ..placements.notation import Mesh
+from ..placements.notation import Mesh, show_mesh
 from ..placements.pieces import local_shapes
 from ..progress import Progress
 from ..torchapi import schemas
@@ -158,7 +158,7 @@ def _about_shapes(own: Call, rule: Rule) -> Iterator[Predicate]:
     dtypes = [t.dtype for t in own.sample.tensors]
     yield "the sample's dtypes", 1.5, lambda c: [t.dtype for t in c.sample.tensors] == dtypes
     yield "contiguous inputs", 3, lambda c: all(t.is_contiguous() for t in c.sample.tensors)
-    yield f"a mesh of {'x'.join(map(str, own.mesh))}", 3, lambda c: c.mesh == own.mesh
+    yield f"a mesh of {show_mesh(own.mesh)}", 3, lambda c: c.mesh == own.mesh
     for place in places:
         n = size(own, *place)
         words = f"dim {place[1]} of input {place[0]} has size {n}"

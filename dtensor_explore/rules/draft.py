@@ -53,7 +53,7 @@ class _Kind:
 
 def _seed_samples(samples: Sequence[Sample]) -> list[Sample]:
     """The richest few, and one for each further set of arguments that cannot be guessed."""
-    ranked = sorted(samples, key=lambda s: -sum(n > 1 for t in s.tensors for n in t.shape))
+    ranked = sorted(samples, key=lambda s: -s.long_dims)
     by_outline = {(tuple(t.ndim for t in s.tensors), s.args): s for s in reversed(ranked)}
     distinct = [sample for sample in ranked if sample in by_outline.values()]
     by_args = {sample.args: sample for sample in reversed(distinct)}
@@ -174,8 +174,7 @@ def _in_factors(kind: _Kind) -> str:
         if probe is seed
     }
     form = factor_form(rules, list(map(len, seed.shapes)), list(map(str, kind.vocabulary.tensors)))
-    called = ", ".join(filter(None, (seed.sample.shapes, seed.sample.args)))
-    return form and f"In factors, for {called}: {form}."
+    return form and f"In factors, for {seed.sample.given}: {form}."
 
 
 def _under_draft(op: schemas.Overload, code: str, samples: Sequence[Sample]) -> list[CaseData]:
@@ -257,9 +256,7 @@ def _report(
     for remark, found in remarks.items():
         for rule, case in {case.rule: case for case in found}.items():
             sample = case.study.sample
-            lines.append(
-                f"{remark}: {rule} on {', '.join(filter(None, (sample.shapes, sample.args)))}."
-            )
+            lines.append(f"{remark}: {rule} on {sample.given}.")
     return lines
 
 

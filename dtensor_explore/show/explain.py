@@ -237,7 +237,7 @@ def _run(case: CaseData) -> str:
 def explain(case: CaseData) -> Text:
     study, finding, row = case.study, case.finding, case.row
     sample = study.sample
-    call = f"{sample.name}({', '.join(filter(None, (sample.shapes, sample.args)))})"
+    call = f"{sample.name}({sample.given})"
     heading = f"{call} on a mesh of {show_mesh(study.mesh)}, torch {study.torch_version}"
     if study.made_by:
         heading += f" (sample from: {study.made_by})"

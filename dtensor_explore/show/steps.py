@@ -12,6 +12,7 @@ from ..engine.records import CaseData
 from ..placements.notation import show
 from ..ranks.observer import Step
 from ..ranks.steps import Checked
+from ..ranks.wires import most_bytes
 from ..torchapi import schemas
 from ..torchapi.trees import replace
 
@@ -58,7 +59,7 @@ def _row(checked: Checked, first_wrong: bool) -> dict[str, Any]:
         "first_wrong": first_wrong,
         "reason": checked.reason,
         "phase": "backward" if step.backward else "forward",
-        "comm_bytes": max(sum(each.size for each in own.collectives) for own in checked.ranks),
+        "comm_bytes": most_bytes(own.collectives for own in checked.ranks),
     }
 
 

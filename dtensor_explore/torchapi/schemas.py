@@ -26,10 +26,6 @@ def is_overload(value: object) -> bool:
     return isinstance(value, OpOverload)
 
 
-def is_packet(value: object) -> bool:
-    return isinstance(value, OpOverloadPacket)
-
-
 def unwrap_custom_op(value: Any) -> Any:
     """The overload behind what `torch.library.custom_op` returns; anything else as it is."""
     return value._opoverload if isinstance(value, torch.library.CustomOpDef) else value

@@ -25,6 +25,7 @@ from ...placements.options import allows
 from ...placements.partials import Divider, Style, grid_of, mixes_a_norm
 from ...placements.pieces import coordinates, split, to_array, to_tensor
 from ...ranks.redistribution import redistributed
+from ...ranks.wires import most_bytes
 from ..explain import meaning
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ def _draw_move(
     from .move import move_panel
 
     moves, note = redistributed(tensor, held, layout, target, mesh)
-    size = max(sum(each.size for each in move.collectives) for move in moves)
+    size = most_bytes(move.collectives for move in moves)
     title = heading(
         f"{show_layout(layout)} → {show_layout(target)} on a mesh of {'×'.join(map(str, mesh))}",
         f"{show_tensor(tensor.dtype, tensor.shape)}; a rank hands {size:,} bytes to collectives.",

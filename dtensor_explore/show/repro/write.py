@@ -7,9 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
-from ...calls.facts import is_inexact
+from ...calls.facts import coarsest
 from ...calls.pysource import comment, literal
 from ...calls.sample import Sample
 from ...calls.stand_ins import STAND_IN
@@ -44,9 +42,9 @@ def block(heading: str, lines: Sequence[str]) -> str:
 
 def _header(case: CaseData, form: str, real: bool, fails: bool, saw: str, notes: list[str]) -> str:
     study, row, sample = case.study, case.row, case.study.sample
-    called = ", ".join(filter(None, (sample.shapes, sample.args)))
     lines = [
-        f"{case.rule} is {row.verdict} for {sample.name}({called})" + (f": {saw}." if saw else "."),
+        f"{case.rule} is {row.verdict} for {sample.name}({sample.given})"
+        + (f": {saw}." if saw else "."),
         f"This runs {'real DTensor' if real else 'the op on plain pieces'}; the check "
         + ("fails." if fails else "passes."),
         *notes,
@@ -140,7 +138,7 @@ def _real_check(
         evidence.witness,
         evidence.fault,
     )
-    eps = max([1e-16, *(torch.finfo(t.dtype).eps for t in witness.tensors if is_inexact(t.dtype))])
+    eps = coarsest((t.dtype for t in witness.tensors), default=1e-16)
     scale, quoted = bulk(map(to_array, witness.tensors)), not strides and _is_quoted(evidence)
     try:
         small, draw = (
