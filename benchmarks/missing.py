@@ -12,8 +12,8 @@ import warnings
 from collections import Counter
 
 import dtensor_explore as dx
-from dtensor_explore.engine.evidence import evidence_for
-from dtensor_explore.rules.conditions import Neighbours, conditions_of, judged
+from dtensor_explore.ops.evidence import evidence_for
+from dtensor_explore.strategies.conditions import Neighbours, conditions_of, judged
 
 NEW_CALLS, OTHER_SEED = 80, 1000
 

@@ -1,13 +1,13 @@
 """Explore the placement rules of PyTorch's DTensor: what is true, claimed and computed."""
 
 from . import accessor as _accessor  # noqa: F401  (registers df.dx)
-from .audit.coverage import coverage
-from .audit.sweep import sweep
 from .checker import check
 from .errors import ExploreError
 from .explorer import explore
-from .rules.try_rule import try_rule
-from .show.plots.place import place
+from .plots.place import place
+from .strategies.try_rule import try_rule
+from .sweeps.coverage import coverage
+from .sweeps.sweep import sweep
 from .table.case import Case
 from .table.diff import diff
 from .table.storage import load

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from .errors import front
-from .rules.conditions import describe_missing
+from .strategies.conditions import describe_missing
 from .table import query
 from .table.faults import faults
 from .table.frame import cases_of, require
@@ -79,7 +79,7 @@ class Accessor:
     @front
     def plot(self) -> "Figure":
         """A map of sources against outputs, coloured by verdict."""
-        from .show.plots.verdict_map import plot_verdicts
+        from .plots.verdict_map import plot_verdicts
 
         require(self._frame, "op", "source", "output", "verdict")
         return plot_verdicts(self._frame)
@@ -87,7 +87,7 @@ class Accessor:
     @front
     def plot_denoising(self, rule: str | None = None) -> "Figure":
         """How the trials weed out false partial rules, and how one `rule` falls."""
-        from .show.plots.denoising import plot_denoising
+        from .plots.denoising import plot_denoising
 
         asked = [] if rule is None else cases_of(self.filter(rule=rule))
         return plot_denoising(cases_of(self._frame), rule, asked)
@@ -95,7 +95,7 @@ class Accessor:
     @front
     def draft(self, form: str = "register_sharding") -> Code:
         """Checked source code of a strategy, for "register_sharding" or in "single_dim" form."""
-        from .rules.draft import draft
+        from .strategies.draft import draft
 
         return draft(cases_of(self._frame), form)
 

@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 
 from .errors import front
+from .models import model
 from .models.examination import Examination, examine
 from .models.plan import checked_plan
-from .show import model
 from .text import Code, Text
 from .torchapi import compiler
 from .torchapi.sandbox import quietly, sandbox
@@ -59,14 +59,14 @@ class Report:
     @front
     def plot(self) -> "Figure":
         """The error along the forward and backward passes, with the first wrong module marked."""
-        from .show.plots.model import plot_model
+        from .plots.model import plot_model
 
         return plot_model(self._done)
 
     @front
     def repro(self) -> Code:
         """A script for torchrun that needs only torch and the model's own imports."""
-        from .show.repro.model import repro_model
+        from .repro.model import repro_model
 
         return repro_model(self._done)
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import pandas as pd
 
-from .audit.coverage import REGISTRATIONS, registrations
-from .audit.sweep import sweep
-from .engine.records import VARIED, VERDICTS
 from .errors import ExploreError
+from .ops.records import VARIED, VERDICTS
 from .placements.notation import show
+from .sweeps.coverage import REGISTRATIONS, registrations
+from .sweeps.sweep import sweep
 from .table.case import Case
 from .table.faults import at_fault, fault_of, faults, grouped
 from .table.frame import by_origin, cases_of

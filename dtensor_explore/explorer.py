@@ -9,13 +9,14 @@ from typing import Any, Literal, Never
 import pandas as pd
 import torch
 
-from .calls import names, user
-from .calls.recipe import Recipe
-from .engine.budget import WORK_PER_CALL, WORK_PER_OPINFO_SAMPLE
-from .engine.options import Options, checked_mesh
-from .engine.subjects import Explored, Subject, explore_opinfo, explore_subjects
+from .capture import user
 from .errors import ExploreError, front
+from .ops.budget import WORK_PER_CALL, WORK_PER_OPINFO_SAMPLE
+from .ops.options import Options, checked_mesh
+from .ops.subjects import Explored, Subject, explore_opinfo, explore_subjects
 from .placements.notation import parse_pattern
+from .samples import names
+from .samples.recipe import Recipe
 from .table import frame
 from .table.summary import left_out
 from .torchapi import compiler, opinfo, schemas

@@ -119,8 +119,8 @@ def findings(table, per_op):
 
 def main():
     import dtensor_explore as dx
-    from dtensor_explore.calls.stand_ins import meaning_of
-    from dtensor_explore.show.repro.write import repro
+    from dtensor_explore.capture.stand_ins import meaning_of
+    from dtensor_explore.repro.write import repro
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("table")

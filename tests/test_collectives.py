@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import dtensor_explore as dx
+from dtensor_explore.cluster.observer import Watch, how_it_ended, observe
+from dtensor_explore.cluster.world import open_world
 from dtensor_explore.placements.notation import Topology
-from dtensor_explore.ranks.observer import Watch, how_it_ended, observe
-from dtensor_explore.ranks.world import open_world
 from dtensor_explore.torchapi.sandbox import sandbox
 
 from . import test_check as plans

@@ -20,11 +20,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dtensor_explore as dx
 from dtensor_explore import interrupts
-from dtensor_explore.calls.sample import capture
+from dtensor_explore.capture.sample import capture
+from dtensor_explore.ops.truth.draw import Drawer
+from dtensor_explore.ops.truth.trials import trials
 from dtensor_explore.placements.notation import R, partial
 from dtensor_explore.placements.options import allows
-from dtensor_explore.truth.draw import Drawer
-from dtensor_explore.truth.trials import trials
 
 from .helpers import python, row, rules, valid_rules, values
 

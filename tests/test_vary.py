@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import dtensor_explore as dx
-from dtensor_explore.calls.recipe import Recipe
-from dtensor_explore.calls.vary import Varier
+from dtensor_explore.samples.recipe import Recipe
+from dtensor_explore.samples.vary import Varier
 from dtensor_explore.torchapi.sandbox import sandbox
 
 from .helpers import custom_op, row, rules, values

@@ -1,1 +1,1 @@
-"""From a sample to its records: the three questions, and the verdicts."""
+"""Pickled tables name `engine.records`, so that module stays."""

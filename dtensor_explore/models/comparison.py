@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ..compare.agree import largest
 from ..placements.pieces import Array, to_array, to_tensor
-from ..truth.agree import largest
 from .differences import Difference, difference
 from .noise import Noise
 from .on_ranks import Ranks

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..compare.agree import beyond, largest_gap
 from ..placements.pieces import Array
-from ..truth.agree import beyond, largest_gap
 from .plan import Plan
 from .readings import AVERAGE, SUM, Pieces, Reading, Tolerance
 from .training import GRADIENT, OUTPUT, USED_GRADIENT, Key

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..calls.facts import coarsest
+from ..capture.facts import coarsest
+from ..cluster.observer import how_it_ended
 from ..errors import ExploreError
-from ..ranks.observer import how_it_ended
 from .blame import Blame, blame
 from .comparison import OK, UNCHECKED, WRONG, Compared, Comparer
 from .lockstep import Lockstep

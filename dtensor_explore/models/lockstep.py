@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..calls.copies import same_values
-from ..calls.facts import coarsest
+from ..capture.copies import same_values
+from ..capture.facts import coarsest
 from ..errors import ExploreError, Refused, attempt, describe
 from ..torchapi.modes import Dtypes
 from ..torchapi.trees import replace

@@ -2,10 +2,10 @@
 
 import torch
 
-from ..calls.facts import is_inexact
+from ..capture.facts import is_inexact
+from ..compare.agree import bulk, tolerance
 from ..placements.pieces import Array
 from ..torchapi.modes import in_backward, unwatched
-from ..truth.agree import bulk, tolerance
 from .readings import Tolerance
 from .training import GRADIENT, INPUT_GRADIENT, OUTPUT_GRADIENT, PARAMETER, USED_GRADIENT, Key
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from ..cluster.observer import Observed, Stage, Watch, observe
+from ..cluster.wires import Collective
+from ..cluster.world import open_world
+from ..compare.held import Held
 from ..errors import ExploreError
-from ..ranks.held import Held
-from ..ranks.observer import Observed, Stage, Watch, observe
-from ..ranks.wires import Collective
-from ..ranks.world import open_world
 from ..torchapi import compiler
 from ..torchapi.settings import process_settings
 from .plan import Plan

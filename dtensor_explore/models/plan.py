@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ..calls.copies import is_dense, same_values
+from ..capture.copies import is_dense, same_values
 from ..errors import ExploreError, describe
 from ..placements.notation import Topology, is_count, parse_mesh, parse_mesh_names
 from ..torchapi.convert import is_dtensor

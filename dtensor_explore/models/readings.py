@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..compare.agree import Failure, agree, largest, largest_gap
+from ..compare.held import Held
 from ..placements.notation import Layout, Mesh, Placement, R, partial, shard, show_layout
 from ..placements.pieces import Array, assemble, local_shapes, to_array
-from ..ranks.held import Held
-from ..truth.agree import Failure, agree, largest, largest_gap
 
 SUM, AVERAGE = partial("sum"), partial("avg")
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from ..calls import user
-from ..calls.facts import coarsest
-from ..calls.program import Ref, name_of
-from ..calls.pysource import dotted, literal
-from ..engine.options import Options
-from ..engine.subjects import Subject, explore_subjects
+from ..capture import user
+from ..capture.facts import coarsest
+from ..capture.program import Ref, name_of
+from ..capture.pysource import dotted, literal
+from ..cluster.observer import Step
+from ..compare.held import wholes
 from ..errors import attempt
+from ..ops.options import Options
+from ..ops.steps import check_steps
+from ..ops.subjects import Subject, explore_subjects
 from ..placements.notation import Mesh, show
 from ..placements.pieces import to_tensor
-from ..ranks.held import wholes
-from ..ranks.observer import Step
-from ..ranks.steps import check_steps
 from ..torchapi.trees import replace
 from .on_ranks import train_on_ranks
 from .plan import Plan

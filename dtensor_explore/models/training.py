@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..calls.facts import is_inexact
+from ..capture.facts import is_inexact
 from ..errors import ExploreError
 from ..torchapi.convert import is_dtensor
 from ..torchapi.modes import in_backward

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import torch
 
-from ..calls.copies import snapshot
-from ..engine.evidence import evidence_for
-from ..engine.records import CaseData
+from ..capture.copies import snapshot
 from ..errors import front
-from ..show.candidates import candidates_table
-from ..show.steps import steps_table
+from ..explain.candidates import candidates_table
+from ..explain.steps import steps_table
+from ..ops.evidence import evidence_for
+from ..ops.records import CaseData
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -61,7 +61,7 @@ class Case(CaseData):
     @front
     def explain(self) -> "Text":
         """In plain words: why the rule holds or fails, and what DTensor does."""
-        from ..show.explain import explain
+        from ..explain.explain import explain
 
         return explain(self)
 
@@ -81,7 +81,7 @@ class Case(CaseData):
     @front
     def plot(self) -> "Figure":
         """The inputs, each rank's pieces and result, and the reassembled and expected results."""
-        from ..show.plots.case import plot_case
+        from ..plots.case import plot_case
 
         return plot_case(self)
 
@@ -89,7 +89,7 @@ class Case(CaseData):
     def repro(self, form: str = "cell") -> "Code":
         """Code that checks this row with torch alone: a "cell", a "torchrun" script, a "pytest",
         or an "upstream" test in the form of torch's own."""
-        from ..show.repro.write import repro
+        from ..repro.write import repro
 
         return repro(self, form)
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ..calls.copies import is_dense, snapshot, storage_span
-from ..calls.program import Call, Program, Ref
-from ..calls.sample import Sample
-from ..calls.traits import Traits
-from ..engine.options import Options
-from ..engine.records import Claim, Finding, Row, Study
+from ..capture.copies import is_dense, snapshot, storage_span
+from ..capture.program import Call, Program, Ref
+from ..capture.sample import Sample
+from ..capture.traits import Traits
+from ..ops.options import Options
+from ..ops.records import Claim, Finding, Row, Study
+from ..ops.run import Fault, Run, StrideMismatch
+from ..ops.truth.draw import Witness
 from ..placements.notation import Placement, parse_layout, parse_layouts, show
-from ..ranks.run import Fault, Run, StrideMismatch
-from ..truth.draw import Witness
 from .format_1 import finding_of_format_1
 
 _RECORDS: dict[str, Any] = {

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import front
-from ..ranks.run import GRADIENT
+from ..ops.run import GRADIENT
 from .case import Case
 from .frame import cases_of, require
 

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 import pandas as pd
 
+from ..ops.run import GRADIENT, STALE_KEY, WRITTEN, Fault, pattern_of
 from ..placements.notation import R
-from ..ranks.run import GRADIENT, STALE_KEY, WRITTEN, Fault, pattern_of
 from .case import Case
 from .frame import cases_of
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..engine.records import Claim, Finding
-from ..ranks.run import GRADIENT, OUTPUT, WRITTEN, Fault, Run, StrideMismatch
+from ..ops.records import Claim, Finding
+from ..ops.run import GRADIENT, OUTPUT, WRITTEN, Fault, Run, StrideMismatch
 
 _GROUPS = {"output": OUTPUT, "in-place input": WRITTEN, "gradient of input": GRADIENT}
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..calls import catalog, names
-from ..calls.user import callable_name
-from ..engine.records import VERDICTS
+from ..capture.user import callable_name
 from ..errors import ExploreError, attempt
+from ..ops.records import VERDICTS
+from ..ops.run import DISPATCHES
 from ..placements.notation import (
     Layouts,
     Placement,
@@ -21,7 +21,7 @@ from ..placements.notation import (
     show_mesh,
     split_rule,
 )
-from ..ranks.run import DISPATCHES
+from ..samples import catalog, names
 from ..torchapi.sandbox import sandbox
 from ..torchapi.schemas import is_operator, unwrap_custom_op
 from .case import Case

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..engine.records import Finding, Row, Study
 from ..errors import ExploreError, describe, front
+from ..ops.records import Finding, Row, Study
 from . import codec
 from .case import Case
 from .frame import by_origin, cases_of, with_all_columns

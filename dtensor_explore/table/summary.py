@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-from ..engine.records import VARIED, VERDICTS, Study
+from ..ops.records import VARIED, VERDICTS, Study
+from ..ops.run import DISPATCHES
 from ..placements.notation import show, show_mesh
-from ..ranks.run import DISPATCHES
 from ..text import Markdown
 from .case import Case
 from .faults import faults

@@ -1,5 +1,5 @@
 """Tables pickled in format 1 look for `Row` here."""
 
-from ..engine.records import Row
+from ..ops.records import Row
 
 __all__ = ["Row"]

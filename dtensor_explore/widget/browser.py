@@ -11,9 +11,9 @@ import ipywidgets
 import pandas as pd
 import traitlets
 
-from ..engine.records import SYMBOLS, VERDICTS
 from ..errors import describe
-from ..ranks.run import DISPATCHES
+from ..ops.records import SYMBOLS, VERDICTS
+from ..ops.run import DISPATCHES
 from ..table.case import Case
 from .view import EXTRAS, View, static_html
 

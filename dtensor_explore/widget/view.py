@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..engine.records import SYMBOLS, VERDICTS
+from ..ops.records import SYMBOLS, VERDICTS
 from ..table import faults, query
 from ..table.frame import cases_of, require, rows_behind, with_all_columns
 

@@ -1,1 +1,0 @@
-"""Calls: each captured once into an immutable sample, and their valid neighbours."""

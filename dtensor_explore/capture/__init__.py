@@ -1,0 +1,1 @@
+"""One record of a call, and running that call safely."""

@@ -1,0 +1,1 @@
+"""Ranks to run on: threads for one op, and processes for a program."""

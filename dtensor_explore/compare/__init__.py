@@ -1,0 +1,1 @@
+"""The one comparison of a result with its reference, for arrays and for ranks' pieces."""

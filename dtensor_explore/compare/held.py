@@ -1,0 +1,128 @@
+"""One rank's view of a tensor, and whether all the ranks' views amount to an expected one."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..placements.notation import Layout, Mesh, R, replicated
+from ..placements.pieces import Array, assemble, local_shapes, to_array
+from ..torchapi.convert import is_dtensor, masks_of, our_layout, raw_local, spec_of, waited
+from ..torchapi.modes import unwatched
+from .agree import Expected, Failure, agree
+
+
+class Submesh(NamedTuple):
+    """Where a DTensor lives, if not on the world's own mesh."""
+
+    shape: Mesh
+    ranks: tuple[int, ...]
+    layout: Layout
+
+
+class Held(NamedTuple):
+    local: torch.Tensor
+    layout: Layout  # over the world's mesh
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    local_stride: tuple[int, ...]
+    dtype: torch.dtype
+    submesh: Submesh | None = None
+    placed: bool = True  # False for a plain tensor, which is taken for a replica
+
+    @property
+    def order_differs(self) -> bool:
+        """Whether the DTensor reports a stride order that its local tensor lacks."""
+        if self.stride == self.local_stride or len(self.stride) != len(self.local_stride):
+            return False
+        dims = (
+            [d for d, size in enumerate(self.local.shape) if size > 1] if self.local.numel() else []
+        )
+        return any(
+            (self.stride[a] - self.stride[b]) * (self.local_stride[a] - self.local_stride[b]) < 0
+            for a, b in itertools.combinations(dims, 2)
+        )
+
+
+def _over_world(submesh: Submesh, mesh: Mesh) -> Layout:
+    """Each dim of the world's mesh gets the placement of the submesh dim that runs along it."""
+    at = np.array(np.unravel_index(submesh.ranks, mesh)).reshape(len(mesh), *submesh.shape)
+    dims = range(len(submesh.shape))
+    return tuple(
+        next((submesh.layout[d] for d in dims if np.ptp(along, axis=d).any()), R) for along in at
+    )
+
+
+def hold_piece(local: torch.Tensor, spec: Any, own_mesh: Any, copy: bool) -> Held:
+    local, layout = waited(local), our_layout(spec.placements, len(spec.shape))
+    masks = [mask for mask in masks_of(spec) if mask.data is not None]
+    with unwatched():
+        values = local.detach().clone() if copy or masks else local.detach()
+        for mask in masks:
+            mask.apply_mask(values)
+        submesh = None
+        if spec.mesh is not own_mesh:
+            ranks = tuple(spec.mesh.mesh.flatten().tolist())
+            if (tuple(spec.mesh.shape), ranks) != (
+                tuple(own_mesh.shape),
+                tuple(range(own_mesh.size())),
+            ):
+                submesh = Submesh(tuple(spec.mesh.shape), ranks, layout)
+                layout = _over_world(submesh, tuple(own_mesh.shape))
+    stride = local.stride() if local.layout == torch.strided else ()
+    meta = spec.tensor_meta
+    return Held(values, layout, tuple(meta.shape), tuple(meta.stride), stride, meta.dtype, submesh)
+
+
+def hold(tensor: torch.Tensor, own_mesh: Any, copy: bool) -> Held:
+    if is_dtensor(tensor):
+        held = hold_piece(raw_local(tensor), spec_of(tensor), own_mesh, copy)
+        told = (tensor.shape, tensor.stride(), tensor.dtype)  # the wrapper's word counts
+        if told != (held.shape, held.stride, held.dtype):
+            return held._replace(shape=tuple(told[0]), stride=told[1], dtype=told[2])
+        return held
+    plain = waited(tensor)
+    with unwatched():
+        values = plain.detach().clone() if copy else plain.detach()
+    stride = plain.stride() if plain.layout == torch.strided else ()
+    layout = replicated(tuple(own_mesh.shape))
+    return Held(values, layout, tuple(plain.shape), stride, stride, plain.dtype, placed=False)
+
+
+def _meshes(ranks: Sequence[Held], mesh: Mesh) -> list[tuple[list[Held], Layout, Mesh]]:
+    """Each set of ranks that holds the whole tensor between them."""
+    if ranks[0].submesh is None:
+        return [(list(ranks), ranks[0].layout, mesh)]
+    found = dict.fromkeys(held.submesh for held in ranks if held.submesh)
+    return [([ranks[r] for r in each.ranks], each.layout, each.shape) for each in found]
+
+
+def wholes(ranks: Sequence[Held], mesh: Mesh) -> list[Array] | None:
+    """The tensor that each set of ranks holds; None if the pieces contradict their placement."""
+    found = []
+    for members, layout, shape in _meshes(ranks, mesh):
+        if local_shapes(members[0].shape, layout, shape) != tuple(h.local.shape for h in members):
+            return None
+        found.append(assemble([to_array(held.local) for held in members], layout, shape))
+    return found
+
+
+def compare_held(
+    ranks: Sequence[Held], expected: Expected, mesh: Mesh, relative: float
+) -> Failure | None:
+    """Whether the ranks' views of one DTensor amount to the expected tensor."""
+    shape = expected.array.shape
+    for rank, held in enumerate(ranks):
+        if held.layout != ranks[0].layout:
+            return Failure("placement", f"ranks 0 and {rank} disagree about its placement")
+        if held.shape != shape:
+            return Failure("shape", f"its shape is {list(held.shape)}, not {list(shape)}")
+        if wrong := {held.dtype, held.local.dtype} - {expected.dtype}:
+            return Failure("dtype", f"rank {rank} has dtype {wrong.pop()}, not {expected.dtype}")
+    for members, layout, sizes in _meshes(ranks, mesh):
+        pieces = [to_array(held.local) for held in members]
+        if failure := agree(pieces, layout, sizes, expected.array, relative):
+            return failure
+    return None

@@ -1,0 +1,263 @@
+"""A row in plain words."""
+
+import re
+
+import numpy as np
+import torch
+
+from ..errors import ExploreError
+from ..ops.evidence import evidence_for
+from ..ops.records import CaseData
+from ..ops.run import Run
+from ..placements.notation import Layouts, Placement, show, show_layout, show_mesh
+from ..placements.pieces import assemble, to_array
+from ..text import Text, number
+from ..torchapi import sites
+from .candidates import why_not
+from .views import describe_view
+
+_VERDICTS = {
+    "correct": "DTensor uses this rule, rightly",
+    "incorrect": "DTensor has a bug here",
+    "missing": "the rule is true, but DTensor does not use it",
+    "implied": "the rule is true, but says nothing new",
+    "invalid": "the rule is false, and DTensor does not claim it",
+    "untested": "no answer could be had",
+}
+_REDUCED = {"sum": "add up", "avg": "average", "product": "multiply"}
+
+
+def meaning(placement: Placement) -> str:
+    match placement.kind:
+        case "R":
+            return "every rank holds the whole tensor"
+        case "S":
+            return f"each rank holds a slice along dim {placement.dim}"
+        case "_S":
+            blocks = int(placement.factor)
+            return f"dim {placement.dim} is cut in {blocks} blocks, and each rank holds a slice of each"
+        case "_NormP":
+            return f"the tensor is the {placement.factor:g}-norm of the ranks' pieces"
+        case "MaskP":
+            return "each rank looks up only the entries that it holds, and the pieces add up"
+    if verb := _REDUCED.get(placement.op):
+        return f"the ranks' pieces {verb} to the tensor"
+    return f"the tensor is the elementwise {placement.op} of the ranks' pieces"
+
+
+def _moves(source: Layouts, target: Layouts) -> str:
+    return "; ".join(
+        f"input {i} goes from {show_layout(old)} to {show_layout(new)}"
+        for i, (old, new) in enumerate(zip(source, target, strict=True))
+        if old != new
+    )
+
+
+def _traffic(run: Run) -> str:
+    """Only what a run showed: the placements alone do not say which collectives a move takes."""
+    if run.result is None:
+        return ""
+    passes = ", forward and backward," if run.differentiated else ""
+    if not run.collectives:
+        return f" The real run{passes} needs no collective."
+    size = "" if run.comm_bytes is None else f" ({run.comm_bytes:,} bytes from a rank)"
+    return f" The real run{passes} makes {', '.join(run.collectives)}{size}."
+
+
+def _example(case: CaseData) -> str:
+    """One element at which the counterexample shows."""
+    try:
+        with evidence_for(case) as evidence:
+            draw = evidence.draw  # the data that the case holds and plots
+            if evidence.refutation(draw) is None:
+                draw = evidence.trial(case.row.refuted_by)
+            results = evidence.bare_outputs(draw)
+            refutation = evidence.refutation(draw)
+            if refutation is None:
+                return ""
+            text = refutation.text[0].upper() + refutation.text[1:]
+            ranks = [outputs for outputs in results if not isinstance(outputs, Exception)]
+            for k, layout in enumerate(case.row.output if refutation.kind == "values" else ()):
+                pieces, want = [to_array(outputs[k]) for outputs in ranks], draw.expected[k].array
+                failure = evidence.output_failure(draw, pieces, k)
+                if failure is None or failure.kind != "values" or failure.gaps is None:
+                    continue
+                got = assemble(pieces, layout, evidence.mesh)
+                at = np.unravel_index(failure.gaps.argmax(), want.shape)
+                held = ""
+                if all(piece.shape == want.shape for piece in pieces) and len(pieces) <= 8:
+                    held = f"the ranks get {' and '.join(number(p[at]) for p in pieces)}, so "
+                where = f"at {list(map(int, at))} of output {k}" if at else f"for output {k}"
+                other = draw.trial.name != case.row.refuted_by
+                where = (
+                    f'With the data of "{draw.trial.name}", {where}'
+                    if other
+                    else where.capitalize()
+                )
+                return (
+                    f" {where}, {held}{show_layout(layout)} gives {number(got[at])}, "
+                    f"but the unsplit call gives {number(want[at])}."
+                )
+            return f" {text}."
+    except ExploreError as error:
+        return f" Its values cannot be shown here: {error}"
+
+
+def _truth(case: CaseData) -> str:
+    row = case.row
+    if row.valid is None:
+        return f"The rule was not tested: {row.reason}."
+    if case.study.sample.has_reference:
+        found = "holds" if row.valid else f'is false (trial "{row.refuted_by}")'
+        return f"As a rule for the reference, run on each rank's pieces, it {found}."
+    if row.valid:
+        return (
+            "The rule holds: in every trial, running the op on each rank's pieces and putting "
+            f"the results together as {show(row.output)} gave the unsplit result."
+        )
+    return (
+        f'The rule is false: the trial "{row.refuted_by}" found a counterexample.{_example(case)}'
+    )
+
+
+def _headline(case: CaseData) -> str:
+    fault = case.run_fault
+    if fault and fault.users:
+        return "the function does not compute what its reference does"
+    if fault and case.row.verdict != "incorrect":
+        return f"{_VERDICTS[case.row.verdict]}; but on this source the ranks part ways"
+    if case.row.verdict == "incorrect" and case.study.own_rule:
+        return "DTensor goes wrong here, with your rule in place"
+    if case.row.verdict == "correct" and case.row.valid is False:
+        return "the bare rule is false, but DTensor does extra work and gets it right"
+    return _VERDICTS[case.row.verdict]
+
+
+def _view(case: CaseData) -> str:
+    try:
+        with evidence_for(case) as evidence:
+            return describe_view(evidence)
+    except ExploreError:  # the paragraph on the rule's truth has said why the call cannot be made
+        return ""
+
+
+def _claim(case: CaseData) -> str:
+    finding, row, path = case.finding, case.row, case.finding.claim.path
+    source, result, run = show(case.source), show(finding.result), finding.run
+    who = "The function" if case.study.sample.has_reference else "DTensor"
+    if path == "none":
+        return f"DTensor has no rule at all for {case.study.sample.name}, so it cannot run the op."
+    if finding.result is None:
+        if not finding.reason:
+            return "DTensor was not asked."
+        return f"{who} has no result for the source {source}: {finding.reason}."
+    if row.claimed and case.study.sample.has_reference:
+        return f"The function redistributes nothing, and gives {result}."
+    if row.claimed:
+        picked = "" if row.output == finding.result else f", though it picks the output {result}"
+        detail = f" Note: {row.reason}." if row.reason and not case.run_fault else ""
+        return f"DTensor claims the rule (path: {path}){picked}.{detail}"
+    note = (
+        f" It is not worth adding: {row.reason}."
+        if row.verdict == "implied" and row.reason not in ("", finding.reason)
+        else ""
+    )
+    if not finding.moved or finding.target is None:
+        stays = f"it leaves {source} in place and labels the result {result}"
+        return f"{who} does not claim it: {stays}.{note}"
+    ran = _traffic(run)
+    if case.target == case.source:
+        what = "an intermediate result" if finding.target == finding.source else "a parameter"
+        return f"{who} redistributes {what} (see steps()), and gives {result}.{ran}{note}"
+    return (
+        f"{who} redistributes first, from the source {source} to the target {show(case.target)}: "
+        f"{_moves(case.source, case.target)}. Its result is {result}.{ran}{note}"
+    )
+
+
+def _why_not(case: CaseData) -> str:
+    finding, row = case.finding, case.row
+    used = row.claimed and row.output == finding.result
+    if used or finding.claim.path in ("handler", "composite") or finding.claim.result is None:
+        return ""
+    try:
+        return f"Why not this rule? {why_not(case)}"
+    except ExploreError as error:
+        return f"Why not this rule cannot be told here: {error}"
+
+
+def _site(case: CaseData) -> str:
+    fault, study = case.run_fault, case.study
+    site = case.finding.site if fault or case.finding.claim.refusal else case.finding.claim.site
+    if not site or not (fault or case.row.verdict in ("incorrect", "missing")):
+        return ""
+    lead = "The rule is at"
+    if fault and fault.users:
+        lead = (
+            "No call on DTensors was seen to go wrong, so look for the mistake where the function "
+            "handles local tensors. It is at"
+        )
+    elif fault and fault.op:
+        lead = f"The first call to go wrong is {fault.op}, and the code behind it is at"
+    elif fault:
+        lead = "It stops at"
+    elif case.finding.claim.refusal:
+        lead = "It refuses at"
+    elif case.finding.claim.path == "decomposition":
+        lead = "The op has no rule of its own: DTensor derives one from the decomposition at"
+    if site.startswith("torch/") and study.torch_version != str(torch.__version__):
+        return f"{lead} {site} in torch {study.torch_version}."
+    lines = sites.quote(site)
+    return f"{lead} {site}:\n{lines}" if lines else f"{lead} {site}."
+
+
+def _run(case: CaseData) -> str:
+    finding, run = case.finding, case.finding.run
+    if run.inferred:
+        return (
+            "The real run is ok by inference: other runs made each of these moves and this call on "
+            'the target, and got them right. dispatch="all" runs this source too.'
+        )
+    if run.dispatch == "ok":
+        also = " and gradients" if run.differentiated else ""
+        return (
+            f"The real run is ok: DTensor's dispatcher gives the right values{also} on every rank."
+        )
+    if run.dispatch == "skipped":
+        why = f": {run.reason}" if run.reason and finding.result is not None else ""
+        return f"The real run was skipped{why}."
+    if finding.result is None and run.dispatch == "raises":
+        return ""
+    hang = " On a cluster this can hang." if run.dispatch == "diverges" else ""
+    data = f' (data: "{run.witness.trial}")' if run.witness else ""
+    state = {"wrong": "is wrong"}.get(run.dispatch, run.dispatch)
+    return f"The real run {state}{data}: {finding.reason.removeprefix('in the real run, ')}.{hang}"
+
+
+def explain(case: CaseData) -> Text:
+    study, finding, row = case.study, case.finding, case.row
+    sample = study.sample
+    call = f"{sample.name}({sample.given})"
+    heading = f"{call} on a mesh of {show_mesh(study.mesh)}, torch {study.torch_version}"
+    if study.made_by:
+        heading += f" (sample from: {study.made_by})"
+    if not row.output:
+        return Text(f"{heading}\n\nUntested: {row.reason}.")
+    placements = dict.fromkeys(p for layout in (*finding.source, *row.output) for p in layout)
+    paragraphs = [
+        f"{heading}\n{case.rule} is {row.verdict}: {_headline(case)}.",
+        "\n".join(f"  {placement}: {meaning(placement)}." for placement in placements),
+        _truth(case),
+        _view(case),
+        _claim(case),
+        _why_not(case),
+        _run(case),
+    ]
+    if mismatch := finding.run.stride_mismatch:
+        paragraphs.append(
+            f"Strides mismatch: {mismatch.text}. That alone changes no value, but a "
+            "compiler that trusts the global strides will fail."
+        )
+    # A quoted error may bring a full stop of its own.
+    text = re.sub(r"(?<!\.)\.\.(?=\s|$)", ".", "\n\n".join(filter(None, paragraphs)))
+    return Text("\n\n".join(filter(None, [text, _site(case)])))

@@ -1,0 +1,87 @@
+"""`case.steps()`: the checked calls of one real run, as a table."""
+
+from typing import Any
+
+import pandas as pd
+import torch
+
+from ..capture.sample import show_tensor
+from ..capture.trace import AtenCall
+from ..cluster.observer import Step
+from ..cluster.wires import most_bytes
+from ..ops.evidence import evidence_for
+from ..ops.records import CaseData
+from ..ops.steps import Checked
+from ..placements.notation import show
+from ..torchapi import schemas
+from ..torchapi.trees import replace
+
+_COLUMNS = (
+    "op source target result local_call collectives status first_wrong reason phase comm_bytes"
+)
+
+
+class _Bare(str):
+    __repr__ = str.__str__
+
+
+def _show_call(call: AtenCall) -> str:
+    args, kwargs = replace(
+        (call.args, call.kwargs), torch.Tensor, lambda t: _Bare(show_tensor(t.dtype, t.shape))
+    )
+    return f"{call.op}({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"
+
+
+def _local_call(step: Step) -> str:
+    """The op itself among all that DTensor ran on local tensors, or else the last thing."""
+    calls = [
+        call
+        for call in step.local_calls
+        if call.op.namespace not in ("_c10d_functional", "_dtensor")
+    ]
+    same = [
+        call for call in calls if step.call and schemas.stem(call.op) == schemas.stem(step.call.op)
+    ]
+    chosen = same or (calls if step.outputs is not None else [])
+    return _show_call(chosen[-1]) if chosen else ""
+
+
+def _row(checked: Checked, first_wrong: bool) -> dict[str, Any]:
+    step = checked.ranks[0]
+    return {
+        "op": str(step.call.op) if step.call else "redistribute",
+        "source": show(tuple(held.layout for held in step.inputs)),
+        "target": show(tuple(step.target)),
+        "result": show(tuple(held.layout for held in step.outputs or ())),
+        "local_call": _local_call(step),
+        "collectives": ", ".join(each.name for each in step.collectives),
+        "status": checked.status,
+        "first_wrong": first_wrong,
+        "reason": checked.reason,
+        "phase": "backward" if step.backward else "forward",
+        "comm_bytes": most_bytes(own.collectives for own in checked.ranks),
+    }
+
+
+def steps_table(case: CaseData) -> tuple[pd.DataFrame, str]:
+    """The steps with rank 0's local calls, and a warning if they do not tell the row's story."""
+    with evidence_for(case) as evidence:
+        run, checked = evidence.steps()
+        compiles = evidence.sample.traits.compiles
+    first = next((each for each in checked if each.is_bad), None)
+    table = pd.DataFrame([_row(each, each is first) for each in checked], columns=_COLUMNS.split())
+    then, warning = case.finding, ""
+    if then.dispatch not in ("skipped", run.dispatch) and run.dispatch != "skipped":
+        cause = (
+            "The rule that was in use is not part of the table"
+            if case.study.own_rule
+            else f"The row is from torch {case.study.torch_version}, and replays saved calls"
+        )
+        warning = f"This run is {run.dispatch!r} now, and was {then.dispatch!r}. {cause}."
+    elif compiles:
+        warning = "The calls inside a compiled function are not among the steps."
+    elif run.fault and first is None:
+        warning = (
+            f"No call on DTensors goes wrong, so the cause lies outside these steps: {run.reason}"
+        )
+    return table.astype({"first_wrong": bool}).rename_axis("step"), warning

@@ -1,0 +1,1 @@
+"""From a sample to its records: the three questions, and the verdicts."""

@@ -1,0 +1,87 @@
+"""Sparing real runs that would only repeat what others have shown.
+
+A source that DTensor redistributes is a move of each input, and then the op on the target. Where
+runs have shown each of those to be right, the source's outcome follows.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+from ..capture.sample import Sample
+from ..cluster.observer import Observed
+from ..cluster.wires import Collective, most_bytes
+from ..compare.agree import Expected, tolerance
+from ..compare.held import compare_held
+from ..placements.notation import Layout, Layouts, Mesh
+from ..torchapi import registry
+from .options import Options
+from .records import Claim
+from .run import Run
+from .truth.draw import Draw
+
+
+def is_open_to_inference(sample: Sample, path: str, options: Options) -> bool:
+    """Only torch's own rules of these kinds cannot see the rank. Writes, gradients and odd strides
+    depend on more than the pieces' values."""
+    return (
+        options.infer
+        and path in ("single_dim", "decomposition")
+        and not (options.backward or sample.mutated or registry.active)
+        and not any(map(registry.has_users_rule, sample.traits.ops))
+        and (path == "single_dim" or not registry.any_users_rule())
+        and sorted(sample.slots) == list(range(len(sample.tensors)))
+        and all(tensor.is_contiguous() for tensor in sample.tensors)
+    )
+
+
+class Precedents:
+    def __init__(self, sample: Sample, mesh: Mesh) -> None:
+        self._sample, self._mesh = sample, mesh
+        self._moves: dict[tuple[int, Layout, Layout], list[Sequence[Collective]]] = {}  # by rank
+        self._targets: dict[Layouts, Run] = {}
+
+    def learn(self, source: Layouts, draw: Draw, claim: Claim, run: Run, seen: Observed) -> None:
+        as_claimed = run.target is not None and (run.target, run.result) == (
+            claim.target,
+            claim.result,
+        )
+        if not (run.dispatch == run.strides == "ok" and as_claimed and run.target):
+            return
+        relative = tolerance(self._sample.traits.eps)
+        for i, (before, after) in enumerate(zip(source, run.target, strict=True)):
+            if before == after or (i, before, after) in self._moves:
+                continue
+            moves = [report.moves[i] for report in seen.reports if i in report.moves]
+            pieces = [move.after for move in moves]
+            if (
+                len(moves) == len(seen.reports)
+                and all(held.local.is_contiguous() for held in pieces)
+                and compare_held(pieces, Expected(draw.tensors[i]), self._mesh, relative) is None
+            ):
+                self._moves[i, before, after] = [move.collectives for move in moves]
+        if all(
+            len(r.collectives) == sum(len(m.collectives) for m in r.moves.values())
+            for r in seen.reports
+        ):
+            self._targets.setdefault(run.target, run)
+
+    def infer(self, source: Layouts, claim: Claim) -> Run | None:
+        target = claim.target
+        known = self._targets.get(target) if target and claim.moved else None
+        if target is None or known is None or known.result != claim.result:
+            return None
+        keys = [(i, source[i], target[i]) for i in self._sample.slots if source[i] != target[i]]
+        if not all(key in self._moves for key in keys):
+            return None
+        ranks = [
+            list(itertools.chain(*each))
+            for each in zip(*(self._moves[key] for key in keys), strict=True)
+        ]
+        return dataclasses.replace(
+            known,
+            moved=True,
+            collectives=tuple(each.name for each in ranks[0]),
+            comm_bytes=most_bytes(ranks),
+            inferred=True,
+        )

@@ -1,0 +1,157 @@
+"""What the rows of a table are made of. All of it is immutable, and shared where it can be."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..capture.sample import Sample
+from ..placements.notation import Layouts, Mesh, show
+from ..placements.pieces import to_array
+from ..torchapi.registry import Override
+from .options import Options
+from .run import Fault, Run
+
+VERDICTS = ("incorrect", "missing", "correct", "implied", "invalid", "untested")
+SYMBOLS = dict(zip(VERDICTS, "✗+✓○·?", strict=True))  # so that colour never stands alone
+VARIED = "vary"  # `made_by` of a generated call
+NO_RUN = Run()
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    sample: Sample
+    origin: str  # what the user asked for, such as an OpInfo name
+    sample_id: int
+    options: Options
+    samples: tuple[int, int] = (1, 1)  # how many of the origin's were explored, and how many exist
+    sources: tuple[int, int] = (0, 0)  # the same for this sample's sources
+    torch_version: str = str(torch.__version__)
+    own_rule: bool = False  # whether a rule of the user's took part
+    overrides: tuple[Override, ...] = ()  # the rules that were on trial; they are not saved
+    loss_parallel: bool = False  # whether it was explored inside that context
+    made_by: str = ""  # where the sample comes from, if not from the user or straight from OpInfo
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.options.mesh
+
+    @functools.cached_property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for the same call explored again, in any process."""
+        sample, digest = self.sample, hashlib.sha1(usedforsecurity=False)
+        refused = sample.known_traits is not None and sample.known_traits.untestable
+        for tensor in () if refused else sample.tensors:
+            digest.update(to_array(tensor).tobytes())
+        calls = tuple(call.name for call in sample.program.calls)
+        described = (self.origin, self.sample_id, sample.shapes, sample.args, calls)
+        return (*described, self.mesh, digest.hexdigest())
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Claim:
+    """What DTensor says of one source. For a handler or a chain of ops, only a run can tell."""
+
+    path: str
+    target: Layouts | None = None
+    result: Layouts | None = None
+    outputs: tuple[Layouts, ...] = ()  # all that it offers without moving data
+    moved: bool = False
+    refusal: str = ""
+    site: str = ""
+    home: str = ""  # of the code behind the site, which may serve many ops
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Finding:
+    """One source: DTensor's word and its deed, side by side. Where both speak, the run counts."""
+
+    source: Layouts
+    claim: Claim
+    run: Run = NO_RUN
+
+    @property
+    def target(self) -> Layouts | None:
+        return self.claim.target if self.run.result is None else self.run.target
+
+    @property
+    def result(self) -> Layouts | None:
+        return self.claim.result if self.run.result is None else self.run.result
+
+    @property
+    def moved(self) -> bool:
+        return self.claim.moved if self.run.result is None else self.run.moved
+
+    @property
+    def dispatch(self) -> str:
+        return self.run.dispatch
+
+    @property
+    def reason(self) -> str:
+        if self.claim.refusal and (self.run.dispatch == "raises" or not self.run.reason):
+            return self.claim.refusal
+        return self.run.reason
+
+    @property
+    def site(self) -> str:
+        fault = self.run.fault
+        return fault.site if fault and fault.site and not self.claim.refusal else self.claim.site
+
+    @property
+    def parts_ways(self) -> bool:
+        """Whether some rank goes on or waits while another does not, which hangs a cluster."""
+        return self.dispatch == "diverges" and bool(
+            self.run.fault and self.run.fault.kind == "diverges"
+        )
+
+
+class Row(NamedTuple):
+    output: Layouts
+    valid: bool | None
+    refuted_by: str
+    claimed: bool | None
+    verdict: str
+    reason: str
+
+
+class Block(NamedTuple):
+    """The rows of one source."""
+
+    study: Study
+    finding: Finding
+    rows: list[Row]
+
+
+class CaseData:
+    """The three records behind one row."""
+
+    __slots__ = ("finding", "row", "study")
+
+    def __init__(self, study: Study, finding: Finding, row: Row) -> None:
+        self.study, self.finding, self.row = study, finding, row
+
+    @property
+    def source(self) -> Layouts:
+        return self.finding.source[: self.study.sample.placed]
+
+    @property
+    def target(self) -> Layouts:
+        return (self.finding.target or ())[: self.study.sample.placed]
+
+    @property
+    def rule(self) -> str:
+        return f"{show(self.source)} -> {show(self.row.output)}"
+
+    @property
+    def run_fault(self) -> Fault | None:
+        """The fault, if the row stands for what DTensor's run does wrong."""
+        finding, row = self.finding, self.row
+        if row.verdict == "incorrect" and row.output == finding.result:
+            return finding.run.fault
+        return (
+            finding.run.fault
+            if finding.parts_ways and finding.result in (None, row.output)
+            else None
+        )

@@ -1,0 +1,127 @@
+"""The call that one rank makes on its pieces.
+
+Mostly it is the sample's call. But an argument that describes the global tensor must describe
+the rank's part: a size, the dims to squeeze, or an index into a sharded table. All of that
+follows from the shapes and the candidate placements.
+"""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from ...capture.facts import size_parameter, spells_shape
+from ...capture.program import Call, Program, name_of
+from ...capture.sample import Function, Sample, Tensors
+from ...placements.notation import Layout, Layouts, Mesh
+from ...placements.pieces import held_indices, local_shapes
+from ...torchapi import schemas
+
+
+class LocalCalls:
+    def __init__(self, sample: Sample, mesh: Mesh) -> None:
+        self._sample, self._mesh = sample, mesh
+        self._plain: Function = (
+            sample.program if sample.single else sample.function or sample.program
+        )
+        self._resize = self._resizer() if sample.traits.ends_in_sizes else None
+        if sample.single:
+            stem = schemas.stem(sample.op)
+            names = {parameter.name for parameter in schemas.parameters(sample.op)}
+            if re.fullmatch("squeeze(_|_copy)?", stem):
+                self._plain = self._squeeze(stem)
+            elif {"N", "C", "HxW"} <= names:
+                self._plain = self._with_own_extents
+
+    def plan(self, output: Layout) -> Hashable:
+        """Candidate outputs with equal plans share their local calls."""
+        if any(placement.kind == "MaskP" for placement in output):
+            return ("mask", tuple(k for k, p in enumerate(output) if p.kind == "MaskP"))
+        if self._resize is None or not any(placement.is_shard for placement in output):
+            return None
+        shapes = local_shapes(self._sample.traits.outputs[0].shape, output, self._mesh)
+        return shapes and ("sizes", shapes)
+
+    def function(self, source: Layouts, plan: Any, rank: int) -> Function:
+        if plan is None:
+            return self._plain
+        if plan[0] == "mask":
+            return functools.partial(self._masked, source, plan[1], rank)
+        assert self._resize is not None
+        return self._ending_in(self._resize(list(plan[1][rank])))
+
+    def _ending_in(self, last: Call) -> Program:
+        program = self._sample.program
+        return Program((*program.calls[:-1], last), program.outputs, program.constants)
+
+    def _named(self, **changes: Any) -> Call:
+        call = self._sample.program.calls[-1]
+        names = [parameter.name for parameter in schemas.parameters(call.function)]
+        args = tuple(changes.get(name, arg) for name, arg in zip(names, call.args, strict=False))
+        kwargs = {name: changes.get(name, value) for name, value in call.kwargs.items()}
+        return dataclasses.replace(call, args=args, kwargs=kwargs)
+
+    def _resizer(self) -> Callable[[list[int]], Call] | None:
+        sample = self._sample
+        shape = sample.traits.outputs[0].shape
+        if not sample.program.returns_last_result:
+            return None
+        call = sample.program.calls[-1]
+        if sample.single:
+            name = size_parameter(sample.op, call.args, call.kwargs, shape)
+            return lambda sizes: self._named(**{name: sizes})
+        for spelled in (call.args[1:], *call.args[1:2]):  # x.reshape(2, 3), x.reshape((2, 3))
+            if spells_shape(spelled, shape) and re.search(
+                "view|shape|expand|broadcast|new_", call.name
+            ):
+                rest = call.args[1 + len(shape) :] if spelled == call.args[1:] else call.args[2:]
+                return lambda sizes: dataclasses.replace(call, args=(call.args[0], sizes, *rest))
+        return None
+
+    def _squeeze(self, stem: str) -> Program:
+        """A dim that is 1 only on this rank must stay."""
+        call = self._sample.program.calls[0]
+        shape = self._sample.tensors[self._sample.slots[0]].shape
+        asked = call.args[1] if len(call.args) > 1 else range(len(shape))
+        dims = [
+            d for d in ([asked] if isinstance(asked, int) else asked) if shape and shape[d] == 1
+        ]
+        op = getattr(torch.ops.aten, stem).dims
+        return self._ending_in(Call(name_of(op), (call.args[0], dims), {}, call.results, known=op))
+
+    def _argument(self, name: str, tensors: Tensors) -> torch.Tensor:
+        call = self._sample.program.calls[0]
+        ref = schemas.named_arguments(call.function, call.args, call.kwargs)[name]
+        found: torch.Tensor = tensors[ref.number]
+        return found
+
+    def _with_own_extents(self, tensors: Tensors) -> Any:
+        batch, channels, *rest = self._argument("input", tensors).shape
+        return self._ending_in(self._named(N=batch, C=channels, HxW=math.prod(rest)))(tensors)
+
+    def _masked(
+        self, source: Layouts, mesh_dims: tuple[int, ...], rank: int, tensors: Tensors
+    ) -> Any:
+        """Look up the entries that this rank's part of the table has, and give zero for the rest."""
+        roles = self._sample.traits.roles
+        indexes = [i for i, role in enumerate(roles) if role == "index"]
+        tables = {
+            (i, layout[k].dim if layout[k].is_shard else None)
+            for i, layout in enumerate(source)
+            for k in mesh_dims
+            if i not in indexes
+        }
+        table, dim = tables.pop() if len(tables) == len(indexes) == 1 else (0, None)
+        if dim is None:
+            raise ValueError("MaskP needs one index into one sharded table")
+        size = self._sample.tensors[table].shape[dim]
+        held = held_indices(size, dim, source[table], self._mesh, rank).tolist() or [0]
+        index = tensors[indexes[0]] - held[0]
+        mine = (index >= 0) & (index < tensors[table].shape[dim])
+        result = self._plain([index * mine if i in indexes else t for i, t in enumerate(tensors)])
+        result = result[0] if isinstance(result, (list, tuple)) else result
+        return result.masked_fill(~mine[(..., *[None] * (result.ndim - mine.ndim))], 0)

@@ -1,0 +1,66 @@
+"""The verdict on one rule: a pure function of what DTensor claims, what it did, and the truth."""
+
+from collections.abc import Callable
+
+from ..placements.notation import Layouts
+from .records import Finding, Row
+from .run import Run
+from .truth.judge import Judgement
+
+
+def _extra_work(path: str, run: Run) -> str:
+    if path == "handler":
+        using = f" with {', '.join(dict.fromkeys(run.collectives))}" if run.collectives else ""
+        return f"its handler does extra work{using}"
+    if path == "composite":
+        return "it runs each aten call with the global shapes in mind"
+    return "it rewrites the arguments for each rank"
+
+
+def _of_false_claim(
+    finding: Finding, output: Layouts, why: str, run: Run | None
+) -> tuple[str, str]:
+    if run is None or run.dispatch == "skipped":
+        detail = run.reason if run else finding.reason
+        return (
+            "untested",
+            f"the claimed rule looks false ({why}), but no run could confirm it: {detail}",
+        )
+    if run.dispatch == "ok":
+        return "correct", (
+            f"the bare op on the pieces would be wrong, but DTensor gets the counterexample right: "
+            f"{_extra_work(finding.claim.path, run)}"
+        )
+    if output != finding.result:
+        return "incorrect", f"DTensor offers this rule, though it picks another here, and {why}"
+    return "incorrect", f"DTensor claims this rule, but {why}; {run.reason}"
+
+
+def verdict(
+    finding: Finding,
+    judged: Judgement | None,
+    output: Layouts,
+    confirmation: Run | None,
+    implied: Callable[[Layouts, Layouts], str | None],
+) -> Row:
+    """`confirmation` is DTensor's run on the rule's counterexample. `implied` is asked of a valid
+    rule that is not claimed: it gives None if that is worth adding, else a reason or ""."""
+    known = judged is not None and not judged.untested
+    refutation = judged.refutation(output) if judged and known else None
+    valid = refutation is None if known else None
+    claimed, run = output in finding.claim.outputs, finding.run
+    why = refutation.failure.text if refutation else ""
+    reason = finding.reason or why
+    if (run.dispatch == "wrong" or run.earlier is not None) and output == finding.result:
+        found = "incorrect"
+    elif valid is None:
+        found, reason = "untested", judged.untested if judged else reason
+    elif claimed and not valid:
+        found, reason = _of_false_claim(finding, output, why, confirmation)
+    elif claimed or not valid:
+        found = "correct" if claimed else "invalid"
+    elif (old_news := implied(finding.source, output)) is None:
+        found = "missing"
+    else:
+        found, reason = "implied", old_news or reason
+    return Row(output, valid, refutation.trial if refutation else "", claimed, found, reason)

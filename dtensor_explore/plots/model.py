@@ -1,0 +1,113 @@
+"""`report.plot()`: the error along the forward and backward passes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from ..errors import ExploreError
+from ..models.blame import PHASES
+from ..models.comparison import OK, UNCHECKED, WRONG, Compared
+from ..models.examination import Examination
+from ..models.model import headline
+from ..models.training import (
+    GRADIENT,
+    INPUT,
+    INPUT_GRADIENT,
+    LOSS,
+    OUTPUT,
+    OUTPUT_GRADIENT,
+    PARAMETER,
+    USED_GRADIENT,
+)
+from .canvas import ALARM, INK, MUTED, Picture, clipped
+
+_FLOOR, _CEILING = 1e-10, 30.0
+_MOST_LABELS = 45
+_MARKS = {WRONG: ("x", ALARM), UNCHECKED: ("o", "#b9b9b9"), OK: ("o", "#2f7fc1")}
+_SUFFIXES = {
+    INPUT: " (input)",
+    OUTPUT_GRADIENT: " (output)",
+    INPUT_GRADIENT: " (input)",
+    LOSS: " loss",
+    USED_GRADIENT: " (gradient)",
+}
+
+
+def _level(error: float) -> float:
+    return _FLOOR if math.isnan(error) else min(max(error, _FLOOR), _CEILING)
+
+
+def _draw(axes: Axes, phase: str, points: Sequence[Compared], done: Examination) -> None:
+    allowed = [math.nan if math.isnan(each.allowed) else _level(each.allowed) for each in points]
+    axes.scatter(allowed, range(len(points)), marker="|", color=MUTED, s=60, label="allowed")
+    for status, (marker, colour) in _MARKS.items():
+        if own := [n for n, each in enumerate(points) if each.status == status]:
+            levels = [_level(points[n].error) for n in own]
+            axes.scatter(levels, own, marker=marker, color=colour, s=22, label=status, zorder=3)
+    marked = next(
+        (n for n, each in enumerate(points) if done.blame and each is done.blame.first), None
+    )
+    stride = math.ceil(len(points) / _MOST_LABELS)
+    ticks = range((marked or 0) % stride, len(points), stride)
+    keys = [points[n].key for n in ticks]
+    names = [(clipped(key.name, 40) or "(root)") + _SUFFIXES.get(key.what, "") for key in keys]
+    axes.set_yticks(list(ticks), names, fontsize=8, parse_math=False)
+    if marked is not None and done.blame:
+        axes.axhspan(marked - stride / 2, marked + stride / 2, color="#fbe3e1", zorder=0)
+        label = f"first wrong: {clipped(done.blame.module, 30) or '(root)'}"
+        axes.text(
+            _FLOOR / 2,
+            marked,
+            label,
+            color=ALARM,
+            fontsize=8,
+            weight="bold",
+            va="center",
+            parse_math=False,
+        )
+    axes.set(xscale="log", xlim=(_FLOOR / 3, _CEILING * 3), ylim=(len(points) - 0.3, -0.7))
+    axes.set_title(phase, fontsize=10, color=INK)
+    axes.set_xlabel(
+        "largest difference / largest value (none is drawn at the left edge)",
+        fontsize=7.5,
+        color=MUTED,
+    )
+    axes.tick_params(axis="x", labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def plot_model(done: Examination) -> Picture:
+    if not done.compared:
+        raise ExploreError(
+            f"There are no errors to plot, since nothing was compared: {done.reason}"
+        )
+    first = done.blame.first if done.blame else None
+    step = (first or done.compared[-1]).step
+    phases: dict[str, list[Compared]] = {}
+    for each in done.compared:
+        if each.step == step and (
+            each.key.what in (OUTPUT, LOSS, GRADIENT, PARAMETER) or each is first
+        ):
+            phases.setdefault(PHASES[each.key.what], []).append(each)
+    rows = min(_MOST_LABELS, max(map(len, phases.values())))
+    size = (max(7, 5.2 * len(phases)), 1.7 + 0.19 * rows)
+    figure = Picture(figsize=size, facecolor="white", layout="constrained")
+    handles: dict[str, Any] = {}
+    for axes, (phase, points) in zip(
+        figure.subplots(1, len(phases), squeeze=False)[0], phases.items(), strict=True
+    ):
+        _draw(axes, phase, points, done)
+        drawn, labels = axes.get_legend_handles_labels()
+        handles.update(zip(labels, drawn, strict=True))
+    figure.legend(
+        handles.values(), handles, loc="outside lower center", ncols=4, frameon=False, fontsize=8
+    )
+    figure.suptitle(
+        clipped(headline(done).replace("`", ""), 120),
+        fontsize=10.5,
+        weight="bold",
+        parse_math=False,
+    )
+    return figure

@@ -1,1 +1,0 @@
-"""The simulated cluster, and what DTensor really does on it."""

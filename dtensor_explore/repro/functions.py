@@ -1,0 +1,312 @@
+"""The user's own functions as source, with all that they refer to.
+
+Code that uses DTensor's own API cannot be traced on plain tensors, so its repro quotes it.
+"""
+
+import ast
+import builtins
+import enum
+import functools
+import inspect
+import linecache
+import re
+import sys
+import sysconfig
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from ..capture.program import name_of
+from ..capture.pysource import dotted, literal
+from ..errors import ExploreError
+from ..torchapi import schemas
+from ..torchapi.convert import is_dtensor, is_placement, our_layout
+from .literals import placements_literal, tensor_literal
+
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def _is_installed(value: Any) -> bool:
+    """Whether an import gives this very function or class."""
+    home = sys.modules.get(getattr(value, "__module__", None) or "")
+    if home is None or home.__name__ == "__main__":
+        return False
+    found = getattr(home, value.__qualname__, None)
+    return found is value and _lies_among_packages(getattr(home, "__file__", None) or _INSTALLED[0])
+
+
+@functools.cache
+def _lies_among_packages(filename: str) -> bool:
+    """Also where pip put them with --user or --target."""
+    roots = (Path(root) for root in sys.path if root and filename.startswith(root))
+    return filename.startswith(_INSTALLED) or any(
+        any(root.glob("*.dist-info")) and root != Path(filename).parent for root in roots
+    )
+
+
+def _tree(filename: str, what: str) -> ast.Module:
+    if not (lines := linecache.getlines(filename)):
+        raise ExploreError(
+            f"The source of {what} is not at hand. Define it in a file or a notebook cell."
+        )
+    return ast.parse("".join(lines))
+
+
+def _node_of(code: CodeType) -> Any:
+    spots = [
+        (line, col) for line, _, col, end in code.co_positions() if line and end and col is not None
+    ]
+
+    def matches(node: Any) -> bool:
+        if isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
+            start, end = (
+                (node.body.lineno, node.body.col_offset),
+                (node.end_lineno, node.end_col_offset),
+            )
+            return (
+                node.lineno == code.co_firstlineno
+                and any(start <= spot <= end for spot in spots)
+                and all((node.lineno, node.col_offset) <= spot <= end for spot in spots)
+            )
+        first = (
+            min([node.lineno, *(n.lineno for n in node.decorator_list)])
+            if isinstance(node, ast.FunctionDef)
+            else 0
+        )
+        return first == code.co_firstlineno and node.name == code.co_name
+
+    found = list(filter(matches, ast.walk(_tree(code.co_filename, code.co_name))))
+    if not found:
+        raise ExploreError(f"The source of {code.co_name} has changed since it was defined.")
+    return found[-1]
+
+
+def _without_annotations(node: Any) -> Any:
+    for each in ast.walk(node):
+        if isinstance(each, ast.arg):
+            each.annotation = None
+        elif isinstance(each, ast.FunctionDef):
+            each.returns = None
+        elif isinstance(each, ast.AnnAssign) and "Var" not in ast.unparse(each.annotation):
+            each.annotation = ast.Constant(...)  # a field needs one; ClassVar and InitVar say more
+    return node
+
+
+def _cells(function: Any) -> dict[str, Any]:
+    found = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in found if name != "__class__"}
+
+
+def _global_names(code: CodeType) -> set[str]:
+    inner = (_global_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._names: dict[str, Any] = {}
+        self._written: dict[int, tuple[str, Any]] = {}
+
+    def _bind(self, name: str, value: Any) -> None:
+        if name in self._names:
+            if self._names[name] is not value:
+                raise ExploreError(
+                    f"Two things that the code uses are both called {name}: rename one."
+                )
+            return
+        self._names[name] = value
+        if isinstance(value, ModuleType):
+            self.lines.append(
+                f"import {value.__name__}" + ("" if name == value.__name__ else f" as {name}")
+                if name != "torch"
+                else ""
+            )
+        elif (expression := self.expression(value)) != name:
+            self.lines.append(f"{name} = {expression}")
+
+    def _fresh(self, name: str, value: Any) -> str:
+        while self._names.setdefault(name, value) is not value:
+            name += "_"
+        self._written[id(value)] = (name, value)
+        return name
+
+    def expression(self, value: Any) -> str:
+        if id(value) in self._written:
+            return self._written[id(value)][0]
+        if isinstance(value, enum.Enum):
+            return f"{self.expression(type(value))}[{value.name!r}]"
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return f"{self.expression(type(value))}(*{self.expression(list(value))})"
+        if isinstance(value, (list, tuple, set)):
+            items = "".join(f"{self.expression(item)}, " for item in value)
+            return (
+                f"[{items[:-2]}]"
+                if isinstance(value, list)
+                else f"set([{items}])"
+                if isinstance(value, set)
+                else f"({items})"
+            )
+        if isinstance(value, dict):
+            return (
+                "{"
+                + ", ".join(f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items())
+                + "}"
+            )
+        if is_placement(value):
+            return placements_literal(our_layout([value]))[1:-1]
+        if callable(value) and (schemas.is_operator(value) or schemas.is_native_function(value)):
+            return dotted(name_of(value))
+        if isinstance(value, functools.partial):
+            self.lines.append("import functools")
+            given = self.expression([value.func, *value.args])
+            return f"functools.partial(*{given}, **{self.expression(value.keywords)})"
+        if inspect.ismethod(value):
+            return f"{self.expression(value.__self__)}.{value.__name__}"
+        if inspect.isroutine(value) or isinstance(value, type):
+            return self._callable(value)
+        if isinstance(value, torch.Tensor) or (
+            hasattr(value, "__dict__") and not isinstance(value, ModuleType)
+        ):
+            return self._object(value)
+        return literal(value)
+
+    def _object(self, value: Any) -> str:
+        """Under a name, as it may be used in several places."""
+        if is_dtensor(value):
+            raise ExploreError(
+                "The code refers to a DTensor from outside, which cannot be written out."
+            )
+        name = self._fresh(f"_{type(value).__name__.lower()}", value)
+        if isinstance(value, torch.nn.Parameter):
+            made = f"torch.nn.Parameter({tensor_literal(value)}, {value.requires_grad})"
+        elif isinstance(value, torch.Tensor):
+            made = tensor_literal(value) + (".requires_grad_()" if value.requires_grad else "")
+        else:
+            blank = vars(torch.nn.Module()) if isinstance(value, torch.nn.Module) else {}
+            own = {
+                k: v
+                for k, v in vars(value).items()
+                if k not in blank or (v and v is not blank[k]) or v is False
+            }
+            made = f"restored({self.expression(type(value))}, {self.expression(own)})"
+        self.lines.append(f"{name} = {made}")
+        return name
+
+    def _callable(self, value: Any) -> str:
+        if value in (vars(builtins).get(value.__name__),):
+            return str(value.__name__)
+        if _is_installed(value):
+            name = self._fresh(value.__name__, value)
+            self.lines.append(
+                f"from {value.__module__} import {value.__name__}"
+                + ("" if name == value.__name__ else f" as {name}")
+            )
+            return name
+        if isinstance(value, type):
+            return self._class(value)
+        inner = inspect.unwrap(value)
+        if not isinstance(inner, FunctionType) or _is_installed(inner):
+            return dotted(name_of(value))
+        return self._function(value, inner)
+
+    def _needs(self, node: Any, names: set[str], space: Mapping[str, Any]) -> None:
+        used = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+        for name in sorted(used & names & space.keys()):
+            self._bind(name, space[name])
+
+    def _function(self, value: Any, inner: FunctionType) -> str:
+        node = _without_annotations(_node_of(inner.__code__))
+        decorators = getattr(node, "decorator_list", [])
+        if value is inner:
+            decorators.clear()
+        elif not decorators:
+            raise ExploreError(
+                f"{inner.__name__} is wrapped in a way that cannot be written out: wrap it inside a function."
+            )
+        own = "function" if isinstance(node, ast.Lambda) else node.name
+        name, cells = self._fresh(own, value), _cells(inner)
+        for decorator in decorators:
+            self._needs(decorator, set(inner.__globals__), inner.__globals__)
+        self._needs(node, _global_names(inner.__code__) - cells.keys(), inner.__globals__)
+        given = inner.__kwdefaults__ or {}
+        node.args.defaults = [ast.Name(self.expression(each)) for each in inner.__defaults__ or ()]
+        node.args.kw_defaults = [
+            ast.Name(self.expression(given[a.arg])) if a.arg in given else None
+            for a in node.args.kwonlyargs
+        ]
+        source = (
+            f"{own} = {ast.unparse(node)}" if isinstance(node, ast.Lambda) else ast.unparse(node)
+        )
+        closed = {key: self.expression(each) for key, each in cells.items() if each is not value}
+        if closed or name != own:
+            body = textwrap.indent(f"{source}\nreturn {own}", "    ")
+            source = f"def make_{name}({', '.join(closed)}):\n{body}\n"
+            source += f"{name} = make_{name}({', '.join(closed.values())})"
+        self.lines.append(source)
+        return name
+
+    def _class(self, value: type) -> str:
+        members: list[Any] = [getattr(m, "fget", m) for m in vars(value).values()]
+        methods = [inspect.unwrap(getattr(m, "__func__", m)) for m in members]
+        methods = [
+            m
+            for m in methods
+            if isinstance(m, FunctionType)
+            and m.__code__.co_qualname.startswith(f"{value.__qualname__}.")  # not a field's default
+            and linecache.getlines(m.__code__.co_filename)
+            and not m.__code__.co_filename.startswith(_INSTALLED)
+        ]
+        space = methods[0].__globals__ if methods else vars(sys.modules[value.__module__])
+        tree = _tree(
+            methods[0].__code__.co_filename if methods else space.get("__file__", ""),
+            value.__name__,
+        )
+        line = methods[0].__code__.co_firstlineno if methods else None
+        nodes = [
+            n
+            for n in ast.walk(tree)
+            if isinstance(n, ast.ClassDef)
+            and n.name == value.__name__
+            and (line is None or n.lineno <= line <= (n.end_lineno or 0))
+        ]
+        if not nodes or self._fresh(value.__name__, value) != value.__name__:
+            raise ExploreError(
+                f"The source of {value.__name__} cannot be told from that of another class."
+            )
+        node = _without_annotations(nodes[-1])
+        local = {name for m in methods for name in m.__code__.co_varnames}
+        cells = {name: each for method in methods for name, each in _cells(method).items()}
+        space = {
+            **space,
+            **{base.__name__: base for base in value.__bases__ if base.__name__ not in space},
+            **cells,
+        }
+        self._needs(
+            node, (space.keys() - local).union(*(_global_names(m.__code__) for m in methods)), space
+        )
+        self.lines.append(ast.unparse(node))
+        return value.__name__
+
+
+def user_code(*values: Any) -> str:
+    """A function `user_code()` that defines the values afresh, and returns them."""
+    writer = _Writer()
+    returned = ", ".join(map(writer.expression, values))
+    imports = sorted(
+        {line for line in writer.lines if line.startswith(("import ", "from "))},
+        key=lambda x: (x[0] == "f", x),
+    )
+    rest = [
+        f"\n{line}\n" if "\n" in line else line
+        for line in writer.lines
+        if line and line not in imports
+    ]
+    body = re.sub(r"\n{3,}", "\n\n", "\n".join([*imports, "", *rest, f"return {returned}"])).strip(
+        "\n"
+    )
+    return f"def user_code():\n{textwrap.indent(body, '    ')}\n"

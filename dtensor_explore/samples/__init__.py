@@ -1,0 +1,1 @@
+"""Where calls come from: names of ops, OpInfo, sibling overloads and variation."""

@@ -1,1 +1,0 @@
-"""Explanations, pictures and repros, made from records."""

@@ -1,0 +1,174 @@
+"""`try_rule`: one rule in place of DTensor's, for the length of a block."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from ..capture.program import name_of
+from ..errors import ExploreError, front
+from ..ops.fitting import fit, fixed_output_count
+from ..placements.notation import parse_pattern, split_rule
+from ..samples import catalog, names
+from ..torchapi import registry, schemas, sites
+from ..torchapi.registry import Override
+from ..torchapi.sandbox import sandbox
+from ..torchapi.schemas import Overload
+
+
+def _reached_overloads(op: Any) -> list[Overload]:
+    """The ops that DTensor sees when this is called."""
+    op = schemas.unwrap_custom_op(op)
+    if not (isinstance(op, str) or callable(op)):
+        raise ExploreError(f"op must be an overload, a torch function or a name, not {op!r}.")
+    name = op if isinstance(op, str) else name_of(op)
+    operator = op if schemas.is_operator(op) else names.operator_named(name)
+    operator = operator or names.aten_packet_for(name)
+    if operator is not None:
+        found = [each for each in schemas.overloads_of(operator) if not schemas.is_composite(each)]
+        if found := [each for each in found if each is operator or not schemas.writes_out(each)]:
+            return found
+    if not (isinstance(op, str) or name.startswith("torch.")):
+        raise ExploreError(
+            f"A rule belongs to one operator, and {name} is a Python function. Give op= an aten op "
+            "that it calls (case.steps() lists them), or make it a torch.library.custom_op."
+        )
+    with sandbox():
+        entries = catalog.entries_for(op, "cpu", None)
+        traces = [[call.op for call in entry.aten_calls()[0]] for entry in entries[:40]]
+    if (alone := {ops[0] for ops in traces if len(ops) == 1}) and not schemas.is_overload(op):
+        return sorted(alone, key=str)
+    inner = ", ".join(sorted({str(each) for ops in traces for each in ops}))
+    raise ExploreError(
+        f"Torch turns {name} into other ops before DTensor sees it, so a rule for it is never "
+        f"used. Give op= one of those: {inner}."
+    )
+
+
+def _tensor_parameters(op: Overload) -> list[schemas.Parameter]:
+    return [p for p in schemas.parameters(op) if "Tensor" in p.type]
+
+
+def _read_rules(texts: Sequence[str]) -> list[tuple[str, list[Any], list[Any]]]:
+    rules = []
+    for text in texts:
+        if not isinstance(text, str):
+            raise ExploreError(
+                f"rule holds {text!r}; write each rule as a string like 'S(0), R -> S(0)'."
+            )
+        sides = [parse_pattern(side) for side in split_rule(text)]
+        if any(layout is None or len(layout) != 1 for side in sides for layout in side):
+            raise ExploreError(
+                f"The rule {text!r} must give each tensor one placement. DTensor itself repeats "
+                "a rule over the dims of a mesh."
+            )
+        inputs, outputs = ([layout[0] for layout in side if layout] for side in sides)
+        if any(p.kind == "MaskP" for p in inputs + outputs):
+            raise ExploreError(
+                f"The rule {text!r} uses MaskP, which needs a shape: write a function."
+            )
+        rules.append((text, outputs, inputs))
+    return rules
+
+
+def _count_complaint(op: Overload, text: str, outputs: int, inputs: int) -> str:
+    """What is wrong with these numbers of placements, as far as the schema tells."""
+    tensors = _tensor_parameters(op)
+    fewest = sum(p.type == "Tensor" for p in tensors)
+    if schemas.has_tag(op, "pointwise"):
+        fewest = min(fewest, 1)  # a number may stand in for a tensor
+    if inputs < fewest or (inputs > len(tensors) and not any("List" in p.type for p in tensors)):
+        return (
+            f"The rule {text!r} has {inputs} input placement(s), but {op} takes {len(tensors)} "
+            f"tensor(s): {', '.join(p.name for p in tensors)}. Give one for each."
+        )
+    if fixed_output_count(op) not in (None, outputs):
+        return (
+            f"The rule {text!r} has {outputs} output placement(s), but {op} returns "
+            f"{fixed_output_count(op)}. Give one for each."
+        )
+    return ""
+
+
+def _is_single_dim(rule: Callable[..., Any], op: Overload) -> bool:
+    """Torch's single-dim form is `(op, args_schema, kwargs_schema)`."""
+    parameters = list(inspect.signature(rule).parameters.values())
+    positional = [
+        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
+    if len(positional) != 3 or positional == [p.name for p in schemas.parameters(op)][:3]:
+        return False
+    by_name = re.fullmatch("_?(op|func)(_.*)?", positional[0]) or "args" in positional[1]
+    own = schemas.parameters(op)
+    # `register_sharding` would not pass three arguments to a function that needs them all.
+    too_many = sum(p.default is schemas.REQUIRED for p in own) < 3 and all(
+        p.default is p.empty and p.name not in (each.name for each in own) for p in parameters
+    )
+    return bool(by_name) or too_many or len(own) < 3
+
+
+def _override(op: Overload, rule: Any, schema_info: Any, site: str) -> Override:
+    if registry.path_of(op) == "handler":
+        raise ExploreError(
+            f"DTensor runs {op} through a handler that bypasses rules, so this one would not "
+            "decide the result. Change the handler in torch, or try the rule on a custom op that wraps it."
+        )
+    if schemas.lacks_fake_kernel(op):
+        raise ExploreError(f"{registry.fake_kernel_advice(op)}.")
+    single_dim = callable(rule) and _is_single_dim(rule, op)
+    if not callable(rule):
+        schema_info = schema_info or registry.full_schema_info(op)
+
+    def in_single_dim_form(_: Any, args: Any, kwargs: Any) -> list[list[Any]]:
+        return [outputs + inputs for outputs, inputs in fit(op, rule, True, args, kwargs).rules]
+
+    def in_register_sharding_form(*args: Any, **kwargs: Any) -> Any:
+        return fit(op, rule, False, args, kwargs).rules
+
+    function = in_single_dim_form if single_dim else in_register_sharding_form
+    return Override(op, function, single_dim, schema_info, site, rule)
+
+
+class _Block(ExitStack):
+    """It can be entered again, as a re-run cell would."""
+
+    def __init__(self, overrides: list[Override]) -> None:
+        super().__init__()
+        self._overrides = overrides
+
+    def __enter__(self) -> Any:
+        self.enter_context(registry.overridden(self._overrides))
+
+
+@front
+def try_rule(op: Any, rule: Any, *, schema_info: Any = None) -> AbstractContextManager[None]:
+    """Use `rule` in place of DTensor's own inside a `with` block, then restore everything.
+
+    Args:
+        op: an overload, a packet, a torch function, a name, or a `torch.library.custom_op`.
+        rule: strings such as ["S(0), R -> S(0)"], with tensors in the order of the aten op; or a
+            function in `register_sharding`'s form; or one in torch's single-dim form,
+            `(op, args_schema, kwargs_schema)`. The all-replicated rule is added if it is missing.
+        schema_info: the `RuntimeSchemaInfo` that makes DTensor's cache key. By default a function
+            gets the key that registering it would give, so a gap in that key shows in the table.
+    """
+    if not callable(rule):
+        if not isinstance(rule, (str, list, tuple)):
+            raise ExploreError(f"rule must be a list of strings or a function, not {rule!r}.")
+        rule = _read_rules([rule] if isinstance(rule, str) else rule)
+    if schema_info is not None and not registry.is_schema_info(schema_info):
+        raise ExploreError(f"schema_info must be a RuntimeSchemaInfo, not {schema_info!r}.")
+    ops = _reached_overloads(op)
+    site = sites.of_function(rule) if callable(rule) else sites.of_caller()
+    if not callable(rule):
+        complaints = {
+            each: next(
+                filter(None, (_count_complaint(each, t, len(o), len(i)) for t, o, i in rule)), ""
+            )
+            for each in ops
+        }
+        if all(complaints.values()):
+            raise ExploreError(complaints[ops[0]])
+        ops = [each for each in ops if not complaints[each]]
+    return _Block([_override(each, rule, schema_info, site) for each in ops])
