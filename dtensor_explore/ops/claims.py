@@ -76,6 +76,11 @@ class Claims:
             return self._refusal(answer.error)
         if answer.picked is None or not self.by_rule:
             return Claim(self.path, site=line, home=home)
+        path = self.path
+        decomposition_failed = path == "decomposition" and not answer.weighed
+        if decomposition_failed and registry.rule_of(self._sample.op, "prop_rule"):
+            path = "prop_rule"
+            line, home = sites.of_rule(self._sample.op, path)
         target = self.own_inputs(answer.picked.inputs, source)
         asked = unmasked(self._aten_source(source))
         offers = (answer.picked, *answer.weighed)
@@ -84,7 +89,7 @@ class Claims:
         )
         moved = unmasked(target) != unmasked(source)
         result = self.own_outputs(answer.picked.outputs)
-        return Claim(self.path, target, result, tuple(outputs), moved, site=line, home=home)
+        return Claim(path, target, result, tuple(outputs), moved, site=line, home=home)
 
     def _refusal(self, error: Exception) -> Claim:
         op, path = self._sample.op, self.path

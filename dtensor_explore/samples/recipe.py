@@ -148,7 +148,7 @@ class Recipe:
             if not any(isinstance(x, Ref) for x in leaves(self.arguments[p.name]))
         ]
 
-    def with_arguments(self, **changes: Any) -> "Recipe":
+    def with_arguments(self, changes: Mapping[str, Any]) -> "Recipe":
         """A tensor among the changes becomes a new input, and one that is replaced goes."""
         tensors, roles = list(self.tensors), list(self.roles)
 
@@ -157,7 +157,7 @@ class Recipe:
             roles.append("data")
             return Ref(len(tensors) - 1)
 
-        arguments = {**self.arguments, **replace(changes, torch.Tensor, added)}
+        arguments = {**self.arguments, **replace(dict(changes), torch.Tensor, added)}
         used = sorted({x.number for x in leaves(arguments) if isinstance(x, Ref)})
         return dataclasses.replace(
             self,
@@ -190,7 +190,7 @@ class Recipe:
         shapes = [[sizes.get(n, n) for n in shape] for shape in self.shapes]
         made = self.with_shapes(shapes, rng)
         return (
-            made.with_arguments(**self._following(sizes, shapes[0]))
+            made.with_arguments(self._following(sizes, shapes[0]))
             if follow and self.callee
             else made
         )

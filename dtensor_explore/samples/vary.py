@@ -229,7 +229,7 @@ class Varier:
             streams.append([{parameter.name: v} for v in rng.sample(values, len(values))])
         rng.shuffle(streams)
         for changes in filter(None, itertools.chain(*itertools.zip_longest(*streams))):
-            yield recipe.with_arguments(**changes)
+            yield recipe.with_arguments(changes)
 
     def _dtypes_changed(self, recipe: Recipe) -> Iterator[Recipe]:
         data = [i for i, role in enumerate(recipe.roles) if role in ("data", "sorted")]

@@ -32,7 +32,7 @@ active: list[Override] = []
 
 
 def _tables() -> dict[str, dict[Overload, Any]]:
-    """In the order in which DTensor looks."""
+    """The registries that users can add a rule to, by the name of their path."""
     return {
         "single_dim": private.single_dim_rules,
         "op_strategy": private.op_strategies,
@@ -49,18 +49,27 @@ def registered_ops() -> dict[str, set[Overload]]:
 
 
 def path_of(op: Overload) -> str:
+    """Where DTensor first finds something for the op, in the order in which it looks."""
     if op in private.handlers:
         return "handler"
-    for path, table in _tables().items():
-        if op in table:
-            return path
-    return "decomposition" if private.decompositions.has_decomp(op) else "none"
+    if op in private.single_dim_rules:
+        return "single_dim"
+    if op in private.op_strategies:
+        return "op_strategy"
+    if private.decompositions.has_decomp(op):
+        return "decomposition"
+    return "prop_rule" if op in private.prop_rules else "none"
 
 
-def rule_of(op: Overload) -> Any:
-    """The function that DTensor uses for the op, or None."""
-    tables = (private.handlers, *_tables().values(), private.decomposition_table)
-    return next((table[op] for table in tables if op in table), None)
+def rule_of(op: Overload, path: str = "") -> Any:
+    """The function on that path, by default on the one that DTensor takes; or None."""
+    tables = {
+        **_tables(),
+        "handler": private.handlers,
+        "decomposition": private.decomposition_table,
+        "none": {},
+    }
+    return tables[path or path_of(op)].get(op)
 
 
 def registered_function(op: Overload) -> Any:
@@ -131,6 +140,8 @@ def ignored_registration(op: Overload) -> str:
             why = {
                 "handler": "the op has a handler, which bypasses rules",
                 "composite": "torch turns the op into others first; give those a rule",
+                "decomposition": "a prop_rule serves only where the op's decomposition fails; "
+                "use register_sharding, which comes before both",
             }.get(path, f"its {path} rule comes first; use dx.try_rule to replace that")
             return f"DTensor ignores the rule registered for {op}: {why}"
     return ""
@@ -183,5 +194,10 @@ def overridden(overrides: Sequence[Override]) -> Iterator[None]:
         yield
 
 
+def users_rules() -> list[Any]:
+    """The registries' entries that do not come from torch, those on trial included."""
+    return [rule for table in _tables().values() for rule in table.values() if _is_users(rule)]
+
+
 def any_users_rule() -> bool:
-    return any(_is_users(rule) for table in _tables().values() for rule in table.values())
+    return bool(users_rules())

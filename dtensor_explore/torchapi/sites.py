@@ -91,10 +91,12 @@ def _made_from(rule: Any) -> Any:
     return None
 
 
-def of_rule(op: schemas.Overload) -> Site:
+def of_rule(op: schemas.Overload, path: str = "") -> Site:
+    """Of the op's rule on that path, by default on the one that DTensor takes."""
     if tried := [each.site for each in registry.active if each.op is op]:
         return Site(tried[-1], tried[-1])
-    path, rule = registry.path_of(op), registry.rule_of(op)
+    path = path or registry.path_of(op)
+    rule = registry.rule_of(op, path)
     if rule is None or (code := _code_of(rule)) is None:
         return Site()
     if (base := _made_from(rule)) not in (None, op):
@@ -147,6 +149,20 @@ def of_reading() -> Site:
 def _line_with(code: CodeType, word: str) -> int:
     lines = sorted({line for _, _, line in code.co_lines() if line})
     return next((n for n in lines if word in linecache.getline(code.co_filename, n)), lines[0])
+
+
+def in_users_rule(error: BaseException) -> str:
+    """The line at which a rule of the user's raised this error; "" if it comes from elsewhere."""
+    on_trial = [each.given for each in registry.active if callable(each.given)]
+    wrappers = [_code_of(each.rule) for each in registry.active]
+    rules = set(map(_code_of, [*on_trial, *registry.users_rules()])).difference(wrappers)
+    cause: BaseException | None = error
+    while cause is not None:
+        for frame, line in traceback.walk_tb(cause.__traceback__):
+            if frame.f_code in rules:
+                return _at(frame.f_code.co_filename, line)
+        cause = cause.__cause__
+    return ""
 
 
 def of_error(error: BaseException) -> str:
