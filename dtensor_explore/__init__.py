@@ -8,6 +8,7 @@ from .plots.place import place
 from .strategies.try_rule import try_rule
 from .sweeps.coverage import coverage
 from .sweeps.sweep import sweep
+from .table import pickling as _pickling  # noqa: F401  (registers how cases are pickled)
 from .table.case import Case
 from .table.diff import diff
 from .table.storage import load

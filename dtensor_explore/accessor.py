@@ -1,6 +1,7 @@
 """`df.dx`: a thin front on the rest of the package."""
 
 import os
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -11,6 +12,7 @@ from .table import query
 from .table.faults import faults
 from .table.frame import cases_of, require
 from .table.summary import summary
+from .table.tested import caveat
 from .text import Code, Markdown
 
 if TYPE_CHECKING:
@@ -43,8 +45,15 @@ class Accessor:
     @front
     def faults(self) -> pd.DataFrame:
         """One row for each cause, with its `site`, its smallest `case`, and how many `ops` and
-        `rows` it spoils. Ranks that diverge count, even where DTensor claims no rule."""
-        return faults(self._frame)
+        `rows` it spoils. Ranks that diverge count, even where DTensor claims no rule.
+
+        It warns of ops that could not be checked, since they have no faults either.
+        """
+        found = faults(self._frame)
+        unchecked = caveat(self._frame)
+        if unchecked:
+            warnings.warn(unchecked, stacklevel=3)
+        return found
 
     @front
     def rules(self, recheck: bool | None = None) -> pd.DataFrame:

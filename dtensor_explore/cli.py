@@ -20,8 +20,9 @@ from .table.faults import at_fault, fault_of, faults, grouped
 from .table.frame import by_origin, cases_of
 from .table.storage import load
 from .table.summary import left_out
+from .table.tested import why_unchecked
 
-CLEAN, FAULTS, BAD_USAGE, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 130, 141
+CLEAN, FAULTS, BAD_USAGE, UNCHECKED, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 3, 130, 141
 
 
 def _mesh(text: str) -> tuple[int, ...]:
@@ -35,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dtensor-explore",
         description="Check DTensor's sharding rules on torch's OpInfo samples.",
-        epilog="Exit status: 0 when clean, 1 for a fault, 2 for bad usage.",
+        epilog="Exit status: 0 when clean, 1 for a fault, 2 for bad usage, 3 if nothing was checked.",
     )
     add = parser.add_argument
     ops = parser.add_mutually_exclusive_group()
@@ -196,7 +197,8 @@ def _run(options: Any) -> int:
         _report(options.report_full)
         if options.op is None and not options.all_registered:
             return CLEAN
-    known = _faults(load(options.baseline)) if options.baseline else set()
+    baseline = load(options.baseline) if options.baseline else None
+    known = set() if baseline is None else _faults(baseline)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # printed below instead
         table = sweep(
             "registered"
@@ -217,14 +219,21 @@ def _run(options: Any) -> int:
         )
     new = _print_faults(table, known)
     _print_table(table, known, options)
-    blind = sum((rows["verdict"] == "untested").all() for rows in by_origin(table).values())
-    caveat = f" Nothing was tested of {blind} op(s)." if blind else ""
+    by_op = by_origin(table)
+    unchecked = {name: why for name, rows in by_op.items() if (why := why_unchecked(rows))}
+    before = {} if baseline is None else by_origin(baseline)
+    lost = [name for name in unchecked if name in before and not why_unchecked(before[name])]
+    for name, why in unchecked.items():
+        print(f"NOT CHECKED{' (it is in the baseline)' if name in lost else ''}: {name}: {why}")
+    caveat = f" Nothing was checked of {len(unchecked)} op(s)." if unchecked else ""
     rules = {
         (c.study.sample.name, c.rule) for c in at_fault(table) if c.row.verdict == "incorrect"
     } - known
     which = "new " if options.baseline else ""
     print(f"\n{new} {which}fault(s), {len(rules)} {which}incorrect rule(s).{caveat}")
-    return FAULTS if new else CLEAN
+    if new:
+        return FAULTS
+    return UNCHECKED if lost or len(unchecked) == len(by_op) else CLEAN
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from . import interrupts
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -40,13 +42,15 @@ def attempt(function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Res
 
 
 def front(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """For public functions: a refusal shows its message and the user's line, not our frames."""
+    """Decorates each public function. An ExploreError then shows its message and the user's line
+    without our frames, and an interrupt is safe wherever it lands."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> _Result:
         __tracebackhide__ = True  # IPython and pytest leave such a frame out
         try:
-            return function(*args, **kwargs)
+            with interrupts.remembered():
+                return function(*args, **kwargs)
         except ExploreError as error:
             raise error.with_traceback(None) from None
 

@@ -1,64 +1,90 @@
-"""Making sure that an interrupt ends the call, wherever it lands.
+"""Making sure that an interrupt ends the call and harms nothing, wherever it lands.
 
-Torch turns one that lands in a callback into another error, Python drops one that lands in a
-finaliser, and one that lands in our clean-up would leave patches behind.
+Torch turns one that lands in a callback into another error, and Python drops one that lands in a
+finaliser. One that lands in our clean-up would leave patches behind. One that lands in an import
+would leave half of a module's ops registered, so that the module can never be imported again.
 """
 
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 
-class _Watch(threading.local):
-    seen = False
-    deferring = 0
+class _State(threading.local):
+    watching = False  # whether a `remembered` block is open
+    seen = False  # whether an interrupt has come inside it
+    deferring = 0  # how many `deferred` blocks are open
 
 
-_watch = _Watch()
+_state = _State()
 
 
 def raise_if_seen() -> None:
-    if _watch.seen:
+    if _state.seen and not _state.deferring:
         raise KeyboardInterrupt
+
+
+def _import_frames(frame: FrameType | None) -> int:
+    """How many frames of Python's import machinery are on the stack."""
+    files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+    return files.count("<frozen importlib._bootstrap>")
+
+
+def is_importing(thread: threading.Thread) -> bool:
+    """Whether it would be unsafe to stop this thread now."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    return frame is not None and _import_frames(frame) > 0
 
 
 @contextmanager
 def remembered() -> Iterator[None]:
-    """An interrupt inside the block leaves it as KeyboardInterrupt, whoever caught it first."""
-    theirs = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(theirs):
-        yield
-        return
+    """An interrupt inside the block leaves it as KeyboardInterrupt, whoever caught it first.
 
-    def handler(number: int, frame: Any) -> None:
+    During an import or a `deferred` block it waits, for `raise_if_seen` or the end of this block.
+    """
+    previous = signal.getsignal(signal.SIGINT)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if _state.watching or not in_main_thread or not callable(previous):
+        yield
+        raise_if_seen()
+        return
+    imports_outside = _import_frames(sys._getframe())  # the caller may be a module that is loading
+
+    def handler(number: int, frame: FrameType | None) -> None:
         try:
-            theirs(number, frame)
+            previous(number, frame)
         except KeyboardInterrupt:
-            _watch.seen = True
-            if not _watch.deferring:
+            _state.seen = True
+            if not _state.deferring and _import_frames(frame) <= imports_outside:
                 raise
 
-    depth = _watch.deferring
+    depth = _state.deferring
     try:
+        _state.watching = True
         signal.signal(signal.SIGINT, handler)
         yield
     finally:
-        _watch.deferring += 1
-        signal.signal(signal.SIGINT, theirs)
-        seen, _watch.seen, _watch.deferring = _watch.seen, False, depth
+        _state.deferring += 1
+        _state.watching = False
+        signal.signal(signal.SIGINT, previous)
+        seen, _state.seen, _state.deferring = _state.seen, False, depth
         if seen:
             raise KeyboardInterrupt from None
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    _watch.deferring += 1
+    """Inside `remembered`, no interrupt cuts this block short."""
+    _state.deferring += 1
     try:
         yield
     finally:
-        _watch.deferring -= 1
+        _state.deferring -= 1
 
 
 class Undo(ExitStack):

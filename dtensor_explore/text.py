@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -31,6 +32,25 @@ class Code(Markdown):
     def _repr_markdown_(self) -> str:
         fence = "`" * max(3, 1 + max(map(len, re.findall("`+", self)), default=0))
         return f"{fence}python\n{self}\n{fence}"
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def code_span(text: str, limit: int = 400) -> str:
+    """A Markdown code span on one line, inside which any text stays text."""
+    text = shorten(" ".join(text.split()), limit)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def bullets(heading: str, items: Sequence[str], most: int) -> list[str]:
+    """The lines of a Markdown bullet with at most so many items under it; none without items."""
+    lines = [f"  - {item}" for item in items[:most]]
+    if len(items) > most:
+        lines.append(f"  - and {len(items) - most:,} more")
+    return [f"- {heading}", *lines] if items else []
 
 
 def number(value: Any, digits: int = 6) -> str:

@@ -146,3 +146,34 @@ import dtensor_explore as dx
 dx.explore("add")
 """)
     assert f"torch {torch.__version__}: it was built without torch.distributed" in result.stderr
+
+
+STOP_DURING_IMPORTS = """
+import signal, sys, torch, dtensor_explore as dx
+signal.signal(signal.SIGINT, signal.default_int_handler)
+stop_at = []
+def press_stop(event, arguments):
+    if event == "import" and stop_at and arguments[0].startswith(stop_at[0]):
+        stop_at.clear()
+        signal.raise_signal(signal.SIGINT)
+sys.addaudithook(press_stop)
+x = torch.ones(4)
+for module, call in [
+    ("torch.distributed.tensor._ops._m", lambda: dx.explore(torch.abs, x)),
+    ("torch.testing._internal.opinfo.definitions", lambda: dx.explore("abs", max_samples=1)),
+    ("matplotlib.a", lambda: dx.place(x, "S(0)")),
+    ("ipywidgets.widgets.widget_", lambda: dx.explore(torch.abs, x).dx.browse()),
+]:
+    stop_at.append(module)
+    try:
+        call()
+    except KeyboardInterrupt:
+        call()
+    else:
+        sys.exit(f"the interrupt in {module} was lost")
+"""
+
+
+def test_an_interrupt_during_the_first_imports_leaves_the_kernel_usable():
+    result = python(STOP_DURING_IMPORTS)
+    assert result.returncode == 0, result.stderr

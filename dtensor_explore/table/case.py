@@ -106,6 +106,11 @@ class Case(CaseData):
     def __hash__(self) -> int:
         return hash((self.row, self.finding.source))
 
+    def __setstate__(self, state: Any) -> None:
+        """Only pickles of formats 1 and 2 call this: they hold the three records by these names."""
+        saved = state[1]
+        super().__init__(saved["study"], saved["finding"], saved["row"])
+
     def __deepcopy__(self, memo: Any) -> "Case":
         return self  # nothing in it changes
 

@@ -79,23 +79,15 @@ def build(blocks: Sequence[Block]) -> pd.DataFrame:
     )
 
 
-def with_all_columns(frame: pd.DataFrame) -> pd.DataFrame:
-    """A table of format 1 lacks some, which it gets empty."""
-    empty = dict.fromkeys(("mesh", "site", "collectives"), "")
-    later = {
-        **empty,
-        "comm_bytes": pd.array([None] * len(frame), dtype="Int64"),
-        "gradients": "",
-        "inferred": False,
-        "made_by": "",
-    }
-    return frame.assign(**{name: value for name, value in later.items() if name not in frame})
-
-
 def rows_behind(frame: pd.DataFrame) -> pd.DataFrame:
     """A table of rules or faults, with the other columns of the row that each line shows."""
     rows = build([Block(case.study, case.finding, [case.row]) for case in cases_of(frame)])
     return rows.assign(**{name: frame[name].array for name in frame.columns})
+
+
+def with_columns(frame: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    """The table itself if it has these columns, and otherwise with those of its cases' rows."""
+    return frame if all(name in frame for name in columns) else rows_behind(frame)
 
 
 def require(frame: Any, *columns: str) -> None:

@@ -1,9 +1,11 @@
 """Tables in Parquet files. docs/command-line.md describes the format."""
 
+import functools
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,14 @@ import torch
 
 from ..errors import ExploreError, describe, front
 from ..ops.records import Finding, Row, Study
-from . import codec
+from . import encoding, migrations
 from .case import Case
-from .frame import by_origin, cases_of, with_all_columns
+from .encoding import FORMAT
+from .frame import by_origin, cases_of
 
-FORMAT = 2
-_KEY = b"dtensor_explore"
-_PARTS: dict[str, Any] = {"study": Study, "finding": Finding, "row": Row}
+_HEADER_KEY = b"dtensor_explore"
+# Each row holds the JSON of its case's three records, so it needs no other row.
+_CASE_COLUMNS = ["case.sample", "case.source", "case.rule"]
 SWEEP_FILE = "sweep.parquet"  # inside a folder given as `out`
 
 
@@ -29,18 +32,19 @@ def as_path(path: Any) -> Path:
     return Path(path).expanduser()
 
 
-def _share(items: Sequence[Any], by_value: bool) -> tuple[Any, list[str | None]]:
-    """Number the distinct items, and give each one's JSON on the first row that has it."""
-    numbers: dict[Any, int] = {}
-    codes, payloads = np.empty(len(items), np.int32), []
-    for position, item in enumerate(items):
-        count = len(numbers)
-        codes[position] = numbers.setdefault(item if by_value else id(item), count)
-        payloads.append(codec.encode(item) if len(numbers) > count else None)
-    return codes, payloads
+def _json_column(records: Sequence[Any]) -> Any:
+    """A dictionary column, in which each distinct text is stored once."""
+    import pyarrow as pa
+
+    codes: dict[str, int] = {}
+    code_of = {}
+    for key, record in {id(record): record for record in records}.items():
+        code_of[key] = codes.setdefault(encoding.encode(record), len(codes))
+    indices = pa.array([code_of[id(record)] for record in records], pa.int32())
+    return pa.DictionaryArray.from_arrays(indices, pa.array(list(codes), pa.string()))
 
 
-def to_bytes(frame: pd.DataFrame, extra: dict[str, Any] | None = None) -> bytes:
+def to_bytes(frame: pd.DataFrame, extra_header: dict[str, Any] | None = None) -> bytes:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -49,33 +53,44 @@ def to_bytes(frame: pd.DataFrame, extra: dict[str, Any] | None = None) -> bytes:
         table = pa.Table.from_pandas(frame.assign(case=False))
     except (pa.ArrowException, ValueError) as error:
         raise ExploreError(f"A column cannot be saved; drop it. {describe(error)}") from error
-    for part in _PARTS:
-        codes, payloads = _share([getattr(case, part) for case in cases], by_value=part == "row")
-        table = table.append_column(f"case.{part}", pa.array(codes))
-        table = table.append_column(f"case.{part}.json", pa.array(payloads, pa.large_string()))
+    records = [c.study for c in cases], [c.finding for c in cases], [c.row for c in cases]
+    for name, column in zip(_CASE_COLUMNS, records, strict=True):
+        table = table.append_column(name, _json_column(column))
     studies = list(dict.fromkeys(case.study for case in cases))
     header = {
         "format": FORMAT,
         "columns": table.column_names,  # Parquet's checksums do not cover their names
         "torch": sorted({study.torch_version for study in studies} or {str(torch.__version__)}),
         "options": [options.as_dict() for options in dict.fromkeys(s.options for s in studies)],
-        **(extra or {}),
+        **(extra_header or {}),
     }
-    table = table.replace_schema_metadata({**table.schema.metadata, _KEY: json.dumps(header)})
+    metadata = {**table.schema.metadata, _HEADER_KEY: json.dumps(header)}
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
+    pq.write_table(
+        table.replace_schema_metadata(metadata),
+        sink,
+        row_group_size=max(1, len(frame)),  # each group would repeat the dictionaries
+        compression="zstd",
+        write_page_checksum=True,
+    )
     return bytes(sink.getvalue().to_pybytes())
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    """Replace the file in one step. A link still leads to it, and it keeps its permissions."""
+    file = Path(os.path.realpath(path))
+    draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
+        if os.path.lexists(file) and not file.is_file():
+            raise ExploreError(f"Cannot write {path}: it is not a regular file.")
         try:
-            with open(draft, "xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, path)
+            with open(draft, "xb") as opened:
+                if file.exists():
+                    shutil.copymode(file, draft)
+                opened.write(data)
+                opened.flush()
+                os.fsync(opened.fileno())
+            os.replace(draft, file)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
@@ -83,47 +98,97 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def save(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    if (file := as_path(path)).is_dir():
+    file = as_path(path)
+    if file.is_dir():
         raise ExploreError(f"{file} is a folder. Name a file, such as {file / 'table.parquet'}.")
     write_atomically(file, to_bytes(frame))
 
 
-def from_bytes(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """The table and the file's header."""
+def _texts(column: Any) -> list[str]:
+    """The values of a dictionary column. Rows with equal text share one string."""
+    texts: list[str] = []
+    for chunk in column.chunks:
+        distinct = chunk.dictionary.to_pylist()
+        texts += [distinct[index] for index in chunk.indices.to_pylist()]
+    return texts
+
+
+def _cases(texts: Sequence[list[str]], decode: Callable[[str], Any]) -> list[Case]:
+    """The case of each row, from its three texts. Rows share records as those of `explore` do."""
+
+    @functools.cache
+    def record(kind: type, text: str, owner: Any = None) -> Any:
+        found = decode(text)
+        if not isinstance(found, kind):
+            raise ValueError("a case is malformed")
+        return found
+
+    cases = []
+    for sample_text, source_text, rule_text in zip(*texts, strict=True):
+        study = record(Study, sample_text)
+        cases.append(Case(study, record(Finding, source_text, study), record(Row, rule_text)))
+    return cases
+
+
+def _header(schema: Any, name: str) -> dict[str, Any]:
+    metadata = schema.metadata or {}
+    if _HEADER_KEY in metadata:
+        header: dict[str, Any] = json.loads(metadata[_HEADER_KEY])
+    elif set(_CASE_COLUMNS) <= set(schema.names):  # another tool has dropped the metadata
+        return {"format": 3}
+    elif set(migrations.CASE_COLUMNS) <= set(schema.names):
+        return {"format": 2}
+    else:
+        raise ExploreError(f"{name} is a Parquet file, but not one written by df.dx.save.")
+    if header["format"] > FORMAT:
+        raise ExploreError(
+            f"{name} has format version {header['format']}, newer than the {FORMAT} that this "
+            "dtensor_explore reads. Upgrade dtensor_explore."
+        )
+    if len(schema.names) == len(header["columns"]) and set(schema.names) != set(header["columns"]):
+        raise ValueError("its columns are not those that were saved")
+    return header
+
+
+def _parse(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    schema = pq.read_schema(pa.BufferReader(data))
+    header = _header(schema, name)
+    is_current = header["format"] == FORMAT
+    case_columns = _CASE_COLUMNS if is_current else migrations.CASE_COLUMNS
+    if not set(case_columns) <= set(schema.names):
+        raise ExploreError(
+            f"{name} has lost its cases. Keep the columns {', '.join(case_columns)}."
+        )
+    table = pq.ParquetFile(
+        pa.BufferReader(data),
+        read_dictionary=_CASE_COLUMNS if is_current else None,
+        page_checksum_verification=True,
+    ).read()
+    if is_current:
+        cases = _cases([_texts(table[column]) for column in _CASE_COLUMNS], encoding.decode)
+    else:
+        cases = _cases(migrations.case_texts(table, name), migrations.decode)
+    frame = table.drop_columns(case_columns).to_pandas()
+    frame["case"] = np.fromiter(cases, object, len(frame))
+    if header["format"] == 1:
+        frame = migrations.with_all_columns(frame)
+    return frame, header
+
+
+def from_bytes(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The table and the file's header."""
     if not data.startswith(b"PAR1"):
-        what = "empty" if not data else "not a Parquet file"
+        what = "not a Parquet file" if data else "empty"
         raise ExploreError(f"{name} is {what}. dx.load reads files written by df.dx.save.")
     try:
-        file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-        metadata = file.schema_arrow.metadata or {}
-        if _KEY not in metadata:
-            raise ExploreError(f"{name} is a Parquet file, but not one written by df.dx.save.")
-        header = json.loads(metadata[_KEY])
-        if header["format"] > FORMAT:
-            raise ExploreError(
-                f"{name} has format version {header['format']}, newer than the {FORMAT} that this "
-                "dtensor_explore reads. Upgrade dtensor_explore."
-            )
-        table = file.read()
-        if table.column_names != header["columns"]:
-            raise ValueError("its columns are not those that were saved")
-        parts = []
-        for part, kind in _PARTS.items():
-            distinct = list(map(codec.decode, table[f"case.{part}.json"].drop_null().to_pylist()))
-            if not all(isinstance(item, kind) for item in distinct):
-                raise ValueError(f"a {part} is malformed")
-            parts.append([distinct[code] for code in table[f"case.{part}"].to_numpy().tolist()])
-            table = table.drop_columns([f"case.{part}", f"case.{part}.json"])
-        frame = table.to_pandas()
-        frame["case"] = np.fromiter(map(Case, *parts), object, len(frame))
+        return _parse(data, name)
     except ExploreError:
         raise
-    except Exception as error:
+    except Exception as error:  # damaged bytes can make any step fail in any way
         raise ExploreError(f"{name} is truncated or damaged: {describe(error, 150)}") from error
-    return (with_all_columns(frame) if header["format"] == 1 else frame), header
 
 
 def read(path: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
@@ -136,7 +201,8 @@ def read(path: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
 def sweep_paths(out: Any) -> tuple[Path, Path]:
     """A sweep's finished file, and the folder that holds its ops until then."""
     path = as_path(out)
-    path = path / SWEEP_FILE if path.is_dir() or os.fspath(out).endswith(("/", os.sep)) else path
+    if path.is_dir() or os.fspath(out).endswith(("/", os.sep)):
+        path /= SWEEP_FILE
     return path, path.with_name(f"{path.name}.parts")
 
 
@@ -148,10 +214,16 @@ def load(path: str | os.PathLike[str]) -> pd.DataFrame:
     """
     file, folder = sweep_paths(path)
     parts = sorted(folder.glob("*.parquet"))
-    loaded = [read(each) for each in ([file, *parts] if file.exists() or not parts else parts)]
-    frame = loaded[0][0]
-    if parts:  # they are newer than the file, which may hold the same ops
-        ops = {name: rows for table, _ in loaded for name, rows in by_origin(table).items()}
+    if parts and not file.exists():
+        frame, header = read(parts[0])
+    else:
+        frame, header = read(file)
+        if "sweep" not in header:  # a sweep never adds to a saved table, so the parts are older
+            parts = []
+    if parts:
+        ops = by_origin(frame)
+        for part in parts:
+            ops.update(by_origin(read(part)[0]))
         frame = pd.concat(ops.values(), ignore_index=True)
-    frame.attrs.update({key: loaded[0][1].get(key) for key in ("format", "torch", "options")})
+    frame.attrs.update({key: header.get(key) for key in ("format", "torch", "options")})
     return frame

@@ -1,6 +1,5 @@
-"""A table in a few lines, with what was untested or left out."""
+"""A table in a few lines of Markdown, with what was untested or left out."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -9,117 +8,141 @@ import pandas as pd
 from ..ops.records import VARIED, VERDICTS, Study
 from ..ops.run import DISPATCHES
 from ..placements.notation import show, show_mesh
-from ..text import Markdown
+from ..text import Markdown, bullets, code_span
 from .case import Case
 from .faults import faults
 from .frame import cases_of, require
 from .query import rules
+from .tested import unchecked_ops
 
 
-def _studies(cases: Sequence[Case]) -> list[Study]:
-    return list(dict.fromkeys(case.study for case in cases))
+def summary(frame: pd.DataFrame) -> Markdown:
+    require(frame, "op", "verdict", "dispatch", "strides", "reason")
+    cases = cases_of(frame)
+    if not cases:
+        return Markdown("The table has no rows.")
+    studies = list(dict.fromkeys(case.study for case in cases))
+    one_for_each_source = list({case.finding: case for case in cases if case.source}.values())
+    verdicts = Counter(frame["verdict"])
+    lines = [
+        _title(frame, studies),
+        "",
+        *_faults(frame),
+        "- Rows: " + ", ".join(f"{verdicts[name]:,} {name}" for name in VERDICTS) + ".",
+        *_runs(one_for_each_source),
+    ]
+    varied = sum(study.made_by == VARIED for study in studies)
+    if varied:
+        lines.append(
+            f"- {varied:,} of the samples are varied calls, with rows only where a fault can be."
+        )
+    lines += _notable_rules(frame)
+    lines += _sources(one_for_each_source, "diverges", "on which the ranks diverge")
+    lines += _sources(one_for_each_source, "raises", "that DTensor refuses")
+    untested = Counter(frame.loc[(frame["verdict"] == "untested").to_numpy(), "reason"])
+    reasons = [f"{n:,} row(s): {code_span(reason)}" for reason, n in untested.most_common()]
+    lines += bullets("Untested:", reasons, 4)
+    lines += bullets("Left out:", [code_span(note) for note in left_out(studies)], 4)
+    return Markdown("\n".join(lines))
+
+
+def _title(frame: pd.DataFrame, studies: Sequence[Study]) -> str:
+    ops = list(dict.fromkeys(frame["op"]))
+    named = ", ".join(map(code_span, ops)) if len(ops) <= 4 else f"{len(ops):,} ops"
+    versions = ", ".join(dict.fromkeys(study.torch_version for study in studies))
+    meshes = ", ".join(dict.fromkeys(show_mesh(study.mesh) for study in studies))
+    samples = len({study.key for study in studies})
+    return (
+        f"{named} on torch {versions}, mesh {meshes}: {samples:,} sample(s), {len(frame):,} rows."
+    )
+
+
+def _faults(frame: pd.DataFrame) -> list[str]:
+    found = []
+    for fault in faults(frame).itertuples():
+        rule = code_span(f"{fault.op}: {fault.rule}")
+        site = f", at {code_span(fault.site)}" if fault.site else ""
+        found.append(f"{rule}: {fault.kind}, in {fault.rows:,} row(s) of {fault.ops:,} op(s){site}")
+    lines = bullets(f"{len(found):,} fault(s):", found, 20)
+    unchecked = unchecked_ops(frame)
+    if unchecked:
+        reasons = [f"{code_span(op)}: {code_span(reason)}" for op, reason in unchecked.items()]
+        lines += bullets(f"**Nothing was checked** of {len(unchecked):,} op(s):", reasons, 4)
+    if found or len(unchecked) == frame["op"].nunique():
+        return lines
+    if unchecked or frame["verdict"].eq("untested").any() or frame["dispatch"].eq("raises").any():
+        return ["- No fault was found in what could be checked; the rest is listed below.", *lines]
+    return ["- No fault was found."]
+
+
+def _runs(cases: Sequence[Case]) -> list[str]:
+    """How the real runs ended, given one case for each source."""
+    if not cases:
+        return []
+    outcomes = Counter(case.finding.dispatch for case in cases)
+    text = ", ".join(f"{outcomes[name]:,} {name}" for name in DISPATCHES if outcomes[name])
+    inferred = sum(case.finding.run.inferred for case in cases)
+    if inferred:
+        text += f" ({inferred:,} of those that are ok follow from other runs)"
+    mismatches = sum(case.finding.run.strides == "mismatch" for case in cases)
+    if mismatches:
+        text += f"; {mismatches:,} with a stride mismatch"
+    return [f"- Real run, by source: {text}."]
+
+
+def _notable_rules(frame: pd.DataFrame) -> list[str]:
+    table = rules(frame)
+    lines = []
+    for verdict in ("incorrect", "missing"):
+        found = [
+            f"{code_span(f'{row.op}: {row.rule}')} (holds in {row.holds} of {row.samples} samples)"
+            for row in table[table["verdict"] == verdict].itertuples()
+        ]
+        lines += bullets(f"{len(found):,} {verdict} rule(s):", found, 8)
+    return lines
+
+
+def _sources(cases: Sequence[Case], outcome: str, words: str) -> list[str]:
+    """The sources whose run ends in this way, call by call, with the first one's reason."""
+    by_call: dict[str, dict[str, str]] = {}
+    for case in cases:
+        refused = outcome == "raises" and bool(case.finding.claim.refusal)  # even without a run
+        if case.finding.dispatch == outcome or (refused and case.finding.dispatch == "skipped"):
+            sample = case.study.sample
+            reasons = by_call.setdefault(f"{sample.name}({sample.given})", {})
+            reasons[show(case.source)] = case.finding.reason
+    items = []
+    for call, reasons in by_call.items():
+        sources = " and ".join(map(code_span, list(reasons)[:4]))
+        if len(reasons) > 4:
+            sources += f" and {len(reasons) - 4:,} more"
+        reason = next(iter(reasons.values()))
+        items.append(f"{code_span(call)} from {sources}: {code_span(reason, 160)}")
+    return bullets(f"{sum(map(len, by_call.values())):,} source(s) {words}:", items, 8)
 
 
 def left_out(studies: Iterable[Study], only_unasked: bool = False) -> list[str]:
-    """What the budget cut, for each op, and how to ask for it."""
+    """What the budget cut, for each op, and how to ask for it.
+
+    `only_unasked` leaves out the cuts that the user's own `max_samples` or `max_sources` made.
+    """
     by_origin: dict[str, list[Study]] = {}
     for study in dict.fromkeys(studies):
         by_origin.setdefault(study.origin, []).append(study)
     notes = []
     for origin, own in by_origin.items():
-        options, (taken, total) = own[0].options, own[0].samples
+        options = own[0].options
+        taken, total = own[0].samples
         if taken < total and not (only_unasked and options.max_samples):
             notes.append(
                 f"{origin}: left out {total - taken:,} of {total:,} samples; "
                 f"max_samples={total} explores them all."
             )
-        cut = [s.sources for s in {s.key: s for s in own if s.sources[0] < s.sources[1]}.values()]
+        cut = {study.key: study.sources for study in own if study.sources[0] < study.sources[1]}
         if cut and not (only_unasked and options.max_sources):
-            total = sum(count for _, count in cut)
+            taken, total = map(sum, zip(*cut.values(), strict=True))
             notes.append(
-                f"{origin}: left out {total - sum(n for n, _ in cut):,} of {total:,} sources in "
+                f"{origin}: left out {total - taken:,} of {total:,} sources in "
                 f"{len(cut)} sample(s); name others with inputs=, or raise max_sources."
             )
     return notes
-
-
-def _code(text: str) -> str:
-    """A Markdown code span, inside which any text stays text."""
-    text = " ".join(text.split())
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
-
-
-def _listed(lines: Sequence[str], most: int = 8) -> list[str]:
-    more = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
-    return [f"  - {line}" for line in [*lines[:most], *more]]
-
-
-def _faults(frame: pd.DataFrame) -> list[str]:
-    found = [
-        f"{_code(f'{each.op}: {each.rule}')}: {each.kind}, in {each.rows:,} row(s) of {each.ops:,} op(s)"
-        + (f", at {_code(each.site)}" if each.site else "")
-        for each in faults(frame).itertuples()
-    ]
-    return (
-        [f"- {len(found):,} fault(s):", *_listed(found, 20)] if found else ["- No fault was found."]
-    )
-
-
-def summary(frame: pd.DataFrame) -> Markdown:
-    require(frame, "verdict", "dispatch", "strides", "reason")
-    cases = cases_of(frame)
-    if not cases:
-        return Markdown("The table has no rows.")
-    studies, counts, table = _studies(cases), Counter(frame["verdict"]), rules(frame)
-    ops = list(dict.fromkeys(frame["op"]))
-    title = ", ".join(map(_code, ops)) if len(ops) <= 4 else f"{len(ops):,} ops"
-    versions = ", ".join(dict.fromkeys(study.torch_version for study in studies))
-    meshes = ", ".join(dict.fromkeys(show_mesh(study.mesh) for study in studies))
-    lines = [
-        f"{title} on torch {versions}, mesh {meshes}: "
-        f"{len({s.key for s in studies}):,} sample(s), {len(frame):,} rows.",
-        "",
-        *_faults(frame),
-        "- Rows: " + ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in VERDICTS) + ".",
-    ]
-    findings = list(dict.fromkeys(case.finding for case in cases if case.finding.source))
-    runs = Counter(finding.dispatch for finding in findings)
-    if findings:
-        shown = ", ".join(f"{runs[kind]:,} {kind}" for kind in DISPATCHES if runs[kind])
-        odd = sum(finding.run.strides == "mismatch" for finding in findings)
-        if inferred := sum(finding.run.inferred for finding in findings):
-            shown += f" ({inferred:,} of those that are ok follow from other runs)"
-        lines.append(
-            f"- Real run, by source: {shown}"
-            + (f"; {odd:,} with a stride mismatch." if odd else ".")
-        )
-    if varied := sum(study.made_by == VARIED for study in studies):
-        lines.append(
-            f"- {varied:,} of the samples are varied calls, with rows only where a fault can be."
-        )
-    for verdict in ("incorrect", "missing"):
-        found = [
-            f"{_code(f'{op}: {rule}')} (holds in {holds} of {samples} samples)"
-            for op, rule, holds, samples in table.loc[
-                table["verdict"] == verdict, ["op", "rule", "holds", "samples"]
-            ].itertuples(index=False)
-        ]
-        if found:
-            lines += [f"- {len(found):,} {verdict} rule(s):", *_listed(found)]
-    hangs = {
-        _code(f"{case.study.sample.name}: {show(case.source)}"): None
-        for case in cases
-        if case.finding.dispatch == "diverges"
-    }
-    if hangs:
-        lines += [
-            f"- {len(hangs):,} source(s) on which the ranks diverge:",
-            *_listed(list(hangs), 4),
-        ]
-    if untested := Counter(frame.loc[(frame["verdict"] == "untested").to_numpy(), "reason"]):
-        reasons = [f"{count:,} row(s): {_code(reason)}" for reason, count in untested.most_common()]
-        lines += ["- Untested:", *_listed(reasons, 4)]
-    if notes := left_out(studies):
-        lines += ["- Left out:", *_listed([_code(note) for note in notes], 4)]
-    return Markdown("\n".join(lines))

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 
 from .patch import patched
+from .private import importing
 
 _here = threading.local()
 
 
 def prepare() -> None:
     """Call it before running code that may compile. The import takes a second."""
-    import torch._dynamo  # noqa: F401
+    with importing():
+        import torch._dynamo  # noqa: F401
 
 
 class _OwnCache:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import interrupts
 from ..errors import ExploreError, describe
 
 _DT = "torch.distributed.tensor"
@@ -73,12 +74,15 @@ def expecting_known_api() -> Iterator[None]:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Torch's modules make a million lasting objects, which the collector would scan many times."""
+    """Around an import of torch's large modules. An interrupt takes effect when it is over.
+
+    They make a million lasting objects, which the garbage collector would scan many times.
+    """
     pause = gc.isenabled() and not gc.get_freeze_count()
     try:
         if pause:
             gc.disable()
-        with expecting_known_api():
+        with interrupts.remembered(), expecting_known_api():
             yield
     finally:
         if pause:

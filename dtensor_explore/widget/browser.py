@@ -15,6 +15,7 @@ from ..errors import describe
 from ..ops.records import SYMBOLS, VERDICTS
 from ..ops.run import DISPATCHES
 from ..table.case import Case
+from ..table.tested import caveat
 from .view import EXTRAS, View, static_html
 
 _HERE = Path(__file__).parent
@@ -41,6 +42,7 @@ class Table(anywidget.AnyWidget):
     selected = traitlets.Int(-1).tag(sync=True)  # a position in the frame
     details = traitlets.Dict().tag(sync=True)
     faults: Any = traitlets.List().tag(sync=True)
+    caveat = traitlets.Unicode().tag(sync=True)  # names the ops that could not be checked
     static_class = traitlets.Unicode().tag(sync=True)
 
 
@@ -114,6 +116,7 @@ class Browser(ipywidgets.VBox):
             ),
         }
         self.table = Table(static_class=f"dx-static-{uuid.uuid4().hex}", faults=self._view.faults())
+        self.table.caveat = caveat(frame)
         self._by_id = True
         lines = (
             VERDICTS,
@@ -210,7 +213,9 @@ class Browser(ipywidgets.VBox):
 
     def _static(self) -> str:
         table = self.table
-        return static_html(table.page, self._view.counts, table.faults, table.static_class)
+        return static_html(
+            table.page, self._view.counts, table.faults, table.caveat, table.static_class
+        )
 
     def __repr__(self) -> str:
         return f"<Browser of {len(self._view.frame):,} rows>"

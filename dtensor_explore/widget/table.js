@@ -175,7 +175,9 @@ function render({ model, el }) {
 
   const root = make("div", { className: "dx-browser tex2jax_ignore" },
     make("style", { textContent: `.${model.get("static_class")} { display: none; }` }),
-    notice, ...drawFaults(),
+    notice,
+    make("p", { className: "dx-caveat", textContent: model.get("caveat"), hidden: !model.get("caveat") }),
+    ...drawFaults(),
     make("div", { className: "dx-scroll" }, make("table", { className: "dx-table" }, head, body)),
     make("div", { className: "dx-pager" }, ...pagers, status),
     details);

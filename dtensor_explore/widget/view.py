@@ -9,7 +9,8 @@ import pandas as pd
 
 from ..ops.records import SYMBOLS, VERDICTS
 from ..table import faults, query
-from ..table.frame import cases_of, require, rows_behind, with_all_columns
+from ..table.frame import cases_of, require, rows_behind
+from ..table.migrations import with_all_columns
 
 PAGE_SIZE = 15
 _LONGEST_CELL = 2000
@@ -143,7 +144,11 @@ class View:
 
 
 def static_html(
-    page: dict[str, Any], counts: dict[str, int], causes: Sequence[dict[str, Any]], css_class: str
+    page: dict[str, Any],
+    counts: dict[str, int],
+    causes: Sequence[dict[str, Any]],
+    caveat: str,
+    css_class: str,
 ) -> str:
     """The page as a plain table, for a notebook that is read without a kernel."""
 
@@ -154,6 +159,7 @@ def static_html(
     tally = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
     listed = "".join(f"<li>{html.escape(c['text'] + ' ' + c['site'])}</li>" for c in causes)
     lead = f"<p>{len(causes)} fault(s):</p><ul>{listed}</ul>" if causes else ""
+    lead += f"<p><b>{html.escape(caveat)}</b></p>" if caveat else ""
     return (
         f'<div class="{css_class} tex2jax_ignore">{lead}<p>{tally}</p>'
         f"<table><thead>{row('th', page['columns'])}</thead><tbody>{body}</tbody></table>"

@@ -5,7 +5,7 @@ from torch.distributed.tensor import Shard
 
 import dtensor_explore as dx
 
-from .helpers import values
+from ..helpers import values
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ import dtensor_explore as dx
 from dtensor_explore import cli
 from dtensor_explore.sweeps.sweep import resolve_ops
 
-from .helpers import python
+from ..helpers import python
 
 SMALL = {"max_samples": 1, "max_sources": 6}
 
@@ -210,3 +210,8 @@ def test_a_closed_pipe_ends_quietly():
         process.stdout.close()
         assert b"Traceback" not in process.stderr.read()
     assert process.returncode == 141
+
+
+def test_the_exit_status_is_not_clean_when_nothing_was_checked(capsys):
+    assert cli.main(["--op", "bernoulli,addbmm", "--max-samples", "1", "--workers", "1"]) == 3
+    assert "Nothing was checked of 2 op(s)" in capsys.readouterr().out

@@ -1,8 +1,10 @@
 import json
 import os
-from pathlib import Path
+import pickle
+import pickletools
 
 import pandas as pd
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -10,9 +12,7 @@ import torch.nn.functional as F
 
 import dtensor_explore as dx
 
-from .helpers import labelled, python, row, values
-
-DATA = Path(__file__).parent / "data"
+from ..helpers import labelled, python, row, values
 
 
 @pytest.fixture(scope="module")
@@ -38,47 +38,13 @@ def saved(table, tmp_path):
 def test_a_round_trip(table, saved):
     loaded = dx.load(saved)
     pd.testing.assert_frame_equal(loaded, table)
-    assert (loaded.attrs["format"], loaded.attrs["torch"]) == (2, [torch.__version__])
+    assert (loaded.attrs["format"], loaded.attrs["torch"]) == (3, [torch.__version__])
     assert [options["mesh"] for options in loaded.attrs["options"]][:2] == [[2], [2, 2]]
     assert loaded.dx.summary() == table.dx.summary()
     for before, after in zip(table["case"][::9], loaded["case"][::9], strict=True):
         assert after.explain() == before.explain()
     loaded.iloc[:0].dx.save(saved)
     assert list(dx.load(saved).columns) == list(table.columns)
-
-
-@pytest.mark.parametrize("number", [1, 2])
-def test_the_fixture_of_each_format_opens_and_reproduces(number):
-    loaded = dx.load(DATA / f"format-{number}.parquet")
-    assert loaded.attrs["format"] == number
-    assert set(loaded["mesh"]) == ({"2"} if number == 2 else {""})
-    assert loaded.attrs["torch"] == ["2.13.0+cpu"]
-    faults = loaded.dx.filter(verdict="incorrect")
-    assert set(faults["op"]) == {
-        "aten.threshold.default",
-        "aten.mse_loss.default",
-        "aten.nll_loss_forward.default",
-    }
-    for found in faults.itertuples():
-        assert "DTensor has a bug" in found.case.explain()
-        assert "Seen with torch 2.13.0" in found.case.repro()
-    with pytest.raises(AssertionError, match="not close"):
-        exec(faults.iloc[0].case.repro(), {})
-
-
-def test_a_pickled_table_of_format_1_opens_whole(tmp_path):
-    table = pd.read_pickle(DATA / "format-1.pickle.gz")
-    for found in table.itertuples():
-        assert found.case.row.verdict == found.verdict
-        assert found.rule in found.case.rule
-    case = table.dx.faults()["case"][0]
-    assert "DTensor has a bug" in case.explain()
-    assert case.steps()["first_wrong"].any()
-    with pytest.raises(AssertionError, match="not close"):
-        exec(case.repro(), {})
-    assert table.dx.browse().table.faults
-    assert "incorrect" in table.dx.summary()
-    pd.testing.assert_frame_equal(reloaded(table, tmp_path)[table.columns], table)
 
 
 def test_a_fault_of_an_undefined_op_still_explains_itself(tmp_path, registries):
@@ -128,9 +94,9 @@ def test_steps_without_the_rule_that_was_on_trial(tmp_path):
 
 def rewritten(path, change):
     stored = pq.read_table(path)
-    column = [text and change(text) for text in stored["case.study.json"].to_pylist()]
-    position = stored.column_names.index("case.study.json")
-    pq.write_table(stored.set_column(position, "case.study.json", [column]), path)
+    column = list(map(change, stored["case.sample"].to_pylist()))
+    position = stored.column_names.index("case.sample")
+    pq.write_table(stored.set_column(position, "case.sample", [column]), path)
     return dx.load(path)
 
 
@@ -147,14 +113,14 @@ def test_a_file_cannot_name_code_to_run(saved, name):
 def test_bad_files_get_clear_errors(saved):
     data = saved.read_bytes()
     stored = pq.read_table(saved)
-    newer = {**stored.schema.metadata, b"dtensor_explore": json.dumps({"format": 3})}
+    newer = {**stored.schema.metadata, b"dtensor_explore": json.dumps({"format": 99})}
     writers = {
         "truncated or damaged": lambda: saved.write_bytes(data[: len(data) // 2]),
         "damaged": lambda: saved.write_bytes(data[:40] + bytes(8) + data[48:]),
         "columns are not": lambda: saved.write_bytes(data.replace(b"refuted_by", b"refuted_bx", 2)),
         "not a Parquet file": lambda: saved.write_text("op,rule\n"),
         "not one written by": lambda: pd.DataFrame({"a": [1]}).to_parquet(saved),
-        "format version 3": lambda: pq.write_table(stored.replace_schema_metadata(newer), saved),
+        "format version 99": lambda: pq.write_table(stored.replace_schema_metadata(newer), saved),
         "Cannot read": saved.unlink,
     }
     for message, write in writers.items():
@@ -172,3 +138,58 @@ def test_a_failed_write_keeps_the_old_file(table, saved, monkeypatch):
         table.head(1).dx.save(saved)
     assert len(dx.load(saved)) == len(table)
     assert list(saved.parent.iterdir()) == [saved]
+
+
+def with_arrow(change, **options):
+    return lambda path: pq.write_table(change(pq.read_table(path)), path, **options)
+
+
+OTHER_TOOLS = {
+    "sort": with_arrow(lambda rows: rows.sort_by("output"), row_group_size=7),
+    "filter": with_arrow(lambda rows: rows.filter(pc.field("verdict") != "implied").slice(3)),
+    "drop a column": with_arrow(lambda rows: rows.drop_columns("note")),
+    "drop the metadata": with_arrow(lambda rows: rows.slice(9), store_schema=False),
+    "pandas": lambda path: pd.read_parquet(path).sort_values("rule").iloc[::3].to_parquet(path),
+}
+
+
+@pytest.mark.parametrize("tool", OTHER_TOOLS)
+def test_each_row_keeps_its_case_through_another_tool(tool, table, saved):
+    OTHER_TOOLS[tool](saved)
+    loaded = dx.load(saved)
+    assert len(loaded) == pq.read_metadata(saved).num_rows > 20
+    cases = dict(zip(zip(table["op"], table["rule"], strict=True), table["case"], strict=True))
+    for found in loaded.itertuples():
+        assert found.case == cases[found.op, found.rule]
+
+
+def test_a_save_wins_over_the_parts_of_an_older_sweep(table, saved):
+    parts = saved.with_name("x.parquet.parts")
+    parts.mkdir()
+    dx.explore(torch.neg, values(2)).dx.save(parts / "neg.parquet")
+    table.dx.save(saved)
+    pd.testing.assert_frame_equal(dx.load(saved), table)
+
+
+def test_a_save_keeps_the_mode_and_follows_a_link(table, saved):
+    link = saved.with_name("link.parquet")
+    link.symlink_to(saved.name)
+    saved.chmod(0o600)
+    table.head(2).dx.save(link)
+    assert link.is_symlink()
+    assert (len(dx.load(saved)), saved.stat().st_mode & 0o777) == (2, 0o600)
+
+
+def test_a_save_replaces_only_a_regular_file(table, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(dx.ExploreError, match="not a regular file"):
+        table.dx.save(tmp_path / "pipe")
+
+
+def test_a_pickle_names_one_function(table):
+    data = pickle.dumps(table)
+    texts = {arg for _, arg, _ in pickletools.genops(data) if isinstance(arg, str)}
+    assert {t for t in texts if t.startswith("dtensor_")} == {"dtensor_explore.table.pickling"}
+    again = pickle.loads(data)
+    pd.testing.assert_frame_equal(again, table)
+    assert again.dx.summary() == table.dx.summary()

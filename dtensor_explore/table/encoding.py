@@ -1,9 +1,9 @@
-"""Studies, findings and rows as JSON. Decoding builds data only: it imports and calls nothing."""
+"""The records behind a row, as JSON. Decoding builds data only: it imports and calls nothing."""
 
 import base64
-import copyreg
 import dataclasses
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,34 +17,31 @@ from ..ops.records import Claim, Finding, Row, Study
 from ..ops.run import Fault, Run, StrideMismatch
 from ..ops.truth.draw import Witness
 from ..placements.notation import Placement, parse_layout, parse_layouts, show
-from .format_1 import finding_of_format_1
 
-_RECORDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        Study,
-        Finding,
-        Claim,
-        Run,
-        Fault,
-        StrideMismatch,
-        Sample,
-        Program,
-        Call,
-        Ref,
-        Witness,
-        Options,
-        Traits,
-    )
+FORMAT = 3
+# The tags are part of the file format, so they stay as they are when a class is renamed. Fields are
+# saved under their names: one that is renamed or removed needs an entry in migrations.py.
+RECORDS: dict[str, Any] = {
+    "Study": Study,
+    "Finding": Finding,
+    "Claim": Claim,
+    "Run": Run,
+    "Fault": Fault,
+    "StrideMismatch": StrideMismatch,
+    "Sample": Sample,
+    "Program": Program,
+    "Call": Call,
+    "Ref": Ref,
+    "Witness": Witness,
+    "Options": Options,
+    "Traits": Traits,
 }
-_LIVE_ONLY = (
-    "function",
-    "parallel",
-    "known",
-    "outside",
-    "overrides",
-)  # code, and the user's own objects
+_TAGS = {kind: tag for tag, kind in RECORDS.items()}
+# These fields hold code or the user's own objects, which are neither saved nor read.
+_LIVE_ONLY = ("function", "parallel", "known", "outside", "overrides")
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+
+MakeRecord = Callable[[str, dict[str, Any]], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,41 +97,41 @@ def _pack(value: Any) -> Any:
         return {"slice": _pack([value.start, value.stop, value.step])}
     if value is Ellipsis:
         return {"ellipsis": None}
-    if type(value) in _RECORDS.values():
-        return {type(value).__name__: _pack(_fields(value))}
+    if type(value) in _TAGS:
+        return {_TAGS[type(value)]: _pack(_saved_fields(value))}
     if type(value).__module__ == "numpy":
         return _pack(value.tolist())
     return {"opaque": value.text if isinstance(value, Opaque) else repr(value)}
 
 
-_SAVED = {
-    kind: [(f.name, f.default) for f in dataclasses.fields(kind) if f.name not in _LIVE_ONLY]
-    for kind in _RECORDS.values()
-}
-
-
-def _fields(record: Any) -> dict[str, Any]:
+def _saved_fields(record: Any) -> dict[str, Any]:
     if isinstance(record, Traits):  # the rest is found again by running the call
         return {"untestable": record.untestable}
-    fields = {name: getattr(record, name) for name, _ in _SAVED[type(record)]}
-    if isinstance(record, (Claim, Run, Fault)):  # of which there are many
-        for name, default in _SAVED[type(record)]:
-            if type(fields[name]) is type(default) and fields[name] == default:
-                del fields[name]
+    omit_defaults = isinstance(record, (Claim, Run, Fault))  # a table has many of these
+    saved = {}
+    for field in dataclasses.fields(record):
+        value = getattr(record, field.name)
+        is_default = omit_defaults and type(value) is type(field.default) and value == field.default
+        if field.name not in _LIVE_ONLY and not is_default:
+            saved[field.name] = value
     if isinstance(record, Sample) and not (record.known_traits and record.known_traits.untestable):
-        del fields["known_traits"]
-    return fields
+        del saved["known_traits"]
+    return saved
 
 
-def _unpack(tagged: dict[str, Any]) -> Any:
+def make_record(tag: str, fields: dict[str, Any]) -> Any:
+    if tag not in RECORDS or any(name in _LIVE_ONLY for name in fields):
+        raise ValueError(f"unknown value {tag!r}")
+    return RECORDS[tag](**fields)
+
+
+def _unpack(tagged: dict[str, Any], make: MakeRecord) -> Any:
     ((kind, value),) = tagged.items()
     match kind:
         case "placement":
             return parse_layout(value)[0]
         case "layouts":
             return parse_layouts(value)
-        case "Finding" if "claim" not in value:
-            return finding_of_format_1(**value)
         case "Row":
             return Row(*value)
         case "tuple":
@@ -155,18 +152,13 @@ def _unpack(tagged: dict[str, Any]) -> Any:
             return Ellipsis
         case "opaque":
             return Opaque(value)
-    if kind not in _RECORDS or any(name in _LIVE_ONLY for name in value):
-        raise ValueError(f"unknown value {kind!r}")
-    return _RECORDS[kind](**value)
+    return make(kind, value)
 
 
 def encode(value: Any) -> str:
     return json.dumps(_pack(value), separators=(",", ":"))
 
 
-def decode(text: str) -> Any:
-    return json.loads(text, object_hook=_unpack)
-
-
-for _kind in (Study, Finding):  # a lambda cannot be pickled, but its calls can
-    copyreg.pickle(_kind, lambda record: (decode, (encode(record),)))
+def decode(text: str, make: MakeRecord = make_record) -> Any:
+    """`make` builds a record from its tag and its saved fields."""
+    return json.loads(text, object_hook=lambda tagged: _unpack(tagged, make))

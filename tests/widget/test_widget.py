@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import dtensor_explore as dx
 
-from .helpers import labelled, values
+from ..helpers import labelled, values
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 import dtensor_explore as dx
 
-from .helpers import labelled, row, values
+from ..helpers import labelled, row, values
 
 
 def words(figure):

@@ -1,1 +1,0 @@
-"""Pickled tables name `engine.records`, so that module stays."""

@@ -1,0 +1,37 @@
+"""Pickling cases as the JSON that files hold, since the user's lambdas cannot be pickled.
+
+A pickle names nothing of this package but `restore`, so all else is free to move.
+"""
+
+import copyreg
+from typing import Any
+
+from ..errors import ExploreError
+from ..ops.records import Finding, Row, Study
+from .case import Case
+from .encoding import FORMAT, decode, encode
+
+
+def restore(format_version: int, kind: str, *parts: Any) -> Any:
+    """Stored pickles call this function by its name and module: keep both."""
+    if format_version > FORMAT:
+        raise ExploreError(
+            f"This pickle has format version {format_version}, newer than the {FORMAT} that this "
+            "dtensor_explore reads. Upgrade dtensor_explore."
+        )
+    if kind == "case":
+        return Case(*parts)
+    return decode(*parts)
+
+
+def _reduce_case(case: Case) -> Any:
+    return restore, (FORMAT, "case", case.study, case.finding, case.row)
+
+
+def _reduce_record(record: Any) -> Any:
+    return restore, (FORMAT, "record", encode(record))
+
+
+copyreg.pickle(Case, _reduce_case)
+for _record_class in (Study, Finding, Row):
+    copyreg.pickle(_record_class, _reduce_record)
