@@ -17,9 +17,16 @@ _INTEGER_ROLES = {
     "fixed": re.compile(".*(pivots|offset.*|lengths|sorter|bag_size|batch_sizes|maximum_indices)"),
 }
 _SORTED = ("boundaries", "sorted_sequence", "bins")
+_STATISTICS = ("running_mean", "running_var")
 
 
 class Facts(NamedTuple):
+    """What kind of op one overload is."""
+
+    pointwise: bool
+    adds_up: bool  # it only sums its input, so it is exact on small whole numbers
+    aliases: bool  # it only makes or changes a view
+    written: tuple[str, ...]  # the arguments that it writes to
     bookkeeping: bool  # autograd and tensor literals add it around the calls that matter
     allocates: bool  # without filling the memory
     overwrites: bool  # its first input, without reading it
@@ -38,7 +45,13 @@ def facts_of(op: schemas.Overload) -> Facts:
     simple |= bool(re.match("is|nan|_to_copy|scalar_tensor|(ones|zeros|full)_like", stem))
     tensors = sum("Tensor" in p.type for p in schemas.parameters(op))
     internal = "backward" in stem or (tensors > 1 and re.match("_(?!foreach)|native_", stem))
+    # Batch norm's schema does not say that it writes to its statistics.
+    written = [p.name for p in schemas.parameters(op) if p.written or p.name in _STATISTICS]
     return Facts(
+        pointwise=schemas.has_tag(op, "pointwise"),
+        adds_up=stem in ("sum", "cumsum"),
+        aliases=view or schemas.has_tag(op, "inplace_view"),
+        written=tuple(written),
         bookkeeping=str(op) in ("aten.detach.default", "aten.lift_fresh.default"),
         allocates=stem.startswith(("empty", "new_empty")),
         overwrites=bool(re.match(r"aten\.(fill|zero|copy)_\.", str(op))),

@@ -91,7 +91,7 @@ def hold(tensor: torch.Tensor, own_mesh: Any, copy: bool) -> Held:
     return Held(values, layout, tuple(plain.shape), stride, stride, plain.dtype, placed=False)
 
 
-def _meshes(ranks: Sequence[Held], mesh: Mesh) -> list[tuple[list[Held], Layout, Mesh]]:
+def meshes_of(ranks: Sequence[Held], mesh: Mesh) -> list[tuple[list[Held], Layout, Mesh]]:
     """Each set of ranks that holds the whole tensor between them."""
     if ranks[0].submesh is None:
         return [(list(ranks), ranks[0].layout, mesh)]
@@ -102,7 +102,7 @@ def _meshes(ranks: Sequence[Held], mesh: Mesh) -> list[tuple[list[Held], Layout,
 def wholes(ranks: Sequence[Held], mesh: Mesh) -> list[Array] | None:
     """The tensor that each set of ranks holds; None if the pieces contradict their placement."""
     found = []
-    for members, layout, shape in _meshes(ranks, mesh):
+    for members, layout, shape in meshes_of(ranks, mesh):
         if local_shapes(members[0].shape, layout, shape) != tuple(h.local.shape for h in members):
             return None
         found.append(assemble([to_array(held.local) for held in members], layout, shape))
@@ -121,7 +121,7 @@ def compare_held(
             return Failure("shape", f"its shape is {list(held.shape)}, not {list(shape)}")
         if wrong := {held.dtype, held.local.dtype} - {expected.dtype}:
             return Failure("dtype", f"rank {rank} has dtype {wrong.pop()}, not {expected.dtype}")
-    for members, layout, sizes in _meshes(ranks, mesh):
+    for members, layout, sizes in meshes_of(ranks, mesh):
         pieces = [to_array(held.local) for held in members]
         if failure := agree(pieces, layout, sizes, expected.array, relative):
             return failure

@@ -1,0 +1,258 @@
+"""The one comparison of values with a reference. It agrees, differs or is undecided.
+
+An element may be off by a few rounding steps of its own value, and by a multiple of the noise that
+was measured on the reference. Past that allowance it differs. Within it, it agrees only up to a
+ceiling: where rounding alone could make a large difference, a match would show nothing.
+"""
+
+import functools
+import math
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..capture.facts import is_inexact
+from ..placements.pieces import Array, to_array
+from .disturb import eps_of
+from .noise import Noise, NoiseMeter, distances, is_half_precision, slope_error
+
+AGREES, DIFFERS, UNDECIDED = "agrees", "differs", "undecided"
+NON_FINITE = "non-finite"  # the kind of an undecided comparison in which pieces met inf or NaN
+
+_GROSS = 1000  # so many times the largest noise of one probe needs no further probes
+_OUTLIERS = 0.01  # the share of elements that may pass the usual margin
+
+
+class Comparison(NamedTuple):
+    """The answer of a comparison, and what it rests on."""
+
+    answer: str  # AGREES, DIFFERS or UNDECIDED
+    kind: str = ""  # raises, count, dtype, shape, placement, replicas, values or NON_FINITE
+    text: str = ""  # what differs, or why there is no telling
+    gaps: Array | None = None  # for values and replicas: the differences that count, else zero
+    pair: tuple[int, int] | None = None  # for replicas: two ranks that should hold the same
+
+    @property
+    def agrees(self) -> bool:
+        return self.answer == AGREES
+
+    @property
+    def differs(self) -> bool:
+        return self.answer == DIFFERS
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.answer == UNDECIDED
+
+    @property
+    def gap(self) -> float:
+        return math.inf if self.gaps is None else float(self.gaps.max())
+
+
+AGREEMENT = Comparison(AGREES)
+
+
+def difference(kind: str, text: str) -> Comparison:
+    return Comparison(DIFFERS, kind, text)
+
+
+def worst(comparisons: Iterable[Comparison]) -> Comparison:
+    """The first that differs, or else the first that is undecided."""
+    found = AGREEMENT
+    for comparison in comparisons:
+        if comparison.differs:
+            return comparison
+        if found.agrees:
+            found = comparison
+    return found
+
+
+class Expected:
+    """One result of a reference, with the means to measure its rounding noise.
+
+    `meter` and `key` say where to measure. Without them the result counts as exact, as a copy is.
+    `scale` is the size of the values around it, for a result that is zero but for rounding.
+    """
+
+    def __init__(
+        self,
+        tensor: torch.Tensor,
+        meter: NoiseMeter | None = None,
+        key: Hashable = 0,
+        scale: float = 0.0,
+    ) -> None:
+        self.tensor, self.dtype, self.scale = tensor, tensor.dtype, scale
+        self._meter, self._key = meter, key
+
+    @functools.cached_property
+    def array(self) -> Array:
+        return to_array(self.tensor)
+
+    def noise(self, probes: int | None = None) -> Noise:
+        if self._meter is None:
+            return Noise(np.zeros(self.tensor.shape), 0.0, 0.0)
+        return self._meter.noise(self._key, probes)
+
+
+def typical(array: Array) -> float:
+    """The usual size of the values that are not zero. Those that dwarf the others, as a mask's
+    fill does, are left aside."""
+    sizes = np.abs(array).ravel()
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    if not sizes.size:
+        return 0.0
+    return float(sizes[sizes / 2**10 <= _low(sizes)].mean())
+
+
+def _low(sizes: Array) -> float:
+    """The value that a tenth of these lie below."""
+    return float(np.partition(sizes, sizes.size // 10)[sizes.size // 10])
+
+
+@functools.cache
+def plain_tolerance(dtype: torch.dtype) -> tuple[float, float]:
+    """The relative and absolute differences that agree with no need to measure noise."""
+    if not is_inexact(dtype):
+        return 0.0, 0.0
+    info = torch.finfo(dtype)
+    relative = info.eps if is_half_precision(info.eps) else 64 * info.eps
+    # Half precision reaches its subnormal numbers on ordinary data.
+    absolute = 4 * info.eps * info.tiny if info.tiny > 1e-10 else 0.0
+    return relative, absolute
+
+
+def plainly_agrees(got: Array, want: Array, dtype: torch.dtype) -> Array:
+    """By element, whether they agree beyond any doubt. The rest is for `compare_arrays`."""
+    same = np.asarray(got == want)
+    if want.dtype.kind not in "fc" or same.all():
+        return same
+    relative, absolute = plain_tolerance(dtype)
+    with np.errstate(all="ignore"):
+        close = np.abs(got - want) <= relative * np.abs(want) + absolute
+    return np.asarray(same | (close & np.isfinite(want)) | (np.isnan(got) & np.isnan(want)))
+
+
+def compare_arrays(
+    got: Array,
+    expected: Expected,
+    summands: Array | None = None,
+    of_partials: bool = False,
+    want: Array | None = None,
+) -> Comparison:
+    """Compare an array of the expected shape with a result of the reference.
+
+    `summands` is the total size of the pieces that were added up to give each element.
+    `of_partials` says that pieces of partials went into it, which may meet as inf - inf.
+    `want` takes the place of the reference's values, to compare two replicas within its noise.
+    """
+    want = expected.array if want is None else want
+    open_elements = ~plainly_agrees(got, want, expected.dtype)
+    if not open_elements.any():
+        return AGREEMENT
+    with np.errstate(all="ignore"):
+        gaps = np.where(open_elements, distances(got, want), 0.0)
+        void = np.zeros(want.shape, bool)
+        if of_partials and want.dtype.kind in "fc":
+            void = open_elements & ~np.isfinite(got) & ~np.isfinite(want)
+            gaps = np.where(void, 0.0, gaps)
+        found = AGREEMENT
+        if gaps.any():
+            found = _weigh(got, want, gaps, expected, summands)
+    if found.agrees and void.any():
+        why = "the reference gives inf or NaN, and pieces of partials may then give the other"
+        return Comparison(UNDECIDED, NON_FINITE, why)
+    return found
+
+
+def _weigh(
+    got: Array, want: Array, gaps: Array, expected: Expected, summands: Array | None
+) -> Comparison:
+    if want.dtype.kind not in "fc":
+        return _weigh_exact(gaps, expected.noise())
+    sizes = np.where(np.isfinite(want), np.abs(want), 0.0)
+    added = 0.0 if summands is None else np.where(np.isfinite(summands), summands, 0.0)
+
+    first = expected.noise(probes=1)
+    eps = max(first.eps, eps_of(expected.dtype))
+    gross = np.isfinite(gaps) & (gaps > _GROSS * (first.moved.max() + eps * (sizes + added)))
+    if gross.any() and not is_half_precision(eps):
+        return _values_differ(gaps, gross)
+
+    noise = expected.noise()
+    if noise.unmeasured:
+        return Comparison(UNDECIDED, "values", noise.unmeasured, gaps)
+    eps = max(noise.eps, eps_of(expected.dtype))
+    half = is_half_precision(eps)
+    # Half precision has no room for the wider margins.
+    usual_margin, widest_margin = (4, 16) if half else (16, 64)
+    relative = max(2 * eps, plain_tolerance(expected.dtype)[0])
+    own = relative * sizes + 2 * eps * added + plain_tolerance(expected.dtype)[1]
+    allowance = own + widest_margin * noise.moved
+
+    # The reference may be exact by chance, at an element where other sums are not.
+    measured = noise.moved[np.isfinite(noise.moved) & (noise.moved > 0)]
+    floor = _low(measured) if measured.size else 0.0
+    if noise.eps:
+        floor += torch.finfo(expected.dtype).tiny * eps
+    overflows = np.isinf(gaps) & _may_overflow(got, sizes, noise, expected.dtype)
+    beyond = (gaps > allowance + widest_margin * floor) & ~overflows
+    if beyond.any():
+        return _values_differ(gaps, beyond)
+
+    slope = abs(slope_error(got, want)) if half else 0.0
+    coherent = eps + 2 * eps * _relative_size(added, sizes)
+    if slope > coherent + 6 * noise.tilt:
+        text = f"its values are off by {slope:.1%} overall, which rounding does not do"
+        return Comparison(DIFFERS, "values", text, gaps)
+
+    only_noise = sizes <= allowance
+    size = np.maximum(sizes, typical(sizes[~only_noise]))
+    size = np.where(only_noise, np.maximum(size, expected.scale), size)
+    unsure = ((gaps > np.minimum(allowance, math.sqrt(eps) * size)) | np.isinf(gaps)) & ~overflows
+    outliers = np.count_nonzero((gaps > own + usual_margin * noise.moved) & ~overflows)
+    tilted = slope > min(coherent + 3 * noise.tilt, math.sqrt(eps) / 3)
+    if unsure.any() or outliers > _OUTLIERS * gaps.size or tilted:
+        why = "rounding alone could make a difference as large as the one that was seen"
+        return Comparison(UNDECIDED, "values", why, np.where(unsure, gaps, 0.0))
+    if overflows.any():
+        return Comparison(UNDECIDED, NON_FINITE, "the values come near the limits of their dtype")
+    return AGREEMENT
+
+
+def _weigh_exact(gaps: Array, noise: Noise) -> Comparison:
+    """Integers and booleans must be equal, unless rounding before them can change them."""
+    beyond = gaps > noise.moved
+    if beyond.any():
+        return _values_differ(gaps, beyond)
+    why = noise.unmeasured or "the elements that differ change with rounding alone"
+    return Comparison(UNDECIDED, "values", why, gaps)
+
+
+def _values_differ(gaps: Array, beyond: Array) -> Comparison:
+    counted = np.where(beyond, gaps, 0.0)
+    text = "its values differ"
+    if math.isfinite(counted.max()):
+        text += f" by up to {counted.max():.3g}"
+    return Comparison(DIFFERS, "values", text, counted)
+
+
+def _may_overflow(got: Array, sizes: Array, noise: Noise, dtype: torch.dtype) -> Array:
+    """By element, whether a sum in another order could pass the largest float on the way."""
+    if not noise.eps:
+        return np.zeros(sizes.shape, bool)
+    largest = torch.finfo(dtype).max
+    if noise.eps == eps_of(torch.float16):
+        largest = torch.finfo(torch.float16).max
+    terms = np.where(np.isfinite(noise.moved), noise.moved / noise.eps, 0.0)
+    finite = np.where(np.isfinite(got), np.abs(got), 0.0)
+    return np.asarray(np.maximum(np.maximum(sizes, finite), terms) > largest / 64)
+
+
+def _relative_size(added: Array | float, sizes: Array) -> float:
+    """How large the rounding of summands is beside the result, once averaged over its elements."""
+    total = float(np.sum(sizes * sizes))
+    if not 0 < total < math.inf:
+        return 0.0
+    return float(np.sqrt(np.sum((added * sizes) ** 2))) / total

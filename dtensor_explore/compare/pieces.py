@@ -1,0 +1,121 @@
+"""Whether the pieces that ranks hold amount to a result of the reference."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..placements.notation import Layout, Mesh, show_layout
+from ..placements.pieces import Array, Shape, assemble, coordinates, local_shapes, to_array
+from .arrays import AGREEMENT, Comparison, Expected, compare_arrays, difference, worst
+from .held import Held, meshes_of
+
+
+@functools.lru_cache(maxsize=8192)
+def compare_shapes(
+    shapes: tuple[Shape, ...], shape: Shape, layout: Layout, mesh: Mesh
+) -> Comparison:
+    """Whether these are the local shapes of a tensor with that global shape and layout."""
+    wanted = local_shapes(shape, layout, mesh)
+    if wanted == shapes:
+        return AGREEMENT
+    what = f"{show_layout(layout)} of shape {list(shape)}"
+    if wanted is None:
+        return difference("shape", f"{what} shards a dim that is not there")
+    rank = next(rank for rank, held in enumerate(shapes) if held != wanted[rank])
+    text = f"rank {rank} holds shape {list(shapes[rank])}, but {what} needs {list(wanted[rank])}"
+    return difference("shape", text)
+
+
+@functools.lru_cache(maxsize=1024)
+def replica_groups(layout: Layout, mesh: Mesh) -> tuple[tuple[int, ...], ...]:
+    """Each group holds the whole tensor. It names, for each rank, the one that stands in for it."""
+    ranks = {coordinate: rank for rank, coordinate in enumerate(coordinates(mesh))}
+    copies = [count if p.kind == "R" else 1 for p, count in zip(layout, mesh, strict=True)]
+    groups = []
+    for chosen in coordinates(tuple(copies)):
+        group = []
+        for coordinate in ranks:
+            places = zip(layout, chosen, coordinate, strict=True)
+            group.append(ranks[tuple(new if p.kind == "R" else old for p, new, old in places)])
+        groups.append(tuple(group))
+    return tuple(groups)
+
+
+def compare_pieces(
+    pieces: Sequence[Array],
+    layout: Layout,
+    mesh: Mesh,
+    expected: Expected,
+    of_partials: bool = False,
+) -> Comparison:
+    """Compare each rank's piece, read by this layout, with a result of the reference.
+
+    `of_partials` says that the ranks' inputs were partials.
+    """
+    shapes = tuple([piece.shape for piece in pieces])
+    found = compare_shapes(shapes, expected.array.shape, layout, mesh)
+    if found.differs:
+        return found
+    if expected.dtype.is_complex and any(p.op in ("min", "max") for p in layout):
+        text = f"complex numbers have no order, as {show_layout(layout)} needs"
+        return difference("placement", text)
+    of_partials = of_partials or any(placement.is_partial for placement in layout)
+    with np.errstate(all="ignore"):
+        return worst(_comparisons(pieces, layout, mesh, expected, of_partials))
+
+
+def _comparisons(
+    pieces: Sequence[Array], layout: Layout, mesh: Mesh, expected: Expected, of_partials: bool
+) -> Iterator[Comparison]:
+    """First the replicas with each other, then each distinct one with the reference."""
+    first, *others = replica_groups(layout, mesh)
+    wholes = [_put_together([pieces[rank] for rank in first], layout, mesh)]
+    for group in others:
+        unequal = [
+            (a, b) for a, b in zip(first, group, strict=True) if not _same(pieces[a], pieces[b])
+        ]
+        if not unequal:
+            continue
+        whole, summands = _put_together([pieces[rank] for rank in group], layout, mesh)
+        wholes.append((whole, summands))
+        found = compare_arrays(whole, expected, summands, of_partials, want=wholes[0][0])
+        if found.differs:
+            a, b = unequal[0]
+            text = f"ranks {a} and {b} should be replicas but differ"
+            yield found._replace(kind="replicas", text=text, pair=(a, b))
+    for whole, summands in wholes:
+        yield compare_arrays(whole, expected, summands, of_partials)
+
+
+def _same(a: Array, b: Array) -> bool:
+    return a is b or a.tobytes() == b.tobytes()
+
+
+def _put_together(
+    pieces: Sequence[Array], layout: Layout, mesh: Mesh
+) -> tuple[Array, Array | None]:
+    """The whole; and if it is a sum of floats, the total size of what was added up."""
+    whole = assemble(pieces, layout, mesh)
+    if whole.dtype.kind not in "fc" or not any(p.op in ("sum", "avg") for p in layout):
+        return whole, None
+    return whole, assemble([np.abs(piece) for piece in pieces], layout, mesh)
+
+
+def compare_held(
+    ranks: Sequence[Held], expected: Expected, mesh: Mesh, of_partials: bool = False
+) -> Comparison:
+    """Compare what each rank holds of one DTensor, or of one plain tensor, with the reference."""
+    shape = tuple(expected.tensor.shape)
+    for rank, held in enumerate(ranks):
+        if held.layout != ranks[0].layout:
+            return difference("placement", f"ranks 0 and {rank} disagree about its placement")
+        if held.shape != shape:
+            return difference("shape", f"its shape is {list(held.shape)}, not {list(shape)}")
+        for dtype in (held.dtype, held.local.dtype):
+            if dtype != expected.dtype:
+                return difference("dtype", f"rank {rank} has dtype {dtype}, not {expected.dtype}")
+    return worst(
+        compare_pieces([to_array(h.local) for h in members], layout, sizes, expected, of_partials)
+        for members, layout, sizes in meshes_of(ranks, mesh)
+    )
