@@ -33,6 +33,9 @@ class Comparison(NamedTuple):
     text: str = ""  # what differs, or why there is no telling
     gaps: Array | None = None  # for values and replicas: the differences that count, else zero
     pair: tuple[int, int] | None = None  # for replicas: two ranks that should hold the same
+    allowed: float = (
+        0.0  # for values that differ: the allowance of the element with the largest gap
+    )
 
     @property
     def agrees(self) -> bool:
@@ -176,9 +179,10 @@ def _weigh(
 
     first = expected.noise(probes=1)
     eps = max(first.eps, eps_of(expected.dtype))
-    gross = np.isfinite(gaps) & (gaps > _GROSS * (first.moved.max() + eps * (sizes + added)))
+    rough = first.moved.max() + eps * (sizes + added)
+    gross = np.isfinite(gaps) & (gaps > _GROSS * rough)
     if gross.any() and not is_half_precision(eps):
-        return _values_differ(gaps, gross)
+        return _values_differ(gaps, gross, 64 * rough)
 
     noise = expected.noise()
     if noise.unmeasured:
@@ -199,7 +203,7 @@ def _weigh(
     overflows = np.isinf(gaps) & _may_overflow(got, sizes, noise, expected.dtype)
     beyond = (gaps > allowance + widest_margin * floor) & ~overflows
     if beyond.any():
-        return _values_differ(gaps, beyond)
+        return _values_differ(gaps, beyond, allowance)
 
     slope = abs(slope_error(got, want)) if half else 0.0
     coherent = eps + 2 * eps * _relative_size(added, sizes)
@@ -225,17 +229,19 @@ def _weigh_exact(gaps: Array, noise: Noise) -> Comparison:
     """Integers and booleans must be equal, unless rounding before them can change them."""
     beyond = gaps > noise.moved
     if beyond.any():
-        return _values_differ(gaps, beyond)
+        return _values_differ(gaps, beyond, np.zeros(gaps.shape))
     why = noise.unmeasured or "the elements that differ change with rounding alone"
     return Comparison(UNDECIDED, "values", why, gaps)
 
 
-def _values_differ(gaps: Array, beyond: Array) -> Comparison:
+def _values_differ(gaps: Array, beyond: Array, allowance: Array) -> Comparison:
     counted = np.where(beyond, gaps, 0.0)
     text = "its values differ"
     if math.isfinite(counted.max()):
         text += f" by up to {counted.max():.3g}"
-    return Comparison(DIFFERS, "values", text, counted)
+    return Comparison(
+        DIFFERS, "values", text, counted, allowed=float(allowance.flat[counted.argmax()])
+    )
 
 
 def _may_overflow(got: Array, sizes: Array, noise: Noise, dtype: torch.dtype) -> Array:

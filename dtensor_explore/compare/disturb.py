@@ -95,12 +95,17 @@ class Disturb(Mode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, coarsest: torch.dtype = torch.float64) -> None:
+        """Every op rounds at least as coarsely as it would in the dtype `coarsest`."""
         super().__init__()
+        self._least_eps = eps_of(coarsest)
         self._generator = torch.Generator().manual_seed(seed)
         self._eps_by_storage: dict[int, float] = {}
         self._eps_of_numbers = 0.0  # of values that were read into Python, and may go anywhere
         self.roundings = 0  # how many results have been disturbed
+
+    def _eps(self, tensor: torch.Tensor) -> float:
+        return max(eps_of(tensor.dtype), self._least_eps)
 
     def eps_reaching(self, tensor: torch.Tensor) -> float:
         """The coarsest rounding step on the way to this tensor, or 0 if nothing was rounded."""
@@ -173,8 +178,8 @@ class Disturb(Mode):
                 continue
             if other.shape != output.shape:  # as for `unique`, which only selects
                 continue
-            eps = eps_of(output.dtype)
-            narrows = eps > finest and not _is_whole(output)
+            eps = self._eps(output)
+            narrows = eps_of(output.dtype) > finest and not _is_whole(output)
             if not narrows and _is_selected(other, moved_inputs, numbers):
                 continue
             plain = output.to(wide_dtype(output.dtype))
@@ -215,12 +220,12 @@ class Disturb(Mode):
             return wide_dtype(value)
         if not _holds_floats(value):
             return value.to(wide_dtype(value.dtype))
-        return self._moved(value, eps_of(value.dtype) / 2)
+        return self._moved(value, self._eps(value) / 2)
 
     def _moved_in_own_dtype(self, tensor: torch.Tensor) -> torch.Tensor:
         if not _holds_floats(tensor):
             return tensor
-        moved = self._moved(tensor, 2 * eps_of(tensor.dtype)).to(tensor.dtype)
+        moved = self._moved(tensor, 2 * self._eps(tensor)).to(tensor.dtype)
         return torch.where(moved.isfinite(), moved, tensor)
 
     def _moved(self, tensor: torch.Tensor, reach: float) -> torch.Tensor:

@@ -43,11 +43,19 @@ class NoiseMeter:
     """Reruns a reference under `Disturb`, when a comparison first needs to know its noise.
 
     `run` repeats the reference from its start and returns its results. `reference` holds the same
-    results from an undisturbed run. The code under test plays no part.
+    results from an undisturbed run. The code under test plays no part. `coarsest` is for code
+    under test that is meant to compute in a lower precision than the reference does.
     """
 
-    def __init__(self, run: Callable[[], Results], reference: Results, probes: int = PROBES):
-        self._run, self._reference, self.probes = run, reference, probes
+    def __init__(
+        self,
+        run: Callable[[], Results],
+        reference: Results,
+        probes: int = PROBES,
+        coarsest: torch.dtype = torch.float64,
+    ) -> None:
+        self._run, self._reference, self._coarsest = run, reference, coarsest
+        self.probes = probes  # raise it to measure more closely
         self._done = 0
         self._moved: dict[Hashable, Array] = {}  # roots of sums of squares, as are the tilts
         self._tilts: dict[Hashable, float] = {}
@@ -67,7 +75,7 @@ class NoiseMeter:
             moved = np.full(self._reference[key].shape, math.inf)
             return Noise(moved, eps, math.inf, self._unmeasured[key])
         root = math.sqrt(self._done)
-        return Noise(np.asarray(self._moved[key] / root), eps, self._tilts[key] / root)
+        return Noise(np.asarray(self._moved[key] / root, np.float64), eps, self._tilts[key] / root)
 
     def _probe_up_to(self, count: int) -> None:
         # Where the first run rounds nothing, the others would be the same.
@@ -76,7 +84,7 @@ class NoiseMeter:
             self._done += 1
 
     def _probe(self) -> None:
-        mode = Disturb(seed=self._done)
+        mode = Disturb(self._done, self._coarsest)
         try:
             with mode:
                 results = self._run()
@@ -96,7 +104,11 @@ class NoiseMeter:
 
     def _add(self, key: Hashable, disturbed: Array, plain: Array) -> None:
         change = distances(disturbed, plain)
-        self._moved[key] = np.hypot(self._moved.get(key, 0.0), change)
+        if self._reference[key].dtype not in (torch.float64, torch.complex128):
+            change = np.minimum(change, 1e38, where=np.isfinite(change), out=change)
+            change = change.astype(np.float32)  # a model's gradients are large
+        with np.errstate(over="ignore"):
+            self._moved[key] = np.hypot(self._moved.get(key, 0.0), change)
         tilt = slope_error(disturbed, plain) if is_half_precision(self._eps[key]) else 0.0
         self._tilts[key] = math.hypot(self._tilts.get(key, 0.0), tilt)
 
