@@ -95,6 +95,7 @@ class Report:
     collectives: list[Collective] = field(default_factory=list)
     error: str = ""
     error_site: str = ""
+    rule_site: str = ""  # the line of the user's own rule, if that raised the error
     stranded: str = ""
     our_limit: bool = False
 
@@ -336,7 +337,8 @@ def observe(world: World, job: Callable[[Stage], None], device_type: str, watch:
         if error is not None and not rank.stranded:
             mine = isinstance(error, BeyondSimulation)
             report.error = str(error) if mine else describe(error)
-            report.error_site = sites.of_error(error)
+            report.rule_site = sites.in_users_rule(error)
+            report.error_site = report.rule_site or sites.of_error(error)
             report.our_limit = mine or any(limit in report.error for limit in _OUR_LIMITS)
     clash = world.wires.mismatch
     if not clash and not any(r.error or r.stranded for r in reports):

@@ -8,6 +8,7 @@ from ..errors import describe
 from ..placements.notation import Layout, Layouts, Topology, replicated, unmasked
 from ..torchapi import registry, schemas, sites
 from ..torchapi.claims import Answer, Propagation
+from .fitting import MalformedRule
 from .records import Claim
 
 
@@ -93,6 +94,10 @@ class Claims:
 
     def _refusal(self, error: Exception) -> Claim:
         op, path = self._sample.op, self.path
+        line = self.site.line if isinstance(error, MalformedRule) else sites.in_users_rule(error)
+        if line:
+            why = f"your rule raises {describe(error)}"
+            return Claim(path, refusal=why, site=line, home=self.site.home, rule_raises=True)
         if path in ("none", "decomposition") and isinstance(error, NotImplementedError):
             return Claim("none", refusal=f"DTensor has no rule for {op}: {describe(error)}")
         why = f"DTensor's rule raises {describe(error)}"

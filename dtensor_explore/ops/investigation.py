@@ -159,7 +159,7 @@ class Investigation:
         if finding.result is not None:
             return [*named, finding.result]
         whole = (replicated(self.mesh),) * len(self.sample.traits.outputs)
-        return [*named, whole] if finding.parts_ways else named
+        return [*named, whole] if finding.parts_ways or finding.rule_crash else named
 
     def _candidates(self) -> dict[Layouts, list[list[Layout]]]:
         """For each source and each target, the layouts to test for each output."""

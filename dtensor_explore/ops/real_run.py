@@ -22,7 +22,18 @@ from ..placements.pieces import split, to_array, to_tensor
 from ..torchapi.convert import from_piece, gathered, is_dtensor, masks_of, spec_of
 from ..torchapi.settings import mode_flags, process_settings
 from ..torchapi.trees import in_name_order, numbers_in
-from .run import GATHERED, GRADIENT, LABELS, NUMBER, OUTPUT, WRITTEN, Fault, Run, StrideMismatch
+from .run import (
+    GATHERED,
+    GRADIENT,
+    LABELS,
+    NUMBER,
+    OUTPUT,
+    RULE_RAISES,
+    WRITTEN,
+    Fault,
+    Run,
+    StrideMismatch,
+)
 from .truth.draw import Draw
 
 Reference = dict[str, dict[int, Expected | None]]  # by group, then by position
@@ -381,7 +392,8 @@ class RealRun:
             reason = f"in the backward pass, {reason}"
         everyone = all(report.error for report in seen.reports) and not seen.clash
         site = next((report.error_site for report in seen.reports if report.error), "")
-        fault = Fault("raises" if everyone else "diverges", where, site)
+        kind = RULE_RAISES if all(report.rule_site for report in seen.reports) else "raises"
+        fault = Fault(kind if everyone else "diverges", where, site)
         return dataclasses.replace(
             run, dispatch=dispatch, reason=reason, fault=fault, witness=draw.witness(source)
         )

@@ -12,7 +12,7 @@ from ..placements.notation import Layouts, Mesh, show
 from ..placements.pieces import to_array
 from ..torchapi.registry import Override
 from .options import Options
-from .run import Fault, Run
+from .run import RULE_RAISES, Fault, Run
 
 VERDICTS = ("incorrect", "missing", "correct", "implied", "invalid", "untested")
 SYMBOLS = dict(zip(VERDICTS, "✗+✓○·?", strict=True))  # so that colour never stands alone
@@ -62,6 +62,7 @@ class Claim:
     refusal: str = ""
     site: str = ""
     home: str = ""  # of the code behind the site, which may serve many ops
+    rule_raises: bool = False  # whether the refusal is an exception in the user's own rule
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -98,6 +99,14 @@ class Finding:
     def site(self) -> str:
         fault = self.run.fault
         return fault.site if fault and fault.site and not self.claim.refusal else self.claim.site
+
+    @property
+    def rule_crash(self) -> Fault | None:
+        """The fault, if a rule that the user wrote raises for this source."""
+        if self.claim.rule_raises:
+            return Fault(RULE_RAISES, "forward", self.claim.site)
+        fault = self.run.fault
+        return fault if fault and fault.kind == RULE_RAISES else None
 
     @property
     def parts_ways(self) -> bool:
@@ -148,6 +157,8 @@ class CaseData:
     def run_fault(self) -> Fault | None:
         """The fault, if the row stands for what DTensor's run does wrong."""
         finding, row = self.finding, self.row
+        if row.verdict == "incorrect" and finding.rule_crash:
+            return finding.rule_crash
         if row.verdict == "incorrect" and row.output == finding.result:
             return finding.run.fault
         return (

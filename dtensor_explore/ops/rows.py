@@ -20,6 +20,7 @@ def outputs_of(found: Investigation, finding: Finding) -> tuple[list[Layouts], i
     named = found.named_outputs(source)
     if found.options.incorrect_only:
         failed = finding.dispatch == "wrong" or finding.parts_ways or finding.run.earlier
+        failed = failed or finding.rule_crash
         wanted = named if failed else [*finding.claim.outputs, *found.also.get(source, ())]
         return list(dict.fromkeys(wanted)), 0
     first, *rest = found.output_choices(source)

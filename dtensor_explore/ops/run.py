@@ -11,6 +11,7 @@ from .truth.draw import Witness
 DISPATCHES = ("ok", "wrong", "raises", "diverges", "skipped")
 # The groups of tensors that a run compares, in order.
 OUTPUT, NUMBER, WRITTEN, GRADIENT, GATHERED = "output", "number", "written", "gradient", "gathered"
+RULE_RAISES = "rule raises"  # the kind of a fault that is an exception in the user's own rule
 STALE_KEY = "cache key"  # the pattern of a fault that needs an earlier call
 LABELS = {
     OUTPUT: "output",

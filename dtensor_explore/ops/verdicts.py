@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..placements.notation import Layouts
+from ..placements.notation import Layouts, R
 from .records import Finding, Row
 from .run import Run
 from .truth.judge import Judgement
@@ -53,6 +53,8 @@ def verdict(
     reason = finding.reason or why
     if (run.dispatch == "wrong" or run.earlier is not None) and output == finding.result:
         found = "incorrect"
+    elif finding.rule_crash and all(p == R for layout in output for p in layout):
+        found = "incorrect"  # there is no result, so the replicated one stands for the source
     elif valid is None:
         found, reason = "untested", judged.untested if judged else reason
     elif claimed and not valid:
