@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from . import interrupts
+from .text import same_in_any_process, shorten
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -27,9 +28,8 @@ class Refused:
 
 def describe(error: BaseException, limit: int = 300) -> str:
     """An exception as one line: its type and its first paragraph."""
-    text = " ".join(str(error).strip().split("\n\n")[0].split())
-    if len(text) > limit:
-        text = text[: limit - 1] + "…"
+    paragraph = " ".join(str(error).strip().split("\n\n")[0].split())
+    text = shorten(same_in_any_process(paragraph), limit)
     return text if isinstance(error, ExploreError) else f"{type(error).__name__}: {text}"
 
 

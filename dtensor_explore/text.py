@@ -38,6 +38,16 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def same_in_any_process(text: str) -> str:
+    """The text without the addresses of objects, and with the items of its sets in order."""
+
+    def in_order(found: re.Match[str]) -> str:
+        return "{" + ", ".join(sorted(found[1].split(", "))) + "}"
+
+    text = re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+    return re.sub(r"\{('[^']*'(?:, '[^']*')+)\}", in_order, text)
+
+
 def code_span(text: str, limit: int = 400) -> str:
     """A Markdown code span on one line, inside which any text stays text."""
     text = shorten(" ".join(text.split()), limit)
