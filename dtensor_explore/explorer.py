@@ -16,7 +16,7 @@ from .ops.options import Options, checked_mesh
 from .ops.subjects import Explored, Subject, explore_opinfo, explore_subjects
 from .placements.notation import parse_pattern
 from .samples import names
-from .samples.recipe import Recipe
+from .samples.edits import Recipe
 from .table import frame
 from .table.summary import left_out
 from .torchapi import compiler, opinfo, schemas

@@ -13,8 +13,8 @@ from ..errors import ExploreError, Refused, attempt
 from ..placements.notation import Layouts, Pattern, replicated
 from ..progress import Progress
 from ..samples import catalog, vary
-from ..samples.entry import inner_entries, most_telling
-from ..samples.recipe import Recipe
+from ..samples.offered import inner_entries, most_telling
+from ..samples.edits import Recipe
 from ..torchapi import registry, schemas
 from ..torchapi.settings import under_loss_parallel
 from . import budget, cache_keys, notes, sources

@@ -18,7 +18,7 @@ from ..torchapi import opinfo, schemas
 from ..torchapi.opinfo import OpInfo
 from ..torchapi.trees import replace, tensors_in
 from . import names, siblings
-from .entry import Entry, inner_entries, most_telling
+from .offered import Entry, inner_entries, most_telling
 
 _SCANNED = 40  # samples of each OpInfo that are traced to learn which aten ops it reaches
 

@@ -14,7 +14,7 @@ from ..errors import Refused, attempt
 from ..torchapi import schemas
 from ..torchapi.schemas import Overload, Parameter
 from ..torchapi.trees import replace, tensors_in
-from .entry import Entry, most_telling
+from .offered import Entry, most_telling
 
 _MOST = 12
 # Torch names these ops' relatives, or their arguments, otherwise.

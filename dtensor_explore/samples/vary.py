@@ -17,7 +17,7 @@ from ..capture.sample import Sample
 from ..errors import Refused
 from ..placements.notation import Mesh
 from ..torchapi.schemas import Parameter
-from .recipe import MOST_ELEMENTS, Recipe, refilled
+from .edits import MOST_ELEMENTS, Recipe, refilled
 
 _MOST_DIMS = 5
 _MOST_OF_A_PARENT = 500  # elements; or ever larger calls would crowd out the rest

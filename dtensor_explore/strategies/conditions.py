@@ -24,7 +24,7 @@ from ..placements.notation import Mesh, show_mesh
 from ..placements.pieces import local_shapes
 from ..progress import Progress
 from ..samples import catalog
-from ..samples.recipe import Recipe
+from ..samples.edits import Recipe
 from ..samples.vary import Varier, size_ladder
 from ..torchapi import schemas
 from ..torchapi.sandbox import quietly, sandbox

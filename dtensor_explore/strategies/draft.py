@@ -19,7 +19,7 @@ from ..ops.subjects import Subject, explore_subjects
 from ..placements.notation import Layouts, R, show
 from ..placements.options import is_rare
 from ..progress import Progress
-from ..samples.recipe import Recipe
+from ..samples.edits import Recipe
 from ..samples.vary import Varier, lengthened, size_ladder
 from ..text import Code
 from ..torchapi import registry, schemas

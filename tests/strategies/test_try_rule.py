@@ -16,7 +16,7 @@ from torch.distributed.tensor.experimental import register_sharding
 
 import dtensor_explore as dx
 
-from .helpers import (
+from ..helpers import (
     custom_op,
     no_fake,
     rms_norm,

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 import dtensor_explore as dx
-from dtensor_explore.samples.recipe import Recipe
+from dtensor_explore.samples.edits import Recipe
 from dtensor_explore.samples.vary import Varier
 from dtensor_explore.torchapi.sandbox import sandbox
 
-from .helpers import custom_op, row, rules, values
+from ..helpers import custom_op, row, rules, values
 
 aten = torch.ops.aten
 X = values(4, 6)
