@@ -10,13 +10,14 @@ import pandas as pd
 import torch
 
 from .capture import user
+from .capture.call import OpCall
 from .errors import ExploreError, front
 from .ops.budget import WORK_PER_CALL, WORK_PER_OPINFO_SAMPLE
 from .ops.options import Options, checked_mesh
 from .ops.subjects import Explored, Subject, explore_opinfo, explore_subjects
 from .placements.notation import parse_pattern
-from .samples import names
-from .samples.edits import Recipe
+from .samples.edits import python_call_of
+from .samples.names import NamedOp
 from .table import frame
 from .table.summary import left_out
 from .torchapi import compiler, opinfo, schemas
@@ -149,7 +150,7 @@ def _explore_calls(
 ) -> Explored:
     if options.dtype is not None:
         raise ExploreError("dtype= chooses OpInfo's samples. Convert your own tensors with .to().")
-    callee = names.function_named(op) if isinstance(op, str) else op
+    callee = NamedOp(op).function
     if (own_mesh := user.mesh_of([calls, user.parameters_of(callee)])) is not None:
         if not default_mesh and tuple(own_mesh.shape) != options.mesh:
             raise ExploreError(
@@ -172,13 +173,12 @@ def _explore_calls(
             sample, fixed = user.with_reference(
                 callee, reference, *call, options.device, options.backward
             )
-        python = (
-            options.vary
-            and isinstance(sample.function, user.Bound)
-            and not (reference or schemas.is_operator(callee))
-        )
-        recipe = Recipe.of_function(sample, sample.function, sample.tensors) if python else None  # type: ignore[arg-type]
-        subjects.append(Subject(i, sample, fixed, recipe=recipe))
+        python_call = None
+        is_python = not (reference or schemas.is_operator(callee))
+        if options.vary and is_python and isinstance(sample.function, OpCall):
+            given = dataclasses.replace(sample.function, tensors=sample.tensors)
+            python_call = python_call_of(sample, given)
+        subjects.append(Subject(i, sample, fixed, python_call=python_call))
     work = max(WORK_PER_CALL / count, WORK_PER_OPINFO_SAMPLE)
     blocks, notes = explore_subjects(
         user.callable_name(callee), subjects, len(calls), options, work

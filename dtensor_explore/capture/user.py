@@ -6,8 +6,6 @@ import functools
 import itertools
 import re
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,37 +14,16 @@ from ..errors import ExploreError, describe
 from ..placements.notation import Pattern
 from ..torchapi import schemas
 from ..torchapi.convert import is_dtensor, local_part, our_layout
-from ..torchapi.trees import in_name_order, replace, tensors_in
+from ..torchapi.trees import in_name_order, tensors_in
+from .call import OpCall
 from .copies import is_dense
 from .facts import is_inexact
-from .program import Ref
 from .sample import Sample, Tensors, capture, show_arguments, show_tensor
 
 MAX_ELEMENTS = 2**22
 _NEEDS_DTENSORS = re.compile(
     "DTensor|to_local|full_tensor|redistribute|placements|[Mm]esh|process group", re.IGNORECASE
 )
-
-
-@dataclass(frozen=True)
-class Bound:
-    """A callable with its non-tensor arguments in place."""
-
-    callee: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def __call__(self, tensors: Tensors) -> Any:
-        args, kwargs = replace((self.args, self.kwargs), Ref, lambda ref: tensors[ref.number])
-        return self.callee(*args, **kwargs)
-
-
-def bind(callee: Any, args: Any, kwargs: Any) -> tuple[Bound, list[torch.Tensor]]:
-    tensors = tensors_in((args, kwargs))
-    refs = (Ref(i) for i in range(len(tensors)))
-    return Bound(
-        callee, *replace((tuple(args), kwargs), torch.Tensor, lambda _: next(refs))
-    ), tensors
 
 
 def _copy_of(module: Any, stand_ins: dict[int, Any]) -> Any:
@@ -59,7 +36,7 @@ def _copy_of(module: Any, stand_ins: dict[int, Any]) -> Any:
 class _WithState:
     """A module call whose last tensors are parameters or buffers of the module."""
 
-    def __init__(self, call: Bound, names: list[str]) -> None:
+    def __init__(self, call: OpCall, names: list[str]) -> None:
         self._call, self._names = call, names
         self._own = threading.local()  # ranks must not swap parameters in one shared module
 
@@ -71,7 +48,7 @@ class _WithState:
         def call(*args: Any, **kwargs: Any) -> Any:
             return torch.func.functional_call(self._own.module, parameters, args, kwargs)
 
-        return Bound(call, self._call.args, self._call.kwargs)(tensors)
+        return OpCall(call, self._call.args, self._call.kwargs)(tensors)
 
 
 def callable_name(callee: Any) -> str:
@@ -136,7 +113,7 @@ def parameters_of(callee: Any) -> dict[str, torch.Tensor]:
     return dict(callee.named_parameters()) if isinstance(callee, torch.nn.Module) else {}
 
 
-def _with_state(sample: Sample, call: Bound, names: list[str], backward: bool) -> Sample:
+def _with_state(sample: Sample, call: OpCall, names: list[str], backward: bool) -> Sample:
     """A run can only check a module's gradients and buffers if they are inputs."""
     module: Any = call.callee
     written = set(map(id, sample.outside.tensors))
@@ -196,7 +173,7 @@ def from_call(
         except Exception as error:
             raise ExploreError(f"{name} cannot be copied: {describe(error)}") from error
         callee = callee if device == "cpu" else callee.to(device)
-    call, _ = bind(callee, args, kwargs)
+    call = OpCall.of(callee, args, kwargs).function
     tensors += parameters.values() if exposed else ()
     fixed = tuple(our_layout(t.placements, t.ndim) if is_dtensor(t) else None for t in tensors)  # type: ignore[attr-defined]
     autograd = ["" if not t.requires_grad else "leaf" if t.is_leaf else "inner" for t in tensors]
@@ -232,6 +209,6 @@ def with_reference(
     )
     meaning.__name__ = "reference"
     sample, fixed = from_call(meaning, args, kwargs, device, None, backward, whole=True)
-    parallel = bind(callee, args, kwargs)[0]
+    parallel = OpCall.of(callee, args, kwargs).function
     name = callable_name(callee)
     return dataclasses.replace(sample, name=name, has_reference=True, parallel=parallel), fixed

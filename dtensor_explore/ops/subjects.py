@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..capture import stand_ins, user
+from ..capture.call import OpCall
 from ..capture.sample import Sample
 from ..cluster.world import World, open_world
 from ..errors import ExploreError, Refused, attempt
 from ..placements.notation import Layouts, Pattern, replicated
 from ..progress import Progress
 from ..samples import catalog, vary
-from ..samples.offered import inner_entries, most_telling
-from ..samples.edits import Recipe
+from ..samples.edits import call_of, python_call_of
+from ..samples.offered import inner_calls, most_telling, sample_of
 from ..torchapi import registry, schemas
 from ..torchapi.settings import under_loss_parallel
 from . import budget, cache_keys, notes, sources
@@ -34,7 +35,7 @@ class Subject:
     sample: Sample
     fixed: Pattern | None = None  # the layouts that DTensor arguments bring
     made_by: str = ""
-    recipe: Recipe | None = None  # of the Python call, where the sample is only its aten call
+    python_call: OpCall | None = None  # to vary, where the sample is only its aten call
 
 
 class Explored(NamedTuple):
@@ -44,7 +45,7 @@ class Explored(NamedTuple):
 
 def explore_opinfo(op: Any, options: Options) -> Explored:
     """Call it inside a sandbox."""
-    entries = catalog.entries_for(op, options.device, options.torch_dtype)
+    entries = catalog.calls_for(op, options.device, options.torch_dtype)
     count = int(min(len(entries), options.max_samples or DEFAULT_SAMPLES))
     work = min(WORK_PER_OPINFO_SAMPLE, WORK_PER_CALL / min(count, DEFAULT_SAMPLES))
     subjects: list[Subject] = []
@@ -52,19 +53,15 @@ def explore_opinfo(op: Any, options: Options) -> Explored:
     for i in most_telling(entries, count):
         if spent > WORK_PER_CALL and not options.max_samples:
             break
-        entry, sample = entries[i], entries[i].capture()
+        entry, sample = entries[i], sample_of(entries[i])
         huge = sum(t.numel() for t in sample.tensors) > budget.ELEMENTS_PER_OPINFO_SAMPLE
         if huge and subjects and not options.max_samples:
             continue
         python = (
             options.vary and not sample.traits.untestable and not schemas.is_overload(entry.callee)
         )
-        recipe = (
-            Recipe.of_function(sample, *user.bind(entry.callee, entry.args, entry.kwargs or {}))
-            if python
-            else None
-        )
-        subjects.append(Subject(i, sample, made_by=entry.made_by, recipe=recipe))
+        python_call = python_call_of(sample, entry) if python else None
+        subjects.append(Subject(i, sample, made_by=entry.made_by, python_call=python_call))
         spent += budget.expected_work(sample, options, work)
     subjects.sort(key=lambda subject: subject.sample_id)
     count = len(subjects)
@@ -73,8 +70,8 @@ def explore_opinfo(op: Any, options: Options) -> Explored:
         composite = [
             entries[s.sample_id] for s in subjects if s.sample.traits.ops and not s.sample.single
         ]
-        inner = enumerate(inner_entries(composite), len(entries))
-        subjects += [Subject(i, entry.capture()) for i, entry in inner]
+        inner = enumerate(inner_calls(composite), len(entries))
+        subjects += [Subject(i, sample_of(entry)) for i, entry in inner]
     origin = op if isinstance(op, str) else user.callable_name(op)
     return explore_subjects(origin, subjects, len(entries) + len(subjects) - count, options, work)
 
@@ -251,9 +248,11 @@ def _explore_varied(
     """Rows for the rules that DTensor claims on generated calls, for the sources on which it goes
     wrong there, and for some rules that are missing on the samples."""
     richest = sorted(seeds, key=lambda s: -s.sample.long_dims)
-    recipes = [Recipe.of(s.sample) for s in richest[:8] if s.sample.single or not s.recipe]
-    recipes += [
-        s.recipe for s in richest[:8] if s.recipe and (not s.sample.single or s is richest[0])
+    calls = [call_of(s.sample) for s in richest[:8] if s.sample.single or not s.python_call]
+    calls += [
+        s.python_call
+        for s in richest[:8]
+        if s.python_call and (not s.sample.single or s is richest[0])
     ]
     missing: dict[str, dict[Rule, None]] = {}
     for study, finding, rows in blocks:
@@ -261,11 +260,11 @@ def _explore_varied(
         missing.setdefault(study.sample.name, {}).update(dict.fromkeys(found))
     pinned = options.inputs or any(any(s.fixed or ()) for s in seeds) or options.mesh_names
     meshes = itertools.repeat(options.mesh) if pinned else vary.meshes(options.mesh)
-    varier = vary.Varier(recipes, options.seed)
+    varier = vary.Varier(calls, options.seed)
     by_options: dict[Options, list[tuple[Subject, list[Pattern]]]] = {}
     numbers = itertools.count(max([counts[1], *(s.sample_id + 1 for s in seeds)]))
     taken = 0
-    for sample in varier.calls(options.vary, spare=4) if recipes else ():
+    for sample in varier.calls(options.vary, spare=4) if calls else ():
         own = dataclasses.replace(options, mesh=next(meshes), incorrect_only=True)
         fixed = next((s.fixed for s in seeds if s.fixed and any(s.fixed)), None)
         subject = Subject(0, sample, fixed, VARIED)

@@ -7,11 +7,11 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..capture.call import OpCall
 from ..capture.facts import coarsest
 from ..capture.pysource import comment, literal
 from ..capture.sample import Sample
 from ..capture.stand_ins import STAND_IN
-from ..capture.user import Bound
 from ..compare.agree import bulk
 from ..errors import ExploreError
 from ..ops.evidence import Evidence, evidence_for
@@ -94,7 +94,7 @@ def _is_quoted(evidence: Evidence) -> bool:
 
 def _quoted(sample: Sample) -> list[str]:
     count, found = len(sample.tensors), {"op": sample.function, "parallel_op": sample.parallel}
-    calls: dict[str, Any] = {name: call for name, call in found.items() if isinstance(call, Bound)}
+    calls: dict[str, Any] = {name: call for name, call in found.items() if isinstance(call, OpCall)}
     if "op" not in calls or (sample.has_reference and "parallel_op" not in calls):
         raise ExploreError(
             "This repro needs the function's source, which a table does not keep. Explore it again."

@@ -1,4 +1,4 @@
-"""Finding ops from what people type."""
+"""Finding an op from what people type."""
 
 import difflib
 import fnmatch
@@ -14,11 +14,94 @@ from ..errors import ExploreError
 from ..torchapi import opinfo, schemas
 from ..torchapi.opinfo import OpInfo
 
-_PREFIXES = re.compile(r"^(torch\.)?(ops\.)?(Tensor\.)?")
+
+class NamedOp:
+    """What a name, a torch function, a packet or an overload stands for.
+
+    Each part is looked up when it is first read, since loading OpInfo takes seconds.
+    """
+
+    def __init__(self, op: Any) -> None:
+        self._given = schemas.unwrap_custom_op(op)
+
+    @functools.cached_property
+    def name(self) -> str:
+        """As it was typed; for a function, the name under which OpInfo may know it."""
+        op = self._given
+        if isinstance(op, str) or schemas.is_operator(op):
+            return str(op).strip()
+        for info in opinfo.database():
+            if op is info.op or op is info.method_variant:
+                return str(info.name)
+        if not name_of(op).startswith("torch.") or isinstance(op, torch.nn.Module):
+            raise ExploreError(
+                f"OpInfo has no samples for {getattr(op, '__name__', type(op).__name__)}. Pass its "
+                "arguments, as in explore(op, x, y), or several calls with samples=[(x, y), ...]."
+            )
+        return re.sub(r"^torch\._C\.(_nn\.)?", "", name_of(op))
+
+    @functools.cached_property
+    def _plain(self) -> str:
+        op = self._given
+        return tidy(op if isinstance(op, str) else name_of(op))
+
+    @functools.cached_property
+    def _spelled_out(self) -> Any:
+        """The operator, if the name has its namespace, as `aten.add` does."""
+        if schemas.is_operator(self._given):
+            return self._given
+        return schemas.find_operator(self._plain)
+
+    @functools.cached_property
+    def operator(self) -> Any:
+        """The packet or overload that is spelled out, or the aten op of this name, or None."""
+        stem = self._plain.removeprefix("nn.functional.").replace(".", "_")
+        return self._spelled_out or schemas.find_operator(f"aten.{stem}")
+
+    @functools.cached_property
+    def opinfos(self) -> tuple[list[OpInfo], bool]:
+        """The OpInfos of this name, and whether their in-place form is meant. An operator that is
+        spelled out has none. It raises for a name that stands for nothing at all."""
+        if self._spelled_out is not None and self.name not in _tables()[0]:
+            return [], False
+        infos = infos_named(self.name)
+        if infos:
+            return infos, False
+        infos = _in_place_infos(self.name)
+        if not infos and self.operator is None:
+            raise _unknown(self.name)
+        return infos, bool(infos)
+
+    @functools.cached_property
+    def function(self) -> Any:
+        """What to call with the user's own arguments."""
+        if not isinstance(self._given, str):
+            return self._given
+        if self._spelled_out is not None:
+            return self._spelled_out
+        homes = (
+            [torch.Tensor] if "Tensor." in self.name else [torch, torch.nn.functional, torch.Tensor]
+        )
+        for home in homes:
+            found: Any = home
+            for part in self._plain.split("."):
+                found = getattr(found, part, None)
+            if not callable(found) or isinstance(found, type):
+                continue
+            if home is torch.Tensor or schemas.is_native_function(found):
+                return found
+            if infos_named(self._plain) or _in_place_infos(self._plain):
+                return found
+        if self.operator is not None:
+            return self.operator
+        info = self.opinfos[0][0]
+        return info.op if info.name == self._plain else NamedOp(info.name).function
 
 
-def full_name(info: OpInfo) -> str:
-    return str(info.name) + (f".{info.variant_test_name}" if info.variant_test_name else "")
+def tidy(name: str) -> str:
+    """The name without `torch.`, `ops.` or `Tensor.`, and with `F.` spelled out."""
+    name = re.sub(r"^(torch\.)?(ops\.)?(Tensor\.)?", "", name.strip().replace("::", "."))
+    return re.sub(r"^(F|functional)\.", "nn.functional.", name)
 
 
 @functools.cache
@@ -29,7 +112,7 @@ def _tables() -> list[dict[str, list[OpInfo]]]:
         aliases = [alias.name for alias in info.aliases]
         kinds = [
             [info.name],
-            [full_name(info), *aliases],
+            [".".join(filter(None, [info.name, info.variant_test_name])), *aliases],
             [info.name.removeprefix("nn.functional.")],
             [info.aten_name],
             [name.rpartition(".")[2] for name in (info.name, *aliases)],
@@ -40,19 +123,15 @@ def _tables() -> list[dict[str, list[OpInfo]]]:
     return tables
 
 
-def tidy(name: str) -> str:
-    name = _PREFIXES.sub("", name.strip().replace("::", "."))
-    return re.sub(r"^(F|functional)\.", "nn.functional.", name)
-
-
 def infos_named(name: str) -> list[OpInfo]:
     plain = tidy(name)
     for spelling in (name, plain, plain.removeprefix("nn.functional.")):
         for table in _tables():
-            if found := table.get(spelling):
-                names = sorted({info.name for info in found})
-                if len(names) > 1 and table is _tables()[-1]:
-                    raise ExploreError(f"{name!r} is ambiguous. Did you mean {', '.join(names)}?")
+            found = table.get(spelling, [])
+            names = sorted({info.name for info in found})
+            if len(names) > 1 and table is _tables()[-1]:
+                raise ExploreError(f"{name!r} is ambiguous. Did you mean {', '.join(names)}?")
+            if found:
                 return found
     return []
 
@@ -67,18 +146,20 @@ def _by_stem() -> dict[str, list[OpInfo]]:
     return dict(table)
 
 
-def infos_for_stem(stem: str) -> list[OpInfo]:
-    """The OpInfos named after an aten op."""
-    return _by_stem().get(stem, [])
-
-
-def in_place_infos(name: str) -> list[OpInfo]:
+def _in_place_infos(name: str) -> list[OpInfo]:
     name = tidy(name).removeprefix("nn.functional.")
-    found = infos_for_stem(name[:-1]) if re.search("[^_]_$", name) else []
+    found = _by_stem().get(name[:-1], []) if re.search("[^_]_$", name) else []
     return [info for info in found if info.inplace_variant is not None]
 
 
-def unknown(name: str) -> ExploreError:
+def infos_for_stem(stem: str) -> tuple[list[OpInfo], bool]:
+    """The OpInfos that are named after an aten op, and whether their in-place form is meant."""
+    in_place = _in_place_infos(stem)
+    bare = stem.strip("_").removesuffix("_forward")
+    return in_place or _by_stem().get(stem) or _by_stem().get(bare, []), bool(in_place)
+
+
+def _unknown(name: str) -> ExploreError:
     plain = tidy(name)
     operator = schemas.find_operator(plain.rpartition(".")[0])
     if operator is not None:
@@ -91,51 +172,6 @@ def unknown(name: str) -> ExploreError:
     near = list(dict.fromkeys(by_spelling[key] for key in close + inside))[:8]
     advice = f"Did you mean {', '.join(near)}?" if near else "Try a name such as 'add' or 'F.relu'."
     return ExploreError(f"Unknown op {name!r}. {advice}")
-
-
-def operator_named(name: str) -> Any:
-    return schemas.find_operator(tidy(name))
-
-
-def aten_packet_for(name: str) -> Any:
-    """The aten op with a torch function's name, or None."""
-    return operator_named("aten." + tidy(name).removeprefix("nn.functional.").replace(".", "_"))
-
-
-def function_named(name: str) -> Any:
-    """The function to call with the user's own arguments."""
-    if (operator := operator_named(name)) is not None:
-        return operator
-    plain = tidy(name)
-    homes = (torch.Tensor,) if "Tensor." in name else (torch, torch.nn.functional, torch.Tensor)
-    for home in homes:
-        found: Any = home
-        for part in plain.split("."):
-            found = getattr(found, part, None) if part else None
-        is_function = callable(found) and not isinstance(found, type)
-        is_op = home is torch.Tensor or schemas.is_native_function(found)  # without loading OpInfo
-        if is_function and (is_op or infos_named(plain) or in_place_infos(plain)):
-            return found
-    if (operator := aten_packet_for(plain)) is not None:
-        return operator
-    if infos := infos_named(name):
-        return function_named(infos[0].name) if infos[0].name != plain else infos[0].op
-    raise unknown(name)
-
-
-def name_of_function(function: Any) -> str:
-    """The name under which OpInfo may know a torch function."""
-    for info in opinfo.database():
-        if function is info.op or function is info.method_variant:
-            return str(info.name)
-    name = name_of(function)
-    if not name.startswith("torch.") or isinstance(function, torch.nn.Module):
-        label = getattr(function, "__name__", type(function).__name__)
-        raise ExploreError(
-            f"OpInfo has no samples for {label}. Pass its arguments, as in "
-            "explore(op, x, y), or several calls with samples=[(x, y), ...]."
-        )
-    return re.sub(r"^torch\._C\._nn\.|^torch\._C\.", "", name)
 
 
 def all_names() -> list[str]:

@@ -1,5 +1,6 @@
 """Rechecking missing rules on varied calls, to find the condition under which each holds."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..capture import user
+from ..capture.call import OpCall
 from ..capture.facts import is_inexact, names_dims
 from ..capture.sample import Sample
 from ..errors import ExploreError, attempt
@@ -24,8 +25,10 @@ from ..placements.notation import Mesh, show_mesh
 from ..placements.pieces import local_shapes
 from ..progress import Progress
 from ..samples import catalog
-from ..samples.edits import Recipe
-from ..samples.vary import Varier, size_ladder
+from ..samples.edits import call_of, python_call_of
+from ..samples.guesses import other_arguments
+from ..samples.offered import sample_of
+from ..samples.vary import Varier, with_size
 from ..torchapi import schemas
 from ..torchapi.sandbox import quietly, sandbox
 from ..torchapi.trees import leaves
@@ -40,7 +43,7 @@ _found: "weakref.WeakKeyDictionary[Study, dict[Rule, str]]" = weakref.WeakKeyDic
 
 class Call(NamedTuple):
     sample: Sample
-    recipe: Recipe
+    recipe: OpCall
     mesh: Mesh
     arguments: dict[str, Any]  # those that hold no tensor
     dims: list[str]  # those of them that name dims
@@ -54,25 +57,24 @@ class Condition(NamedTuple):
     met_by: Callable[[Call], bool] | None = None  # None unless it is known to cover other shapes
 
 
-def _python_call(study: Study) -> Recipe | None:
+def _python_call(study: Study) -> OpCall | None:
     """OpInfo's own call. The sample keeps only the calls that it made, whose sizes and arguments
     are fixed."""
     sample, options = study.sample, study.options
-    entries = attempt(catalog.entries_for, study.origin, options.device, options.torch_dtype)
+    entries = attempt(catalog.calls_for, study.origin, options.device, options.torch_dtype)
     if not entries or study.sample_id >= len(entries):
         return None
     entry = entries[study.sample_id]
-    again = entry.capture()
+    again = sample_of(entry)
     if (again.name, again.shapes, again.args) != (sample.name, sample.shapes, sample.args):
         return None
-    call, _ = user.bind(entry.callee, entry.args, entry.kwargs or {})
-    return Recipe.of_function(sample, call, sample.tensors)
+    return python_call_of(sample, dataclasses.replace(entry, tensors=sample.tensors))
 
 
-def _described(recipe: Recipe, mesh: Mesh) -> Call:
-    arguments = {p.name: recipe.arguments[p.name] for p in recipe.plain}
-    dims = [p.name for p in recipe.plain if names_dims(p)]
-    return Call(recipe.origin, recipe, mesh, arguments, dims)
+def _described(recipe: OpCall, mesh: Mesh) -> Call:
+    arguments = {p.name: recipe.arguments[p.name] for p in recipe.plain_parameters}
+    dims = [p.name for p in recipe.plain_parameters if names_dims(p)]
+    return Call(recipe.parent, recipe, mesh, arguments, dims)
 
 
 class Neighbours:
@@ -80,7 +82,7 @@ class Neighbours:
 
     def __init__(self, study: Study, seed: int) -> None:
         sample, mesh = study.sample, study.mesh
-        recipe = Recipe.of(sample)
+        recipe = call_of(sample)
         if recipe.callee is None and sample.function is None:
             recipe = _python_call(study) or recipe
         self._python = not (recipe.callee is None or schemas.is_overload(recipe.callee))
@@ -88,14 +90,21 @@ class Neighbours:
         self.keeps_arguments = recipe.callee is None and bool(sample.args)
         meshes = itertools.cycle([(3,), mesh, (4,), mesh] if len(mesh) == 1 else [mesh])
         varier = Varier([recipe], seed)
-        first = itertools.islice(varier.plain_changes(), _CALLS // 2)
+        first = itertools.islice(
+            filter(None, map(varier.accept, other_arguments(recipe, varier.rng))), _CALLS // 2
+        )
         calls = itertools.chain(first, varier.calls(_CALLS // 2, spare=100))
         self._calls = map(self._call, calls, meshes)
 
     def _call(self, sample: Sample, mesh: Mesh) -> Call:
-        if self._python and isinstance(sample.function, user.Bound):
-            return _described(Recipe.of_function(sample, sample.function, sample.tensors), mesh)
-        return _described(Recipe.of(sample), mesh)
+        if self._python and isinstance(sample.function, OpCall):
+            return _described(
+                python_call_of(
+                    sample, dataclasses.replace(sample.function, tensors=sample.tensors)
+                ),
+                mesh,
+            )
+        return _described(call_of(sample), mesh)
 
     def take(self, count: int) -> list[Call]:
         return list(itertools.islice(self._calls, count))
@@ -108,7 +117,11 @@ class Neighbours:
         layouts = zip(shapes, rule[0], strict=True)
         sizes = {shape[p.dim] for shape, layout in layouts for p in layout if p.is_shard}
         for call, size in itertools.product([self.own, *failing[:_FAILURES]], sorted(sizes)):
-            yield from (self._call(each, self.own.mesh) for each in size_ladder(call.recipe, size))
+            yield from (
+                self._call(each, self.own.mesh)
+                for n in range(2, 13)
+                for each in with_size(call.sample, size, n)
+            )
 
 
 def _shapes(call: Call) -> list[tuple[int, ...]]:
@@ -189,7 +202,7 @@ def _about_arguments(own: Call, rule: Rule) -> Iterator[Predicate]:
     def about(key: str) -> Iterator[Predicate]:
         value, label = (
             own.arguments[key],
-            f"argument {key[1:]}" if key.startswith("#") else f"`{key}`",
+            f"argument {key[3:]}" if key.startswith("arg") else f"`{key}`",
         )
 
         def given(call: Call) -> Any:

@@ -19,8 +19,8 @@ from ..ops.subjects import Subject, explore_subjects
 from ..placements.notation import Layouts, R, show
 from ..placements.options import is_rare
 from ..progress import Progress
-from ..samples.edits import Recipe
-from ..samples.vary import Varier, lengthened, size_ladder
+from ..samples.edits import call_of
+from ..samples.vary import LONG, Varier, with_size
 from ..text import Code
 from ..torchapi import registry, schemas
 from ..torchapi.imports import imports_for, with_what_it_needs
@@ -101,7 +101,7 @@ def _witnesses(learner: Learner, clauses: Sequence[Clause]) -> Iterator[tuple[Pr
 def _learn(samples: Sequence[Sample], single_dim: bool, progress: Progress) -> _Kind:
     """Learn, check on calls not seen yet, and learn again from any that the clauses fail on."""
     samples = _seed_samples(samples)
-    varier, worlds = Varier(list(map(Recipe.of, samples)), long_dims=True), itertools.cycle(_WORLDS)
+    varier, worlds = Varier(list(map(call_of, samples)), long_dims=True), itertools.cycle(_WORLDS)
     tensors = tensor_terms(arguments_of(samples[0]))
 
     numbers = itertools.count()
@@ -130,7 +130,12 @@ def _learn(samples: Sequence[Sample], single_dim: bool, progress: Progress) -> _
         (probe, rule) for probe in ordinary[:12] for rule in probe.valid_rules(shards_only=True)
     ]
     # These differ from a seed in length alone, so no guard can shut them out by chance.
-    longer = (call for sample in samples[:2] for call in lengthened(sample))
+    longer = (
+        call
+        for sample in samples[:2]
+        for n in {n for t in sample.tensors for n in t.shape if n > 1}
+        for call in with_size(sample, n, LONG + n % 2)
+    )
     taught += [Probe(call, 2) for call in filter(is_alike, longer)]
     checked = taught + list(itertools.islice(near, 100))
     checked += itertools.islice(far, max(100, _TO_CHECK_ON + len(seeds) - len(checked)))
@@ -143,7 +148,9 @@ def _learn(samples: Sequence[Sample], single_dim: bool, progress: Progress) -> _
         for witness, size in _witnesses(pupil, clauses):
             if (witness, size) not in climbed:
                 climbed.add((witness, size))
-                ladder = filter(is_alike, size_ladder(Recipe.of(witness.sample), size))
+                ladder = filter(
+                    is_alike, (c for n in range(2, 13) for c in with_size(witness.sample, size, n))
+                )
                 checked += [Probe(call, witness.world, slice(0)) for call in ladder]
         learner = Learner(vocabulary, checked)
         failures = learner.failures(clauses)

@@ -10,7 +10,8 @@ from ..capture.program import name_of
 from ..errors import ExploreError, front
 from ..ops.fitting import fit, fixed_output_count
 from ..placements.notation import parse_pattern, split_rule
-from ..samples import catalog, names
+from ..samples import catalog
+from ..samples.names import NamedOp
 from ..torchapi import registry, schemas, sites
 from ..torchapi.registry import Override
 from ..torchapi.sandbox import sandbox
@@ -23,8 +24,7 @@ def _reached_overloads(op: Any) -> list[Overload]:
     if not (isinstance(op, str) or callable(op)):
         raise ExploreError(f"op must be an overload, a torch function or a name, not {op!r}.")
     name = op if isinstance(op, str) else name_of(op)
-    operator = op if schemas.is_operator(op) else names.operator_named(name)
-    operator = operator or names.aten_packet_for(name)
+    operator = NamedOp(op).operator
     if operator is not None:
         found = [each for each in schemas.overloads_of(operator) if not schemas.is_composite(each)]
         if found := [each for each in found if each is operator or not schemas.writes_out(each)]:
@@ -35,8 +35,7 @@ def _reached_overloads(op: Any) -> list[Overload]:
             "that it calls (case.steps() lists them), or make it a torch.library.custom_op."
         )
     with sandbox():
-        entries = catalog.entries_for(op, "cpu", None)
-        traces = [[call.op for call in entry.aten_calls()[0]] for entry in entries[:40]]
+        traces = catalog.aten_ops_of(op)
     if (alone := {ops[0] for ops in traces if len(ops) == 1}) and not schemas.is_overload(op):
         return sorted(alone, key=str)
     inner = ", ".join(sorted({str(each) for ops in traces for each in ops}))

@@ -18,12 +18,13 @@ def registrations() -> pd.DataFrame:
         tables = registry.registered_ops()
         ops = sorted(set(schemas.aten_overloads()).union(*tables.values()), key=str)
     direct = tables["prop_rule"] | tables["op_strategy"] | tables["single_dim"]
-    tables["decomposition"] -= direct
-    precedence = ("handler", "single_dim", "op_strategy", "prop_rule", "decomposition")
+    decomposed, tables["decomposition"] = tables["decomposition"], tables["decomposition"] - direct
+    looked_up = {**tables, "decomposition": decomposed}
+    precedence = ("handler", "single_dim", "op_strategy", "decomposition", "prop_rule")
     return pd.DataFrame(
         {
             "op": [str(op) for op in ops],
-            "path": [next((p for p in precedence if op in tables[p]), "none") for op in ops],
+            "path": [next((p for p in precedence if op in looked_up[p]), "none") for op in ops],
             **{path: [op in tables[path] for op in ops] for path in REGISTRATIONS},
             "composite": [schemas.is_overload(op) and schemas.is_composite(op) for op in ops],
         }
@@ -32,7 +33,7 @@ def registrations() -> pd.DataFrame:
 
 def _derived(op: schemas.Overload) -> tuple[str, str]:
     """Where the op's samples come from, or why it has none."""
-    if entries := catalog.derived_entries(op, "cpu", None):
+    if entries := catalog.derived_calls(op, "cpu", None):
         return entries[0].made_by or "OpInfo", ""
     if not schemas.has_cpu_kernel(op):
         return "", "it has no CPU kernel and no stand-in"
@@ -49,7 +50,7 @@ def _reached_by_opinfo(op: schemas.Overload) -> bool:
     named = (
         op.namespace == "aten"
         and schemas.is_composite(op)
-        and names.infos_for_stem(schemas.stem(op))
+        and names.infos_for_stem(schemas.stem(op))[0]
     )
     return op in catalog.reached_ops() or bool(named)
 

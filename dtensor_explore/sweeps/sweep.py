@@ -39,7 +39,7 @@ def _resolve(op: Any) -> list[str]:
         return [str(op)]
     if not (isinstance(op, str) or callable(op)):
         raise ExploreError(f"A sweep takes names of ops, not {op!r}.")
-    name = op.strip() if isinstance(op, str) else names.name_of_function(op)
+    name = names.NamedOp(op).name
     if name in ("registered", "all-registered", "all_registered"):
         return registered_names()
     if name == "derived":
@@ -48,14 +48,10 @@ def _resolve(op: Any) -> list[str]:
         if found := names.matching(name):
             return found
         raise ExploreError(f"No OpInfo op matches {name!r}. Try a glob such as 'nn.functional.*'.")
-    if names.operator_named(name) is not None:
-        return [name]
-    if infos := names.infos_named(name):
-        whole = len(infos) == len(names.infos_named(infos[0].name))
-        return [infos[0].name if whole else name]
-    if names.in_place_infos(name) or names.aten_packet_for(name) is not None:
-        return [name]
-    raise names.unknown(name)
+    infos, in_place = names.NamedOp(name).opinfos
+    if infos and not in_place and len(infos) == len(names.infos_named(infos[0].name)):
+        return [infos[0].name]  # an alias is swept under OpInfo's own name
+    return [name]
 
 
 def resolve_ops(ops: Any) -> list[str]:

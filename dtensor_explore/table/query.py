@@ -124,7 +124,7 @@ def _of_op(frame: pd.DataFrame, wanted: Any) -> Mask:
         return found
     with sandbox():
         reached = attempt(catalog.aten_ops_of, op)
-    return where(frame["op"], set(map(str, reached or ())).__contains__)
+    return where(frame["op"], {str(ops[0]) for ops in reached or () if len(ops) == 1}.__contains__)
 
 
 def _tight(text: str) -> str:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import dtensor_explore as dx
-from dtensor_explore.samples.edits import Recipe
+from dtensor_explore.samples.edits import call_of
 from dtensor_explore.samples.vary import Varier
 from dtensor_explore.torchapi.sandbox import sandbox
 
@@ -23,7 +23,7 @@ INDEX = torch.tensor([[0, 3, 1, 5, 2, 4]] * 4)
 def varied(op, *args, count=80, seed=0):
     sample = dx.explore(op, *args, max_sources=1).iloc[0].case.study.sample
     with sandbox():
-        return list(Varier([Recipe.of(sample)], seed).calls(count))
+        return list(Varier([call_of(sample)], seed).calls(count))
 
 
 def outline(call):

@@ -1,0 +1,192 @@
+"""Guesses at the neighbours of a call. Each function changes one thing, in several ways.
+
+No op is known by name. The guesses come from the schema, and many are no valid calls.
+"""
+
+import itertools
+import math
+import random
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..capture.call import OpCall
+from ..capture.facts import is_inexact, names_a_choice, names_dims
+from ..torchapi.schemas import Parameter
+from .edits import is_resizable, refilled, resized, with_shapes
+
+Rng = random.Random
+Sizes = Sequence[int]  # those that a dim may be given
+_DTYPES = (torch.float64, torch.int64, torch.int16, torch.bool, torch.float32)
+_NUMBERS = (0, 0.5, 1, 2, 3, -1, -2.5, 100, math.inf)
+_WORDS = (
+    "sum mean none prod amax amin max min floor trunc tanh add multiply left right L U ortho "
+    "reflect constant"
+)
+
+
+def other_sizes(call: OpCall, rng: Rng, choices: Sizes) -> Iterator[OpCall]:
+    """Sizes that are equal may have to stay so, and some must remain multiples of others."""
+    sizes = sorted({n for shape in call.shapes for n in shape})
+    for size in rng.sample(sizes, len(sizes)):
+        for new in rng.sample(choices, 3):
+            yield resized(call, {size: new}, rng, follow=rng.random() < 0.7)
+    scale = rng.choice([2, 3])
+    yield resized(call, {n: n * scale for n in sizes if n > 1}, rng, follow=True)
+    yield resized(call, {n: rng.choice(choices) for n in sizes if n > 1}, rng, follow=True)
+
+
+def parted_sizes(call: OpCall, rng: Rng, choices: Sizes) -> Iterator[OpCall]:
+    """One dim alone, or at one place in every tensor: broadcasts, and sizes equal by chance."""
+    places = [(i, d) for i, shape in enumerate(call.shapes) for d in range(len(shape))]
+    for i, d in rng.sample(places, len(places)):
+        size, from_right = call.shapes[i][d], d - len(call.shapes[i])
+        near = [size + 1, size + 2, max(2, size - 1), max(2, size - 2), rng.choice(choices)]
+        for new in (1, rng.choice(near)):
+            shapes = call.shapes
+            for shape in shapes if rng.random() < 0.3 else [shapes[i]]:
+                if len(shape) >= -from_right and shape[from_right] == size:
+                    shape[from_right] = new
+            yield with_shapes(call, shapes, rng)
+
+
+def other_ranks(call: OpCall, rng: Rng, choices: Sizes) -> Iterator[OpCall]:
+    """A dim more or fewer: in every tensor, in those with the most dims, and in each alone."""
+    everyone = range(len(call.tensors))
+    longest = [i for i in everyone if call.tensors[i].ndim == call.ndim]
+    for which in (everyone, longest, *([i] for i in everyone)):
+        size, at = rng.choice(choices), rng.randint(0, call.ndim)
+        for edit in range(4):
+            shapes = call.shapes
+            for i in which:
+                s = shapes[i]
+                shortest = s[-1:] if len(s) > 2 else []
+                shapes[i] = ([size, *s], [*s[:at], size, *s[at:]], s[1:], shortest)[edit]
+            yield with_shapes(call, shapes, rng)
+
+
+def other_arguments(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
+    """Each value that an argument might have, taking the arguments in turn."""
+    streams = []
+    for parameter in call.parameters:
+        values: list[Any] = []
+        if parameter not in call.plain_parameters:
+            values = [None] if parameter.type == "Optional[Tensor]" else []
+        elif is_resizable(call) or "bool" in parameter.type:
+            values = other_values(parameter, call, rng)
+        streams.append([{parameter.name: value} for value in rng.sample(values, len(values))])
+    rng.shuffle(streams)
+    for changes in filter(None, itertools.chain(*itertools.zip_longest(*streams))):
+        yield call.with_arguments(changes)
+
+
+def other_values(parameter: Parameter, call: OpCall, rng: Rng) -> list[Any]:
+    """What else an argument that holds no tensor might be."""
+    kind, value, ndim = parameter.real_type, call.arguments[parameter.name], call.ndim
+    optional = [None] if kind.startswith("Optional") else []
+    if not is_guessable(parameter):
+        return []
+    if "MemoryFormat" in kind:
+        return [torch.contiguous_format, torch.preserve_format, torch.channels_last, *optional]
+    if "ScalarType" in kind:
+        return [*_DTYPES, *optional]
+    if "Tensor" in kind and value is None:
+        return [] if "List" in kind else _optional_tensors(call, rng)
+    if names_dims(parameter) and "List" in kind:
+        picks = [rng.sample(range(ndim), rng.randint(1, ndim)) for _ in range(4 if ndim else 0)]
+        signed = [[d - ndim * rng.randint(0, 1) for d in dims] for dims in picks]
+        return [*signed, *([d] for d in range(ndim)), rng.sample(range(ndim), ndim), [], *optional]
+    if names_dims(parameter):
+        return [*range(-ndim - 1, ndim + 1), *optional]
+    if "List" in kind:
+        return _other_lists(value, call, rng) + optional
+    if "bool" in kind:
+        return [True, False, *optional]
+    if "str" in kind:
+        return [*_WORDS.split(), *optional]
+    if re.search("float|number|Tensor", kind):
+        return [*_NUMBERS, *optional]
+    if names_a_choice(parameter):
+        return [0, 1, 2]
+    if "int" in kind.lower():
+        near = [value + 1, 2 * value] if type(value) is int and abs(value) < 1000 else []
+        return [0, 1, 2, 3, -1, *near, *optional]
+    return []
+
+
+def is_guessable(parameter: Parameter) -> bool:
+    """False for what says where a result is kept, and for objects of unknown kinds."""
+    unknown = re.search("Layout|Device|Generator|object", parameter.real_type)
+    return not unknown and parameter.name != "pin_memory"
+
+
+def _optional_tensors(call: OpCall, rng: Rng) -> list[torch.Tensor]:
+    """Positive weights, in the shape of another tensor or of one of its dims."""
+    shapes = [t.shape for t in call.tensors] + [(n,) for t in call.tensors for n in t.shape] + [()]
+    like = next((t for t in call.tensors if t.is_floating_point()), call.tensors[0])
+    weights = torch.tensor([0.5, 4.0]).to(like)
+    return [refilled(weights, shape, "data", rng) for shape in dict.fromkeys(shapes)]
+
+
+def _other_lists(value: Any, call: OpCall, rng: Rng) -> list[Any]:
+    if not value or not isinstance(value, (list, tuple)):
+        return []
+    items, k = list(value), rng.randrange(len(value))
+    if type(items[k]) is bool:
+        return [[*items[:k], not items[k], *items[k + 1 :]]]
+    if not all(type(item) is int for item in items):
+        return []
+    found = [[*items[:k], n, *items[k + 1 :]] for n in (0, 1, 2, -1, items[k] + 1)]
+    found += [items[::-1], items[1:], [1, *items], [n + 1 for n in items]]
+    for _ in range(4):  # other ways to write the first tensor's size
+        rest = call.tensors[0].numel()
+        sizes: list[int] = []
+        while rest > 1 and len(sizes) < 2:
+            sizes.append(rng.choice([n for n in range(1, min(rest, 300) + 1) if rest % n == 0]))
+            rest //= sizes[-1]
+        found.append([*sizes, rest] if rng.random() < 0.5 else [*sizes[:1], -1])
+    return found
+
+
+def other_dtypes(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
+    """Integers for floats or floats for integers, in all the data and in each tensor alone."""
+    data = [i for i, role in enumerate(call.roles) if role in ("data", "sorted")]
+    inexact = [i for i in data if is_inexact(call.tensors[i].dtype)]
+    group, other = (inexact, torch.int64) if inexact else (data, torch.float32)
+    alone = [([i], dtype) for i in group for dtype in (other, torch.float64)]
+    for which, dtype in [(group, other), *alone, (group, torch.bool)]:
+        yield call.with_tensors({i: _cast(call.tensors[i], dtype) for i in which})
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.is_complex():
+        return tensor
+    if is_inexact(dtype) or not tensor.is_floating_point():
+        return tensor.to(dtype)
+    if dtype == torch.bool:
+        return tensor > 0
+    return (tensor * 3).nan_to_num(0).clamp(-20, 20).ceil().to(dtype)
+
+
+def other_data(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
+    """Other layouts in memory, and ties."""
+    yield call.with_tensors({i: _strided(t, rng) for i, t in enumerate(call.tensors)})
+    tied = {
+        i: t.flatten()[:2][torch.tensor(rng.choices(range(2), k=t.numel()))].reshape(t.shape)
+        for i, t in enumerate(call.tensors)
+        if call.roles[i] == "data" and t.numel() > 2
+    }
+    yield call.with_tensors(tied)
+    i = rng.randrange(len(call.tensors))
+    yield call.with_tensors({i: _strided(call.tensors[i], rng)})
+
+
+def _strided(tensor: torch.Tensor, rng: Rng) -> torch.Tensor:
+    """The same values with the dims in another order in memory, or with gaps."""
+    if tensor.ndim > 1 and rng.random() < 0.8:
+        order = rng.sample(range(tensor.ndim), tensor.ndim)
+        back = [order.index(d) for d in range(tensor.ndim)]
+        return tensor.permute(order).contiguous().permute(back)
+    return torch.stack([tensor, tensor], -1)[..., 0]
