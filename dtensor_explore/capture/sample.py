@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..text import same_in_any_process
 from ..torchapi import schemas
 from ..torchapi.trees import leaves, outputs_in, replace, result_leaves, tensors_in
 from .copies import is_dense, same_values, snapshot
@@ -178,7 +179,8 @@ def show_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
         return not any(isinstance(leaf, (Ref, torch.Tensor)) for leaf in leaves(value))
 
     named = [f"{name}={value!r}" for name, value in kwargs.items() if is_plain(value)]
-    return ", ".join([*(repr(value) for value in args if is_plain(value)), *named])
+    text = ", ".join([*(repr(value) for value in args if is_plain(value)), *named])
+    return same_in_any_process(text)
 
 
 def _why_untestable(first: Trace, inputs: Tensors, outputs: Tensors, repeats: bool) -> str:
