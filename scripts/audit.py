@@ -51,10 +51,8 @@ def recheck_missing(table):
         source, output = case.finding.source, case.row.output
         with sandbox():
             for seed in SEEDS:
-                truth = Truth(case.study.sample, case.study.mesh, seed)
-                judged = truth.judge(
-                    {source: [[layout] for layout in output]}, trials(EXTRA_TRIALS)
-                )
+                truth = Truth(case.study.sample, case.study.mesh, seed, trials(EXTRA_TRIALS))
+                judged = truth.judge({source: [[layout] for layout in output]})
                 if refutation := judged[source].refutation(output):
                     sample = case.study.sample
                     print(

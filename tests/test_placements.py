@@ -67,8 +67,9 @@ def test_pieces_add_back_up_exactly(shape, mesh, dtype, style, on_grid, data):
     options = placements_for(len(shape), dtype) + [Placement("_S", 0, factor=2)] * bool(shape)
     layout = tuple(data.draw(st.sampled_from(options)) for _ in mesh)
     whole = pieces.to_array(tensor)
-    divide = Divider(style, dtype, grid_of(whole), np.random.default_rng(0))
-    held = [pieces.to_tensor(x, tensor) for x in pieces.split(whole, layout, mesh, divide)]
+    divider = Divider(whole[None], dtype, [style], [grid_of(whole)])
+    stacks = divider.split(layout, mesh, np.random.default_rng(0))
+    held = [pieces.to_tensor(stack[0], tensor) for stack in stacks]
     assert tuple(t.shape for t in held) == pieces.local_shapes(tuple(shape), layout, mesh)
     back = pieces.assemble([pieces.to_array(t) for t in held], layout, mesh)
     assert np.array_equal(back, whole)

@@ -21,7 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import dtensor_explore as dx
 from dtensor_explore import interrupts
 from dtensor_explore.capture.sample import capture
-from dtensor_explore.ops.truth.draw import Drawer
+from dtensor_explore.ops.truth.judge import Truth
 from dtensor_explore.ops.truth.trials import trials
 from dtensor_explore.placements.notation import R, partial
 from dtensor_explore.placements.options import allows
@@ -73,7 +73,7 @@ def test_pieces_add_up_to_their_input(dtype, scale, mesh, op, trial, seed, data)
     tensor = (noise(3, 4, seed=seed, dtype=torch.float64).clamp(-1, 1) * size).to(dtype)
     layout = (partial(op), *(data.draw(st.sampled_from([R, partial(op)])) for _ in mesh[1:]))
     sample = capture(lambda tensors: tensors[0].clone(), [tensor])
-    draw = Drawer(sample, mesh, seed).draw(next(t for t in trials(2) if t.name == trial))
+    draw = Truth(sample, mesh, seed).draw(trial, (layout,))
     assume(draw)
     pieces = draw.pieces(0, layout)
     assert {piece.dtype for piece in pieces} == {dtype}

@@ -17,6 +17,9 @@ _INTEGER_ROLES = {
     "fixed": re.compile(".*(pivots|offset.*|lengths|sorter|bag_size|batch_sizes|maximum_indices)"),
 }
 _SORTED = ("boundaries", "sorted_sequence", "bins")
+_BATCHED = re.compile(
+    "(add|badd)?b?m[mv]|v?dot|cum(sum|prod)|_(log_)?softmax|cat|stack|flip|tri[lu]|_unsafe_view"
+)
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -25,6 +28,7 @@ class Facts(NamedTuple):
 
     pointwise: bool
     adds_up: bool  # it only sums its input, so it is exact on small whole numbers
+    never_rounds: bool  # though it computes: the last bit of its result is what it is for
     aliases: bool  # it only makes or changes a view
     written: tuple[str, ...]  # the arguments that it writes to
     bookkeeping: bool  # autograd and tensor literals add it around the calls that matter
@@ -33,6 +37,7 @@ class Facts(NamedTuple):
     resizes: bool
     copies: bool  # its result holds its inputs' values as they are
     elementwise: bool  # its kernel is of a kind that is safe on NaN and inf
+    batches: bool  # its rule for `torch.vmap` is a plain one, and safe on any shapes
     trusting: bool  # torch's own code is its only caller, so its kernel may check nothing
     backward_kernel: bool  # a backward op that is not made of other ops, which would check
     unchecked_indices: bool
@@ -50,6 +55,7 @@ def facts_of(op: schemas.Overload) -> Facts:
     return Facts(
         pointwise=schemas.has_tag(op, "pointwise"),
         adds_up=stem in ("sum", "cumsum"),
+        never_rounds=stem.startswith("nextafter"),
         aliases=view or schemas.has_tag(op, "inplace_view"),
         written=tuple(written),
         bookkeeping=str(op) in ("aten.detach.default", "aten.lift_fresh.default"),
@@ -58,6 +64,7 @@ def facts_of(op: schemas.Overload) -> Facts:
         resizes=stem.startswith("resize"),
         copies=view or bool(re.match("clone|_to_copy|cat|stack", stem)),
         elementwise=simple and not stem.startswith(("special_", "istft")),
+        batches=op.namespace == "aten" and (simple or bool(_BATCHED.fullmatch(stem))),
         trusting=op.namespace == "aten" and bool(internal) and not simple,
         backward_kernel="backward" in stem and schemas.has_own_cpu_kernel(op),
         unchecked_indices=bool(re.search("backward|unsafe", stem)),
@@ -66,6 +73,10 @@ def facts_of(op: schemas.Overload) -> Facts:
 
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
+
+
+def is_half(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16)
 
 
 def coarsest(dtypes: Iterable[torch.dtype], default: float = 2.0**-23) -> float:

@@ -19,7 +19,6 @@ from .outside import Lookout, Outside
 from .program import Program, Ref, Transcript, Writer
 from .trace import MAX_OUTPUT_ELEMENTS, Trace, record, too_large
 from .traits import Traits, read_traits
-from .widen import Widening
 
 Tensors = Sequence[torch.Tensor]
 Function = Callable[[Tensors], Any]
@@ -127,15 +126,13 @@ class Sample:
     def guard(self) -> AbstractContextManager[Any]:
         return Guarded(self.traits.doubted) if self.traits.guarded else nullcontext()
 
-    def run(
-        self, tensors: Tensors, function: Function | None = None, wide: Widening = None
-    ) -> list[torch.Tensor]:
-        """The call on plain tensors, which stay as they are. `wide` changes its precision."""
+    def run(self, tensors: Tensors, function: Function | None = None) -> list[torch.Tensor]:
+        """The outputs of the call on plain tensors, which stay as they are."""
         prepared = self.prepare(tensors)
         function = function or (self.program if self.single else None)
-        if not (wide or self.traits.guarded):
+        if not self.traits.guarded:
             return self.outputs_of(self.call(prepared, function), prepared)
-        with self.guard(), (wide or nullcontext)():
+        with self.guard():
             return self.outputs_of(self.call(prepared, function), prepared)
 
     def program_for(self, tensors: Tensors) -> Program:

@@ -29,7 +29,6 @@ class Traits:
     ignored: tuple[int, ...] = ()  # an index that stands for none, as `ignore_index` does
     overwritten: tuple[tuple[int, int], ...] = ()  # each output that is an `out=` input, and which
     eps: float = 0.0  # of the coarsest floating-point type that the call touches
-    promotes_integers: bool = False  # whether it makes floats of integer data, as a division does
     ops: tuple[schemas.Overload, ...] = ()
     takes_non_finite: bool = False  # whether its kernels are of kinds that are safe on NaN and inf
     ends_in_sizes: bool = False  # whether only its last aten call is told the output's shape
@@ -111,16 +110,6 @@ def _casts_to_integer(call: AtenCall) -> bool:
     return dtype not in (None, torch.bool) and not is_inexact(dtype)
 
 
-def _promotes_integers(call: AtenCall) -> bool:
-    given = tensors_in((call.args, call.kwargs))
-    return (
-        bool(given)
-        and not call.kwargs.get("dtype")
-        and not any(is_inexact(t.dtype) for t in given)
-        and any(is_inexact(t.dtype) for t in tensors_in(call.result))
-    )
-
-
 def read_traits(
     trace: Trace,
     inputs: Sequence[torch.Tensor],
@@ -132,7 +121,6 @@ def read_traits(
     both = list({id(call): call for call in (*calls, *inner)}.values())
     dtypes = {t.dtype for t in [*inputs, *tensors_in([call.result for call in both])]}
     roles = _roles(both, inputs)
-    data = {t.dtype for t, role in zip(inputs, roles, strict=True) if role == "data"} - {torch.bool}
     return Traits(
         outputs=tuple(Meta(tuple(t.shape), t.dtype) for t in outputs if not t.is_nested),
         roles=roles,
@@ -140,7 +128,6 @@ def read_traits(
         overwritten=_overwritten(calls, inputs, outputs),
         ignored=_ignored(inner),
         eps=coarsest(dtypes, default=0.0),
-        promotes_integers=not all(map(is_inexact, data)) and any(map(_promotes_integers, calls)),
         ops=tuple(call.op for call in calls),
         takes_non_finite=all(
             facts_of(c.op).elementwise and not _casts_to_integer(c) for c in inner

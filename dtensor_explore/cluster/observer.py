@@ -14,7 +14,6 @@ from ..capture import guards
 from ..capture.facts import facts_of
 from ..capture.program import Ref
 from ..capture.trace import AtenCall
-from ..capture.widen import Widening
 from ..compare.held import Held, hold, hold_piece
 from ..errors import describe
 from ..placements.notation import Layout
@@ -49,7 +48,6 @@ class Watch(NamedTuple):
     replicate_plain: bool = False  # treat tensors from outside the call as replicated
     guarded: bool = False
     compiles: bool = False
-    wide: Widening = None
     # An op, and the output of an offered rule to use in place of DTensor's pick.
     prefer: tuple[Any, tuple[Layout | None, ...]] | None = None
     settings: Sequence[Setting] = ()  # of which each rank gets its own values
@@ -314,8 +312,6 @@ def observe(world: World, job: Callable[[Stage], None], device_type: str, watch:
                     stack.enter_context(guards.Guarded(isolate=True))
                 if watch.steps or watch.detailed:
                     stack.enter_context(_Steps(stage))
-                if watch.wide:
-                    stack.enter_context(watch.wide())
                 job(stage)
             failed = False
         finally:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
-from ..compare.agree import Expected
-from ..compare.held import compare_held
+from ..compare.arrays import Expected
+from ..compare.pieces import compare_held
 from ..errors import ExploreError
 from ..placements.notation import Layout, Mesh, R, Topology, show_layout
+from ..placements.pieces import assemble, to_array
 from ..torchapi import hooks
 from ..torchapi.sandbox import sandbox
 from .observer import Move, Observed, Stage, Watch, how_it_ended, observe
@@ -45,9 +47,11 @@ def redistributed(
         moves = [
             Move(held, r.collectives) for r in seen.reports for held in r.groups["after"] if held
         ]
-        relative = 0.05 if whole.itemsize < 4 else 1e-4
-        if failure := compare_held(
-            [m.after for m in moves], Expected(whole.detach()), mesh, relative
-        ):
-            remarks.append(f"DTensor gets this move wrong: {failure.text}.")
+        summands = None
+        if whole.is_floating_point() and any(placement.is_partial for placement in layout):
+            summands = assemble([np.abs(to_array(piece)) for piece in pieces], layout, mesh)
+        expected = Expected(whole.detach(), summands=summands)
+        found = compare_held([move.after for move in moves], expected, mesh)
+        if found.differs:
+            remarks.append(f"DTensor gets this move wrong: {found.text}.")
     return moves, "\n".join(remarks)

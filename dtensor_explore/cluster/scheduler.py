@@ -128,6 +128,8 @@ class Team:
         for rank in sorted(self.ranks, key=lambda rank: not rank.running):
             rank.turn.put(None)
             rank.thread.join(0.3)
+            while interrupts.is_importing(rank.thread):  # stopping it there would break the module
+                rank.thread.join(0.05)
             if rank.running and rank.thread.is_alive():  # interrupted inside the user's slow code
                 ident = ctypes.c_ulong(rank.thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Stranded))

@@ -5,9 +5,10 @@ was measured on the reference. Past that allowance it differs. Within it, it agr
 ceiling: where rounding alone could make a large difference, a match would show nothing.
 """
 
+import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -77,6 +78,8 @@ class Expected:
 
     `meter` and `key` say where to measure. Without them the result counts as exact, as a copy is.
     `scale` is the size of the values around it, for a result that is zero but for rounding.
+    `summands` is for a result that was itself added up: the total size of what was added.
+    `other_meter` measures the same reference on other data that the ranks round at.
     """
 
     def __init__(
@@ -84,29 +87,68 @@ class Expected:
         tensor: torch.Tensor,
         meter: NoiseMeter | None = None,
         key: Hashable = 0,
-        scale: float = 0.0,
+        scale: float | Callable[[], float] = 0.0,
+        summands: Array | None = None,
+        other_meter: NoiseMeter | None = None,
     ) -> None:
-        self.tensor, self.dtype, self.scale = tensor, tensor.dtype, scale
-        self._meter, self._key = meter, key
+        self.tensor, self.dtype = tensor, tensor.dtype
+        self._scale, self.summands = scale, summands
+        self._meter, self._other_meter, self._key = meter, other_meter, key
 
     @functools.cached_property
     def array(self) -> Array:
         return to_array(self.tensor)
 
+    @property
+    def scale(self) -> float:
+        return self._scale() if callable(self._scale) else self._scale
+
+    @functools.cached_property
+    def largest(self) -> float:
+        """The largest finite magnitude in it."""
+        sizes = np.abs(self.array)
+        return float(sizes.max(initial=0, where=np.isfinite(sizes)))
+
+    @functools.cached_property
+    def rough_noise(self) -> tuple[float, float]:
+        """From one probe: the largest noise anywhere, and the coarsest rounding step."""
+        noise = self.noise(probes=1)
+        return float(noise.moved.max()), max(noise.eps, eps_of(self.dtype))
+
     def noise(self, probes: int | None = None) -> Noise:
         if self._meter is None:
             return Noise(np.zeros(self.tensor.shape), 0.0, 0.0)
-        return self._meter.noise(self._key, probes)
+        noise = self._meter.noise(self._key, probes)
+        if self._other_meter is None:
+            return noise
+        other = self._other_meter.noise(self._key, probes)
+        if other.unmeasured or other.moved.shape != noise.moved.shape:
+            return noise
+        moved = np.hypot(noise.moved, np.where(np.isfinite(other.moved), other.moved, 0.0))
+        return dataclasses.replace(noise, moved=np.asarray(moved), eps=max(noise.eps, other.eps))
 
 
 def typical(array: Array) -> float:
     """The usual size of the values that are not zero. Those that dwarf the others, as a mask's
     fill does, are left aside."""
-    sizes = np.abs(array).ravel()
+    sizes = np.abs(array).ravel().astype(float, copy=False)
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     if not sizes.size:
         return 0.0
     return float(sizes[sizes / 2**10 <= _low(sizes)].mean())
+
+
+def bulk(arrays: Iterable[Array]) -> float:
+    """The largest magnitude among floats, leaving aside values that dwarf the others."""
+    floats = [np.abs(array).ravel() for array in arrays if array.dtype.kind in "fc"]
+    sizes = np.concatenate([np.zeros(0), *floats])
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return float(sizes[sizes / 2**14 <= _low(sizes)].max()) if sizes.size else 0.0
+
+
+def tolerance_for(eps: float) -> float:
+    """A relative tolerance that most right results meet, for code that cannot measure noise."""
+    return min(4 * eps, 1 / 32) if is_half_precision(eps) else 64 * eps
 
 
 def _low(sizes: Array) -> float:
@@ -151,6 +193,11 @@ def compare_arrays(
     `want` takes the place of the reference's values, to compare two replicas within its noise.
     """
     want = expected.array if want is None else want
+    if expected.summands is not None:
+        summands = expected.summands + (0.0 if summands is None else summands)
+    gross = _gross_difference(got, want, expected, summands)
+    if gross is not None:
+        return gross
     open_elements = ~plainly_agrees(got, want, expected.dtype)
     if not open_elements.any():
         return AGREEMENT
@@ -169,6 +216,27 @@ def compare_arrays(
     return found
 
 
+def _gross_difference(
+    got: Array, want: Array, expected: Expected, summands: Array | None
+) -> Comparison | None:
+    """Most false rules miss by far more than any noise, and one probe is enough to see it."""
+    if want.dtype.kind not in "fc" or not want.size:
+        return None
+    with np.errstate(all="ignore"):
+        gaps = np.abs(got - want)
+    gap = float(gaps.max())
+    size = expected.largest + (0.0 if summands is None else float(summands.max()))
+    if not _GROSS * eps_of(expected.dtype) * size < gap < math.inf:
+        return None
+    moved, eps = expected.rough_noise
+    noise = moved + eps * size
+    if is_half_precision(eps) or gap <= _GROSS * noise:
+        return None
+    gaps = np.where(gaps > _GROSS * noise, gaps, 0.0)
+    text = f"its values differ by up to {gap:.3g}"
+    return Comparison(DIFFERS, "values", text, gaps, allowed=64 * noise)
+
+
 def _weigh(
     got: Array, want: Array, gaps: Array, expected: Expected, summands: Array | None
 ) -> Comparison:
@@ -177,21 +245,14 @@ def _weigh(
     sizes = np.where(np.isfinite(want), np.abs(want), 0.0)
     added = 0.0 if summands is None else np.where(np.isfinite(summands), summands, 0.0)
 
-    first = expected.noise(probes=1)
-    eps = max(first.eps, eps_of(expected.dtype))
-    rough = first.moved.max() + eps * (sizes + added)
-    gross = np.isfinite(gaps) & (gaps > _GROSS * rough)
-    if gross.any() and not is_half_precision(eps):
-        return _values_differ(gaps, gross, 64 * rough)
-
     noise = expected.noise()
     if noise.unmeasured:
         return Comparison(UNDECIDED, "values", noise.unmeasured, gaps)
     eps = max(noise.eps, eps_of(expected.dtype))
     half = is_half_precision(eps)
     # Half precision has no room for the wider margins.
-    usual_margin, widest_margin = (4, 16) if half else (16, 64)
-    relative = max(2 * eps, plain_tolerance(expected.dtype)[0])
+    usual_margin, widest_margin = (4, 16) if half else (8, 32)
+    relative = 2 * eps if half else 8 * eps
     own = relative * sizes + 2 * eps * added + plain_tolerance(expected.dtype)[1]
     allowance = own + widest_margin * noise.moved
 

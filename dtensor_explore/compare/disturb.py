@@ -103,6 +103,7 @@ class Disturb(Mode):
         self._eps_by_storage: dict[int, float] = {}
         self._eps_of_numbers = 0.0  # of values that were read into Python, and may go anywhere
         self.roundings = 0  # how many results have been disturbed
+        self.coarsest_eps = 0.0  # the coarsest rounding step among them
 
     def _eps(self, tensor: torch.Tensor) -> float:
         return max(eps_of(tensor.dtype), self._least_eps)
@@ -110,7 +111,7 @@ class Disturb(Mode):
     def eps_reaching(self, tensor: torch.Tensor) -> float:
         """The coarsest rounding step on the way to this tensor, or 0 if nothing was rounded."""
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_dense(tensor):
-            return max([self._eps_of_numbers, *self._eps_by_storage.values()])
+            return self.coarsest_eps
         own = self._eps_by_storage.get(tensor.untyped_storage().data_ptr(), 0.0)
         return max(own, self._eps_of_numbers)
 
@@ -120,7 +121,7 @@ class Disturb(Mode):
             return op(*args, **kwargs)
         given = tensors_in((args, kwargs))
         inherited = max(map(self.eps_reaching, given), default=0.0)
-        if not given or facts_of(op).allocates:
+        if not given or facts_of(op).allocates or facts_of(op).never_rounds:
             result, rounded = op(*args, **kwargs), {}
         else:
             result, rounded = self._call(op, args, kwargs, given)
@@ -192,6 +193,7 @@ class Disturb(Mode):
             output.copy_(torch.where(overflows, plain, other))
             rounded[id(output)] = eps
             self.roundings += 1
+            self.coarsest_eps = max(self.coarsest_eps, eps)
         return rounded
 
     def _call_on_moved_inputs(

@@ -11,7 +11,6 @@ from ..placements.notation import Layout, Mesh, R, replicated
 from ..placements.pieces import Array, assemble, local_shapes, to_array
 from ..torchapi.convert import is_dtensor, masks_of, our_layout, raw_local, spec_of, waited
 from ..torchapi.modes import unwatched
-from .agree import Expected, Failure, agree
 
 
 class Submesh(NamedTuple):
@@ -107,22 +106,3 @@ def wholes(ranks: Sequence[Held], mesh: Mesh) -> list[Array] | None:
             return None
         found.append(assemble([to_array(held.local) for held in members], layout, shape))
     return found
-
-
-def compare_held(
-    ranks: Sequence[Held], expected: Expected, mesh: Mesh, relative: float
-) -> Failure | None:
-    """Whether the ranks' views of one DTensor amount to the expected tensor."""
-    shape = expected.array.shape
-    for rank, held in enumerate(ranks):
-        if held.layout != ranks[0].layout:
-            return Failure("placement", f"ranks 0 and {rank} disagree about its placement")
-        if held.shape != shape:
-            return Failure("shape", f"its shape is {list(held.shape)}, not {list(shape)}")
-        if wrong := {held.dtype, held.local.dtype} - {expected.dtype}:
-            return Failure("dtype", f"rank {rank} has dtype {wrong.pop()}, not {expected.dtype}")
-    for members, layout, sizes in meshes_of(ranks, mesh):
-        pieces = [to_array(held.local) for held in members]
-        if failure := agree(pieces, layout, sizes, expected.array, relative):
-            return failure
-    return None

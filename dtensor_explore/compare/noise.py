@@ -63,10 +63,6 @@ class NoiseMeter:
         self._unmeasured: dict[Hashable, str] = {}
         self._rounds = False
 
-    def anything_rounds(self) -> bool:
-        self._probe_up_to(1)
-        return self._rounds
-
     def noise(self, key: Hashable, probes: int | None = None) -> Noise:
         """The noise of one result, from at least `probes` disturbed runs."""
         self._probe_up_to(probes or self.probes)
@@ -99,8 +95,12 @@ class NoiseMeter:
             if disturbed is None or disturbed.shape != plain.shape:
                 self._unmeasured[key] = "the result's shape changes with rounding"
                 continue
-            self._eps[key] = max(self._eps.get(key, 0.0), mode.eps_reaching(disturbed))
-            self._add(key, to_array(disturbed), to_array(plain))
+            moved, unmoved = to_array(disturbed), to_array(plain)
+            eps = mode.eps_reaching(disturbed)
+            if not eps and distances(moved, unmoved).any():  # by way of NumPy or a list
+                eps = mode.coarsest_eps
+            self._eps[key] = max(self._eps.get(key, 0.0), eps)
+            self._add(key, moved, unmoved)
 
     def _add(self, key: Hashable, disturbed: Array, plain: Array) -> None:
         change = distances(disturbed, plain)

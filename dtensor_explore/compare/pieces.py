@@ -4,10 +4,27 @@ import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 
 from ..placements.notation import Layout, Mesh, show_layout
-from ..placements.pieces import Array, Shape, assemble, coordinates, local_shapes, to_array
-from .arrays import AGREEMENT, Comparison, Expected, compare_arrays, difference, worst
+from ..placements.pieces import (
+    Array,
+    Shape,
+    assemble,
+    coordinates,
+    local_shapes,
+    stacked_layout,
+    to_array,
+)
+from .arrays import (
+    AGREEMENT,
+    Comparison,
+    Expected,
+    compare_arrays,
+    difference,
+    plainly_agrees,
+    worst,
+)
 from .held import Held, meshes_of
 
 
@@ -70,14 +87,14 @@ def _comparisons(
 ) -> Iterator[Comparison]:
     """First the replicas with each other, then each distinct one with the reference."""
     first, *others = replica_groups(layout, mesh)
-    wholes = [_put_together([pieces[rank] for rank in first], layout, mesh)]
+    wholes = [put_together([pieces[rank] for rank in first], layout, mesh)]
     for group in others:
         unequal = [
             (a, b) for a, b in zip(first, group, strict=True) if not _same(pieces[a], pieces[b])
         ]
         if not unequal:
             continue
-        whole, summands = _put_together([pieces[rank] for rank in group], layout, mesh)
+        whole, summands = put_together([pieces[rank] for rank in group], layout, mesh)
         wholes.append((whole, summands))
         found = compare_arrays(whole, expected, summands, of_partials, want=wholes[0][0])
         if found.differs:
@@ -92,14 +109,29 @@ def _same(a: Array, b: Array) -> bool:
     return a is b or a.tobytes() == b.tobytes()
 
 
-def _put_together(
-    pieces: Sequence[Array], layout: Layout, mesh: Mesh
-) -> tuple[Array, Array | None]:
+def put_together(pieces: Sequence[Array], layout: Layout, mesh: Mesh) -> tuple[Array, Array | None]:
     """The whole; and if it is a sum of floats, the total size of what was added up."""
     whole = assemble(pieces, layout, mesh)
     if whole.dtype.kind not in "fc" or not any(p.op in ("sum", "avg") for p in layout):
         return whole, None
     return whole, assemble([np.abs(piece) for piece in pieces], layout, mesh)
+
+
+def plainly_agreeing_rows(
+    pieces: Sequence[Array], layout: Layout, mesh: Mesh, want: Array, dtype: torch.dtype
+) -> Array:
+    """For results that are stacked on dim 0: in which rows `compare_pieces` is sure to agree."""
+    layout = stacked_layout(layout)
+    first, *others = replica_groups(layout, mesh)
+    groups = [first]
+    for group in others:
+        if not all(_same(pieces[a], pieces[b]) for a, b in zip(first, group, strict=True)):
+            groups.append(group)
+    agreeing = np.ones(len(want), bool)
+    for group in groups:
+        whole = assemble([pieces[rank] for rank in group], layout, mesh)
+        agreeing &= plainly_agrees(whole, want, dtype).reshape(len(want), -1).all(1)
+    return agreeing
 
 
 def compare_held(

@@ -70,7 +70,7 @@ def dtensors_part(plan: Plan, device: str, counts: Sequence[float], eps: float) 
     ranks = train_on_ranks(plan, device, counts, steady=False, detailed=True)
     steps = ranks.seen.reports[0].steps  # an optimizer may round more coarsely than the passes do
     eps = max(eps, coarsest({held.dtype for step in steps for held in step.inputs}, default=eps))
-    checked = check_steps(ranks.seen, plan.topology.mesh, eps, lambda: None)
+    checked = check_steps(ranks.seen, plan.topology.mesh)
     bad = [each for each in checked if each.status == "wrong"]
     for each in bad[:4]:
         if each.ranks[0].call and (call := attempt(_explore_call, each.ranks, plan.topology.mesh)):

@@ -54,7 +54,7 @@ class Claims:
     def own_outputs(self, aten: Sequence[Layout | None]) -> Layouts:
         spread = aten if len(aten) > 1 else list(aten) * len(self._sample.program.calls[0].results)
         kept = (spread[k] if k < len(spread) else None for k in self._sample.output_slots)
-        return tuple(layout or self._whole for layout in kept)
+        return tuple(self._whole if layout is None else layout for layout in kept)
 
     def offered_inputs(self, source: Layouts) -> list[Layouts]:
         answer = self.answer(source)
@@ -82,6 +82,9 @@ class Claims:
         if decomposition_failed and registry.rule_of(self._sample.op, "prop_rule"):
             path = "prop_rule"
             line, home = sites.of_rule(self._sample.op, path)
+        if not all(self.own_outputs(answer.picked.outputs)):
+            why = "DTensor's rule gives None as a placement of an output"
+            return Claim(self.path, refusal=why, site=line, home=home)
         target = self.own_inputs(answer.picked.inputs, source)
         asked = unmasked(self._aten_source(source))
         offers = (answer.picked, *answer.weighed)
@@ -90,7 +93,7 @@ class Claims:
         )
         moved = unmasked(target) != unmasked(source)
         result = self.own_outputs(answer.picked.outputs)
-        return Claim(path, target, result, tuple(outputs), moved, site=line, home=home)
+        return Claim(path, target, result, tuple(filter(all, outputs)), moved, site=line, home=home)
 
     def _refusal(self, error: Exception) -> Claim:
         op, path = self._sample.op, self.path

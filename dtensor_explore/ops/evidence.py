@@ -12,19 +12,19 @@ from ..capture import stand_ins
 from ..capture.sample import Sample, capture
 from ..cluster.observer import Observed
 from ..cluster.world import open_world
-from ..compare.agree import Failure, agree, tolerance
+from ..compare.arrays import Comparison
 from ..errors import ExploreError, Refused, describe
 from ..placements.pieces import Array
 from ..torchapi import registry, schemas
 from ..torchapi.sandbox import sandbox
 from ..torchapi.settings import loss_parallel, under_loss_parallel
 from .locate import steps_of
-from .real_run import How, RealRun, Reference
+from .real_run import ExpectedGroups, How, RealRun, expected_groups
 from .records import CaseData
 from .run import OUTPUT, Run
 from .steps import Checked
 from .truth.draw import Draw, Witness
-from .truth.judge import Truth
+from .truth.judge import Truth, as_candidates
 from .truth.trials import OWN_VALUES
 
 
@@ -61,7 +61,13 @@ class Evidence:
     def witness(self) -> Witness:
         if self.fault and self.finding.run.witness is not None:
             return self.finding.run.witness
-        return self.trial(self.row.refuted_by or OWN_VALUES.name).witness(self.source)
+        draw = self.trial(self.row.refuted_by or OWN_VALUES.name)
+        if self.row.refuted_by and self.refutation(draw) is None:
+            # The row was saved by a release whose trials made other pieces.
+            judged = self.truth.judge(as_candidates([(self.source, self.row.output)]))
+            refutation = judged[self.source].refutation(self.row.output)
+            draw = self.trial(refutation.trial) if refutation else draw
+        return draw.witness(self.source)
 
     @functools.cached_property
     def draw(self) -> Draw:
@@ -92,11 +98,12 @@ class Evidence:
                 outputs.append(error)
         return outputs
 
-    def output_failure(self, draw: Draw, pieces: Sequence[Array], k: int) -> Failure | None:
-        relative = tolerance(self.sample.traits.eps)
-        return agree(pieces, self.row.output[k], self.mesh, draw.expected[k].array, relative)
+    def output_failure(self, draw: Draw, pieces: Sequence[Array], k: int) -> Comparison | None:
+        """How these pieces of output `k` fail to have the row's layout, if they do."""
+        found = draw.compare(self.source, k, pieces, self.row.output[k])
+        return found if found.differs else None
 
-    def refutation(self, draw: Draw) -> Failure | None:
+    def refutation(self, draw: Draw) -> Comparison | None:
         """How the row's rule fails on this data, if it does."""
         return self.truth.refute(draw, self.source, self.row.output)
 
@@ -123,11 +130,12 @@ class Evidence:
                 how = how._replace(after=(RealRun(earlier, world), data))
             yield RealRun(self.sample, world, how.backward), how
 
-    def observed(self, draw: Draw, detailed: bool = False) -> tuple[Reference, Observed]:
+    def observed(self, draw: Draw, detailed: bool = False) -> tuple[ExpectedGroups, Observed]:
         with self.runner(draw) as (real, how):
             if isinstance(reference := real.reference(draw, how.backward), Refused):
                 raise ExploreError(f"{self.sample.name} no longer runs: {reference.why}")
-            return reference, real.observe(self.source, draw, how._replace(detailed=detailed))
+            seen = real.observe(self.source, draw, how._replace(detailed=detailed))
+            return expected_groups(reference), seen
 
     def run(self, draw: Draw) -> Run:
         """How the real run ends here and now."""

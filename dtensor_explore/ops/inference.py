@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from ..capture.sample import Sample
 from ..cluster.observer import Observed
 from ..cluster.wires import Collective, most_bytes
-from ..compare.agree import Expected, tolerance
-from ..compare.held import compare_held
+from ..compare.arrays import Expected
+from ..compare.pieces import compare_held
 from ..placements.notation import Layout, Layouts, Mesh
 from ..torchapi import registry
 from .options import Options
@@ -48,7 +48,6 @@ class Precedents:
         )
         if not (run.dispatch == run.strides == "ok" and as_claimed and run.target):
             return
-        relative = tolerance(self._sample.traits.eps)
         for i, (before, after) in enumerate(zip(source, run.target, strict=True)):
             if before == after or (i, before, after) in self._moves:
                 continue
@@ -57,7 +56,7 @@ class Precedents:
             if (
                 len(moves) == len(seen.reports)
                 and all(held.local.is_contiguous() for held in pieces)
-                and compare_held(pieces, Expected(draw.tensors[i]), self._mesh, relative) is None
+                and compare_held(pieces, Expected(draw.tensors[i]), self._mesh).agrees
             ):
                 self._moves[i, before, after] = [move.collectives for move in moves]
         if all(

@@ -18,7 +18,7 @@ from .records import Finding
 from .run import OUTPUT, Run
 from .truth.draw import Draw
 from .truth.judge import Judgement, Truth
-from .truth.trials import OWN_VALUES, SECOND_OPINIONS, Trial
+from .truth.trials import FRESH, OWN_VALUES, SECOND_OPINIONS, Trial, in_float32
 
 _SEVERITY = ("skipped", "ok", "raises", "diverges", "wrong")
 Rule = tuple[Layouts, Layouts]
@@ -48,6 +48,14 @@ class Investigation:
     def real(self) -> RealRun:
         return RealRun(self.sample, self._world, self.options.backward)
 
+    @functools.cached_property
+    def _second_data(self) -> list[Trial]:
+        """Trials for what a run on the sample's own values, or in half precision, could hide."""
+        trials = self.truth.drawer.domain.beyond_own_values
+        if self.truth.has_float32_copy:
+            return [*trials, *map(in_float32, trials or [OWN_VALUES])]
+        return trials
+
     def forget_data(self) -> None:
         for name in ("truth", "real"):
             vars(self).pop(name, None)
@@ -67,7 +75,7 @@ class Investigation:
         self.judgements = self.truth.judge(self._candidates(), tick=lambda share: tick(0.3 * share))
         for source, run in inferred.items():
             judged = self.judgements.get(run.target or ())
-            if judged and not judged.untested and judged.refutation(run.result or ()) is None:
+            if judged and not judged.untested and judged.holds(run.result or ()):
                 self.findings[source] = Finding(source, self.findings[source].claim, run)
             else:  # a rule that is false may fail on this source's pieces, though not on others
                 self._run_own_values(source, None)
@@ -109,9 +117,9 @@ class Investigation:
         if self.options.dispatch and (
             not self.claims.by_rule or how.backward or self.sample.mutated
         ):
-            run, draw = self._press(
-                run, draw, source, self.truth.drawer.domain.beyond_own_values, how
-            )
+            run, draw = self._press(run, draw, source, self._second_data, how)
+        elif run.dispatch == "skipped" and run.result is not None:  # the values left it open
+            run, draw = self._press(run, draw, source, [FRESH], how)
         if not self.claims.by_rule and run.result is not None:
             outputs = () if run.moved else (run.result,)
             claim = dataclasses.replace(
@@ -126,8 +134,9 @@ class Investigation:
     def _press(
         self, run: Run, draw: Draw, source: Layouts, trials: Sequence[Trial], how: How
     ) -> tuple[Run, Draw]:
-        """Run a source that was ok on more data. The first wrong run counts, if there is one."""
-        for trial in trials if run.dispatch == "ok" else ():
+        """Run a source on more data, unless it failed. The first wrong run counts, if any is."""
+        finished = run.dispatch in ("ok", "skipped") and run.result is not None
+        for trial in trials if finished else ():
             other = self.truth.draw(trial.name, source)
             if other and (again := self.real.run(source, other, how)).dispatch == "wrong":
                 return again, other

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from ..capture.program import Ref
-from ..cluster.observer import Observed, Step
+from ..cluster.observer import Step
 from ..placements.notation import Layouts, Topology
 from ..placements.pieces import local_shapes
 from ..torchapi import registry, sites
@@ -15,30 +15,14 @@ from ..torchapi.sites import Site
 from ..torchapi.trees import leaves, replace, tensors_in
 from .real_run import How, RealRun
 from .run import GATHERED, Fault, Run, pattern_of
-from .steps import Checked, check_steps, rounds_otherwise
+from .steps import Checked, check_steps
 from .truth.draw import Draw
 
 
 def steps_of(real: RealRun, source: Layouts, draw: Draw, how: How) -> tuple[Run, list[Checked]]:
-    run, _, checked = _checked_run(real, source, draw, how)
-    return run, checked
-
-
-def _checked_run(
-    real: RealRun, source: Layouts, draw: Draw, how: How
-) -> tuple[Run, Observed | None, list[Checked]]:
-    how = how._replace(detailed=True, cold=True)
-    run, seen = real.run_and_observe(source, draw, how)
-
-    def in_float64() -> Observed | None:
-        return real.observe(source, twin, how) if (twin := draw.twin) else None
-
-    checked = check_steps(seen, real.mesh, real.sample.traits.eps, in_float64) if seen else []
-    if run.dispatch == "skipped" and run.result is not None:  # the data leave the answer open
-        checked = [
-            c._replace(status="unchecked", reason=run.reason) if c.is_bad else c for c in checked
-        ]
-    return run, seen, checked
+    """The run made again in detail, and each of its steps checked."""
+    run, seen = real.run_and_observe(source, draw, how._replace(detailed=True, cold=True))
+    return run, check_steps(seen, real.mesh) if seen else []
 
 
 def _leaves_a_keyword(step: Step, topology: Topology) -> bool:
@@ -108,10 +92,10 @@ def _hangs_on_rounding(real: RealRun, source: Layouts, draw: Draw, how: How) -> 
     # The recorded calls leave out whatever the function does only to DTensors.
     calls = sample.program_for(draw.tensors)
     bare = dataclasses.replace(sample, program=calls, function=None, parallel=None)
-    run, seen, checked = _checked_run(RealRun(bare, real.world, how.backward), source, draw, how)
-    if seen is None or run.dispatch != "wrong" or any(each.status != "ok" for each in checked):
+    run, checked = steps_of(RealRun(bare, real.world, how.backward), source, draw, how)
+    if run.dispatch != "wrong" or any(each.status != "ok" for each in checked):
         return False
-    return rounds_otherwise(seen, real.mesh)
+    return any(each.rounds_otherwise for each in checked)
 
 
 def located(real: RealRun, source: Layouts, draw: Draw, how: How, run: Run) -> Run:

@@ -12,7 +12,7 @@ from ..placements.notation import Layouts
 from ..samples import vary
 from .evidence import Evidence
 from .real_run import How, RealRun
-from .truth.draw import Draw, norm_inputs
+from .truth.draw import Draw
 from .truth.trials import BY_NAME, NAIVE, SIMPLE
 
 _READABLE = 512  # elements; a true rule keeps its sample up to this size
@@ -46,7 +46,7 @@ class _Shrinker:
         evidence = self.original.for_sample(sample)
         simple = SIMPLE if evidence.fault or not evidence.row.valid else ()
         for trial in (*simple, BY_NAME[self.original.witness.trial], NAIVE):
-            draw = evidence.truth.drawer.draw(trial, norm_inputs(evidence.source))
+            draw = evidence.truth.draw(trial.name, evidence.source)
             if draw and self.symptom(evidence, draw) == wanted:
                 return evidence, draw
         return None

@@ -45,7 +45,8 @@ def verdict(
 ) -> Row:
     """`confirmation` is DTensor's run on the rule's counterexample. `implied` is asked of a valid
     rule that is not claimed: it gives None if that is worth adding, else a reason or ""."""
-    known = judged is not None and not judged.untested
+    why_untested = judged.why_untested(output) if judged else ""
+    known = judged is not None and not why_untested
     refutation = judged.refutation(output) if judged and known else None
     valid = refutation is None if known else None
     claimed, run = output in finding.claim.outputs, finding.run
@@ -56,7 +57,7 @@ def verdict(
     elif finding.rule_crash and all(p == R for layout in output for p in layout):
         found = "incorrect"  # there is no result, so the replicated one stands for the source
     elif valid is None:
-        found, reason = "untested", judged.untested if judged else reason
+        found, reason = "untested", why_untested or reason
     elif claimed and not valid:
         found, reason = _of_false_claim(finding, output, why, confirmation)
     elif claimed or not valid:

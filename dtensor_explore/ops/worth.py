@@ -69,7 +69,7 @@ class Worth:
                 as_candidates(waiting)
             )
             for source, output in waiting:
-                if not judged[source].untested and not judged[source].holds(output):
+                if not judged[source].untested and judged[source].refutation(output):
                     found[source, output] = (
                         "it holds only because the op has nothing to do on a single element: "
                         f"it is false for {larger.shapes}"

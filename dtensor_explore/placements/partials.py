@@ -1,14 +1,19 @@
-"""Dividing values into the pieces of a partial, so that they reduce back exactly."""
+"""Dividing values into the pieces of a partial, so that they reduce back exactly.
+
+The data of several trials are divided at once. They are stacked on dim 0, and each row has its own
+style and grid.
+"""
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from .notation import Layout, Placement
-from .pieces import Array, combine, to_array, to_tensor
+from .notation import Layout, Mesh, Placement
+from .pieces import Array, combine, split, stacked_layout, to_array, to_tensor
 
 REACH = 32  # how many grid steps data and noise stray from zero
 
@@ -33,191 +38,226 @@ def grid_of(array: Array) -> float:
     return min(0.25, 2.0 ** math.ceil(math.log2(largest) - 4)) if largest > 1e-30 else 0.25
 
 
-@dataclass
 class Divider:
-    """A `Divide` function for one tensor of one trial."""
+    """Splits one input of several trials into the ranks' pieces."""
 
-    style: Style
-    dtype: torch.dtype
-    grid: float
-    rng: np.random.Generator
-    bounds: tuple[int, int] | None = None  # integer pieces stay within these, both included
-    landmarks: tuple[float, ...] = ()  # values that the losing pieces of a min or max often take
-    in_proportion: bool = False  # for a norm beside another partial
+    def __init__(
+        self,
+        stack: Array,
+        dtype: torch.dtype,
+        styles: Sequence[Style],
+        grids: Sequence[float],
+        bounds: tuple[int, int] | None = None,
+        landmarks: Sequence[tuple[float, ...]] = (),
+    ) -> None:
+        """Integer pieces stay within `bounds`, both included. `landmarks` has, for each row, the
+        values that the losing pieces of a min or max often take."""
+        self._stack, self._dtype, self._bounds = stack, dtype, bounds
 
-    def __call__(self, x: Array, placement: Placement, count: int) -> list[Array]:
-        x = np.asarray(x)
-        if self.in_proportion:
-            return self._proportions(x, placement, count)
-        pieces = self._divide(x, placement, count)
-        if x.dtype.kind not in "fc" or placement.kind == "_NormP" or self._is_roomy(x, count):
-            return pieces
-        return self._made_to_fit(pieces, x, placement)
+        def column(values: Sequence[object]) -> Array:
+            return np.array(values).reshape(-1, *[1] * (stack.ndim - 1))
 
-    def _is_roomy(self, x: Array, count: int) -> bool:
-        """Whether the dtype holds any pieces that these values can get."""
-        if self.dtype not in (torch.float32, torch.float64):
-            return False
-        sizes = np.abs(x)
-        return bool(((sizes < 1e30) & ((sizes > 1e-30) | (sizes == 0))).all())
+        self._grid = column(grids)
+        self._spread = column([style.spread for style in styles])
+        self._shares = column([{"mixed": 0, "equal": 1, "unequal": 0.5}[s.shares] for s in styles])
+        self._all_own = column([style.owner == "all" for style in styles])
+        self._last_owns = column([style.owner == "last" for style in styles])
+        self._any_owns = column([style.owner == "random" for style in styles])
+        self._zero_losers = column([style.zero_losers for style in styles])
+        self._landmark_losers = column([style.landmark_losers for style in styles])
+        self._rows_by_landmarks = {
+            values: [row for row, own in enumerate(landmarks) if own == values]
+            for values in dict.fromkeys(landmarks)
+            if values
+        }
 
-    def _made_to_fit(self, pieces: list[Array], x: Array, placement: Placement) -> list[Array]:
+    def split(self, layout: Layout, mesh: Mesh, rng: np.random.Generator) -> list[Array]:
+        """Each rank's pieces, stacked as the input is. Replicas are one object."""
+        self._rng = rng
+        partials = {placement for placement in layout if placement.is_partial}
+        mixes_a_norm = len(partials) > 1 and any(p.kind == "_NormP" for p in partials)
+        divide = self._proportions if mixes_a_norm else self._fitting_pieces
+        return split(self._stack, stacked_layout(layout), mesh, divide)
+
+    def _fitting_pieces(self, x: Array, placement: Placement, count: int) -> list[Array]:
         """Where the dtype would change the pieces or overflow in their sum, the plainest ones."""
-        like, count = torch.empty(0, dtype=self.dtype), len(pieces)
-        held = [to_array(to_tensor(np.asarray(piece), like)) for piece in pieces]
+        pieces = self._pieces(x, placement, count)
+        if x.dtype.kind not in "fc" or placement.kind == "_NormP" or self._is_roomy:
+            return pieces
+        like = torch.empty(0, dtype=self._dtype)
+        held = [to_array(to_tensor(piece, like)) for piece in pieces]
         back = combine(held, placement)
         fits = (back == x) | (np.isnan(back) & np.isnan(x))
         if placement.op in ("sum", "avg"):
-            fits &= ~np.isfinite(x) | (sum(map(np.abs, held)) <= torch.finfo(self.dtype).max)
+            fits &= ~np.isfinite(x) | (sum(map(np.abs, held)) <= torch.finfo(self._dtype).max)
         if fits.all():
             return held
         idle = {"sum": np.zeros_like(x), "product": np.ones_like(x)}.get(placement.op, x)
         plain = self._deal([x, *[idle] * (count - 1)])
         return [np.where(fits, a, b) for a, b in zip(held, plain, strict=True)]
 
+    @functools.cached_property
+    def _is_roomy(self) -> bool:
+        """Whether the dtype holds any pieces that these values can get."""
+        if self._dtype not in (torch.float32, torch.float64):
+            return False
+        sizes = np.abs(self._stack[np.isfinite(self._stack)])
+        return bool(((sizes < 1e30) & ((sizes > 1e-30) | (sizes == 0))).all())
+
     def _proportions(self, x: Array, placement: Placement, count: int) -> list[Array]:
         """Fixed multiples of x, which reduce to it over several mesh dims in any order."""
-        weights = 1.0 + np.arange(count) * (self.style.shares != "equal")
         if placement.op == "product":
             return [x, *[np.ones_like(x)] * (count - 1)]
-        return [x * (weight / combine(list(weights), placement)) for weight in weights]
+        weights = [1.0 + rank * (self._shares != 1) for rank in range(count)]
+        return [x * (weight / combine(weights, placement)) for weight in weights]
 
-    def _divide(self, x: Array, placement: Placement, count: int) -> list[Array]:
+    def _pieces(self, x: Array, placement: Placement, count: int) -> list[Array]:
         if placement.kind == "_NormP":
             return self._norm(x, placement.factor, count)
         op = placement.op
         if x.dtype == bool:
             op = {"sum": "bor", "max": "bor", "min": "band", "product": "band"}.get(op, op)
-        if op in ("avg", "min", "max", "bor", "band") and self.style.owner == "all":
-            return [x] * count
         if op == "sum":
             return self._sum(x, count)
-        if op == "avg":
-            return self._average(x, count)
         if op == "product":
             return self._product(x, count)
         if op == "bxor":
             masks = [self._bits(x) for _ in range(count - 1)]
             return [*masks, functools.reduce(np.bitwise_xor, masks, x)]
+        if op == "avg":
+            return [np.where(self._all_own, x, piece) for piece in self._average(x, count)]
         owner = self._owner(x, count)
-        return [np.where(owner == rank, x, self._loser(x, op)) for rank in range(count)]
+        return [
+            np.where((owner == rank) | self._all_own, x, self._loser(x, op))
+            for rank in range(count)
+        ]
 
     def _steps(self, x: Array, positive: bool = False) -> Array:
         """Random multiples of the grid, within the trial's reach."""
-        spread = self.style.spread
+        spread = self._spread
         if x.dtype.kind != "f":  # narrow integers must not come near overflow
-            spread = min(spread, 1 if x.itemsize < 4 else spread) / 4
-        reach = max(1, int(REACH * spread))
+            spread = (np.minimum(spread, 1) if x.itemsize < 4 else spread) / 4
+        reach = np.maximum(1, np.floor(REACH * spread))
         low = 1 if positive else -reach
-        return np.floor(self.rng.random(x.shape) * (reach + 1 - low) + low) * self.grid
+        return np.asarray(
+            np.floor(self._rng.random(x.shape) * (reach + 1 - low) + low) * self._grid
+        )
 
     def _bits(self, x: Array) -> Array:
-        return np.asarray(self.rng.random(x.shape) * (2 if x.dtype == bool else 64) // 1, x.dtype)
+        return np.asarray(self._rng.random(x.shape) * (2 if x.dtype == bool else 64) // 1, x.dtype)
 
-    def _owner(self, x: Array, count: int) -> Array | int:
-        if self.style.owner == "random":
-            return np.asarray(self.rng.random(x.shape) * count // 1)
-        return count - 1 if self.style.owner == "last" else 0
+    def _owner(self, x: Array, count: int) -> Array:
+        """For each element, the rank that holds the deciding piece."""
+        drawn = np.floor(self._rng.random(x.shape) * count)
+        return np.where(self._any_owns, drawn, self._last_owns * (count - 1))
 
-    def _limits(self) -> tuple[int, int]:
-        return self.bounds or (torch.iinfo(self.dtype).min, torch.iinfo(self.dtype).max)
+    def _limits(self) -> tuple[float, float]:
+        if self._dtype.is_floating_point:
+            return -math.inf, math.inf
+        return self._bounds or (torch.iinfo(self._dtype).min, torch.iinfo(self._dtype).max)
 
     def _loser(self, x: Array, op: str) -> Array:
         """Values that the reduction discards in favour of x."""
         if op in ("bor", "band"):
             return x & self._bits(x) if op == "bor" else x | self._bits(x)
         gap = self._steps(x, positive=True) * (1 if op == "min" else -1)
-        beaten = np.less if op == "max" else np.greater
-        if self.style.zero_losers and self.bounds is None:
-            gap = np.where(beaten(0, x) & np.isfinite(x), -x.astype(float), gap)
+        loses = np.less if op == "max" else np.greater
+        if self._bounds is None and self._zero_losers.any():
+            to_zero = self._zero_losers & loses(0, x) & np.isfinite(x)
+            gap = np.where(to_zero, -x.astype(float), gap)
         if x.dtype.kind == "f":
-            if self.landmarks:  # beside a large one, a small gap would round away
-                least = np.where(np.isfinite(x), np.abs(x), 0) * torch.finfo(self.dtype).eps
-                gap = np.sign(gap) * np.maximum(np.abs(gap), least)
-            low, high, loser = -math.inf, math.inf, x + gap
-            if (unbounded := np.isinf(x) & beaten(gap, x)).any():  # even a large value loses
-                loser = np.where(unbounded, gap * -256, loser)
+            # Beside a large value, a small gap would round away.
+            least = np.where(np.isfinite(x), np.abs(x), 0) * torch.finfo(self._dtype).eps
+            gap = np.copysign(np.maximum(np.abs(gap), least), gap)
+            # Beside an infinity, even a large value loses.
+            loser = np.where(np.isinf(x) & loses(gap, x), gap * -256, x + gap)
         else:
             low, high = self._limits()
-            moved = x + np.asarray(gap).astype(np.int64).astype(x.dtype)
-            loser = np.where(beaten(moved, x) & (low <= moved) & (moved <= high), moved, x)
-        if not self.landmarks:
-            return loser
-        if self.style.landmark_losers:
-            for value in sorted(self.landmarks, reverse=op == "min"):
-                if low <= value <= high:
-                    exact = np.asarray(value).astype(x.dtype)
-                    loser = np.where(beaten(exact, x), exact, loser)
-            return loser
-        mark = self.rng.choice(self.landmarks, x.shape) + self.rng.choice([0, 0, 1], x.shape) * gap
-        usable = (low <= mark) & (mark <= high) & (self.rng.random(x.shape) < 0.75)
-        mark = np.asarray(mark).astype(x.dtype)
-        return np.where(usable & beaten(mark, x), mark, loser)
+            moved = x + gap.astype(np.int64).astype(x.dtype)
+            loser = np.where(loses(moved, x) & (low <= moved) & (moved <= high), moved, x)
+        for landmarks, rows in self._rows_by_landmarks.items():
+            marks = self._marks(x[rows], gap[rows], op, landmarks, self._landmark_losers[rows])
+            loser[rows] = np.where(loses(marks, x[rows]), marks, loser[rows])
+        return loser
+
+    def _marks(
+        self, x: Array, gap: Array, op: str, landmarks: tuple[float, ...], nearest: Array
+    ) -> Array:
+        """Losing pieces at or beside the landmarks; x itself where there is to be none."""
+        low, high = self._limits()
+        dice = self._rng.random((3, *x.shape))
+        marks = np.array(landmarks)[(dice[0] * len(landmarks)).astype(int)]
+        marks = marks + (dice[1] < 1 / 3) * gap
+        usable = (low <= marks) & (marks <= high) & (dice[2] < 0.75) & ~nearest
+        marks = np.where(usable, marks.astype(x.dtype), x)
+        if not nearest.any():
+            return marks
+        loses = np.less if op == "max" else np.greater
+        for value in sorted(landmarks, reverse=op == "min"):
+            if low <= value <= high:
+                exact = np.asarray(value).astype(x.dtype)
+                marks = np.where(nearest & loses(exact, x), exact, marks)
+        return marks
 
     def _sum(self, x: Array, count: int) -> list[Array]:
         if x.dtype.kind == "c":
             parts = zip(self._sum(x.real, count), self._sum(x.imag, count), strict=True)
             return [np.stack(pair, -1).view(np.complex128)[..., 0] for pair in parts]
-        signed = x.dtype.kind == "f" or (x.dtype.kind == "i" and self.bounds is None)
-        noisy = signed and self.style.shares == "mixed"
-        others = [self._steps(x) if noisy else self._share(x, count) for _ in range(count - 1)]
+        signed = x.dtype.kind == "f" or (x.dtype.kind == "i" and self._bounds is None)
+        noisy = (self._shares == 0) & signed
+        others = [self._summand(x, count, noisy) for _ in range(count - 1)]
         room = np.abs(x.astype(np.float64)) + sum(map(np.abs, others))
         if x.dtype.kind != "f":
             # A float cannot tell int64's largest values from those that overflow.
-            fits = room <= min(self._limits()[1], 2**62) if noisy else True
+            fits = ~noisy | (room <= min(self._limits()[1], 2**62))
             others = [np.where(fits, other, 0).astype(x.dtype) for other in others]
             return [*others, x - sum(others[1:], others[0])]
         pieces = [*others, x - sum(others)]
-        info = torch.finfo(self.dtype)
-        exact = (room <= min(self.grid * 2 / info.eps, info.max) / count) & (x % self.grid == 0)
+        info = torch.finfo(self._dtype)
+        steps = x / self._grid
+        exact = room <= np.minimum(self._grid * (2 / info.eps), info.max) / count
+        exact &= (np.floor(steps) == steps) & (steps * self._grid == x)
+        exact |= noisy & ~np.isfinite(x)  # NaN and inf absorb any noise
         if exact.all():
             return pieces
         # Off the grid, 2x and -x still add up without rounding, in any order.
         safe = np.abs(x) < info.max / (2 * count)
-        doubled = [
-            np.where(safe, 2 * x, x),
-            np.where(safe, -x, 0),
-            *[np.zeros_like(x)] * (count - 2),
-        ]
-        if noisy:
-            exact = exact | ~np.isfinite(x)  # NaN and inf absorb any noise
-        return [np.where(exact, a, b) for a, b in zip(pieces, self._deal(doubled), strict=True)]
+        doubled = [np.where(safe, 2 * x, x), np.where(safe, -x, 0)]
+        dealt = self._deal([*doubled, *[np.zeros_like(x)] * (count - 2)])
+        return [np.where(exact, a, b) for a, b in zip(pieces, dealt, strict=True)]
+
+    def _summand(self, x: Array, count: int, noisy: Array) -> Array:
+        """Noise in the noisy rows. In the others a part of x, with its sign and at most an equal
+        share."""
+        if noisy.all():
+            return self._steps(x)
+        drawn = np.ceil(self._rng.random(x.shape) * 4) / 4
+        fraction = np.where(self._shares == 0, drawn, self._shares)
+        share = np.trunc(x * fraction / count / self._grid) * self._grid
+        return np.where(noisy, self._steps(x), share)
 
     def _average(self, x: Array, count: int) -> list[Array]:
-        pieces = [np.asarray(piece * count) for piece in self._sum(x, count)]
+        pieces = [piece * count for piece in self._sum(x, count)]
         if count.bit_count() == 1:
             return pieces
         # Three times a value may not fit the dtype, but twice does.
-        like = torch.empty(0, dtype=self.dtype)
+        like = torch.empty(0, dtype=self._dtype)
         exact = np.all([to_array(to_tensor(piece, like)) == piece for piece in pieces], 0)
         plain = self._deal([2 * x, np.zeros_like(x), *[x] * (count - 2)])
         return [np.where(exact, a, b) for a, b in zip(pieces, plain, strict=True)]
 
-    def _share(self, x: Array, count: int) -> Array:
-        """A part of x with x's sign, at most an equal share."""
-        fixed = {"equal": 1.0, "unequal": 0.5}.get(self.style.shares)
-        fraction = fixed or np.ceil(self.rng.random(x.shape) * 4) / 4
-        return np.asarray(np.trunc(x * fraction / count / self.grid) * self.grid)
-
     def _deal(self, pieces: list[Array]) -> list[Array]:
         """The pieces, rotated for each element so that its owner gets the first."""
         stacked, count = np.stack(pieces), len(pieces)
-        owner = np.broadcast_to(self._owner(pieces[0], count), pieces[0].shape).astype(int)[None]
+        owner = self._owner(pieces[0], count).astype(int)[None]
         return [np.take_along_axis(stacked, (rank - owner) % count, 0)[0] for rank in range(count)]
 
     def _product(self, x: Array, count: int) -> list[Array]:
         choices = {"u": [1], "i": [1, -1]}.get(x.dtype.kind, [1, -1, 2, -0.5])
-        factors = [self.rng.choice(choices, x.shape) for _ in range(count - 1)]
+        factors = [self._rng.choice(choices, x.shape) for _ in range(count - 1)]
         rest = x / math.prod(factors) if x.dtype.kind in "fc" else x * math.prod(factors)
         return self._deal([np.asarray(piece, x.dtype) for piece in (rest, *factors)])
 
     def _norm(self, x: Array, order: float, count: int) -> list[Array]:
-        weights = self.rng.random((count, *x.shape)) + 0.125
-        if self.style.shares == "equal":
-            weights = np.ones_like(weights)
+        weights = np.where(self._shares == 1, 1.0, self._rng.random((count, *x.shape)) + 0.125)
         return list(x * (weights / weights.sum(0)) ** (1 / order))
-
-
-def mixes_a_norm(layout: Layout) -> bool:
-    partials = {p for p in layout if p.is_partial}
-    return len(partials) > 1 and any(p.kind == "_NormP" for p in partials)

@@ -103,6 +103,12 @@ def local_shapes(shape: Shape, layout: Layout, mesh: Mesh) -> tuple[Shape, ...] 
     return tuple(shapes)
 
 
+@functools.lru_cache(maxsize=4096)
+def stacked_layout(layout: Layout) -> Layout:
+    """The same layout, for tensors that are stacked on a new dim 0."""
+    return tuple(p._replace(dim=p.dim + 1) if p.is_shard else p for p in layout)
+
+
 def split(array: Array, layout: Layout, mesh: Mesh, divide: Divide) -> list[Array]:
     """Each rank's piece. `divide` makes the pieces of a partial; replicas are one object."""
 

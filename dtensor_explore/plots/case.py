@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compare.agree import Expected, agree, beyond, tolerance
+from ..compare.arrays import Expected, plainly_agrees
+from ..compare.pieces import compare_pieces
 from ..errors import ExploreError
 from ..ops.evidence import Evidence, evidence_for
 from ..ops.records import CaseData
@@ -70,11 +71,6 @@ def _real_results(evidence: Evidence, draw: Draw) -> list[_Result]:
     return results
 
 
-def _differing(got: Array, want: Array, relative: float) -> Array:
-    gaps = beyond(got, want, relative) if want.size else None
-    return np.zeros(want.shape, bool) if gaps is None else np.asarray(gaps > 0)
-
-
 def _trouble(text: str) -> Words:
     return Words("\n".join(textwrap.wrap(clipped(text, 150), 38)), color=ALARM, fontsize=8.5)
 
@@ -82,7 +78,6 @@ def _trouble(text: str) -> Words:
 def flow(evidence: Evidence, draw: Draw, real: bool = False) -> Panel:
     """The call on the whole tensors and on each rank, and how the results compare."""
     mesh, source = evidence.mesh, evidence.source
-    relative = tolerance(evidence.sample.traits.eps)
     # The verdict has weighed the rounding, which this picture must not show as a fault.
     only_rounding = not real and evidence.refutation(draw) is None
 
@@ -92,8 +87,13 @@ def flow(evidence: Evidence, draw: Draw, real: bool = False) -> Panel:
         arrays = [piece for piece in result.pieces if not isinstance(piece, str)]
         if len(arrays) < len(result.pieces):
             return "a rank has no result to put together"
-        failure = agree(arrays, result.layout, mesh, result.expected.array, relative)
-        return failure.text if failure else ""
+        found = compare_pieces(arrays, result.layout, mesh, result.expected)
+        return found.text if found.differs else ""
+
+    def differing(got: Array, want: Array) -> Array:
+        if only_rounding:
+            return np.zeros(want.shape, bool)
+        return np.asarray(~plainly_agrees(got, want, shown.expected.dtype))
 
     results = _real_results(evidence, draw) if real else _bare_results(evidence, draw)
     shown = next(filter(problem, results), results[0])
@@ -109,10 +109,9 @@ def flow(evidence: Evidence, draw: Draw, real: bool = False) -> Panel:
     together: Panel = _trouble("The results cannot be put together.")
     if local_shapes(want.shape, shown.layout, mesh) == tuple(a.shape for a in arrays):
         got = assemble(arrays, shown.layout, mesh)
-        relative = math.inf if only_rounding else relative
-        marked = _differing(got, want, relative)
+        marked = differing(got, want)
         pairs = replica_pairs(shown.layout, mesh)
-        odd = {b: _differing(arrays[b], arrays[a], relative) for a, b in pairs}
+        odd = {b: differing(arrays[b], arrays[a]) for a, b in pairs}
         focus = (
             tuple(map(int, np.unravel_index(marked.argmax(), want.shape))) if want.size else None
         )

@@ -25,8 +25,8 @@ from ..placements.notation import (
     split_rule,
 )
 from ..placements.options import allows
-from ..placements.partials import Divider, Style, grid_of, mixes_a_norm
-from ..placements.pieces import coordinates, split, to_array, to_tensor
+from ..placements.partials import Divider, Style, grid_of
+from ..placements.pieces import coordinates, to_array, to_tensor
 
 if TYPE_CHECKING:
     from .canvas import Picture
@@ -66,20 +66,10 @@ def place(tensor: torch.Tensor, placement: Any, mesh: Any = 2, *, seed: int = 0)
             )
     steps = whole.dtype.kind == "f" and (whole == np.round(whole)).all()
     grid, style = (1, Style(spread=1 / 8)) if steps else (grid_of(whole), Style(spread=1 / 2))
+    divider = Divider(whole[None], tensor.dtype, [style], [grid])
     with np.errstate(all="ignore"):
-        pieces = split(
-            whole,
-            layout,
-            shape,
-            Divider(
-                style,
-                tensor.dtype,
-                grid,
-                np.random.default_rng(seed),
-                in_proportion=mixes_a_norm(layout),
-            ),
-        )
-    held = [to_tensor(piece, tensor) for piece in pieces]
+        stacks = divider.split(layout, shape, np.random.default_rng(seed))
+    held = [to_tensor(stack[0], tensor) for stack in stacks]
     if targets:
         return _draw_move(tensor, held, layout, targets[0], shape)
     figure = _draw(tensor, held, layout, shape)

@@ -10,12 +10,12 @@ import torch
 from ..capture.guards import Guarded
 from ..capture.isolate import UnsafeCall
 from ..capture.program import Program, Transcript
-from ..compare.agree import Failure, bulk, tolerance
+from ..compare.arrays import Comparison, bulk, tolerance_for
 from ..errors import describe
 from ..ops.evidence import Evidence
 from ..ops.truth.draw import Draw
 from ..placements.notation import Layout, Mesh, Placement
-from ..placements.pieces import local_shapes, replica_pairs, shard_indices
+from ..placements.pieces import local_shapes, replica_pairs, shard_indices, to_array
 from .literals import function_source, placements_literal, tensor_literal
 
 _OPERATORS = {"sum": "+", "avg": "+", "product": "*", "band": "&", "bor": "|", "bxor": "^"}
@@ -105,22 +105,25 @@ def _opening(evidence: Evidence, draw: Draw) -> list[str]:
     return [f"expected = op({arguments})"]
 
 
-def closeness(eps: float, scale: float, failure: Failure | float | None) -> str:
+def closeness(eps: float, scale: float, failure: Comparison | float | None) -> str:
     """Tolerances that a right result meets and, if there is one, the failure does not."""
-    relative = tolerance(eps)
+    relative = tolerance_for(eps)
     if failure is None:
         return f"rtol={16 * relative:.2g}, atol={16 * relative * scale:.2g}"
     # Replicas that differ by the tolerance may each be half of it from the right value.
-    gap = failure.gap if isinstance(failure, Failure) else failure
+    gap = failure.gap if isinstance(failure, Comparison) else failure
     return f"rtol={relative / 5:.2g}, atol={min(relative * scale, gap / 5):.2g}"
 
 
 def _closeness(evidence: Evidence, draw: Draw, k: int) -> str:
     want, eps = draw.expected[k].array, evidence.sample.traits.eps
+    if draw.trial.in_float32:
+        eps = torch.finfo(torch.float32).eps
     if want.dtype.kind not in "fc":
         return "rtol=0, atol=0"
     if evidence.row.valid:  # the result may be what is left when larger values cancel
-        return closeness(eps, max(bulk([want]), bulk(draw.arrays(evidence.source)) / 16), None)
+        met = [to_array(piece) for pieces in draw.by_rank(evidence.source) for piece in pieces]
+        return closeness(eps, max(bulk([want]), bulk(met) / 16), None)
     return closeness(eps, bulk([want]), evidence.refutation(draw))
 
 

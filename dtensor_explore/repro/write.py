@@ -12,7 +12,7 @@ from ..capture.facts import coarsest
 from ..capture.pysource import comment, literal
 from ..capture.sample import Sample
 from ..capture.stand_ins import STAND_IN
-from ..compare.agree import bulk
+from ..compare.arrays import bulk
 from ..errors import ExploreError
 from ..ops.evidence import Evidence, evidence_for
 from ..ops.records import CaseData

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..capture.sample import Sample
 from ..ops import sources
-from ..ops.truth.judge import Judgement, Truth
+from ..ops.truth.judge import Judgement, Truth, trials_for
 from ..ops.truth.trials import OWN_VALUES
 from ..placements.notation import Placement, R, partial
 from ..placements.options import allows, layouts_for, simpler
@@ -27,10 +27,9 @@ class Probe:
         metas = sample.traits.outputs
         self._copies = len(metas) if schemas.returns_list(sample.op) else 1
         self.shapes = [t.shape for t in sample.tensors] + [m.shape for m in metas[:: self._copies]]
-        self._truth = Truth(sample, (world,), 0)
-        every = self._truth.trials
+        every = trials_for(sample)
         picked = [*every[:_FIRST_TRIALS], *every[_FIRST_TRIALS:][share], OWN_VALUES]
-        self._trials = list({trial.name: trial for trial in picked}.values())
+        self._truth = Truth(sample, (world,), 0, list(dict.fromkeys(picked)))
         self._outputs = [
             layouts_for(
                 len(m.shape), m.dtype, (world,), [p for p in _PARTIALS if allows(m.dtype, p)]
@@ -45,9 +44,9 @@ class Probe:
             for source in wanted
             if source not in self._judged
         }
-        for source, judgement in self._truth.judge(new, self._trials).items() if new else ():
+        for source, judgement in self._truth.judge(new).items() if new else ():
             self._judged[tuple(layout[0] for layout in source)] = Judgement(
-                judgement.standing, (), judgement.untested
+                judgement.standing, (), (), judgement.untested
             )
 
     def valid_rules(self, shards_only: bool = False) -> list[Rule]:

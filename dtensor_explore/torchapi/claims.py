@@ -16,7 +16,9 @@ from .trees import leaves, replace, tensors_in
 
 class Offer(NamedTuple):
     inputs: Layouts
-    outputs: tuple[Layout | None, ...]  # None for a non-tensor
+    outputs: tuple[
+        Layout | None, ...
+    ]  # None for a non-tensor, () where the rule gives no placement
     cost: float | None = None  # DTensor's own, of getting the source there
 
 
@@ -113,7 +115,13 @@ class Propagation:
         return named + source[len(named) :]  # DTensor leaves keyword tensors where they are
 
     def _outputs(self, specs: Any) -> tuple[Layout | None, ...]:
-        return tuple(
-            spec and self._layout(spec, len(spec.tensor_meta.shape) if spec.tensor_meta else 0)
-            for spec in leaves(specs)
-        )
+        layouts: list[Layout | None] = []
+        for spec in leaves(specs):
+            if spec is None:
+                layouts.append(None)
+            elif None in spec.placements:
+                layouts.append(())
+            else:
+                ndim = len(spec.tensor_meta.shape) if spec.tensor_meta else 0
+                layouts.append(self._layout(spec, ndim))
+        return tuple(layouts)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..errors import ExploreError
 from ..placements.notation import Layout, Placement, Topology, parse_layout
 from .patch import patched
 from .private import expecting_known_api, private
@@ -42,6 +43,8 @@ def _read(text: str, ndim: int) -> Layout:
 
 
 def our_layout(placements: Any, ndim: int = 0) -> Layout:
+    if None in placements:
+        raise ExploreError(f"DTensor gives a tensor the placements {tuple(placements)}")
     return _read("".join(map(str, placements)), ndim)
 
 

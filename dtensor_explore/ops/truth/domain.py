@@ -17,16 +17,33 @@ from .trials import FRESH, NON_FINITE, REPEATED_INDICES, Rng, Trial, at_least_on
 Data = list[tuple[Array, float]]  # for each input, its values and their grid
 
 
+def _is_narrow_integer(values: Array) -> bool:
+    """Whether ordinary data of this dtype, such as an image's, reach its limits."""
+    return values.dtype.kind in "iu" and values.itemsize == 1
+
+
+@functools.cache
+def _largest_grid(dtype: torch.dtype) -> float:
+    """A power of two that leaves room for sums."""
+    return 2.0 ** math.floor(math.log2(torch.finfo(dtype).max / 2**11))
+
+
 def _pick(rng: Rng, pool: Array, shape: tuple[int, ...]) -> Array:
     return np.asarray(pool[np.asarray(rng.random(shape) * len(pool)).astype(int)])
 
 
 class Domain:
+    """The values that each input of one sample may take."""
+
     def __init__(self, sample: Sample) -> None:
         self._sample = sample
         self._own = [to_array(tensor) for tensor in sample.tensors]
         self._roles = (*sample.traits.roles[: sample.placed], *["fixed"] * len(sample.state))
         self._has_index = not {"index", "unchecked"}.isdisjoint(self._roles)
+        self._has_narrow_integers = any(
+            role == "data" and _is_narrow_integer(own)
+            for own, role in zip(self._own, self._roles, strict=True)
+        )
 
     @functools.cached_property
     def _own_data(self) -> Data:
@@ -89,7 +106,9 @@ class Domain:
             return
         if trial.aims_at_arguments and not (traits.scalars or traits.ignored):
             return
-        if trial is REPEATED_INDICES and not self._has_index:
+        if trial.special == "indices" and not self._has_index:
+            return
+        if trial.special == "limits" and not self._has_narrow_integers:
             return
         fresh = [self._fresh(i, trial, rng) for i in range(len(self._own))]
         yield fresh
@@ -114,28 +133,32 @@ class Domain:
         grid = trial.grid * (trial.first_scale if i == 0 else 1)
         if own.dtype == bool:
             return np.asarray(steps > 0), 1
-        if own.dtype.kind in "fc":
-            grid = min(grid, torch.finfo(dtype).max / 2**11)  # leave room for sums
-            grid = 2.0 ** math.floor(math.log2(grid))
-            values: Array = steps * grid
+        if trial.special == "limits" and _is_narrow_integer(own):
+            limits = np.iinfo(own.dtype)
+            values, grid = rng.integers(limits.min, limits.max, own.shape, endpoint=True), 1
+        elif own.dtype.kind in "fc":
+            grid = min(grid, _largest_grid(dtype))
+            values = steps * grid
             if own.dtype.kind == "c":
                 values = values + 1j * grid * trial.steps(rng, own.shape)
         else:
-            # Narrow integers stay small, as overflow would refute true rules.
+            # Elsewhere integers stay small, as wider ones do not overflow on ordinary data.
             grid = min(grid, {1: 0.25, 2: 1}.get(own.itemsize, 32))
             values = np.sign(steps) * np.ceil(np.abs(steps) * max(grid, 0.25))
             values, grid = np.abs(values) if own.dtype.kind == "u" else values, 1
-        values = self._special(trial, rng, np.asarray(values), dtype)
+        values = np.asarray(values)
+        if trial.special:
+            values = self._special(trial, rng, values, dtype)
         if role == "sorted" and own.ndim:
             values = np.sort(values, -1)
-        return values.astype(own.dtype), grid
+        return values.astype(own.dtype, copy=False), grid
 
     def _index(self, i: int, trial: Trial, rng: Rng) -> Array:
         shape, ignored = self._own[i].shape, self._sample.traits.ignored
         pool = self._index_pools[i]
         if ignored and len(pool) > 1:  # a trial whose only index is ignored would test nothing
             pool = pool[pool != ignored[0]]
-        picked = _pick(rng, pool[-2:] if trial is REPEATED_INDICES else pool, shape)
+        picked = _pick(rng, pool[-2:] if trial.special == "indices" else pool, shape)
         if not ignored or not trial.aims_at_arguments:
             return picked
         # Just one, which no split can share out evenly, or else a good many.

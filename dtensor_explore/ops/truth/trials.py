@@ -73,15 +73,20 @@ def _far_ends(rng: Rng, shape: Shape) -> Array:
 
 @dataclass(frozen=True)
 class Trial:
+    """One kind of data, and one way to divide it into partials."""
+
     name: str
     steps: Steps = _signed
     grid: float = 0.25  # a power of two, so that sums are exact
     style: Style = _MIXED
     first_scale: float = 1  # of the first input against the others
     zeroed: str = ""  # "first" or "others": the inputs that are all zero
-    special: str = ""  # own, indices, arguments, near, beside, NaN, inf or -inf: not by `steps`
+    special: str = (
+        ""  # data not by `steps`: own, indices, arguments, near, beside, limits, NaN, inf, -inf
+    )
     data_of: str = ""  # the trial whose random numbers it shares
     share: float = 0  # of the elements that are NaN or infinite; 0 for exactly one
+    in_float32: bool = False  # whether inputs in half precision are made in float32
 
     @property
     def aims_at_arguments(self) -> bool:
@@ -122,9 +127,9 @@ _NAMED = (
     Trial("far apart", style=Style(spread=64)),
     Trial("at the arguments", special="arguments", style=Style(spread=1 / 8)),
     Trial("near the arguments", special="near"),
+    Trial("integer limits", special="limits"),
     *(Trial(f"one {name}", special=name) for name in NON_FINITE),
     *(Trial(f"some {name}", special=name, share=0.2) for name in NON_FINITE),
-    OWN_VALUES,
 )
 _REPEATED = (
     "changing ownership",
@@ -171,9 +176,9 @@ SECOND_OPINIONS = (
 
 @functools.cache
 def trials(extra: int, few_elements: bool = True) -> list[Trial]:
-    """The named trials, then `extra` more that repeat several kinds with new random numbers."""
+    """The named trials, `extra` more that repeat several with new numbers, and the sample's own."""
     again = [replace(_CYCLE[i % len(_CYCLE)], name=f"random {i + 1}") for i in range(extra)]
-    return [*_NAMED, *(_FOR_FEW_ELEMENTS if few_elements else ()), *again]
+    return [*_NAMED, *(_FOR_FEW_ELEMENTS if few_elements else ()), *again, OWN_VALUES]
 
 
 # Small whole numbers, for counterexamples that people read.
@@ -183,4 +188,13 @@ SIMPLE = [
 ]
 
 
-BY_NAME = {trial.name: trial for trial in (*trials(THREE_ROUNDS), *SECOND_OPINIONS, *SIMPLE)}
+@functools.cache
+def in_float32(trial: Trial) -> Trial:
+    """The trial for a float32 copy of the call. A rule that is false there is false in half
+    precision too, where rounding would hide it."""
+    name, data_of = f"{trial.name}, in float32", trial.data_of or trial.name
+    return replace(trial, name=name, data_of=data_of, in_float32=True)
+
+
+_ALL = (*trials(THREE_ROUNDS), *SECOND_OPINIONS, *SIMPLE)
+BY_NAME = {trial.name: trial for trial in (*_ALL, *map(in_float32, _ALL))}
