@@ -98,7 +98,7 @@ class Reference:
         for i, largest in summands.items():
             size = self._size(largest)
             growth = max(size / max(self._size(self._tensors[i]), 1e-300), 1.0)
-            if found.gap <= 16 * growth * found.allowed or not found.allowed:
+            if found.gap <= 16 * growth * max(found.allowed, 64 * noise):
                 return False
             if not noise and found.gap <= math.sqrt(eps) * size:  # the whole is exact by chance
                 return False
