@@ -8,6 +8,7 @@ from .plots.place import place
 from .strategies.try_rule import try_rule
 from .sweeps.coverage import coverage
 from .sweeps.sweep import sweep
+from .sweeps.views import views
 from .table import pickling as _pickling  # noqa: F401  (registers how cases are pickled)
 from .table.case import Case
 from .table.diff import diff
@@ -24,4 +25,5 @@ __all__ = [
     "place",
     "sweep",
     "try_rule",
+    "views",
 ]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from .errors import front
 from .strategies.conditions import describe_missing
-from .table import query
+from .table import query, view_classes
 from .table.faults import faults
 from .table.frame import cases_of, require
 from .table.summary import summary
@@ -53,6 +53,7 @@ class Accessor:
         unchecked = caveat(self._frame)
         if unchecked:
             warnings.warn(unchecked, stacklevel=3)
+            found.attrs["caveat"] = unchecked  # which a printed table shows too
         return found
 
     @front
@@ -76,6 +77,10 @@ class Accessor:
     @front
     def summary(self) -> Markdown:
         """A few lines of Markdown for a pull request, with what was untested or left out."""
+        if view_classes.is_classes(self._frame):
+            return view_classes.summary(self._frame)
+        if view_classes.is_diff(self._frame):
+            return view_classes.diff_summary(self._frame)
         return summary(self._frame)
 
     @front
@@ -87,9 +92,12 @@ class Accessor:
 
     @front
     def plot(self) -> "Figure":
-        """A map of sources against outputs, coloured by verdict."""
+        """A map of sources against outputs, coloured by verdict; or a bar for each class of views."""
         from .plots.verdict_map import plot_verdicts
+        from .plots.view_classes import plot_classes
 
+        if view_classes.is_classes(self._frame):
+            return plot_classes(self._frame)
         require(self._frame, "op", "source", "output", "verdict")
         return plot_verdicts(self._frame)
 

@@ -35,14 +35,15 @@ class _NotebookBar:
 
 
 class Progress:
-    enabled = True  # off in a sweep's workers
+    """Counts work up to a total. Only the outermost of several that are open shows a bar."""
+
+    enabled = True  # off in a sweep's workers, and inside another Progress
 
     def __init__(self, label: str, total: float) -> None:
         self._label, self._total = label, total
         self._done = 0.0
-        watched = (
-            self.enabled and total and (_in_notebook() or (sys.stderr and sys.stderr.isatty()))
-        )
+        has_audience = _in_notebook() or (sys.stderr and sys.stderr.isatty())
+        watched = Progress.enabled and total and has_audience
         self._due = time.monotonic() + _PATIENCE_SECONDS if watched else float("inf")
         self._bar: Any = None
 
@@ -75,8 +76,10 @@ class Progress:
         )
 
     def __enter__(self) -> Self:
+        self._was_enabled, Progress.enabled = Progress.enabled, False
         return self
 
     def __exit__(self, *_: object) -> None:
+        Progress.enabled = self._was_enabled
         if self._bar is not None:
             self._bar.close()

@@ -1,1 +1,1 @@
-"""Many ops at once: sweeps and coverage."""
+"""Many calls at once: `sweep`, `coverage` and `views`."""

@@ -9,6 +9,7 @@ import pandas as pd
 from ..ops.run import GRADIENT, STALE_KEY, WRITTEN, Fault, pattern_of
 from ..placements.notation import R
 from .case import Case
+from .display import Table
 from .frame import cases_of
 
 _COLUMNS = ["op", "kind", "site", "rule", "ops", "rows", "case", "reason", "op_names"]
@@ -114,4 +115,4 @@ def faults(frame: pd.DataFrame) -> pd.DataFrame:
         reason = case.finding.reason if case.run_fault else case.row.reason
         row = (case.study.sample.name, _kind(fault), fault.site, case.rule, len(names), len(group))
         rows.append((*row, case, reason, ", ".join(names)))
-    return pd.DataFrame(rows, columns=_COLUMNS).astype({"ops": "int64", "rows": "int64"})
+    return Table(rows, columns=_COLUMNS).astype({"ops": "int64", "rows": "int64"})

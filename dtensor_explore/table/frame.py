@@ -10,6 +10,7 @@ from ..errors import ExploreError
 from ..ops.records import Block
 from ..placements.notation import Layouts, show, show_layout, show_mesh
 from .case import Case
+from .display import Table
 
 
 def _object_array(items: Sequence[Any]) -> np.ndarray[Any, Any]:
@@ -43,7 +44,7 @@ def build(blocks: Sequence[Block]) -> pd.DataFrame:
     sizes = by_source(
         lambda b: -1 if (size := b.finding.run.comm_bytes) is None else size, np.int64
     )
-    return pd.DataFrame(
+    return Table(
         {
             "op": by_source(lambda b: b.study.sample.name),
             "sample_id": by_source(lambda b: b.study.sample_id, np.int64),

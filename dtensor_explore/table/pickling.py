@@ -6,9 +6,12 @@ A pickle names nothing of this package but `restore`, so all else is free to mov
 import copyreg
 from typing import Any
 
+import pandas as pd
+
 from ..errors import ExploreError
 from ..ops.records import Finding, Row, Study
 from .case import Case
+from .display import Table
 from .encoding import FORMAT, decode, encode
 
 
@@ -21,7 +24,13 @@ def restore(format_version: int, kind: str, *parts: Any) -> Any:
         )
     if kind == "case":
         return Case(*parts)
+    if kind == "table":
+        return Table(*parts).__finalize__(*parts)
     return decode(*parts)
+
+
+def _reduce_table(table: Table) -> Any:
+    return restore, (FORMAT, "table", pd.DataFrame(table).__finalize__(table))
 
 
 def _reduce_case(case: Case) -> Any:
@@ -32,6 +41,7 @@ def _reduce_record(record: Any) -> Any:
     return restore, (FORMAT, "record", encode(record))
 
 
+copyreg.pickle(Table, _reduce_table)
 copyreg.pickle(Case, _reduce_case)
 for _record_class in (Study, Finding, Row):
     copyreg.pickle(_record_class, _reduce_record)

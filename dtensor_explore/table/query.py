@@ -25,6 +25,7 @@ from ..samples import catalog, names
 from ..torchapi.sandbox import sandbox
 from ..torchapi.schemas import is_operator, unwrap_custom_op
 from .case import Case
+from .display import Table
 from .frame import cases_of, require
 
 Mask = np.ndarray[Any, np.dtype[np.bool_]]
@@ -274,4 +275,5 @@ def rules(frame: pd.DataFrame) -> pd.DataFrame:
     found = rows[["op", "rule", "source", "output", "verdict"]].assign(
         **counts, case=rows["case"].to_numpy()
     )
-    return found.iloc[np.argsort(index.gravity[positions], kind="stable")].reset_index(drop=True)
+    order = np.argsort(index.gravity[positions], kind="stable")
+    return Table(found.iloc[order].reset_index(drop=True))

@@ -17,6 +17,7 @@ from ..errors import ExploreError, describe, front
 from ..ops.records import Finding, Row, Study
 from . import encoding, migrations
 from .case import Case
+from .display import Table
 from .encoding import FORMAT
 from .frame import by_origin, cases_of
 
@@ -171,7 +172,7 @@ def _parse(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
         cases = _cases([_texts(table[column]) for column in _CASE_COLUMNS], encoding.decode)
     else:
         cases = _cases(migrations.case_texts(table, name), migrations.decode)
-    frame = table.drop_columns(case_columns).to_pandas()
+    frame = Table(table.drop_columns(case_columns).to_pandas())
     frame["case"] = np.fromiter(cases, object, len(frame))
     if header["format"] == 1:
         frame = migrations.with_all_columns(frame)

@@ -1,5 +1,6 @@
 """One case of a view op, and what becomes of its sharded dims."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ def dim_groups(indices_in: Array, indices_out: Array) -> dict[int, DimGroup]:
     return {dim: DimGroup(tuple(ins), tuple(outs)) for ins, outs in groups for dim in ins}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class ViewCase:
     """One call with one source, on one mesh."""
 
@@ -53,7 +54,8 @@ class ViewCase:
     def size(self) -> tuple[int, ...]:
         """Lowest for the simplest case."""
         shape, sharded = self.call.shape, sum(p.is_shard for p in self.source)
-        return (len(shape) + len(self.output_shape), sum(shape) + sum(self.output_shape), sharded)
+        elements = math.prod(shape) + math.prod(self.output_shape)
+        return elements, len(shape) + len(self.output_shape), sharded
 
     def __str__(self) -> str:
         """The input's shape, the arguments and the source, as in `[6, 4], [2, 12] from S(1)`."""

@@ -40,7 +40,7 @@ def find_classes(
         return []
     listed.sort(key=lambda pair: pair[0].size)
     cases, predicted = [case for case, _ in listed], [outcome for _, outcome in listed]
-    predicates = vocabulary.predicates(mesh, bounds.max_dims)
+    predicates = vocabulary.predicates(mesh)
     seen = _run_some(cases, predicted, _alike(cases, predicted, predicates), advance)
 
     labels = []
@@ -59,7 +59,8 @@ def find_classes(
         members = [cases[i] for i in each.members]
         example = _telling_row(block, members[0].free_output if needless else None)
         ran = sum(i in seen for i in each.members)
-        classes.append(ViewClass(_shortened(each.words), outcome, needless, members, ran, example))
+        when = vocabulary.in_words(each)
+        classes.append(ViewClass(when, outcome, needless, members, ran, example))
     return classes
 
 
@@ -82,24 +83,19 @@ def _run_some(
 ) -> dict[int, str]:
     """The outcomes of real runs, by position among the cases.
 
-    The smallest case of each group is run, and all of the group if that is not as predicted.
+    The smallest and largest case of each group are run, and all if one is not as predicted.
     """
     seen = {}
     with open_world(Topology(cases[0].mesh)) as world:
-        for first, *others in groups:
-            seen[first] = outcomes.run(cases[first], world)
-            advance(1 - _SHARE_OF_CLAIMS)
-            for i in others:
-                if seen[first] != predicted[first] or seen[first] == outcomes.UNKNOWN:
+        for group in groups:
+            ends = dict.fromkeys([group[0], group[-1]])
+            seen.update({i: outcomes.run(cases[i], world) for i in ends})
+            doubted = any(seen[i] != predicted[i] or seen[i] == outcomes.UNKNOWN for i in ends)
+            for i in group:
+                if doubted and i not in seen:
                     seen[i] = outcomes.run(cases[i], world)
                 advance(1 - _SHARE_OF_CLAIMS)
     return seen
-
-
-def _shortened(words: str) -> str:
-    subject = "the sharded dim"
-    first, found, rest = words.partition(subject)
-    return first + found + rest.replace(subject, "it")
 
 
 def _telling_row(block: Block, free_output: Layout | None) -> CaseData:

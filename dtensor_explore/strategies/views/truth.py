@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ...placements.notation import Layout, Mesh, Placement, R, shard
-from ...placements.pieces import Array, local_shapes, shard_indices
+from ...placements.pieces import Array, Shape, local_shapes, shard_indices
 from .calls import ViewCall
 
 
@@ -33,35 +33,37 @@ def _pieces(whole: Array, layout: Layout, mesh: Mesh) -> list[Array]:
     return pieces
 
 
-def _shards_of(pieces: Sequence[Array]) -> Iterator[Placement]:
-    """Each way to shard these pieces, the plain ones first."""
-    dims = range(pieces[0].ndim)
-    yield from map(shard, dims)
-    for dim in dims:
-        sizes = {piece.shape[dim] for piece in pieces}
-        # Blocks of one element are left out: they would all go to the first rank.
-        for blocks in range(2, max(sizes) // 2 + 1):
-            if any(size % blocks == 0 for size in sizes):
+def _shards_of(pieces: Sequence[Array], shape: Shape) -> Iterator[Placement]:
+    """Each way to shard these pieces of a tensor of this shape, the plain ones first."""
+    yield from map(shard, range(len(shape)))
+    for dim, size in enumerate(shape):
+        # A block for each element is left out: it would put the whole tensor on the first rank.
+        for blocks in range(2, size // 2 + 1):
+            if any(piece.shape[dim] % blocks == 0 for piece in pieces):
                 yield Placement("_S", dim, factor=blocks)
 
 
 def layouts_at_hand(
-    held: Sequence[Array], wanted: Sequence[Array], source: Layout, mesh: Mesh
+    indices_in: Array, indices_out: Array, source: Layout, mesh: Mesh
 ) -> Iterator[Layout]:
-    """The output layouts that ask of each rank only elements that it holds.
+    """The output layouts that ask of each rank only elements that it holds."""
 
-    `held` and `wanted` are the indices in the input and in the output, cut by earlier mesh dims.
-    """
-    if not source:
-        yield ()
-        return
-    held = _cut(held, source[0], mesh[0])
-    owned = [set(piece.ravel().tolist()) for piece in held]
-    for placement in [R] if source[0] == R or mesh[0] == 1 else _shards_of(wanted):
-        parts = _cut(wanted, placement, mesh[0])
-        if all(own.issuperset(part.flat) for own, part in zip(owned, parts, strict=True)):
-            for rest in layouts_at_hand(held, parts, source[1:], mesh[1:]):
-                yield (placement, *rest)
+    def extend(layout: Layout, held: list[Array], wanted: list[Array]) -> Iterator[Layout]:
+        if len(layout) == len(mesh):
+            yield layout
+            return
+        given, ranks = source[len(layout)], mesh[len(layout)]
+        if not given.is_shard or ranks == 1:
+            yield from extend((*layout, R if given.is_shard else given), held, wanted)
+            return
+        held = _cut(held, given, ranks)
+        owned = [set(piece.ravel().tolist()) for piece in held]
+        for placement in _shards_of(wanted, indices_out.shape):
+            parts = _cut(wanted, placement, ranks)
+            if all(own.issuperset(part.flat) for own, part in zip(owned, parts, strict=True)):
+                yield from extend((*layout, placement), held, parts)
+
+    return extend((), [indices_in], [indices_out])
 
 
 class ViewTruth:
@@ -99,7 +101,7 @@ class ViewTruth:
 
     def output_without_a_move(self, source: Layout, mesh: Mesh) -> Layout | None:
         """An output layout that is right as the ranks' pieces stand, a plain one if possible."""
-        for output in layouts_at_hand([self.input], [self.output], source, mesh):
+        for output in layouts_at_hand(self.input, self.output, source, mesh):
             if self.holds(source, output, mesh):
                 return output
         return None

@@ -1,12 +1,13 @@
 """The questions about dims, sizes and the mesh from which the words for a class are chosen."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ...placements.notation import Mesh
 from ...placements.pieces import Shape
-from ..learner import Predicate
+from ..learner import Class, Predicate
 from .cases import DimGroup, ViewCase
 
 _NO_GROUP = DimGroup((), ())
@@ -18,8 +19,12 @@ class ShardedDim(NamedTuple):
     case: ViewCase
     dim: int
     size: int
-    ranks: int  # how many shards it is cut into, by all mesh dims together
+    cuts: list[int]  # the sizes of the mesh dims that shard it
     group: DimGroup
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(self.cuts)
 
     @property
     def is_merged(self) -> bool:
@@ -30,17 +35,16 @@ class ShardedDim(NamedTuple):
         return len(self.group.outputs) > 1
 
     @property
-    def is_inner(self) -> bool:
+    def has_outer(self) -> bool:
         return self.dim in self.group.inputs[1:]
 
     @property
     def has_inner(self) -> bool:
         return self.dim in self.group.inputs[:-1]
 
-    @property
-    def is_split_unevenly(self) -> bool:
-        """Whether it is split, and its ranks do not divide the outermost of the new dims."""
-        return self.is_split and self.case.output_shape[self.group.outputs[0]] % self.ranks > 0
+    def is_split_unevenly(self, ranks: int) -> bool:
+        """Whether it is split, and so many ranks do not divide the outermost of the new dims."""
+        return self.is_split and self.case.output_shape[self.group.outputs[0]] % ranks > 0
 
     @property
     def is_named(self) -> bool:
@@ -73,14 +77,15 @@ class ShardedDim(NamedTuple):
         return shape[-from_end] if from_end <= len(shape) else 0
 
 
+@functools.lru_cache(maxsize=1)  # all the questions are asked of one case in turn
 def sharded_dims(case: ViewCase) -> list[ShardedDim]:
-    ranks: dict[int, int] = {}
-    for placement, count in zip(case.source, case.mesh, strict=True):
+    cuts: dict[int, list[int]] = {}
+    for placement, ranks in zip(case.source, case.mesh, strict=True):
         if placement.is_shard:
-            ranks[placement.dim] = ranks.get(placement.dim, 1) * count
+            cuts.setdefault(placement.dim, []).append(ranks)
     return [
-        ShardedDim(case, dim, case.call.shape[dim], count, case.groups.get(dim, _NO_GROUP))
-        for dim, count in ranks.items()
+        ShardedDim(case, dim, case.call.shape[dim], own, case.groups.get(dim, _NO_GROUP))
+        for dim, own in cuts.items()
     ]
 
 
@@ -89,85 +94,8 @@ def _is_expanded(d: ShardedDim) -> bool:
     return grows and d.size_from_the_end > d.size
 
 
-# What is said of a sharded dim, the opposite, the test, and how late a person would think of it.
-_OF_A_DIM: list[tuple[str, str, Callable[[ShardedDim], bool], float]] = [
-    ("has size 1", "is longer than 1", lambda d: d.size == 1, 1),
-    ("has uneven shards", "has even shards", lambda d: d.size % d.ranks > 0, 1),
-    ("is shorter than its ranks", "is as long as its ranks", lambda d: d.size < d.ranks, 1.5),
-    ("is merged", "is not merged", lambda d: d.is_merged, 1),
-    ("is split", "is not split", lambda d: d.is_split, 1),
-    ("is merged or split", "is neither merged nor split", lambda d: d.is_merged or d.is_split, 1.2),
-    ("is merged into an outer dim", "is not merged into an outer dim", lambda d: d.is_inner, 1.1),
-    ("is merged with an inner dim", "is merged with no inner dim", lambda d: d.has_inner, 1.1),
-    ("is split unevenly", "is not split unevenly", lambda d: d.is_split_unevenly, 1.1),
-    ("is dropped", "is not dropped", lambda d: d.is_dropped, 1.1),
-    ("is expanded", "is not expanded", _is_expanded, 1),
-    ("is named in the arguments", "is not named in the arguments", lambda d: d.is_named, 1.2),
-    (
-        "changes its position",
-        "keeps its position",
-        lambda d: bool(d.group.outputs) and d.group.outputs[0] != d.dim,
-        1.5,
-    ),
-    ("has one element on a rank", "has several elements on a rank", lambda d: d.size <= d.ranks, 2),
-    ("is the first dim", "is not the first dim", lambda d: d.dim == 0, 1.6),
-    ("is the last dim", "is not the last dim", lambda d: d.dim == len(d.case.call.shape) - 1, 1.7),
-    (
-        "comes after a dim longer than 1",
-        "comes after no dim longer than 1",
-        lambda d: math.prod(d.case.call.shape[: d.dim]) > 1,
-        1.8,
-    ),
-    (
-        "comes before a dim longer than 1",
-        "comes before no dim longer than 1",
-        lambda d: math.prod(d.case.call.shape[d.dim + 1 :]) > 1,
-        1.8,
-    ),
-]
-
-
 def _has_plain_output(case: ViewCase) -> bool:
     return case.free_output is not None and all(p.kind != "_S" for p in case.free_output)
-
-
-_OF_A_CASE = [
-    Predicate(
-        "the shards line up with the output's dims",
-        lambda c: c.free_output is not None,
-        1.5,
-        "the shards cut across the output's dims",
-    ),
-    Predicate(
-        "each shard is a whole slice of the output",
-        _has_plain_output,
-        1.7,
-        "the shards are no whole slices of the output",
-    ),
-    Predicate(
-        "an argument is negative", lambda c: c.usual_spelling is not None, 1, "no argument is negative"
-    ),
-    Predicate("the shape stays", lambda c: c.output_shape == c.call.shape, 1.5, "the shape changes"),
-    Predicate(
-        "the output has a dim of size 1",
-        lambda c: 1 in c.output_shape,
-        1.9,
-        "the output has no dim of size 1",
-    ),
-    Predicate(
-        "the input has a dim of size 1",
-        lambda c: 1 in c.call.shape,
-        1.9,
-        "the input has no dim of size 1",
-    ),
-    Predicate("the output is a scalar", lambda c: not c.output_shape, 2, "the output is no scalar"),
-    Predicate(
-        "the tensor has one element",
-        lambda c: math.prod(c.call.shape) == 1,
-        2,
-        "the tensor has several elements",
-    ),
-]
 
 
 def _shard_order(case: ViewCase) -> list[int]:
@@ -179,55 +107,85 @@ def _shares_a_group(case: ViewCase) -> bool:
     return len(set(groups)) < len(groups)
 
 
-_OF_SEVERAL_MESH_DIMS = [
-    Predicate(
-        "several mesh dims shard", lambda c: len(_shard_order(c)) > 1, 1, "one mesh dim shards"
+# Each question is keyed by its words for yes and for no, and by how late a person would ask it.
+_OF_A_SHARDED_DIM: dict[tuple[str, str, float], Callable[[ShardedDim], bool]] = {
+    ("has size 1", "is longer than 1", 1): lambda d: d.size == 1,
+    ("has uneven shards", "has even shards", 1): lambda d: d.size % d.ranks > 0,
+    ("is merged", "is not merged", 1): lambda d: d.is_merged,
+    ("is split", "is not split", 1): lambda d: d.is_split,
+    ("is expanded", "is not expanded", 1): _is_expanded,
+    ("is dropped", "is not dropped", 1.1): lambda d: d.is_dropped,
+    ("is split unevenly", "is not split unevenly", 1.1): lambda d: d.is_split_unevenly(d.ranks),
+    ("is merged into an outer dim", "is merged into no outer dim", 1.1): lambda d: d.has_outer,
+    ("is merged with an inner dim", "is merged with no inner dim", 1.1): lambda d: d.has_inner,
+    ("is merged or split", "stays whole", 1.2): lambda d: d.is_merged or d.is_split,
+    ("is named by an argument", "is named by no argument", 1.2): lambda d: d.is_named,
+    ("is shorter than its ranks", "is as long as its ranks", 1.5): lambda d: d.size < d.ranks,
+    ("moves", "stays in its position", 1.5): lambda d: d.group.outputs[:1] not in [(), (d.dim,)],
+    ("is the first dim", "is not the first dim", 1.6): lambda d: d.dim == 0,
+    ("is dim 1", "is not dim 1", 2): lambda d: d.dim == 1,
+    ("is the last dim", "is not the last dim", 1.7): lambda d: d.dim == len(d.case.call.shape) - 1,
+    ("has at most one element on a rank", "has several elements on a rank", 2): (
+        lambda d: d.size <= d.ranks
     ),
-    Predicate(
-        "a dim is sharded twice",
-        lambda c: len(set(_shard_order(c))) < len(_shard_order(c)),
-        1,
-        "no dim is sharded twice",
+}
+_OF_A_CASE: dict[tuple[str, str, float], Callable[[ViewCase], bool]] = {
+    ("an argument is negative", "no argument is negative", 1): lambda c: bool(c.usual_spelling),
+    ("the shape stays", "the shape changes", 1.5): lambda c: c.output_shape == c.call.shape,
+    ("the shards line up with an output dim", "the shards cut across the output's dims", 1.5): (
+        lambda c: c.free_output is not None
     ),
-    Predicate(
-        "two sharded dims are merged together",
-        _shares_a_group,
-        1.2,
-        "no two sharded dims are merged together",
+    ("each shard is one slice of the output", "the shards are not slices of the output", 1.7): (
+        _has_plain_output
     ),
-    Predicate(
-        "a later mesh dim shards an earlier dim",
-        lambda c: _shard_order(c) != sorted(_shard_order(c)),
-        1.3,
-        "the mesh dims shard the dims in order",
+    ("an output dim has size 1", "no output dim has size 1", 1.9): lambda c: 1 in c.output_shape,
+    ("an input dim has size 1", "no input dim has size 1", 1.9): lambda c: 1 in c.call.shape,
+    ("the output is a scalar", "the output is no scalar", 2): lambda c: not c.output_shape,
+    ("the input is 1-D", "the input has several dims", 2): lambda c: len(c.call.shape) == 1,
+    ("the input is 2-D", "the input is not 2-D", 2.2): lambda c: len(c.call.shape) == 2,
+    ("the input is 3-D", "the input is not 3-D", 2.2): lambda c: len(c.call.shape) == 3,
+}
+_OF_SEVERAL_MESH_DIMS: dict[tuple[str, str, float], Callable[[ViewCase], bool]] = {
+    ("several mesh dims shard", "one mesh dim shards", 1): lambda c: len(_shard_order(c)) > 1,
+    ("a dim is sharded twice", "no dim is sharded twice", 1): (
+        lambda c: any(len(d.cuts) > 1 for d in sharded_dims(c))
     ),
-]
+    ("two sharded dims are merged", "no two sharded dims are merged", 1.2): _shares_a_group,
+    ("a later mesh dim shards an earlier dim", "the mesh dims shard in order", 1.3): (
+        lambda c: _shard_order(c) != sorted(_shard_order(c))
+    ),
+    ("a dim's first cut is uneven", "each dim's first cut is even", 1.4): (
+        lambda c: any(d.size % d.cuts[0] for d in sharded_dims(c))
+    ),
+    ("a dim is split unevenly for its first cut", "splits suit each dim's first cut", 1.5): (
+        lambda c: any(d.is_split_unevenly(d.cuts[0]) for d in sharded_dims(c))
+    ),
+    ("the outer dim of a merge is uneven", "no outer dim of a merge is uneven", 1.3): (
+        lambda c: any(d.has_inner and d.size % d.ranks for d in sharded_dims(c))
+    ),
+}
 
 
-def predicates(mesh: Mesh, max_dims: int) -> list[Predicate]:
+def predicates(mesh: Mesh) -> list[Predicate]:
     """All the questions that can be asked of the cases on this mesh."""
-    found = list(_OF_A_CASE)
-    for words, opposite, test, cost in _OF_A_DIM:
+    found = []
+    for (yes, no, cost), test in _OF_A_SHARDED_DIM.items():
         if len(mesh) == 1:
-            yes, no = f"the sharded dim {words}", f"the sharded dim {opposite}"
+            words, opposite = f"the sharded dim {yes}", f"the sharded dim {no}"
         else:
-            yes, no = f"a sharded dim {words}", f"no sharded dim {words}"
-        found.append(Predicate(yes, _of_any_sharded_dim(test), cost, no))
-    if len(mesh) > 1:
-        found += _OF_SEVERAL_MESH_DIMS
-    for ndim in range(1, max_dims + 1):
-        found.append(_input_has_dims(ndim))
-    return found
+            words, opposite = f"a sharded dim {yes}", f"no sharded dim {yes}"
+        found.append(Predicate(words, _of_any_sharded_dim(test), cost, opposite))
+    of_a_case = _OF_A_CASE if len(mesh) == 1 else _OF_A_CASE | _OF_SEVERAL_MESH_DIMS
+    return found + [Predicate(yes, test, cost, no) for (yes, no, cost), test in of_a_case.items()]
 
 
 def _of_any_sharded_dim(test: Callable[[ShardedDim], bool]) -> Callable[[ViewCase], bool]:
     return lambda case: any(map(test, sharded_dims(case)))
 
 
-def _input_has_dims(ndim: int) -> Predicate:
-    return Predicate(
-        f"the input is {ndim}-D",
-        lambda case: len(case.call.shape) == ndim,
-        2.2,
-        f"the input is not {ndim}-D",
-    )
+def in_words(found: Class) -> str:
+    """The class's guard as one phrase, which names the sharded dim once."""
+    subject = "the sharded dim "
+    guard = sorted(found.guard, key=lambda predicate: not predicate.words.startswith(subject))
+    first, named, rest = found._replace(guard=tuple(guard)).words.partition(subject)
+    return first + named + rest.replace(subject, "")

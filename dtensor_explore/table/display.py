@@ -1,0 +1,282 @@
+"""How our tables print: the few columns that answer the first question, and where the rest is."""
+
+import html
+import shutil
+import textwrap
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..ops.records import VERDICTS
+from ..placements.notation import show
+from ..text import shorten
+from .case import Case
+
+_FEW_ROWS = 30  # a table of at most so many is shown whole
+_SHOWN_ROWS = 15  # of a longer one
+_NOTABLE = ("incorrect", "missing", "correct")
+_LONGEST_NOTE = 240
+
+
+class Line(NamedTuple):
+    """What is shown of one row."""
+
+    heading: str  # the call; rows that share it are listed under it
+    cells: dict[str, str]  # by column; none of them wraps
+    note: str = ""  # a sentence under the cells
+
+
+def _call(case: Case) -> str:
+    sample = case.study.sample
+    return shorten(" ".join(f"{sample.name}({sample.given})".split()), _LONGEST_NOTE)
+
+
+def _outcome(case: Case) -> dict[str, str]:
+    return {
+        "rule": case.rule if case.row.output else show(case.source),
+        "verdict": case.row.verdict,
+        "target": show(case.target),
+        "dispatch": case.finding.dispatch,
+    }
+
+
+def _row_line(row: Any) -> Line:
+    cells = {name: str(row[name]) for name in ("rule", "verdict", "target", "dispatch")}
+    cells["rule"] = cells["rule"] or str(row["source"])
+    note = row["reason"] if row["verdict"] in ("incorrect", "untested") else ""
+    return Line(_call(row["case"]), cells, note)
+
+
+def _rule_line(row: Any) -> Line:
+    cells = {**_outcome(row["case"]), "holds": f"{row['holds']}/{row['samples']}"}
+    notes = [f"{name}: {row[name]}" for name in ("condition", "saves") if row.get(name)]
+    return Line(_call(row["case"]), cells, "; ".join(notes))
+
+
+def _fault_line(row: Any) -> Line:
+    site = f" at {row['site']}" if row["site"] else ""
+    note = f"{row['kind']}{site}, in {row['rows']:,} row(s) of {row['ops']:,} op(s): {row['reason']}"
+    return Line(_call(row["case"]), _outcome(row["case"]), note)
+
+
+def _before_and_after(row: Any, name: str) -> str:
+    before, after = row[f"{name}_before"], row[f"{name}_after"]
+    return str(after) if before == after else f"{before or 'none'} → {after or 'none'}"
+
+
+def _change_line(row: Any) -> Line:
+    cells = {"change": row["change"], "rule": row["rule"] or row["source"]}
+    cells |= {name: _before_and_after(row, name) for name in ("verdict", "target", "dispatch")}
+    return Line(_call(row["case"]), cells)
+
+
+def _class_line(row: Any) -> Line:
+    cells = {
+        "outcome": row["outcome"],
+        "false_negative": "yes" if row["false_negative"] else "",
+        "cases": f"{row['cases']:,}",
+        "ran": "all" if row["ran"] == row["cases"] else f"{row['ran']:,}",
+        "example": row["example"],
+    }
+    return Line(f"{row['op']} on a mesh of {row['mesh']}", cells, f"when {row['when']}")
+
+
+def _class_change_line(row: Any) -> Line:
+    cells = {"change": row["change"], "outcome": _before_and_after(row, "outcome")}
+    cells |= {"cases": f"{row['cases']:,}", "example": row["example"]}
+    return Line(f"{row['op']} on a mesh of {row['mesh']}", cells, f"when {row['when']}")
+
+
+class Kind(NamedTuple):
+    """One kind of table, which is known by its columns."""
+
+    noun: str
+    counted: str  # the column whose values the footer counts
+    line: Callable[[Any], Line]
+    needed: str  # without one of these columns, the user has picked their own
+    others: str  # the rest of our columns; any beyond them is the user's, and is shown
+
+
+_KINDS = [
+    Kind(
+        "rows",
+        "verdict",
+        _row_line,
+        "op shapes args source output rule valid claimed target dispatch verdict reason case",
+        "sample_id refuted_by path result strides mesh site collectives comm_bytes gradients "
+        "inferred made_by",
+    ),
+    Kind(
+        "rules",
+        "verdict",
+        _rule_line,
+        "op rule source output verdict holds samples case",
+        "claimed_in condition saves",
+    ),
+    Kind("faults", "kind", _fault_line, "op kind site rule ops rows case reason", "op_names"),
+    Kind(
+        "changes",
+        "change",
+        _change_line,
+        "change op source rule case verdict_before verdict_after target_before target_after "
+        "dispatch_before dispatch_after",
+        "sample_id shapes args mesh output result_before result_after reason",
+    ),
+    Kind(
+        "classes",
+        "outcome",
+        _class_line,
+        "op mesh when outcome false_negative cases ran example",
+        "case members",
+    ),
+    Kind(
+        "changes",
+        "change",
+        _class_change_line,
+        "change op mesh when outcome_before outcome_after cases example",
+        "members",
+    ),
+]
+
+
+def _kind_of(frame: pd.DataFrame) -> Kind | None:
+    """None where pandas should print the table, as it is no longer in one of our forms."""
+    if not frame.columns.is_unique or not set(map(type, frame.get("case", ()))) <= {Case}:
+        return None
+    for kind in _KINDS:
+        needed = kind.needed.split()
+        if set(needed) <= set(frame.columns):
+            return kind
+    return None
+
+
+def _telling_positions(frame: pd.DataFrame) -> list[int]:
+    """Some rows of each verdict that matters, from the samples with the most dims to shard."""
+    gravity = pd.Index(VERDICTS).get_indexer(frame["verdict"])
+    codes, studies = pd.factorize(np.fromiter((c.study for c in frame["case"]), object, len(frame)))
+    richness = np.array([study.sample.long_dims for study in studies])[codes]
+    ranked = pd.DataFrame({"gravity": gravity, "poverty": -richness, "rule": frame["rule"].array})
+    ranked = ranked.sort_values(["gravity", "poverty"], kind="stable")
+    is_repeat = ranked.duplicated(["gravity", "rule"])
+    turn = ranked[~is_repeat].groupby("gravity").cumcount()
+    ranked = ranked.assign(dull=ranked["gravity"] >= len(_NOTABLE), repeat=is_repeat, turn=turn)
+    chosen = ranked.sort_values(["repeat", "dull", "turn"], kind="stable").index[:_SHOWN_ROWS]
+    return sorted(chosen)
+
+
+def _shown(frame: pd.DataFrame, kind: Kind) -> tuple[list[Line], str]:
+    """The lines to show, with each row's index as its first cell, and the footer."""
+    most = pd.get_option("display.max_rows") or len(frame)
+    if most == 60 and kind.noun != "classes":  # pandas' default, for rows of one line each
+        most = _FEW_ROWS
+    positions, which = list(range(len(frame))), ""
+    if len(frame) > most:
+        positions = positions[: min(most, _SHOWN_ROWS)]
+        which = f" The first {len(positions)} are shown."
+        if kind.noun == "rows" and _is_in_our_order(frame):
+            positions = _telling_positions(frame)
+            which = f" The {len(positions)} most telling are shown."
+    ours = {*kind.needed.split(), *kind.others.split()}
+    lines = []
+    for position in positions:
+        row = frame.iloc[position]
+        line = kind.line(row)
+        added = {str(name): shorten(str(row[name]), 40) for name in frame if name not in ours}
+        cells = {"": str(frame.index[position]), **line.cells, **added}
+        lines.append(Line(line.heading, cells, shorten(str(line.note), _LONGEST_NOTE * 2)))
+    return lines, _counts(frame, kind) + which + _pointer(frame)
+
+
+def _is_in_our_order(frame: pd.DataFrame) -> bool:
+    """False once the user has sorted the rows, and so has chosen which come first."""
+    steps = np.diff(frame.index) if frame.index.dtype.kind == "i" else np.zeros(1)
+    restarts = frame.index[1:] == 0  # where tables were stacked
+    sources = frame["source"].to_numpy()
+    blocks = 1 + (sources[1:] != sources[:-1]).sum()
+    findings = len({id(case.finding) for case in frame["case"]})
+    return bool(((steps > 0) | restarts).all() and blocks <= findings)
+
+
+def _counts(frame: pd.DataFrame, kind: Kind) -> str:
+    counts = frame[kind.counted].value_counts(sort=False)
+    if kind.counted == "verdict":
+        counts = counts.reindex(VERDICTS).dropna().astype(int)
+    listed = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    text = f"{len(frame):,} {kind.noun}: {listed}." if listed else f"No {kind.noun}."
+    return " ".join(filter(None, [text, frame.attrs.get("caveat")]))
+
+
+def _pointer(frame: pd.DataFrame) -> str:
+    if frame.empty:
+        return ""
+    more = "; .dx.browse() and .iloc[0].case.explain() say more" if "case" in frame else ""
+    return f" All {len(frame.columns)} columns are in pd.DataFrame(table){more}."
+
+
+def _as_text(lines: list[Line], footer: str, width: int) -> str:
+    """A row that is too wide goes on in a second line, between two cells."""
+    if not lines:
+        return textwrap.fill(footer, width)
+    sizes = {name: max(len(name), *(len(x.cells[name]) for x in lines)) for name in lines[0].cells}
+    indent = " " * (sizes[""] + 2)
+
+    def laid_out(cells: dict[str, str]) -> str:
+        rows = [""]
+        for name, size in sizes.items():
+            if len(rows[-1]) + size > width and len(rows[-1]) > len(indent):
+                rows.append(indent + "  ")
+            rows[-1] += cells[name].ljust(size + 2)
+        return "\n".join(row.rstrip() for row in rows)
+
+    text, heading = [laid_out({name: name for name in sizes})], None
+    for line in lines:
+        if line.heading != heading:
+            heading = line.heading
+            text += textwrap.wrap(heading, width, subsequent_indent="    ")
+        text.append(laid_out(line.cells))
+        text += textwrap.wrap(
+            line.note, width, initial_indent=indent + "  ", subsequent_indent=indent + "  "
+        )
+    return "\n".join([*text, "", textwrap.fill(footer, width)])
+
+
+def _as_html(lines: list[Line], footer: str) -> str:
+    def cell(tag: str, text: str, style: str = "white-space: nowrap", span: int = 1) -> str:
+        return f'<{tag} colspan="{span}" style="text-align: left; {style}">{html.escape(text)}</{tag}>'
+
+    has_notes = any(line.note for line in lines)
+    names = [*lines[0].cells, *[""] * has_notes] if lines else []
+    rows, heading = [], None
+    for line in lines:
+        if line.heading != heading:
+            heading = line.heading
+            rows.append(cell("th", heading, "font-family: monospace", len(names)))
+        cells = [cell("td", text) for text in line.cells.values()]
+        rows.append("".join(cells) + cell("td", line.note, "min-width: 20em") * has_notes)
+    head = "".join(cell("th", name) for name in names)
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    table = f'<table class="dataframe"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    return f'<div class="tex2jax_ignore">{table if lines else ""}<p>{html.escape(footer)}</p></div>'
+
+
+class Table(pd.DataFrame):
+    """A DataFrame that differs only in how it prints. `pd.DataFrame(table)` prints as pandas does."""
+
+    @property
+    def _constructor(self) -> type["Table"]:
+        return Table
+
+    def __repr__(self) -> str:
+        kind = _kind_of(self)
+        if kind is None:
+            return str(super().__repr__())
+        return _as_text(*_shown(self, kind), width=shutil.get_terminal_size().columns)
+
+    def _repr_html_(self) -> str | None:
+        kind = _kind_of(self)
+        if kind is None or not pd.get_option("display.notebook_repr_html"):
+            plain: str | None = super()._repr_html_()
+            return plain
+        return _as_html(*_shown(self, kind))
