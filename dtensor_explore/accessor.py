@@ -11,6 +11,7 @@ from .strategies.conditions import describe_missing
 from .table import query, view_classes
 from .table.faults import faults
 from .table.frame import cases_of, require
+from .table.rules import rules
 from .table.summary import summary
 from .table.tested import caveat
 from .text import Code, Markdown
@@ -67,7 +68,7 @@ class Accessor:
         under which it holds. That takes about a second for each sample that shows one, so past
         50 samples it needs `recheck=True`. `recheck=False` leaves it out.
         """
-        table = query.rules(self._frame)
+        table = rules(self._frame)
         conditions, savings = describe_missing(cases_of(table), recheck)
         return table.assign(
             condition=pd.array(conditions, dtype=table["rule"].dtype),

@@ -7,18 +7,20 @@ from typing import Any
 
 
 class Text(str):
-    """Shows as plain text with its line breaks, without quotes."""
+    """Shows as plain text with its line breaks, without quotes. In HTML, `this` is code."""
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
     def _repr_html_(self) -> str | None:
-        return (
-            f'<pre class="tex2jax_ignore" style="white-space: pre-wrap">{html.escape(self)}</pre>'
-        )
+        text = re.sub(r"`([^`\n]+)`", r"<code>\1</code>", html.escape(self))
+        style = "white-space: pre-wrap; word-break: normal; overflow-wrap: anywhere"
+        return f'<pre class="tex2jax_ignore" style="{style}">{text}</pre>'
 
 
 class Markdown(Text):
+    """Shows as rendered Markdown."""
+
     def _repr_html_(self) -> None:
         return None
 

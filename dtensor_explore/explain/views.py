@@ -5,7 +5,7 @@ Both are read off a tensor that holds each element's position, not off DTensor's
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ from ..capture.copies import keep_strides
 from ..capture.sample import Sample
 from ..errors import Refused, attempt
 from ..ops.evidence import Evidence
-from ..placements.notation import Layout, Mesh, Placement, shard, show_layout
-from ..placements.pieces import Array, shard_indices
+from ..placements.at_hand import layouts_at_hand
+from ..placements.notation import Layout, Placement, show_layout
+from ..placements.pieces import Array
 from ..torchapi import schemas
 
 
@@ -43,41 +44,6 @@ def _listed(dims: list[int]) -> str:
     return f"dim {dims[0]}" if len(dims) == 1 else f"dims {' and '.join(map(str, dims))}"
 
 
-def _cut(arrays: Sequence[Array], placement: Placement, ranks: int) -> list[Array]:
-    dim = placement.dim
-    return [
-        array.take(indices, dim)
-        for array in arrays
-        for indices in shard_indices(array.shape[dim], placement, ranks)
-    ]
-
-
-def _shards_of(shape: Sequence[int]) -> Iterator[Placement]:
-    yield from map(shard, range(len(shape)))
-    for dim, length in enumerate(shape):
-        # Blocks of one element would all go to the first rank.
-        blocks = (f for f in range(2, length) if length % f == 0)
-        yield from (Placement("_S", dim, factor=f) for f in blocks)
-
-
-def _at_hand(
-    held: Sequence[Array], wanted: Sequence[Array], layout: Layout, mesh: Mesh
-) -> Iterator[Layout]:
-    """The output layouts that ask of each rank only elements that it holds."""
-    if not layout:
-        yield ()
-        return
-    first, ranks = layout[0], mesh[0]
-    if not first.is_shard:
-        yield from ((first, *rest) for rest in _at_hand(held, wanted, layout[1:], mesh[1:]))
-        return
-    held = _cut(held, first, ranks)
-    for output in _shards_of(wanted[0].shape):
-        parts = _cut(wanted, output, ranks)
-        if all(np.isin(part, own).all() for part, own in zip(parts, held, strict=True)):
-            yield from ((output, *rest) for rest in _at_hand(held, parts, layout[1:], mesh[1:]))
-
-
 def _how(output: Placement) -> str:
     if output.kind == "S":
         return f"whole slices of output dim {output.dim}"
@@ -102,7 +68,7 @@ def _fate(evidence: Evidence, positions: Array, sources: list[list[int]]) -> str
         proposed = passing = [row.output[0]]
     else:
         numbered = np.arange(shape.numel()).reshape(shape)
-        found = _at_hand([numbered], [positions], layout, evidence.mesh)
+        found = layouts_at_hand(numbered, positions, layout, evidence.mesh)
         proposed = list(itertools.islice(found, 8))
         passing = [
             output

@@ -5,7 +5,9 @@ import pandas as pd
 
 from ..errors import front
 from ..ops.run import GRADIENT
+from . import view_classes
 from .case import Case
+from .display import Table
 from .frame import cases_of, require
 
 CHANGES = ("broken", "fixed", "lost", "gained", "target", "dispatch", "unmatched")
@@ -52,6 +54,8 @@ def diff(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     or runs otherwise. `unmatched` marks a source that only one of the tables has, or a fault that
     the other did not look for.
     """
+    if view_classes.is_classes(before) or view_classes.is_classes(after):
+        return view_classes.diff(before, after)
     old, new = _keyed(before), _keyed(after)
     suffixes = ("_before", "_after")
     rows = old.merge(new, "outer", [*_SOURCE, "output", "rule"], suffixes=suffixes, sort=False)
@@ -94,4 +98,4 @@ def diff(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     compared = [name + side for name in _COMPARED for side in suffixes]
     shown = ["change", "op", "sample_id", "shapes", "args", "source", "output", "rule", *compared]
     changed = changed.fillna(dict.fromkeys(compared, "")).astype({"sample_id": "int64"})
-    return changed[[*shown, "reason", "case"]].reset_index(drop=True)
+    return Table(changed[[*shown, "reason", "case"]].reset_index(drop=True))

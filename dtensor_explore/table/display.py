@@ -14,8 +14,7 @@ from ..placements.notation import show
 from ..text import shorten
 from .case import Case
 
-_FEW_ROWS = 30  # a table of at most so many is shown whole
-_SHOWN_ROWS = 15  # of a longer one
+_SHOWN_ROWS = 15  # of a table that is longer than pandas' display.max_rows
 _NOTABLE = ("incorrect", "missing", "correct")
 _LONGEST_NOTE = 240
 
@@ -57,7 +56,9 @@ def _rule_line(row: Any) -> Line:
 
 def _fault_line(row: Any) -> Line:
     site = f" at {row['site']}" if row["site"] else ""
-    note = f"{row['kind']}{site}, in {row['rows']:,} row(s) of {row['ops']:,} op(s): {row['reason']}"
+    note = (
+        f"{row['kind']}{site}, in {row['rows']:,} row(s) of {row['ops']:,} op(s): {row['reason']}"
+    )
     return Line(_call(row["case"]), _outcome(row["case"]), note)
 
 
@@ -169,8 +170,6 @@ def _telling_positions(frame: pd.DataFrame) -> list[int]:
 def _shown(frame: pd.DataFrame, kind: Kind) -> tuple[list[Line], str]:
     """The lines to show, with each row's index as its first cell, and the footer."""
     most = pd.get_option("display.max_rows") or len(frame)
-    if most == 60 and kind.noun != "classes":  # pandas' default, for rows of one line each
-        most = _FEW_ROWS
     positions, which = list(range(len(frame))), ""
     if len(frame) > most:
         positions = positions[: min(most, _SHOWN_ROWS)]
@@ -204,8 +203,10 @@ def _counts(frame: pd.DataFrame, kind: Kind) -> str:
     if kind.counted == "verdict":
         counts = counts.reindex(VERDICTS).dropna().astype(int)
     listed = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
-    text = f"{len(frame):,} {kind.noun}: {listed}." if listed else f"No {kind.noun}."
-    return " ".join(filter(None, [text, frame.attrs.get("caveat")]))
+    caveat = frame.attrs.get("caveat", "")
+    if frame.empty:
+        return str(caveat or f"The table has no {kind.noun}.")
+    return f"{kind.noun.capitalize()}: {len(frame):,} ({listed}). {caveat}".strip()
 
 
 def _pointer(frame: pd.DataFrame) -> str:
@@ -244,7 +245,9 @@ def _as_text(lines: list[Line], footer: str, width: int) -> str:
 
 def _as_html(lines: list[Line], footer: str) -> str:
     def cell(tag: str, text: str, style: str = "white-space: nowrap", span: int = 1) -> str:
-        return f'<{tag} colspan="{span}" style="text-align: left; {style}">{html.escape(text)}</{tag}>'
+        return (
+            f'<{tag} colspan="{span}" style="text-align: left; {style}">{html.escape(text)}</{tag}>'
+        )
 
     has_notes = any(line.note for line in lines)
     names = [*lines[0].cells, *[""] * has_notes] if lines else []

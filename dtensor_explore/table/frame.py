@@ -80,15 +80,24 @@ def build(blocks: Sequence[Block]) -> pd.DataFrame:
     )
 
 
-def rows_behind(frame: pd.DataFrame) -> pd.DataFrame:
-    """A table of rules or faults, with the other columns of the row that each line shows."""
+COLUMNS = tuple(build([]).columns)
+
+
+def has_cases(frame: pd.DataFrame) -> bool:
+    """False for a table that went through CSV, which turns its cases into text."""
+    is_there = (frame.columns == "case").sum() == 1
+    return bool(is_there and (frame.empty or isinstance(frame["case"].iloc[0], Case)))
+
+
+def with_all_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """The table with those of `explore`'s columns that it lacks, made from its cases.
+
+    In a table of rules, faults or classes, they describe the row that each line shows.
+    """
+    if set(COLUMNS) <= set(frame.columns) or not has_cases(frame):
+        return frame
     rows = build([Block(case.study, case.finding, [case.row]) for case in cases_of(frame)])
-    return rows.assign(**{name: frame[name].array for name in frame.columns})
-
-
-def with_columns(frame: pd.DataFrame, *columns: str) -> pd.DataFrame:
-    """The table itself if it has these columns, and otherwise with those of its cases' rows."""
-    return frame if all(name in frame for name in columns) else rows_behind(frame)
+    return frame.assign(**{name: rows[name].array for name in COLUMNS if name not in frame})
 
 
 def require(frame: Any, *columns: str) -> None:

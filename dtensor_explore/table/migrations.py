@@ -98,7 +98,7 @@ def _format_1_stride_mismatch(note: str) -> Any:
     return _make_record("StrideMismatch", {"where": where, "text": note})
 
 
-def with_all_columns(frame: pd.DataFrame) -> pd.DataFrame:
+def with_later_columns(frame: pd.DataFrame) -> pd.DataFrame:
     """A table of format 1 lacks the columns after `case`, and gets them empty."""
     empty = {
         "mesh": "",

@@ -175,7 +175,7 @@ def _parse(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
     frame = Table(table.drop_columns(case_columns).to_pandas())
     frame["case"] = np.fromiter(cases, object, len(frame))
     if header["format"] == 1:
-        frame = migrations.with_all_columns(frame)
+        frame = migrations.with_later_columns(frame)
     return frame, header
 
 

@@ -12,7 +12,7 @@ from ..text import Markdown, bullets, code_span
 from .case import Case
 from .faults import faults
 from .frame import cases_of, require
-from .query import rules
+from .rules import rules
 from .tested import unchecked_ops
 
 

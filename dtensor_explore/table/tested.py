@@ -2,8 +2,10 @@
 
 import pandas as pd
 
-from .frame import with_columns
+from .frame import require, with_all_columns
 from .query import where
+
+_NEEDED = ["op", "source", "verdict", "dispatch", "reason"]
 
 
 def why_unchecked(frame: pd.DataFrame) -> str:
@@ -14,7 +16,8 @@ def why_unchecked(frame: pd.DataFrame) -> str:
     """
     if frame.empty:
         return "the table has no rows"
-    rows = with_columns(frame, "source", "verdict", "dispatch", "reason")
+    rows = with_all_columns(frame)
+    require(rows, *_NEEDED)
     is_split = where(rows["source"], lambda source: source.strip("R, "))
     if (rows["verdict"] == "incorrect").any():
         return ""
@@ -39,8 +42,9 @@ def _commonest(reasons: "pd.Series[str]") -> str:
 
 def unchecked_ops(frame: pd.DataFrame) -> dict[str, str]:
     """The ops of which the table says nothing, each with the reason."""
-    rows = with_columns(frame, "op", "source", "verdict", "dispatch", "reason")
-    rows = rows[["op", "source", "verdict", "dispatch", "reason"]]
+    rows = with_all_columns(frame)
+    require(rows, *_NEEDED)
+    rows = rows[_NEEDED]
     reasons = {
         str(op): why_unchecked(own) for op, own in rows.groupby("op", sort=False, observed=True)
     }

@@ -15,7 +15,6 @@ from .display import Table
 from .faults import faults
 from .frame import cases_of, require
 
-GRAVEST_FIRST = (*OUTCOMES, UNKNOWN)
 _FAULTY = ("wrong", "diverges")
 _CHANGES = ("broken", "fixed", "lost", "gained", "dispatch", "unmatched")
 _DIFF_COLUMNS = ["change", "op", "mesh", "when", "outcome_before", "outcome_after", "cases"]
@@ -52,7 +51,7 @@ def build(classes: Sequence[ViewClass]) -> pd.DataFrame:
     rows.sort(
         key=lambda row: (
             tables.index((row["op"], row["mesh"])),
-            GRAVEST_FIRST.index(row["outcome"]),
+            OUTCOMES.index(row["outcome"]),
             not row["false_negative"],
         )
     )
@@ -65,7 +64,7 @@ def summary(frame: pd.DataFrame) -> Markdown:
         return Markdown("The table has no rows.")
     versions = ", ".join(dict.fromkeys(case.study.torch_version for case in cases_of(frame)))
     counts = frame.groupby("outcome")["cases"].sum()
-    totals = ", ".join(f"{counts[name]:,} {name}" for name in GRAVEST_FIRST if name in counts)
+    totals = ", ".join(f"{counts[name]:,} {name}" for name in OUTCOMES if name in counts)
     needless = frame.loc[frame["false_negative"], "cases"].sum()
     lines = [
         f"{counts.sum():,} cases of views on torch {versions}, by outcome: {totals}. "
@@ -91,7 +90,9 @@ def summary(frame: pd.DataFrame) -> Markdown:
             lines.append(f"| {' | '.join(cells)} |")
         lines.append("")
     if (frame["ran"] < frame["cases"]).any():
-        lines.append("Cases that were not run have the outcome of DTensor's claim, checked exactly.")
+        lines.append(
+            "Cases that were not run have the outcome of DTensor's claim, checked exactly."
+        )
     return Markdown("\n".join(lines).rstrip())
 
 
@@ -105,7 +106,7 @@ def _classes_by_case(frame: pd.DataFrame) -> dict[tuple[str, str, str], Any]:
 
 
 def _change(before: str, after: str) -> str:
-    if not {before, after} <= set(OUTCOMES):
+    if {before, after} & {"", UNKNOWN}:
         return "unmatched"
     if (before in _FAULTY) != (after in _FAULTY):
         return "broken" if after in _FAULTY else "fixed"
@@ -130,7 +131,9 @@ def diff(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
             # Of the two classes, the smaller says more closely which cases these are.
             when = min(filter(None, sides), key=lambda row: row.cases).when
             changed.setdefault((_change(was, now), op, mesh, when, was, now), []).append(member)
-    rows = [(*key, len(members), members[0], "\n".join(members)) for key, members in changed.items()]
+    rows = [
+        (*key, len(members), members[0], "\n".join(members)) for key, members in changed.items()
+    ]
     rows.sort(key=lambda row: _CHANGES.index(row[0]))
     return Table(rows, columns=[*_DIFF_COLUMNS, "example", "members"]).astype({"cases": "int64"})
 

@@ -2,7 +2,7 @@
 
 import base64
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,15 @@ import pandas as pd
 import traitlets
 
 from ..errors import describe
-from ..ops.records import SYMBOLS, VERDICTS
 from ..ops.run import DISPATCHES
 from ..table.case import Case
+from ..table.query import sample_numbers
 from ..table.tested import caveat
-from .view import EXTRAS, View, static_html
+from .listing import EXTRAS, Listing, labelled, static_html
 
 _HERE = Path(__file__).parent
-_ANY = [("any", "")]  # to a Dropdown, None means that nothing is chosen
+_ANY = ("any", "")  # to a Dropdown, None means that nothing is chosen
 _PLACEMENTS = [
-    *_ANY,
     ("Replicate", "replicate"),
     ("Shard", "shard"),
     ("strided Shard", "strided"),
@@ -31,14 +30,14 @@ _PLACEMENTS = [
 _MOST_SAMPLES = 300  # in the menu
 
 
-class Table(anywidget.AnyWidget):
+class PagedTable(anywidget.AnyWidget):
     """Holds one page. The browser asks for another page, order or row by setting a trait."""
 
     _esm = (_HERE / "table.js").read_text(encoding="utf-8")
     _css = (_HERE / "table.css").read_text(encoding="utf-8")
     page = traitlets.Dict().tag(sync=True)
     page_number = traitlets.Int(0).tag(sync=True)
-    sort = traitlets.Dict({"column": "verdict", "descending": False}).tag(sync=True)
+    sort = traitlets.Dict().tag(sync=True)
     selected = traitlets.Int(-1).tag(sync=True)  # a position in the frame
     details = traitlets.Dict().tag(sync=True)
     faults: Any = traitlets.List().tag(sync=True)
@@ -47,6 +46,8 @@ class Table(anywidget.AnyWidget):
 
 
 def _details(case: Case) -> dict[str, Any]:
+    """The sections that an open row shows, and why any of them could not be made."""
+
     def picture() -> str:
         return base64.b64encode(case.plot()._repr_png_()).decode()  # type: ignore[attr-defined]
 
@@ -71,141 +72,144 @@ def _details(case: Case) -> dict[str, Any]:
     return details
 
 
-def _any_for_none(change: Any) -> None:
-    """Programs set a menu to None for "any"."""
-    if change["new"] is None:
-        change["owner"].value = ""
+def _menu(name: str, options: Sequence[tuple[str, Any]], width: int = 190) -> Any:
+    return ipywidgets.Dropdown(
+        description=name,
+        options=[_ANY, *options],
+        style={"description_width": "initial"},
+        layout={"width": f"{width}px"},
+    )
+
+
+def _switch(name: str, value: bool = False) -> Any:
+    layout = {"width": "auto", "margin": "2px 14px 2px 2px"}
+    return ipywidgets.Checkbox(value, description=name, indent=False, layout=layout)
+
+
+def _kinds_to_open_on(listing: Listing) -> set[str]:
+    present = set(listing.rows[listing.kind_column].unique())
+    return present & {"incorrect", "missing"} or present - {"invalid", "implied"} or present
+
+
+def _controls(listing: Listing) -> list[dict[str, Any]]:
+    """The controls by name, line by line. One that filters is named as its criterion is."""
+
+    def values_of(column: str, width: int = 190) -> Any:
+        values = sorted(set(listing.rows[column].dropna().unique()) - {""})
+        return _menu(column, [(value, value) for value in values], width)
+
+    opening = _kinds_to_open_on(listing)
+    kinds = {kind: _switch(kind, kind in opening) for kind in listing.kinds}
+    search = ipywidgets.Text(placeholder="search any text", layout={"width": "188px"})
+    if listing.is_classes:
+        which = {"op": values_of("op", 288), "mesh": values_of("mesh", 120), "text": search}
+        return [kinds, {**which, "false_negative": _switch("only false negatives")}]
+    placements = {side: _menu(side, _PLACEMENTS) for side in ("source", "target", "output")}
+    last = {f"show {name}": _switch(f"show {name}") for name in EXTRAS}
+    last["redistributes"] = _switch("only where DTensor redistributes")
+    if listing.can_group:
+        style = {"button_width": "70px"}
+        last["mode"] = ipywidgets.ToggleButtons(options=["rules", "rows"], style=style)
+    return [
+        kinds,
+        {**placements, "dispatch": _menu("dispatch", [(name, name) for name in DISPATCHES])},
+        {"op": values_of("op", 288), "sample": _menu("sample", [], 288), "text": search},
+        {
+            "collectives": values_of("collectives"),
+            "mesh": values_of("mesh", 120),
+            "gradients": _menu("gradients", _PLACEMENTS),
+            "site": values_of("site", 288),
+        },
+        last,
+    ]
 
 
 class Browser(ipywidgets.VBox):
     """Read its state from `filter`, `filtered` and `selected`; set it through `controls`."""
 
     def __init__(self, frame: pd.DataFrame) -> None:
-        self._view = View(frame)
-        frame = self._view.whole
-        present = set(frame["verdict"].unique())
-        opening = present & {"incorrect", "missing"} or present - {"invalid", "implied"} or present
-
-        def menu(name: str, options: list[Any], width: int = 190) -> Any:
-            look = {"style": {"description_width": "initial"}, "layout": {"width": f"{width}px"}}
-            return ipywidgets.Dropdown(description=name, options=options, **look)
-
-        def among(column: str, width: int = 190) -> Any:
-            values = sorted(set(frame[column].dropna().unique()) - {""})
-            return menu(column, [*_ANY, *((value, value) for value in values)], width)
-
-        def switch(name: str, value: bool) -> Any:
-            layout = {"width": "auto", "margin": "2px 14px 2px 2px"}
-            return ipywidgets.Checkbox(value, description=name, indent=False, layout=layout)
-
+        self._listing = listing = Listing(frame)
+        lines = _controls(listing)
         self.controls: dict[str, Any] = {
-            **{verdict: switch(verdict, verdict in opening) for verdict in VERDICTS},
-            **{side: menu(side, _PLACEMENTS) for side in ("source", "target", "output")},
-            "dispatch": menu("dispatch", [*_ANY, *((kind, kind) for kind in DISPATCHES)]),
-            "op": among("op", 288),
-            "sample_id": menu("sample", _ANY, 288),
-            "text": ipywidgets.Text(placeholder="search any text", layout={"width": "188px"}),
-            "collectives": among("collectives"),
-            "mesh": among("mesh", 120),
-            "gradients": menu("gradients", _PLACEMENTS),
-            "site": among("site", 288),
-            **{f"show {name}": switch(f"show {name}", False) for name in EXTRAS},
-            "redistributes": switch("only where DTensor redistributes", False),
-            "mode": ipywidgets.ToggleButtons(
-                options=["rules", "rows"], style={"button_width": "70px"}
-            ),
+            name: each for line in lines for name, each in line.items()
         }
-        self.table = Table(static_class=f"dx-static-{uuid.uuid4().hex}", faults=self._view.faults())
-        self.table.caveat = caveat(frame)
-        self._by_id = True
-        lines = (
-            VERDICTS,
-            ("source", "target", "output", "dispatch"),
-            ("op", "sample_id", "text"),
-            ("collectives", "mesh", "gradients", "site"),
-            (*(f"show {name}" for name in EXTRAS), "redistributes", "mode"),
+        self.table = PagedTable(
+            static_class=f"dx-static-{uuid.uuid4().hex}",
+            sort={"column": listing.kind_column, "descending": False},
+            faults=listing.faults(),
+            caveat=caveat(listing.rows),
         )
-        boxes = [
-            ipywidgets.HBox(
-                [self.controls[name] for name in line], layout={"flex_flow": "row wrap"}
-            )
-            for line in lines
-        ]
-        for box in boxes:
-            box.add_class("dx-controls")
-        super().__init__([*boxes, self.table])
+        layout = {"flex_flow": "row wrap"}
+        boxes = [ipywidgets.HBox(list(line.values()), layout=layout) for line in lines]
+        super().__init__([*(box.add_class("dx-controls") for box in boxes), self.table])
         self.add_class("dx-widget")
-        self._list_samples()
-        self.controls["op"].observe(self._list_samples, "value")
-        for control in self.controls.values():
-            control.observe(self._refresh, "value")
-            if isinstance(control, ipywidgets.Dropdown):
-                control.observe(_any_for_none, "value")
+        if "sample" in self.controls:
+            self._list_samples()
+            self.controls["op"].observe(self._list_samples, "value")
+        for name, control in self.controls.items():
+            control.observe(self._draw_page if name.startswith("show") else self._refresh, "value")
         self.table.observe(self._refresh, "sort")
-        self.table.observe(self._turn_page, "page_number")
+        self.table.observe(self._draw_page, "page_number")
         self.table.observe(self._open_row, "selected")
         self._refresh()
 
     @property
     def filter(self) -> dict[str, Any]:
         """The current filter, as keyword arguments for `df.dx.filter`."""
-        values = {
-            n: c.value for n, c in self.controls.items() if not n.startswith(("show", "mode"))
+        kinds = self._listing.kinds
+        criteria: dict[str, Any] = {
+            self._listing.kind_column: [kind for kind in kinds if self.controls[kind].value]
         }
-        verdicts = [verdict for verdict in VERDICTS if values.pop(verdict)]
-        values["redistributes"] = values["redistributes"] or None
-        values["text"] = values["text"].strip()
-        if not self._by_id:
-            values["sample"] = values.pop("sample_id")
-        return {"verdict": verdicts, **{k: v for k, v in values.items() if v not in (None, "")}}
+        for name, control in self.controls.items():
+            value = control.value.strip() if name == "text" else control.value
+            is_criterion = name not in kinds and not name.startswith(("show", "mode"))
+            if is_criterion and value is not False and value not in ("", None):
+                criteria[name] = value
+        return criteria
 
     @property
     def filtered(self) -> pd.DataFrame:
-        """The rows behind what is on screen, on all pages, in the screen's order."""
-        return self._view.frame.iloc[self._view.filtered]
+        """The rows that `filter` matches, in the screen's order."""
+        return self._listing.frame.iloc[self._listing.filtered]
 
     @property
     def selected(self) -> Case | None:
         """The case of the row that is open."""
-        position = self.table.selected
-        return self._view.cases[position] if 0 <= position < len(self._view.cases) else None
+        cases, position = self._listing.cases, self.table.selected
+        return cases[position] if 0 <= position < len(cases) else None
 
     def _list_samples(self, _: Any = None) -> None:
-        """Entries stand for a `sample_id` where that tells the samples apart."""
-        rows, op = self._view.whole, self.controls["op"].value
-        rows = rows[["op", "sample_id", "shapes", "args"]].assign(sample=self._view.samples)
-        distinct = (rows[(rows["op"] == op).to_numpy()] if op else rows).drop_duplicates("sample")
-        by_id = not distinct.duplicated(["op", "sample_id"]).any()
-        alone = distinct["sample_id"].value_counts() == 1
-        labels = {}
-        for name, n, shapes, args, sample in distinct.itertuples(index=False):
-            if by_id:
-                labels[int(n)] = f"{n}: {shapes} {args}" if alone[n] else f"{n} of each op"
-            else:
-                labels[int(sample)] = f"{sample}: {'' if op else name} {shapes} {args}"
-        options = [(labels[n][:90], n) for n in sorted(labels)[:_MOST_SAMPLES]]
-        menu = self.controls["sample_id"]
-        menu.value, self._by_id = "", by_id
-        menu.options = [*_ANY, *options]
+        """Fill the menu of samples with those of the chosen op."""
+        op = self.controls["op"].value
+        numbers = sample_numbers(self._listing.cases)
+        samples = self._listing.rows.assign(sample=numbers).drop_duplicates("sample")
+        if op:
+            samples = samples[samples["op"] == op]
+        options = [
+            (f"{row.sample}: {'' if op else row.op} {row.shapes} {row.args}"[:90], int(row.sample))
+            for row in samples.head(_MOST_SAMPLES).itertuples()
+        ]
+        menu = self.controls["sample"]
+        menu.value = ""
+        menu.options = [_ANY, *options]
         menu.value = ""
 
     def _refresh(self, _: Any = None) -> None:
-        sort, by_rule = self.table.sort, self.controls["mode"].value == "rules"
-        self._view.select(
-            self.filter, by_rule, str(sort.get("column")), bool(sort.get("descending"))
-        )
-        for verdict, count in self._view.counts.items():
-            self.controls[verdict].description = f"{SYMBOLS[verdict]} {verdict} ({count:,})"
+        sort, listing = self.table.sort, self._listing
+        grouped = listing.can_group and self.controls["mode"].value == "rules"
+        listing.select(self.filter, grouped, str(sort.get("column")), bool(sort.get("descending")))
+        for kind, count in listing.counts.items():
+            self.controls[kind].description = f"{labelled(kind)} ({count:,})"
         with self.table.hold_sync():
             self.table.page_number = 0
-            self._turn_page()
-            if self.table.selected not in self._view.filtered:
+            self._draw_page()
+            if self.table.selected not in listing.filtered:
                 self.table.selected = -1
 
-    def _turn_page(self, _: Any = None) -> None:
-        number = min(max(self.table.page_number, 0), self._view.pages - 1)
-        extras = [name for name in EXTRAS if self.controls[f"show {name}"].value]
-        self.table.page = self._view.page(number, extras)
+    def _draw_page(self, _: Any = None) -> None:
+        switches = {name: self.controls.get(f"show {name}") for name in EXTRAS}
+        extras = [name for name, switch in switches.items() if switch and switch.value]
+        self.table.page = self._listing.page(self.table.page_number, extras)
 
     def _open_row(self, _: Any = None) -> None:
         case = self.selected
@@ -213,12 +217,12 @@ class Browser(ipywidgets.VBox):
 
     def _static(self) -> str:
         table = self.table
-        return static_html(
-            table.page, self._view.counts, table.faults, table.caveat, table.static_class
-        )
+        notes = [f"Fault: {fault['text']} {fault['site']}" for fault in table.faults]
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in self._listing.counts.items())
+        return static_html(table.page, [table.caveat, *notes, counts], table.static_class)
 
     def __repr__(self) -> str:
-        return f"<Browser of {len(self._view.frame):,} rows>"
+        return f"<Browser of {len(self._listing.frame):,} rows>"
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
         return {**super()._repr_mimebundle_(**kwargs), "text/html": self._static()}

@@ -26,7 +26,9 @@ async function copy(text, button) {
 }
 
 const SECTIONS = {
-  explanation: (text) => [make("pre", { className: "dx-explanation", textContent: text })],
+  // Every second piece was between backticks.
+  explanation: (text) => [make("pre", { className: "dx-explanation" },
+    ...text.split(/`([^`\n]+)`/).map((piece, i) => (i % 2 ? make("code", {}, piece) : piece)))],
   picture: (png, title) => [make("img", { src: `data:image/png;base64,${png}`, alt: title })],
   steps: ({ columns, rows }) => [
     make("table", { className: "dx-steps" },
@@ -47,6 +49,8 @@ function render({ model, el }) {
   const details = make("div", { className: "dx-details" });
   const notice = make("p", { className: "dx-notice", role: "alert", hidden: true,
     textContent: "The kernel is gone, so the controls are off. Run the cell again to browse." });
+  const waiting = make("span", { className: "dx-waiting", role: "status", hidden: true,
+    textContent: "The kernel is busy. The table answers when it is free." });
   let focusRow = null; // the row to focus once the next page has come
 
   function ask(name, value) {
@@ -103,8 +107,8 @@ function render({ model, el }) {
     if (focusRow === null && body.contains(document.activeElement)) {
       focusRow = Math.min(document.activeElement.sectionRowIndex, page.rows.length - 1);
     }
-    body.replaceChildren(...page.rows.map(({ position, verdict, cells }) => {
-      const tr = Object.assign(textRow("td", cells), { tabIndex: 0, className: `dx-${verdict}` });
+    body.replaceChildren(...page.rows.map(({ position, kind, cells }) => {
+      const tr = Object.assign(textRow("td", cells), { tabIndex: 0, className: `dx-${kind}` });
       tr.dataset.position = position;
       tr.onclick = () => ask("selected", position);
       tr.onkeydown = (event) => onKey(event, tr, position);
@@ -128,6 +132,10 @@ function render({ model, el }) {
   function drawDetails() {
     const found = model.get("details");
     markSelected();
+    if (!notice.hidden && found.position !== model.get("selected")) {
+      details.replaceChildren();
+      return;
+    }
     if (model.get("selected") < 0 || found.position !== model.get("selected")) {
       const idle = "Click a row, or press Enter on it, for its explanation, picture, steps and repro.";
       const textContent = model.get("selected") < 0 ? idle : "Running this row…";
@@ -155,23 +163,25 @@ function render({ model, el }) {
       make("summary", { textContent }), make("ul", {}, ...items))];
   }
 
-  // A widget is told nothing when its kernel ends, so it has to look.
+  // A widget is told nothing when its kernel is busy or ends, so it has to look.
   function watchKernel() {
     const { kernel } = model.widget_manager ?? {};
     firstKernel ??= kernel;
     if (!firstKernel) return;
+    if (!notice.hidden) return;
+    waiting.hidden = firstKernel.status !== "busy";
     restarted ||= /restarting|dead/.test(firstKernel.status);
     if (kernel === firstKernel && !firstKernel.isDisposed && !restarted) return;
     notice.hidden = false;
+    waiting.hidden = true;
+    root.classList.add("dx-dead");
+    for (const tr of body.children) tr.removeAttribute("tabindex");
+    drawDetails();
     const widget = el.closest(".dx-widget") ?? el;
     for (const control of widget.querySelectorAll("input, select, button:not(.dx-copy)")) {
       control.disabled = true;
     }
   }
-  let firstKernel, restarted;
-  watchKernel();
-  firstKernel?.statusChanged?.connect(watchKernel);
-  const watch = setInterval(watchKernel, 1000);
 
   const root = make("div", { className: "dx-browser tex2jax_ignore" },
     make("style", { textContent: `.${model.get("static_class")} { display: none; }` }),
@@ -179,7 +189,7 @@ function render({ model, el }) {
     make("p", { className: "dx-caveat", textContent: model.get("caveat"), hidden: !model.get("caveat") }),
     ...drawFaults(),
     make("div", { className: "dx-scroll" }, make("table", { className: "dx-table" }, head, body)),
-    make("div", { className: "dx-pager" }, ...pagers, status),
+    make("div", { className: "dx-pager" }, ...pagers, status, waiting),
     details);
   root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys and Enter
   el.append(root);
@@ -187,6 +197,10 @@ function render({ model, el }) {
   model.on("change:details change:selected", drawDetails);
   drawPage();
   drawDetails();
+  let firstKernel, restarted;
+  watchKernel();
+  firstKernel?.statusChanged?.connect(watchKernel);
+  const watch = setInterval(watchKernel, 1000);
   return () => {
     clearInterval(watch);
     firstKernel?.statusChanged?.disconnect(watchKernel);

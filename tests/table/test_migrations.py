@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dtensor_explore as dx
-from dtensor_explore.table.frame import rows_behind
+from dtensor_explore.table.frame import with_all_columns
 
 from ..helpers import python
 
@@ -23,7 +23,7 @@ def opened(name):
 def test_the_cases_still_say_what_the_columns_say(name, tmp_path):
     table = opened(name)
     stored = [*table.columns[: table.columns.get_loc("case")]] if "-1" in name else table.columns
-    rebuilt = rows_behind(table[["case"]])
+    rebuilt = with_all_columns(table[["case"]])
     for column in stored:
         assert rebuilt[column].tolist() == table[column].tolist(), column
     table.dx.save(tmp_path / "again.parquet")

@@ -1,6 +1,7 @@
 """The browser's Python side. test_browser.py drives the real thing."""
 
 import json
+import random
 
 import pandas as pd
 import pytest
@@ -95,13 +96,11 @@ def test_a_row_that_is_filtered_away_closes(table):
 def test_each_sample_of_stacked_tables_has_its_entry():
     table = pd.concat([dx.explore(torch.abs, values(n)) for n in (4, 6)])
     browser = table.dx.browse()
-    menu = browser.controls["sample_id"]
+    menu = browser.controls["sample"]
     assert [menu.label, len(menu.options)] == ["any", 3]
     menu.index = 2
     assert set(browser.filtered["shapes"]) == {table["shapes"].iloc[-1]}
     assert len(table.dx.filter(**browser.filter)) == len(browser.filtered)
-    menu.value = None
-    assert menu.label == "any"
 
 
 def test_rules_and_faults_can_be_browsed(table):
@@ -121,3 +120,52 @@ def test_costs_can_be_shown_sorted_and_filtered(table):
     browser.controls["collectives"].index = 1
     assert set(shown(browser, "collectives")) == {browser.controls["collectives"].value}
     assert browser.table.faults[0]["site"] == table.dx.faults()["site"][0]
+
+
+@pytest.fixture(scope="module")
+def add():
+    return dx.explore("add", max_samples=6, dispatch=False)
+
+
+@pytest.mark.parametrize("summed_up", [False, True])
+def test_filtered_agrees_with_the_filter_for_every_control(add, summed_up):
+    table = add.dx.rules(recheck=False) if summed_up else add
+    browser, rng = table.dx.browse(), random.Random(0)
+    for _ in range(40):
+        name, control = rng.choice(list(browser.controls.items()))
+        if name == "text":
+            control.value = rng.choice(["", "missing", "alpha", "P(max)"])
+        elif isinstance(control.value, bool):
+            control.value = not control.value
+        else:
+            control.index = 0 if control.index else rng.randrange(min(3, len(control.options)))
+        assert sorted(browser.filtered.index) == list(table.dx.filter(**browser.filter).index)
+
+
+def test_no_filter_makes_a_rule_look_truer(add):
+    rules = add.dx.rules(recheck=False).set_index("rule")
+    browser = add.dx.browse()
+    browser.controls["text"].value = "missing"
+    assert "1" in shown(browser, "holds")
+    for column in ("holds", "samples"):
+        assert shown(browser, column) == [str(rules[column][r]) for r in shown(browser, "rule")]
+
+
+def test_showing_a_column_keeps_the_page(add):
+    browser = add.dx.browse()
+    browser.controls["invalid"].value = True
+    browser.table.page_number = 2
+    browser.controls["show reason"].value = True
+    assert (browser.table.page["number"], browser.table.page["columns"][-1]) == (2, "reason")
+
+
+def test_classes_of_views_can_be_browsed():
+    classes = dx.views("reshape", max_dims=2, max_size=4)
+    browser = classes.dx.browse()
+    assert shown(browser, "when") == list(classes["when"])
+    browser.controls["false_negative"].value = True
+    browser.controls["refuses"].value = False
+    assert set(shown(browser, "outcome")) == {"⇄ gathers"}
+    assert browser.filtered.equals(classes.dx.filter(**browser.filter))
+    browser.table.selected = browser.table.page["rows"][0]["position"]
+    assert "can pass, as _S(" in browser.table.details["explanation"]

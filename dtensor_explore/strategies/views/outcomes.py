@@ -25,8 +25,8 @@ from .calls import ViewCall, sources_of
 from .cases import ViewCase, dim_groups
 from .truth import ViewTruth
 
-OUTCOMES = ("wrong", "diverges", "refuses", "gathers", "passes")  # the gravest first
 UNKNOWN = "untested"  # of a case that needs a run and has none, or whose run decided nothing
+OUTCOMES = ("wrong", "diverges", "refuses", "gathers", "passes", UNKNOWN)  # the gravest first
 
 
 class Claimed(NamedTuple):
@@ -56,7 +56,9 @@ def _claims(call: ViewCall, sources: Sequence[Layout], mesh: Mesh) -> list[Claim
     for source in sources:
         with without_fake_tensors():
             picked = propagation.ask((source,)).picked
-        claims.append(Claimed(picked.inputs[0], picked.outputs[0]) if picked else Claimed(None, None))
+        claims.append(
+            Claimed(picked.inputs[0], picked.outputs[0]) if picked else Claimed(None, None)
+        )
     return claims
 
 
@@ -76,7 +78,10 @@ def predict(call: ViewCall, mesh: Mesh) -> Iterator[tuple[ViewCase, str]]:
     """
     truth, sources = ViewTruth(call), sources_of(len(call.shape), mesh)
     make_case = functools.partial(
-        ViewCase, mesh=mesh, output_shape=truth.output.shape, groups=dim_groups(truth.input, truth.output)
+        ViewCase,
+        mesh=mesh,
+        output_shape=truth.output.shape,
+        groups=dim_groups(truth.input, truth.output),
     )
     claims, respelled = _claims(call, sources, mesh), call.respelled()
     other_claims = claims if respelled == call else _claims(respelled, sources, mesh)
@@ -95,7 +100,10 @@ def _sample(call: ViewCall) -> Sample:
 
 def run(case: ViewCase, world: World) -> str:
     """The outcome of DTensor's real run on a tensor of indices."""
-    found, source = Investigation(_sample(case.call), Options(mesh=case.mesh), world), (case.source,)
+    found, source = (
+        Investigation(_sample(case.call), Options(mesh=case.mesh), world),
+        (case.source,),
+    )
     draw = found.truth.draw(OWN_VALUES.name, source)
     if isinstance(draw, Refused):
         return UNKNOWN

@@ -5,65 +5,14 @@ each rank's piece, gives that rank's piece of the output.
 """
 
 import math
-from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
-from ...placements.notation import Layout, Mesh, Placement, R, shard
-from ...placements.pieces import Array, Shape, local_shapes, shard_indices
+from ...placements.at_hand import layouts_at_hand, pieces_of
+from ...placements.notation import Layout, Mesh, R
+from ...placements.pieces import Array, local_shapes
 from .calls import ViewCall
-
-
-def _cut(pieces: Sequence[Array], placement: Placement, ranks: int) -> list[Array]:
-    """The pieces after one more mesh dim."""
-    if placement == R:
-        return [piece for piece in pieces for _ in range(ranks)]
-    return [
-        piece.take(indices, placement.dim)
-        for piece in pieces
-        for indices in shard_indices(piece.shape[placement.dim], placement, ranks)
-    ]
-
-
-def _pieces(whole: Array, layout: Layout, mesh: Mesh) -> list[Array]:
-    pieces = [whole]
-    for placement, ranks in zip(layout, mesh, strict=True):
-        pieces = _cut(pieces, placement, ranks)
-    return pieces
-
-
-def _shards_of(pieces: Sequence[Array], shape: Shape) -> Iterator[Placement]:
-    """Each way to shard these pieces of a tensor of this shape, the plain ones first."""
-    yield from map(shard, range(len(shape)))
-    for dim, size in enumerate(shape):
-        # A block for each element is left out: it would put the whole tensor on the first rank.
-        for blocks in range(2, size // 2 + 1):
-            if any(piece.shape[dim] % blocks == 0 for piece in pieces):
-                yield Placement("_S", dim, factor=blocks)
-
-
-def layouts_at_hand(
-    indices_in: Array, indices_out: Array, source: Layout, mesh: Mesh
-) -> Iterator[Layout]:
-    """The output layouts that ask of each rank only elements that it holds."""
-
-    def extend(layout: Layout, held: list[Array], wanted: list[Array]) -> Iterator[Layout]:
-        if len(layout) == len(mesh):
-            yield layout
-            return
-        given, ranks = source[len(layout)], mesh[len(layout)]
-        if not given.is_shard or ranks == 1:
-            yield from extend((*layout, R if given.is_shard else given), held, wanted)
-            return
-        held = _cut(held, given, ranks)
-        owned = [set(piece.ravel().tolist()) for piece in held]
-        for placement in _shards_of(wanted, indices_out.shape):
-            parts = _cut(wanted, placement, ranks)
-            if all(own.issuperset(part.flat) for own, part in zip(owned, parts, strict=True)):
-                yield from extend((*layout, placement), held, parts)
-
-    return extend((), [indices_in], [indices_out])
 
 
 class ViewTruth:
@@ -83,7 +32,9 @@ class ViewTruth:
         )
         if None in shapes:  # it shards a dim that is not there
             return False
-        pairs = zip(_pieces(self.input, source, mesh), _pieces(self.output, output, mesh), strict=True)
+        pairs = zip(
+            pieces_of(self.input, source, mesh), pieces_of(self.output, output, mesh), strict=True
+        )
         return all(self._gives(piece, wanted) for piece, wanted in pairs)
 
     def _gives(self, piece: Array, wanted: Array) -> bool:

@@ -114,8 +114,11 @@ _OF_A_SHARDED_DIM: dict[tuple[str, str, float], Callable[[ShardedDim], bool]] = 
     ("is merged", "is not merged", 1): lambda d: d.is_merged,
     ("is split", "is not split", 1): lambda d: d.is_split,
     ("is expanded", "is not expanded", 1): _is_expanded,
-    ("is dropped", "is not dropped", 1.1): lambda d: d.is_dropped,
+    ("has size 1 and is dropped", "is not dropped", 1.1): lambda d: d.is_dropped,
     ("is split unevenly", "is not split unevenly", 1.1): lambda d: d.is_split_unevenly(d.ranks),
+    ("is split evenly", "is not split evenly", 1.2): (
+        lambda d: d.is_split and not d.is_split_unevenly(d.ranks)
+    ),
     ("is merged into an outer dim", "is merged into no outer dim", 1.1): lambda d: d.has_outer,
     ("is merged with an inner dim", "is merged with no inner dim", 1.1): lambda d: d.has_inner,
     ("is merged or split", "stays whole", 1.2): lambda d: d.is_merged or d.is_split,
