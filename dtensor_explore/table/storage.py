@@ -54,9 +54,9 @@ def to_bytes(frame: pd.DataFrame, extra_header: dict[str, Any] | None = None) ->
         table = pa.Table.from_pandas(frame.assign(case=False))
     except (pa.ArrowException, ValueError) as error:
         raise ExploreError(f"A column cannot be saved; drop it. {describe(error)}") from error
-    records = [c.study for c in cases], [c.finding for c in cases], [c.row for c in cases]
-    for name, column in zip(_CASE_COLUMNS, records, strict=True):
-        table = table.append_column(name, _json_column(column))
+    records = [(case.study, case.finding, case.row) for case in cases]
+    for k, name in enumerate(_CASE_COLUMNS):
+        table = table.append_column(name, _json_column([own[k] for own in records]))
     studies = list(dict.fromkeys(case.study for case in cases))
     header = {
         "format": FORMAT,
