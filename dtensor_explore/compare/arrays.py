@@ -179,6 +179,11 @@ def plainly_agrees(got: Array, want: Array, dtype: torch.dtype) -> Array:
     return np.asarray(same | (close & np.isfinite(want)) | (np.isnan(got) & np.isnan(want)))
 
 
+def both_non_finite(got: Array, want: Array) -> Array:
+    """By element. There the op has left its domain, and pieces may meet as inf - inf."""
+    return np.asarray(~(np.isfinite(got) | np.isfinite(want)))
+
+
 def compare_arrays(
     got: Array,
     expected: Expected,
@@ -193,6 +198,8 @@ def compare_arrays(
     `want` takes the place of the reference's values, to compare two replicas within its noise.
     """
     want = expected.array if want is None else want
+    if got.tobytes() == want.tobytes():
+        return AGREEMENT
     if expected.summands is not None:
         summands = expected.summands + (0.0 if summands is None else summands)
     gross = _gross_difference(got, want, expected, summands)
@@ -203,10 +210,8 @@ def compare_arrays(
         return AGREEMENT
     with np.errstate(all="ignore"):
         gaps = np.where(open_elements, distances(got, want), 0.0)
-        void = np.zeros(want.shape, bool)
-        if of_partials and want.dtype.kind in "fc":
-            void = open_elements & ~np.isfinite(got) & ~np.isfinite(want)
-            gaps = np.where(void, 0.0, gaps)
+        void = open_elements & both_non_finite(got, want) & of_partials
+        gaps = np.where(void, 0.0, gaps)
         found = AGREEMENT
         if gaps.any():
             found = _weigh(got, want, gaps, expected, summands)

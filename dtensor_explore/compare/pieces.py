@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from .arrays import (
     AGREEMENT,
     Comparison,
     Expected,
-    compare_arrays,
+    both_non_finite, compare_arrays,
     difference,
     plainly_agrees,
     worst,
@@ -117,21 +118,39 @@ def put_together(pieces: Sequence[Array], layout: Layout, mesh: Mesh) -> tuple[A
     return whole, assemble([np.abs(piece) for piece in pieces], layout, mesh)
 
 
-def plainly_agreeing_rows(
-    pieces: Sequence[Array], layout: Layout, mesh: Mesh, want: Array, dtype: torch.dtype
-) -> Array:
-    """For results that are stacked on dim 0: in which rows `compare_pieces` is sure to agree."""
+class Screened(NamedTuple):
+    """For results that are stacked on dim 0, what can be said of each row at a glance."""
+
+    agrees: Array
+    may_differ: Array  # a row that is neither is undecided, as its pieces met inf or NaN
+
+
+def screen_rows(
+    pieces: Sequence[Array],
+    layout: Layout,
+    mesh: Mesh,
+    want: Array,
+    dtype: torch.dtype,
+    of_partials: bool,
+) -> Screened:
+    """The answers of `compare_pieces` that need no noise, for all rows at once."""
     layout = stacked_layout(layout)
     first, *others = replica_groups(layout, mesh)
     groups = [first]
     for group in others:
         if not all(_same(pieces[a], pieces[b]) for a, b in zip(first, group, strict=True)):
             groups.append(group)
-    agreeing = np.ones(len(want), bool)
+    agrees, may_differ = np.ones(len(want), bool), np.zeros(len(want), bool)
     for group in groups:
         whole = assemble([pieces[rank] for rank in group], layout, mesh)
-        agreeing &= plainly_agrees(whole, want, dtype).reshape(len(want), -1).all(1)
-    return agreeing
+        if _same(whole, want):
+            continue
+        apart = ~plainly_agrees(whole, want, dtype)
+        agrees &= ~apart.reshape(len(want), -1).any(1)
+        if of_partials or any(placement.is_partial for placement in layout):
+            apart &= ~both_non_finite(whole, want)
+        may_differ |= apart.reshape(len(want), -1).any(1)
+    return Screened(agrees, may_differ)
 
 
 def compare_held(

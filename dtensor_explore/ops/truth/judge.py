@@ -88,6 +88,16 @@ class _Tally:
         self.agreed: collections.Counter[tuple[int, Layout]] = collections.Counter()
         self.open: dict[tuple[int, Layout], list[str]] = {}  # what each undecided trial said
 
+    def candidates(self) -> list[tuple[int, Layout]]:
+        """The output positions and layouts that still stand."""
+        return [(k, layout) for k, layouts in enumerate(self.standing) for layout in layouts]
+
+    def refute(self, k: int, layout: Layout, order: int, trial: str, found: Comparison) -> None:
+        self.standing[k].remove(layout)
+        if found.gaps is not None:  # as large as the output, and not worth keeping
+            found = difference(found.kind, found.text)
+        self.refuted[k][layout] = Refutation(order, trial, found)
+
     def judgement(self, why_no_result: str) -> Judgement:
         if not all(self.standing):  # every rule fell with one output, and the trials ended there
             return Judgement(self.standing, self.refuted, [{} for _ in self.standing])
@@ -156,7 +166,7 @@ class Truth:
         for trial in self._chosen:
             if trial.in_float32 and not self.has_float32_copy:
                 continue
-            if trial.special == "own" or most < _EARLY_ROWS:  # the real run needs these alone
+            if most < _EARLY_ROWS:
                 groups[trial.name] = [trial]
             else:
                 groups.setdefault((trial.in_float32, stacked // most), []).append(trial)
@@ -220,58 +230,39 @@ class Truth:
         return {source: judgements[source] for source in candidates}
 
     def _judge_on_stack(self, stack: Stack, order: int, source: Layouts, tally: _Tally) -> None:
-        count = len(stack.rows)
+        """`order` is the place of the stack's first trial among all of them."""
+        results: dict[tuple[int, Hashable], LocalResults] = {}
+
+        def survives(number: int, k: int, layout: Layout) -> bool:
+            """The plain call and the full comparison, on one row."""
+            draw, plan = stack.draw(number), self._plan(layout)
+            if (number, plan) not in results:
+                results[number, plan] = self.local_results(draw, source, plan)
+            found = self._compare(draw, source, results[number, plan], k, layout)
+            if found.differs:
+                tally.refute(k, layout, order + number, draw.trial.name, found)
+            elif found.agrees:
+                tally.agreed[k, layout] += int(stack.informative[number])
+            elif found.kind != NON_FINITE:  # data outside the op's domain say nothing either way
+                tally.open.setdefault((k, layout), []).append(found.text)
+            return not found.differs
+
         # The first row always gets the plain call, which checks the pieces' shapes as a rank would.
-        for number in range(min(count, 1)):
-            self._judge_row(stack, number, order, source, tally, passed=set())
+        count = len(stack.rows)
+        for k, layout in tally.candidates() if count else ():
+            survives(0, k, layout)
         cuts = [1, count] if self._batched else [1, min(_EARLY_ROWS, count), count]
         for start, stop in itertools.pairwise(cuts):
-            if start < stop and all(tally.standing):
-                self._judge_rows(stack, slice(start, stop), order, source, tally)
-
-    def _judge_rows(
-        self, stack: Stack, rows: slice, order: int, source: Layouts, tally: _Tally
-    ) -> None:
-        screen = Screen(self.sample, self.mesh, self.calls, stack, rows, source, self._batched)
-        informative = np.array(stack.informative[rows])
-        passing: dict[tuple[int, Layout], Array] = {}
-        for k, layouts in enumerate(tally.standing):
-            for layout in layouts:
-                passing[k, layout] = screen.passing_rows(k, layout, self._plan(layout))
-                tally.agreed[k, layout] += np.count_nonzero(passing[k, layout] & informative)
-        for at in np.flatnonzero(~np.all(list(passing.values()), 0)).tolist():
-            if not all(tally.standing):
-                return
-            passed = {key for key, row_passes in passing.items() if row_passes[at]}
-            self._judge_row(stack, rows.start + at, order, source, tally, passed)
-
-    def _judge_row(
-        self,
-        stack: Stack,
-        number: int,
-        order: int,
-        source: Layouts,
-        tally: _Tally,
-        passed: set[tuple[int, Layout]],
-    ) -> None:
-        """The plain call and the full comparison, for the candidates that have not `passed`."""
-        results: dict[Hashable, LocalResults] = {}
-        for k, layouts in enumerate(tally.standing):
-            for layout in [layout for layout in layouts if (k, layout) not in passed]:
-                draw, plan = stack.draw(number), self._plan(layout)
-                if plan not in results:
-                    results[plan] = self.local_results(draw, source, plan)
-                found = self._compare(draw, source, results[plan], k, layout)
-                if found.differs:
-                    layouts.remove(layout)
-                    brief = found if found.gaps is None else difference(found.kind, found.text)
-                    tally.refuted[k][layout] = Refutation(order + number, draw.trial.name, brief)
-                elif found.agrees:
-                    tally.agreed[k, layout] += stack.informative[number]
-                elif (
-                    found.kind != NON_FINITE
-                ):  # data outside the op's domain say nothing either way
-                    tally.open.setdefault((k, layout), []).append(found.text)
+            if start >= stop or not all(tally.standing):
+                continue
+            rows = slice(start, stop)
+            screen = Screen(self.sample, self.mesh, self.calls, stack, rows, source, self._batched)
+            for k, layout in tally.candidates():
+                agrees, may_differ = screen.screen(k, layout, self._plan(layout))
+                tally.agreed[k, layout] += np.count_nonzero(agrees & stack.informative[rows])
+                for at in may_differ.nonzero()[0].tolist():
+                    if not survives(start + at, k, layout):
+                        break
 
     def refute(self, draw: Draw, source: Layouts, output: Layouts) -> Comparison | None:
         """How one rule fails on one draw, if it does."""

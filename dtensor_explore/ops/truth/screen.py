@@ -11,11 +11,12 @@ import torch
 
 from ...capture.facts import facts_of
 from ...capture.sample import Function, Sample, Tensors
-from ...compare.pieces import compare_shapes, plainly_agreeing_rows
+from ...compare.pieces import Screened, compare_shapes, screen_rows
 from ...errors import Refused, attempt
 from ...placements.notation import Layout, Layouts, Mesh
 from ...placements.pieces import Array, to_array
 from ...torchapi.batching import for_each_row
+from .draw import has_partials
 from .local_call import LocalCalls
 from .stack import Stack
 
@@ -45,9 +46,10 @@ class Screen:
         self._stack, self._rows, self._source, self._batched = stack, rows, source, batched
         self._results: dict[Hashable, list[list[Array]] | None] = {}
 
-    def passing_rows(self, k: int, layout: Layout, plan: Hashable) -> Array:
-        """For each row, whether output `k` plainly has this layout."""
-        nothing = np.zeros(len(self._stack.rows[self._rows]), bool)
+    def screen(self, k: int, layout: Layout, plan: Hashable) -> Screened:
+        """In which rows output `k` plainly has this layout, and in which it may not."""
+        count = self._rows.stop - self._rows.start
+        nothing = Screened(np.zeros(count, bool), np.ones(count, bool))
         if self._stack.outputs is None:
             return nothing
         if plan not in self._results:
@@ -60,7 +62,7 @@ class Screen:
         if compare_shapes(shapes, want.shape[1:], layout, self._mesh).differs:
             return nothing
         dtype = self._stack.rows[0].outputs[k].dtype
-        return plainly_agreeing_rows(pieces, layout, self._mesh, want, dtype)
+        return screen_rows(pieces, layout, self._mesh, want, dtype, has_partials(self._source))
 
     def _results_by_rank(self, plan: Hashable) -> list[list[Array]] | None:
         """Each rank's outputs, stacked. None leaves whatever went wrong to the plain calls."""

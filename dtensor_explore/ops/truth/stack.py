@@ -118,13 +118,12 @@ class Stack:
         return [to_array(torch.stack(outputs)) for outputs in by_output]
 
     @functools.cached_property
-    def informative(self) -> list[bool]:
+    def informative(self) -> Array:
         """For each row, whether its result holds a number at all. NaN alone shows nothing."""
-        if self.outputs is None or len(self.rows) == 1:
-            return [any(_holds_numbers(t) for t in row.outputs) for row in self.rows]
+        if len(self.rows) == 1 or self.outputs is None:
+            return np.array([any(map(_holds_numbers, row.outputs)) for row in self.rows])
         by_output = [(stack == stack).reshape(len(stack), -1).any(1) for stack in self.outputs]
-        found: list[bool] = np.any(by_output, 0).tolist()
-        return found
+        return np.asarray(np.any(by_output, 0))
 
 
 def _holds_numbers(tensor: torch.Tensor) -> bool:
