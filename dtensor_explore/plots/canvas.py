@@ -15,6 +15,7 @@ INK, MUTED, ALARM = "#1b1b1b", "#5f6368", "#c5221f"
 UNIT = 0.25  # inches: the height of a cell, in which sheets are measured
 CHAR = 0.3  # units: the width of a character at the usual size
 LINE = 0.72  # units: the height of a line of text
+WIDEST = 40  # units: a wider picture would be shrunk to fit a notebook, and its digits with it
 
 
 class Picture(Figure):
@@ -33,6 +34,10 @@ def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
+def wrapped(text: str, width: int, most_lines: int) -> str:
+    return "\n".join(textwrap.wrap(clipped(text, width * most_lines), width))
+
+
 def write(axes: Axes, x: float, y: float, text: str, **style: Any) -> None:
     """Text as it is: a dollar sign does not start mathematics."""
     style = {"fontsize": 9, "color": INK, "va": "top", "family": "DejaVu Sans", **style}
@@ -40,6 +45,8 @@ def write(axes: Axes, x: float, y: float, text: str, **style: Any) -> None:
 
 
 class Panel(Protocol):
+    """A part of a picture that knows its width and height, and can draw itself at a corner."""
+
     @property
     def size(self) -> tuple[float, float]: ...
 
@@ -55,6 +62,8 @@ def _width(line: str, weight: str) -> float:
 
 
 class Words:
+    """A panel of text. `style` holds matplotlib's text properties."""
+
     def __init__(self, text: str, **style: Any) -> None:
         self._text, self._style = text, style
         lines = text.split("\n")
@@ -93,11 +102,12 @@ def column(*panels: Panel | None, gap: float = 0.7) -> Grid:
 
 
 def heading(title: str, detail: str = "") -> Grid:
-    below = Words(textwrap.fill(clipped(detail, 200), 90), color=MUTED) if detail else None
-    return column(Words(clipped(title, 90), fontsize=11, weight="bold"), below, gap=0.15)
+    below = Words(wrapped(detail, 90, 3), color=MUTED) if detail else None
+    return column(Words(wrapped(title, 80, 3), fontsize=11, weight="bold"), below, gap=0.15)
 
 
 def sheet(content: Panel) -> Picture:
+    """A figure just large enough for the panel."""
     width, height = (extent + 1.4 for extent in content.size)
     figure = Picture(figsize=(width * UNIT, height * UNIT), facecolor="white")
     figure.set_layout_engine("none")

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from ..errors import ExploreError
-from ..ops.evidence import evidence_for
+from ..ops.exhibits import naive_and_refuting
 from ..ops.records import CaseData
 from ..ops.truth.judge import trials_for
 from ..ops.truth.trials import NAIVE
@@ -18,6 +18,7 @@ from .canvas import (
     ALARM,
     CHAR,
     MUTED,
+    WIDEST,
     Grid,
     Panel,
     Picture,
@@ -28,13 +29,15 @@ from .canvas import (
     sheet,
     write,
 )
-from .case import flow
+from .case import flow_panel, legend
 
 _BAR = 11  # units: the longest bar
 _MOST_NAMED = 6
 
 
 class _Bar:
+    """The rules that are left after a trial, and hatched beside them those that it removed."""
+
     def __init__(self, left: int, removed: int, longest: int) -> None:
         self._left, self._removed, self._scale = left, removed, _BAR / max(longest, 1)
         self.size = (_BAR + 0.3 + CHAR * len(f"{longest:,}"), 0.7)
@@ -63,32 +66,31 @@ def _is_partial_rule(case: CaseData) -> bool:
 
 
 def _funnel(cases: Sequence[CaseData], total: int) -> Panel:
+    """A bar for each trial that removes some of these rules, which all pass the naive one."""
     many_ops = len({case.study.sample.name for case in cases}) > 1
     removed: dict[str, list[str]] = defaultdict(list)
     for case in cases:
-        removed[case.row.refuted_by].append(
-            f"{case.study.sample.name}: {case.rule}" if many_ops else case.rule
-        )
+        rule = f"{case.study.sample.name}: {case.rule}" if many_ops else case.rule
+        removed[case.row.refuted_by].append(rule)
     samples = dict.fromkeys(case.study.sample for case in cases)
-    names = [trial.name for trial in max(map(trials_for, samples), key=len, default=[NAIVE])]
-    left = len(cases)
-    note = f"look valid, of {total:,} partial rules tried"
-    rows: list[list[Panel]] = [
-        [Words(f"{NAIVE.name} (naive)"), _Bar(left, 0, left), Words(note, color=MUTED)]
-    ]
-    for removes, group in itertools.groupby(names[1:], lambda name: name in removed):
+    trials = [trial.name for sample in samples for trial in trials_for(sample)]
+    names = [name for name in dict.fromkeys([*trials, *removed]) if name not in ("", NAIVE.name)]
+    left = most = len(cases)
+    note = Words(f"look valid, of {total:,} partial rules tried", color=MUTED)
+    rows: list[list[Panel]] = [[Words(f"{NAIVE.name} (naive)"), _Bar(left, 0, most), note]]
+    for removes_some, group in itertools.groupby(names, lambda name: name in removed):
         run = list(group)
-        if not removes:
+        if not removes_some:
             label = run[0] if len(run) == 1 else f"{len(run)} more trials"
-            rows.append(
-                [Words(label), _Bar(left, 0, len(cases)), Words("none removed", color=MUTED)]
-            )
-        for name in run if removes else ():
+            rows.append([Words(label), _Bar(left, 0, most), Words("none removed", color=MUTED)])
+            continue
+        for name in run:
             rules = list(dict.fromkeys(removed[name]))
             left -= len(removed[name])
-            lines = [f"✗ {clipped(rule, 60)}" for rule in rules[:_MOST_NAMED]]
-            lines += [f"   and {len(rules) - _MOST_NAMED:,} more"] if rules[_MOST_NAMED:] else []
-            bar = _Bar(left, len(removed[name]), len(cases))
+            lines = [f"✗ {clipped(rule, 56)}" for rule in rules[:_MOST_NAMED]]
+            if len(rules) > _MOST_NAMED:
+                lines.append(f"   and {len(rules) - _MOST_NAMED:,} more")
+            bar = _Bar(left, len(removed[name]), most)
             rows.append([Words(name), bar, Words("\n".join(lines), color=ALARM)])
     return Grid(rows, (0.7, 0.35))
 
@@ -96,27 +98,30 @@ def _funnel(cases: Sequence[CaseData], total: int) -> Panel:
 def _appeal(case: CaseData) -> tuple[bool, bool, bool, float]:
     """Lowest for the rule that teaches best: a sum that seems to pass through, on a small tensor."""
     size = max(tensor.numel() for tensor in case.study.sample.tensors)
-    through = case.row.output[0] in case.finding.source
+    output = case.row.output[0]
+    passes_through = output in case.finding.source and any(p.is_partial for p in output)
     return (
         case.row.verdict != "incorrect",
-        not through,
+        not passes_through,
         "sum" not in case.rule,
         abs(math.log(size / 6)),
     )
 
 
 def _comparison(case: CaseData) -> Panel:
-    with evidence_for(case) as evidence:
-        sides = [
-            column(Words(title, weight="bold", fontsize=10), flow(evidence, evidence.trial(trial)))
-            for title, trial in (
-                ("An equal split lets it pass", NAIVE.name),
-                (f'"{case.row.refuted_by}" exposes it', case.row.refuted_by),
-            )
-        ]
-    too_wide = sum(side.size[0] for side in sides) > 72
-    both = column(*sides, gap=1.2) if too_wide else Grid([sides], (2.5, 0))
-    return column(heading(f"{clipped(case.study.sample.name, 40)}: {case.rule}"), both)
+    """One false rule on the split that lets it pass, and on the one that exposes it."""
+    flows = naive_and_refuting(case)
+    titles = ("An equal split lets it pass", f'"{case.row.refuted_by}" exposes it')
+    sides = [
+        column(Words(title, weight="bold", fontsize=10), flow_panel(flow))
+        for title, flow in zip(titles, flows, strict=True)
+    ]
+    side_by_side = Grid([sides], (2.5, 0))
+    return column(
+        heading(f"{case.study.sample.name}: {case.rule}"),
+        side_by_side if side_by_side.size[0] <= WIDEST + 4 else column(*sides, gap=1.2),
+        Words(legend(flows[1]), color=MUTED, fontsize=8),
+    )
 
 
 def plot_denoising(

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from ..cluster.observer import Move
-from ..placements.notation import Layout, Mesh, show_layout
-from ..placements.pieces import Array, coordinates, local_shapes, split, to_array
-from .canvas import MUTED, Grid, Panel, Words, column
-from .tensor import TensorPanel
+from ..ops.exhibits import Redistribution
+from ..placements.at_hand import pieces_of
+from ..placements.notation import Layout, Mesh, R, show_layout
+from ..placements.pieces import Array, coordinates, local_shapes, to_array
+from .canvas import MUTED, WIDEST, Grid, Panel, Words, column
+from .tensor import Look, TensorPanel, shard_numbers
 
-TINTS = ("#cfe3f7", "#fde0c2", "#d3ecd0", "#e6d8f2", "#f9d4d9", "#f3eebc", "#cdeeed", "#e3ddd3")
+_SIDE = (WIDEST - 11) / 2  # units for the pieces on each side of the collectives
 _MOST_RANKS = 8
 _WHAT_IT_DOES = {
     "all_gather": "every rank gets every piece",
@@ -19,23 +20,6 @@ _WHAT_IT_DOES = {
     "reduce_scatter": "each rank gets its slice, reduced",
     "all_to_all": "each rank sends a part to every other",
 }
-
-
-def _copies(array: Array, layout: Layout, mesh: Mesh) -> list[Array]:
-    return split(array, layout, mesh, lambda x, _, count: [x] * count)
-
-
-def parts_of(shape: Sequence[int], layout: Layout, mesh: Mesh) -> Array:
-    """For each element, the number of the shard that has it."""
-    parts = np.zeros(int(np.prod(shape)), dtype=int)
-    keys = [
-        tuple(i for i, p in zip(at, layout, strict=True) if p.is_shard) for at in coordinates(mesh)
-    ]
-    for key, held in zip(
-        keys, _copies(np.arange(parts.size).reshape(shape), layout, mesh), strict=True
-    ):
-        parts[held] = sorted(set(keys)).index(key)
-    return parts.reshape(shape)
 
 
 def _collectives(moves: Sequence[Move]) -> Panel:
@@ -54,62 +38,54 @@ def _collectives(moves: Sequence[Move]) -> Panel:
     return column(*lines, gap=0.4)
 
 
-def _across(count: int, width: float, mesh: Mesh) -> int:
-    """How many ranks go side by side: a row of the mesh if there is room."""
-    if count <= 3:
-        return 1
-    wishes = [mesh[-1], 2] if len(mesh) > 1 else [count // 2, 2]
-    return next((n for n in wishes if 1 < n <= 4 and n * width <= 25), 1)
-
-
-def _legend(layout: Layout, after: Layout, shape: Sequence[int], mesh: Mesh, sent: bool) -> str:
-    lines = []
+def _notes(redistribution: Redistribution, mesh: Mesh) -> str:
+    layout, moves = redistribution.layout, redistribution.moves
+    after, lines = moves[0].after, []
+    if len(moves) > _MOST_RANKS:
+        lines.append(f"… and {len(moves) - _MOST_RANKS} more ranks")
     if any(p.is_shard for p in layout):
         lines.append("A value's colour is that of the shard it comes from.")
-    elif any(p.is_shard for p in after):
+    elif any(p.is_shard for p in after.layout):
         lines.append("A value's colour is that of the shard it goes to.")
-    shapes = (local_shapes(tuple(shape), each, mesh) or () for each in (layout, after))
-    if sent and any(len(set(each)) > 1 for each in shapes):
+    shapes = [local_shapes(tuple(after.shape), each, mesh) or () for each in (layout, after.layout)]
+    if any(move.collectives for move in moves) and any(len(set(each)) > 1 for each in shapes):
         lines.append("The shards are uneven: the bytes count any padding that DTensor adds.")
     return "\n".join(lines)
 
 
-def move_panel(
-    name: str, before: Sequence[torch.Tensor], layout: Layout, moves: Sequence[Move], mesh: Mesh
+def _side(
+    when: str, pieces: Sequence[torch.Tensor], layout: Layout, shards: Array | None, mesh: Mesh
 ) -> Panel:
-    after, shape = moves[0].after.layout, moves[0].after.shape
-    leading = layout if any(p.is_shard for p in layout) else after
-    parts = parts_of(shape, leading, mesh)
-
-    def panels(when: str, pieces: Sequence[torch.Tensor], placed: Layout) -> Panel:
-        cells = []
-        for rank, (piece, tints) in enumerate(
-            zip(pieces[:_MOST_RANKS], _copies(parts, placed, mesh), strict=False)
-        ):
-            at = f" at {coordinates(mesh)[rank]}" if len(mesh) > 1 else ""
-            fits = any(p.is_shard for p in leading) and tints.shape == piece.shape
-            colour = (lambda i, t=tints: TINTS[t[i] % len(TINTS)]) if fits else None
-            cells.append(
-                TensorPanel(f"rank {rank}{at}", to_array(piece), colour=colour, peers=peers)
-            )
-        across = _across(len(cells), max(cell.size[0] for cell in cells), mesh)
-        grid = Grid([cells[i : i + across] for i in range(0, len(cells), across)])
-        return column(
-            Words(f"{name} {when}: {show_layout(placed)}".strip(), weight="bold", fontsize=10),
-            grid,
-            gap=0.3,
-        )
-
-    results = [move.after.local for move in moves]
-    peers = [to_array(piece) for piece in (*before[:_MOST_RANKS], *results[:_MOST_RANKS])]
-    row = Grid(
-        [[panels("before", before, layout), _collectives(moves), panels("after", results, after)]],
-        (1.5, 0),
-    )
-    more = len(moves) - _MOST_RANKS
-    legend = _legend(layout, after, shape, mesh, any(move.collectives for move in moves))
+    """The ranks' pieces before or after. `shards` colours the elements of the whole tensor."""
+    colours: Sequence[Array | None] = [None] * len(pieces)
+    if shards is not None:
+        colours = pieces_of(shards, tuple(p if p.is_shard else R for p in layout), mesh)
+    panels = []
+    for rank, piece in enumerate(pieces[:_MOST_RANKS]):
+        title = f"rank {rank} at {coordinates(mesh)[rank]}" if len(mesh) > 1 else f"rank {rank}"
+        panels.append(TensorPanel(title, to_array(piece), Look(_SIDE, colours[rank])))
+    two_fit = 2 * max(panel.size[0] for panel in panels) + 1 <= _SIDE
+    across = 2 if two_fit and len(panels) > 3 else 1
+    grid = Grid([panels[i : i + across] for i in range(0, len(panels), across)])
     return column(
-        row,
-        Words(f"… and {more} more ranks", color=MUTED) if more > 0 else None,
-        Words(legend, color=MUTED, fontsize=8) if legend else None,
+        Words(f"{when}: {show_layout(layout)}", weight="bold", fontsize=10), grid, gap=0.3
+    )
+
+
+def move_panel(redistribution: Redistribution, mesh: Mesh) -> Panel:
+    name, layout, before, moves = redistribution
+    after = moves[0].after
+    colouring = layout if any(p.is_shard for p in layout) else after.layout
+    shards = shard_numbers(after.shape, colouring, mesh)[0]
+    row = [
+        _side("before", before, layout, shards, mesh),
+        _collectives(moves),
+        _side("after", [move.after.local for move in moves], after.layout, shards, mesh),
+    ]
+    notes = _notes(redistribution, mesh)
+    return column(
+        Words(name, weight="bold", fontsize=10, color=MUTED) if name else None,
+        Grid([row], (1.2, 0)),
+        Words(notes, color=MUTED, fontsize=8) if notes else None,
+        gap=0.3,
     )

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-import textwrap
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,26 +12,22 @@ from ..capture.copies import is_dense
 from ..capture.sample import show_tensor
 from ..capture.user import MAX_ELEMENTS
 from ..cluster.redistribution import redistributed
-from ..cluster.wires import most_bytes
 from ..errors import ExploreError, front
-from ..explain.explain import meaning
+from ..ops.exhibits import Redistribution
 from ..placements.notation import (
     Layout,
     Mesh,
     fit_layout,
     parse_mesh,
     parse_pattern,
-    show_layout,
     split_rule,
 )
 from ..placements.options import allows
 from ..placements.partials import Divider, Style, grid_of
-from ..placements.pieces import coordinates, to_array, to_tensor
+from ..placements.pieces import to_array, to_tensor
 
 if TYPE_CHECKING:
     from .canvas import Picture
-
-_MOST_RANKS = 16
 
 
 @front
@@ -43,6 +39,23 @@ def place(tensor: torch.Tensor, placement: Any, mesh: Any = 2, *, seed: int = 0)
     With an arrow, as in "S(0) -> S(1)", it draws what DTensor does to redistribute the tensor,
     and `.locals` are the pieces afterwards.
     """
+    from . import placed  # it imports matplotlib, which takes a while
+
+    _check_tensor(tensor)
+    mesh = parse_mesh(mesh)
+    layout, *targets = _layouts(placement, tensor, mesh)
+    held = _pieces(tensor, layout, mesh, seed)
+    if not targets:
+        figure = placed.plot_pieces(tensor, held, layout, mesh)
+        figure.locals = held
+        return figure
+    moves, note = redistributed(tensor, held, layout, targets[0], mesh)
+    figure = placed.plot_move(tensor, Redistribution("", layout, held, moves), note, mesh)
+    figure.locals = [move.after.local for move in moves]
+    return figure
+
+
+def _check_tensor(tensor: Any) -> None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise ExploreError(f"place takes a plain tensor, not {type(tensor).__name__}.")
     if tensor.is_meta or not is_dense(tensor):
@@ -50,96 +63,36 @@ def place(tensor: torch.Tensor, placement: Any, mesh: Any = 2, *, seed: int = 0)
         raise ExploreError(f"place takes a dense tensor with values, not {kind} one.")
     if tensor.numel() > MAX_ELEMENTS:
         raise ExploreError(f"The tensor is past the size limit of {MAX_ELEMENTS:,} elements.")
-    shape, what = parse_mesh(mesh), show_tensor(tensor.dtype, tensor.shape)
-    moves = isinstance(placement, str) and re.search("->|→|=>", placement)
+
+
+def _layouts(placement: Any, tensor: torch.Tensor, mesh: Mesh) -> list[Layout]:
+    """The layout that was asked for, and the one after the arrow if there is one."""
+    sides: Sequence[Any] = [placement]
     if isinstance(placement, str) and "*" in placement:
         raise ExploreError(f"place needs definite placements, not the * in {placement!r}.")
-    layout, *targets = (
-        fit_layout(tuple(p for x in parse_pattern(side) for p in x or ()), tensor.ndim, shape, what)
-        for side in (split_rule(placement) if moves else [placement])
-    )
-    whole = to_array(tensor)
-    for each in itertools.chain(layout, *targets):
-        if not allows(tensor.dtype, each) or (each.kind == "_NormP" and (whole < 0).any()):
+    if isinstance(placement, str) and re.search("->|→|=>", placement):
+        sides = split_rule(placement)
+    what, layouts = show_tensor(tensor.dtype, tensor.shape), []
+    for side in sides:
+        joined = tuple(p for part in parse_pattern(side) for p in part or ())
+        layouts.append(fit_layout(joined, tensor.ndim, mesh, what))
+    for each in itertools.chain(*layouts):
+        if not allows(tensor.dtype, each) or (
+            each.kind == "_NormP" and (to_array(tensor) < 0).any()
+        ):
             raise ExploreError(
                 f"{each} cannot hold the dtype or values of this {what}: pick another."
             )
-    steps = whole.dtype.kind == "f" and (whole == np.round(whole)).all()
-    grid, style = (1, Style(spread=1 / 8)) if steps else (grid_of(whole), Style(spread=1 / 2))
-    divider = Divider(whole[None], tensor.dtype, [style], [grid])
+    return layouts
+
+
+def _pieces(tensor: torch.Tensor, layout: Layout, mesh: Mesh, seed: int) -> list[torch.Tensor]:
+    """Each rank's piece. The pieces of whole numbers are whole numbers, which are easy to add up."""
+    whole = to_array(tensor)
+    if whole.dtype.kind == "f" and (whole == np.round(whole)).all():
+        divider = Divider(whole[None], tensor.dtype, [Style(spread=1 / 8)], [1])
+    else:
+        divider = Divider(whole[None], tensor.dtype, [Style(spread=1 / 2)], [grid_of(whole)])
     with np.errstate(all="ignore"):
-        stacks = divider.split(layout, shape, np.random.default_rng(seed))
-    held = [to_tensor(stack[0], tensor) for stack in stacks]
-    if targets:
-        return _draw_move(tensor, held, layout, targets[0], shape)
-    figure = _draw(tensor, held, layout, shape)
-    figure.locals = held
-    return figure
-
-
-def _draw(tensor: torch.Tensor, held: list[torch.Tensor], layout: Layout, mesh: Mesh) -> "Picture":
-    from .canvas import MUTED, Grid, Words, column, heading, sheet
-    from .move import TINTS, parts_of
-    from .tensor import TensorPanel
-
-    def panel(title: str, values: torch.Tensor, colour: Any) -> TensorPanel:
-        detail = f"shape {list(values.shape)}\nstrides {values.stride()}"
-        return TensorPanel(title, to_array(values), detail, colour)
-
-    def tint(rank: int) -> Any:
-        return lambda _: TINTS[twins[rank] % len(TINTS)]
-
-    # Ranks that hold the same part of the tensor share a colour.
-    parts = [
-        tuple(at for at, p in zip(c, layout, strict=True) if p.kind != "R")
-        for c in coordinates(mesh)
-    ]
-    twins = [sorted(set(parts)).index(part) for part in parts]
-    shards = parts_of(tensor.shape, layout, mesh)
-    mixed = any(p.is_partial for p in layout)
-    whole = panel(
-        "global tensor", tensor, lambda at: "white" if mixed else TINTS[shards[at] % len(TINTS)]
-    )
-    ranks = [
-        panel(f"rank {rank} at {at}" if len(mesh) > 1 else f"rank {rank}", held[rank], tint(rank))
-        for rank, at in enumerate(coordinates(mesh)[:_MOST_RANKS])
-    ]
-    across = min(mesh[-1], 4)
-    grid = Grid([ranks[i : i + across] for i in range(0, len(ranks), across)])
-    more = len(held) - len(ranks)
-    meanings = [
-        (f"mesh dim {k}, " if len(mesh) > 1 else "") + f"{p}: {meaning(p)}"
-        for k, p in enumerate(layout)
-    ]
-    title = heading(f"{show_layout(layout)} on a mesh of {'×'.join(map(str, mesh))}")
-    return sheet(
-        column(
-            column(title, Words("\n".join(meanings), color=MUTED), gap=0.15),
-            Grid([[whole, Words("\n→", fontsize=18, color=MUTED), grid]]),
-            Words(f"… and {more} more ranks", color=MUTED) if more else None,
-        )
-    )
-
-
-def _draw_move(
-    tensor: torch.Tensor, held: list[torch.Tensor], layout: Layout, target: Layout, mesh: Mesh
-) -> "Picture":
-    from .canvas import MUTED, Words, column, heading, sheet
-    from .move import move_panel
-
-    moves, note = redistributed(tensor, held, layout, target, mesh)
-    size = most_bytes(move.collectives for move in moves)
-    title = heading(
-        f"{show_layout(layout)} → {show_layout(target)} on a mesh of {'×'.join(map(str, mesh))}",
-        f"{show_tensor(tensor.dtype, tensor.shape)}; a rank hands {size:,} bytes to collectives.",
-    )
-    wrapped = "\n".join(textwrap.fill(line, 100) for line in note.splitlines())
-    figure = sheet(
-        column(
-            title,
-            move_panel("", held, layout, moves, mesh),
-            Words(wrapped, color=MUTED) if note else None,
-        )
-    )
-    figure.locals = [move.after.local for move in moves]
-    return figure
+        stacks = divider.split(layout, mesh, np.random.default_rng(seed))
+    return [to_tensor(stack[0], tensor) for stack in stacks]

@@ -1,158 +1,167 @@
 """One tensor as a grid of cells with their values."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import PatchCollection
 from matplotlib.patches import Rectangle
 
-from ..placements.pieces import Array
+from ..placements.at_hand import pieces_of
+from ..placements.notation import Layout, Mesh, R
+from ..placements.pieces import Array, coordinates, local_shapes
 from ..text import number
-from .canvas import ALARM, CHAR, LINE, MUTED, Words, column, write
+from .canvas import ALARM, CHAR, LINE, MUTED, WIDEST, Words, column, write
 
-_MOST_ROWS, _MOST_COLUMNS, _MOST_SLICES = 8, 8, 4
+# A hue always stands for a shard, and grey for a negative value.
+_TINTS = ("#cfe3f7", "#fde0c2", "#d3ecd0", "#e6d8f2", "#f9d4d9", "#f3eebc", "#cdeeed", "#e8cfae")
+_NEGATIVE = "#e2e2e2"
+_MOST_ROWS, _MOST_COLUMNS, _FEWEST_COLUMNS, _MOST_SLICES = 8, 16, 3, 3
 Index = tuple[int, ...]
 
 
+class Look(NamedTuple):
+    """How a tensor is drawn. The arrays have its shape."""
+
+    widest: float = WIDEST  # in units; columns are left out to keep within it
+    shards: Array | None = None  # the number of each element's shard, which gives its colour
+    boxed: Array | None = None  # the elements that are wrong
+    unlike: Array | None = None  # what those differ from; they get the digits that show it
+    focus: Index | None = None  # an element that must not be left out
+
+
+def shard_numbers(shape: Sequence[int], layout: Layout, mesh: Mesh) -> tuple[Any, list[Any]]:
+    """Each element's shard, in the whole tensor and in each rank's piece. None if there is none."""
+    if not any(p.is_shard for p in layout) or not local_shapes(tuple(shape), layout, mesh):
+        return None, [None] * math.prod(mesh)
+    sharding = tuple(p if p.is_shard else R for p in layout)
+    keys = [
+        tuple(i for i, p in zip(at, layout, strict=True) if p.is_shard) for at in coordinates(mesh)
+    ]
+    numbers = np.zeros(math.prod(shape), dtype=int)
+    indices = pieces_of(np.arange(numbers.size).reshape(shape), sharding, mesh)
+    for key, held in zip(keys, indices, strict=True):
+        numbers[held] = sorted(set(keys)).index(key)
+    return numbers.reshape(shape), [numbers[held] for held in indices]
+
+
 def _window(size: int, most: int, focus: int) -> list[int | None]:
-    """The positions to show, with None where some are left out. It includes `focus`."""
+    """At most so many positions, with None where some are left out. It includes `focus`."""
     if size <= most:
         return list(range(size))
-    kept = sorted({*range(most - 3), focus, size - 1})
-    shown: list[int | None] = []
-    for before, position in zip([-1, *kept], kept, strict=False):
-        shown += [position] if position == before + 1 else [None, position]
-    return shown
-
-
-def by_value(array: Array, peers: Sequence[Array] = ()) -> Callable[[Index], Any]:
-    """Pale colours centred on zero: blue below, orange above. Peers share one scale."""
-    real, *others = (np.asarray(each.real, dtype=float) for each in (array, *peers))
-    limit = max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in (real, *others)) or 1.0
-    return lambda at: (
-        colormaps["Oranges" if real[at] > 0 else "Blues"](0.4 * min(1, abs(real[at]) / limit))
-        if real[at]
-        else "white"
-    )
+    if focus < most - 2 or focus == size - 1:
+        return [*range(most - 2), None, size - 1]
+    return [*range(most - 3), None, focus, None]
 
 
 class TensorPanel:
-    def __init__(
-        self,
-        title: str,
-        array: Array,
-        detail: str = "",
-        colour: Callable[[Index], Any] | None = None,
-        marked: Array | None = None,
-        focus: Index | None = None,
-        peers: Sequence[Array] = (),
-    ) -> None:
-        self._array, self._marked = array, marked
-        self._colour = colour or by_value(array, peers)
+    """A title over the tensor's values, as a matrix or as a few of its matrices."""
+
+    def __init__(self, title: str, array: Array, look: Look, detail: str = "") -> None:
+        self._array, self._look = array, look
         shape = (1,) * (2 - array.ndim) + array.shape
-        if (
-            focus is None
-            or len(focus) != array.ndim
-            or np.any(np.greater_equal(focus, array.shape))
-        ):
+        focus = look.focus or ()
+        if len(focus) != array.ndim or np.any(np.greater_equal(focus, array.shape)):
             focus = (0,) * array.ndim
-        *lead, row, col = (0,) * (2 - array.ndim) + focus
-        self._lead = shape[:-2]
-        slices = math.prod(self._lead)
-        first = int(np.ravel_multi_index(lead, self._lead)) if lead and array.size else 0
-        self._slices = _window(slices, _MOST_SLICES, first) if array.size else []
-        self._rows = _window(shape[-2], _MOST_ROWS if slices == 1 else 5, row)
-        self._columns = _window(shape[-1], _MOST_COLUMNS * (2 if array.ndim == 1 else 1), col)
-        self._texts = {at: self._text(array[at]) for at, _, _ in self._cells()}
-        self._width = max(1.5, 0.5 + CHAR * 0.95 * max(map(len, self._texts.values()), default=0))
-        cut = len(self._texts) < array.size
-        note = f"showing {len(self._texts)} of {array.size:,} values" if cut else ""
-        facts = "\n".join(filter(None, [detail or f"shape {list(array.shape)}", note]))
+        *outer, row, col = (0,) * (2 - array.ndim) + focus
+        self._outer_shape = shape[:-2]
+        self._slices: list[int | None] = []
+        if array.size:
+            first = int(np.ravel_multi_index(outer, self._outer_shape)) if outer else 0
+            self._slices = _window(math.prod(self._outer_shape), _MOST_SLICES + 1, first)
+        self._rows = _window(shape[-2], _MOST_ROWS if len(self._slices) == 1 else 5, row)
+        for most in range(min(_MOST_COLUMNS, max(shape[-1], _FEWEST_COLUMNS)), 2, -1):
+            self._columns = _window(shape[-1], most, col)
+            self._texts = {at: self._text(at) for at, _, _ in self._cells() if at is not None}
+            self._width = max(1.5, 0.45 + CHAR * max(map(len, self._texts.values()), default=0))
+            if self._width * len(self._columns) <= look.widest:
+                break
+        facts = detail or f"shape {list(array.shape)}"
+        if len(self._texts) < array.size:
+            facts += f"\n{len(self._texts)} of {array.size:,} values"
         self._head = column(
             Words(title, weight="bold"), Words(facts, color=MUTED, fontsize=8), gap=0
         )
-        body = sum(LINE if s is None else self._slice_height for s in self._slices) or 1
-        self.size = (
-            max(self._head.size[0], len(self._columns) * self._width * bool(array.size), 2.5),
-            self._head.size[1] + 0.1 + body,
-        )
+        width = len(self._columns) * self._width if array.size else 0
+        height = sum(map(self._height, self._slices)) or 1
+        self.size = (max(self._head.size[0], width, 2.5), self._head.size[1] + 0.1 + height)
 
-    @staticmethod
-    def _text(value: Any) -> str:
-        exact = number(value, 9)
-        return exact if len(exact) <= 7 else number(value, 3)
+    def _is_boxed(self, at: Index) -> bool:
+        return self._look.boxed is not None and bool(self._look.boxed[at])
 
-    @property
-    def _slice_height(self) -> float:
-        return len(self._rows) + (LINE + 0.1 if self._lead else 0)
+    def _text(self, at: Index) -> str:
+        value, unlike = self._array[at], self._look.unlike
+        digits = 9 if len(number(value, 9)) <= 6 else 3
+        if unlike is not None and self._is_boxed(at):
+            while digits < 17 and number(value, digits) == number(unlike[at], digits):
+                digits += 1
+        return number(value, digits)
 
-    def _cells(self) -> list[tuple[Index, int, float]]:
-        """Each shown element's index, its column, and its height below the heading."""
-        cells, top = [], 0.0
-        for each in self._slices:
-            if each is not None:
-                lead = tuple(map(int, np.unravel_index(each, self._lead))) if self._lead else ()
-                offset = top + (LINE if self._lead else 0)
-                cells += [
-                    ((*lead, row, col)[2 + len(lead) - self._array.ndim :], c, offset + r)
-                    for r, row in enumerate(self._rows)
-                    for c, col in enumerate(self._columns)
-                    if row is not None and col is not None
-                ]
-            top += LINE if each is None else self._slice_height
-        return cells
+    def _height(self, matrix: int | None) -> float:
+        if matrix is None:
+            return LINE
+        return len(self._rows) + (LINE + 0.1 if self._outer_shape else 0)
 
-    def _draw_gaps(self, axes: Axes, x: float, y: float) -> None:
-        centred = {"ha": "center", "va": "center", "color": MUTED}
-        for each in self._slices:
-            if each is None:
-                write(axes, x, y, "⋮ more slices", color=MUTED, fontsize=8)
-                y += LINE
+    def _matrices(self) -> Iterator[tuple[Index | None, float]]:
+        """The outer index of each matrix that is shown, and how far down it starts."""
+        top = 0.0
+        for matrix in self._slices:
+            if matrix is None:
+                yield None, top
+            else:
+                yield tuple(map(int, np.unravel_index(matrix, self._outer_shape))), top
+            top += self._height(matrix)
+
+    def _cells(self) -> Iterator[tuple[Index | None, int, float]]:
+        """Each cell's index, or None for a gap; its column; and how far down it is."""
+        for outer, top in self._matrices():
+            if outer is None:
                 continue
-            top = y
-            if self._lead:
-                index = ", ".join(map(str, np.unravel_index(each, self._lead)))
-                write(axes, x, y + 0.1, f"[{index}, :, :]", color=MUTED, fontsize=7.5)
-                top += LINE
             for r, row in enumerate(self._rows):
+                down = top + r + (LINE if outer else 0)
                 for c, col in enumerate(self._columns):
                     if row is None or col is None:
-                        dots = "⋯" if row is not None else "⋮" if col is not None else "⋱"
-                        write(axes, x + (c + 0.5) * self._width, top + r + 0.5, dots, **centred)
-            y += self._slice_height
+                        yield None, c, down
+                    else:
+                        index = (*outer, row, col)
+                        yield index[len(index) - self._array.ndim :], c, down
+
+    def _fill(self, at: Index) -> str:
+        shards = self._look.shards
+        if shards is not None and shards.shape == self._array.shape:
+            return str(_TINTS[shards[at] % len(_TINTS)])
+        return _NEGATIVE if self._array[at].real < 0 else "white"
 
     def draw(self, axes: Axes, x: float, y: float) -> None:
         self._head.draw(axes, x, y)
         y += self._head.size[1] + 0.1
+        centred = {"ha": "center", "va": "center"}
         if not self._array.size:
             axes.add_patch(Rectangle((x, y), 2.5, 1, fill=False, linestyle="--", edgecolor=MUTED))
-            write(axes, x + 1.25, y + 0.5, "empty", ha="center", va="center", color=MUTED)
+            write(axes, x + 1.25, y + 0.5, "empty", color=MUTED, **centred)
             return
-        boxes, outlines = [], []
+        for outer, top in self._matrices():
+            if outer != ():
+                label = f"[{', '.join(map(str, outer))}, :, :]" if outer else "⋮ more slices"
+                write(axes, x, y + top + 0.1, label, color=MUTED, fontsize=8)
+        cells, boxes = [], []
         for at, c, down in self._cells():
-            corner = (x + c * self._width, y + down)
-            finite = np.isfinite(self._array[at])
-            fill = self._colour(at) if finite else "#d5d5d5"
-            boxes.append(
-                Rectangle(corner, self._width, 1, facecolor=fill, edgecolor="#b5b5b5", lw=0.5)
+            left, top = x + c * self._width, y + down
+            middle = (left + self._width / 2, top + 0.53)
+            if at is None:
+                dots = "⋯" if self._columns[c] is None else "⋮"
+                write(axes, *middle, dots, color=MUTED, **centred)
+                continue
+            cells.append(
+                Rectangle((left, top), self._width, 1, fc=self._fill(at), ec="#b5b5b5", lw=0.5)
             )
-            marked = self._marked is not None and self._marked[at]
-            if marked:
-                inset = (corner[0] + 0.06, corner[1] + 0.06)
-                outlines.append(
-                    Rectangle(
-                        inset, self._width - 0.12, 0.88, facecolor="none", edgecolor=ALARM, lw=1.6
-                    )
+            if self._is_boxed(at):
+                inset = (left + 0.06, top + 0.06)
+                boxes.append(
+                    Rectangle(inset, self._width - 0.12, 0.88, fc="none", ec=ALARM, lw=1.6)
                 )
-            style: dict[str, Any] = {
-                "weight": "bold" if marked else "normal",
-                "style": "normal" if finite else "italic",
-            }
-            middle = (corner[0] + self._width / 2, corner[1] + 0.53)
-            write(axes, *middle, self._texts[at], ha="center", va="center", fontsize=7.5, **style)
-        axes.add_collection(PatchCollection(boxes + outlines, match_original=True))
-        self._draw_gaps(axes, x, y)
+            style = "normal" if np.isfinite(self._array[at]) else "italic"
+            write(axes, *middle, self._texts[at], fontsize=8.5, style=style, **centred)
+        axes.add_collection(PatchCollection(cells + boxes, match_original=True))

@@ -1,3 +1,5 @@
+import re
+
 import matplotlib
 import matplotlib.pyplot as plt
 import pytest
@@ -17,6 +19,8 @@ def words(figure):
     figure.draw_without_rendering()
     texts = figure.axes[0].texts
     assert all(figure.bbox.contains(*t.get_window_extent().max) for t in texts)
+    assert figure.get_figwidth() <= 11.5, "a notebook would shrink it"
+    assert min(text.get_fontsize() for text in texts) >= 8
     return [text.get_text() for text in texts]
 
 
@@ -86,3 +90,29 @@ def test_the_verdict_map_says_what_it_leaves_out():
 def test_text_stays_text():
     case = dx.explore(labelled, values(2), r"$\frac{$").iloc[0].case
     assert any(r"frac{$" in text for text in words(case.plot()))
+
+
+def test_the_denoising_of_larger_tensors_stays_legible():
+    assert words(dx.explore(torch.add, values(5, 10) / 3, values(5, 10)).dx.plot_denoising())
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "source"),
+    [
+        (F.linear, [(4, 6), (8, 6)], "P(max), P(max)"),
+        (torch.matmul, [(2, 4, 6), (2, 6, 8)], "S(1), S(1)"),
+        (lambda x, w: (x @ w).relu().cumsum(0), [(4, 6), (6, 4)], "S(1), S(0)"),
+    ],
+)
+def test_every_move_of_a_chain_is_drawn(op, shapes, source):
+    found = dx.explore(op, *(values(*shape) for shape in shapes), inputs=source).iloc[0]
+    shown = "\n".join(words(found.case.plot()))
+    assert sum(map(int, re.findall(r"(\d+) bytes from a rank", shown))) == found.comm_bytes > 0
+
+
+def test_boxed_values_get_the_digits_that_tell_them_apart():
+    def on_ranks(x):
+        return x * 1.000213
+
+    table = dx.explore(on_ranks, torch.ones(2), reference=lambda x: x * 1.00001, inputs="S(0)")
+    assert "1.0002" in words(table.dx.faults()["case"][0].plot())

@@ -1,0 +1,253 @@
+"""The numbers behind a row's pictures and explanation. What draws or words them runs nothing."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..capture.copies import keep_strides
+from ..capture.sample import Sample
+from ..cluster.observer import Move, Step
+from ..compare.arrays import Expected, plainly_agrees
+from ..compare.pieces import compare_pieces
+from ..errors import ExploreError, Refused, attempt
+from ..placements.at_hand import layouts_at_hand
+from ..placements.notation import Layout, Mesh
+from ..placements.pieces import Array, assemble, local_shapes, replica_pairs, to_array
+from ..torchapi import schemas
+from .evidence import Evidence, evidence_for
+from .records import CaseData
+from .run import GATHERED, GRADIENT, LABELS, OUTPUT
+from .truth.draw import Draw
+from .truth.trials import NAIVE, OWN_VALUES
+
+
+class Spread(NamedTuple):
+    """One tensor, whole and as the ranks hold it."""
+
+    name: str
+    whole: Array
+    layout: Layout
+    pieces: Sequence[Array | str]  # by rank; text says why a rank has nothing
+
+
+class Flow(NamedTuple):
+    """One call on the whole tensors and on each rank, and how the two results compare."""
+
+    mesh: Mesh
+    inputs: list[Spread]
+    result: Spread  # the first that is wrong, or else the first
+    other_results: int
+    assembled: Array | None  # the result's pieces put together, if their shapes allow it
+    differing: Array | None  # by element, whether that differs from the whole result
+    odd_replicas: dict[int, tuple[Array, Array]]  # by rank: its twin's piece, and where they differ
+    problem: str  # "" if the results agree
+
+
+class Redistribution(NamedTuple):
+    """One tensor that DTensor moves during a real run."""
+
+    name: str
+    layout: Layout
+    before: Sequence[torch.Tensor]  # by rank, as are `moves`
+    moves: Sequence[Move]
+
+
+class Exhibit(NamedTuple):
+    """All that `case.plot()` shows."""
+
+    caption: str  # what was run, and on which data
+    flow: Flow
+    redistributions: list[Redistribution]
+    trouble: str  # why the redistributions could not be watched, if so
+
+
+def exhibit(case: CaseData) -> Exhibit:
+    with evidence_for(case) as evidence:
+        flow = _flow(evidence, evidence.draw, real=bool(evidence.fault))
+        moved: list[Redistribution] = []
+        trouble = ""
+        if case.finding.moved or case.finding.run.collectives:
+            try:
+                moved = _redistributions(evidence)
+            except ExploreError as error:
+                trouble = str(error)
+        return Exhibit(_caption(evidence), flow, moved, trouble)
+
+
+def naive_and_refuting(case: CaseData) -> tuple[Flow, Flow]:
+    """A false rule on the equal split that lets it pass, and on the data that expose it."""
+    with evidence_for(case) as evidence:
+        naive, refuting = evidence.trial(NAIVE.name), evidence.trial(case.row.refuted_by)
+        return _flow(evidence, naive, real=False), _flow(evidence, refuting, real=False)
+
+
+def _caption(evidence: Evidence) -> str:
+    sample, trial = evidence.sample, evidence.witness.trial
+    data = "the sample's values" if trial == OWN_VALUES.name else "a counterexample"
+    if trial != OWN_VALUES.name and any(p.is_partial for each in evidence.source for p in each):
+        data += f' from the trial "{trial}"'
+    if evidence.fault:
+        caption = f"DTensor's real run, on {data}."
+        all_scalars = all(math.prod(meta.shape) == 1 for meta in sample.traits.outputs)
+        if evidence.fault.where == GRADIENT and not all_scalars:
+            caption += " Gradients are of the outputs weighted by 1, 4, 0, 3, −1, 2, −2, …"
+        return caption
+    local = evidence.local_function(0)
+    if local is sample.program or local is sample.function:
+        return f"The bare op on each rank's pieces of {data}."
+    return f"The op on each rank's pieces of {data}, with arguments rewritten to suit them."
+
+
+def _bare_results(evidence: Evidence, draw: Draw) -> list[tuple[Spread, Expected]]:
+    def piece(outputs: Sequence[torch.Tensor] | Exception, k: int) -> Array | str:
+        if isinstance(outputs, Exception):
+            return f"raises {type(outputs).__name__}: {outputs}"
+        if len(outputs) != len(draw.expected):
+            return f"{len(outputs)} outputs, not {len(draw.expected)}"
+        return to_array(outputs[k])
+
+    by_rank, results = evidence.bare_outputs(draw), []
+    for k, (expected, layout) in enumerate(zip(draw.expected, evidence.row.output, strict=False)):
+        name = f"output {k}" if len(draw.expected) > 1 else "result"
+        pieces = [piece(outputs, k) for outputs in by_rank]
+        results.append((Spread(name, expected.array, layout, pieces), expected))
+    return results
+
+
+def _real_results(evidence: Evidence, draw: Draw) -> list[tuple[Spread, Expected]]:
+    reference, observed = evidence.observed(draw)
+    results = []
+    for group, wanted in reference.items():
+        if group == GATHERED and not (evidence.fault and evidence.fault.where == GATHERED):
+            continue
+        for k, (position, expected) in enumerate(wanted.items()):
+            if not expected:
+                continue
+            layout = evidence.row.output[0]
+            pieces: list[Array | str] = []
+            for report in observed.reports:
+                delivered = report.groups.get(group, ())
+                held = delivered[k] if k < len(delivered) else None
+                if held:
+                    layout = held.layout
+                    pieces.append(to_array(held.local))
+                else:
+                    pieces.append(report.error or report.stranded or "nothing")
+            is_only_output = group == OUTPUT and len(wanted) == 1
+            name = "result" if is_only_output else f"{LABELS[group]} {position}"
+            results.append((Spread(name, expected.array, layout, pieces), expected))
+    return results
+
+
+def _arrays(result: Spread) -> list[Array]:
+    return [piece for piece in result.pieces if not isinstance(piece, str)]
+
+
+def _problem(result: Spread, expected: Expected, mesh: Mesh) -> str:
+    if len(_arrays(result)) < len(result.pieces):
+        return "a rank has no result to put together"
+    found = compare_pieces(_arrays(result), result.layout, mesh, expected)
+    return found.text if found.differs else ""
+
+
+def _flow(evidence: Evidence, draw: Draw, real: bool) -> Flow:
+    """`real` asks for DTensor's own run, in place of the bare op on each rank's pieces."""
+    mesh = evidence.mesh
+    results = _real_results(evidence, draw) if real else _bare_results(evidence, draw)
+    # The verdict has weighed the rounding, which a picture must not show as a fault.
+    agrees = not real and evidence.refutation(draw) is None
+    problems = ["" if agrees else _problem(*each, mesh) for each in results]
+    first_wrong = next((k for k, problem in enumerate(problems) if problem), 0)
+    result, expected = results[first_wrong]
+
+    def differs(got: Array, want: Array) -> Array:
+        return np.asarray(~plainly_agrees(got, want, expected.dtype) & (not agrees))
+
+    pieces, assembled, differing, odd = _arrays(result), None, None, {}
+    if local_shapes(result.whole.shape, result.layout, mesh) == tuple(p.shape for p in pieces):
+        assembled = assemble(pieces, result.layout, mesh)
+        differing = differs(assembled, result.whole)
+        for twin, rank in replica_pairs(result.layout, mesh):
+            odd[rank] = (pieces[twin], differs(pieces[rank], pieces[twin]))
+    names = [*(f"input {i}" for i in range(evidence.sample.placed)), *evidence.sample.state]
+    inputs = [
+        Spread(names[i], to_array(draw.tensors[i]), x, list(map(to_array, draw.pieces(i, x))))
+        for i, x in enumerate(evidence.source)
+    ]
+    problem = problems[first_wrong] or (evidence.row.reason if real else "")
+    return Flow(mesh, inputs, result, len(results) - 1, assembled, differing, odd, problem)
+
+
+def _redistributions(evidence: Evidence) -> list[Redistribution]:
+    """Every move of the real run in order, also of the tensors that arise inside a chain of ops."""
+    reports = evidence.observed(evidence.draw, detailed=True)[1].reports
+    found = []
+    for number, ranks in enumerate(zip(*(report.steps for report in reports), strict=False)):
+        step, moves = ranks[0], list(map(_moves_of, ranks))
+        for i in moves[0]:
+            if not all(i in own for own in moves):
+                continue
+            name = f"input {i}"
+            if len(reports[0].steps) > 1:
+                what = f"{name} of {step.call.op}" if step.call else "redistribute"
+                name = f"step {number}{' (backward)' if step.backward else ''}, {what}"
+            before = [own.inputs[i].local for own in ranks]
+            layout = step.inputs[i].layout
+            found.append(Redistribution(name, layout, before, [own[i] for own in moves]))
+    return found
+
+
+def _moves_of(step: Step) -> dict[int, Move]:
+    """By input. A step without a call is a redistribution that the code asks for."""
+    if step.call is None and step.outputs:
+        return {0: Move(step.outputs[0], step.collectives)}
+    return step.moves
+
+
+class ViewMap(NamedTuple):
+    """Where a view's elements go, and what that allows the row's source."""
+
+    indices: Array  # for each element of the first output, its flat index in the input
+    at_hand: list[Layout]  # output layouts that ask of each rank only elements that it holds
+    passing: list[Layout]  # those that the op on the pieces bears out
+
+
+def view_map(evidence: Evidence) -> ViewMap | None:
+    """None for a call that is no view. It is read off indices, not off DTensor's tables."""
+    indices = _output_indices(evidence.sample)
+    if indices is None or not indices.size:
+        return None
+    row, shape = evidence.row, evidence.sample.tensors[0].shape
+    if row.valid:
+        return ViewMap(indices, [row.output[0]], [row.output[0]])
+    numbered = np.arange(shape.numel()).reshape(shape)
+    found = layouts_at_hand(numbered, indices, evidence.source[0], evidence.mesh)
+    at_hand = list(itertools.islice(found, 8))
+    passing = [
+        layout
+        for layout in at_hand
+        if not evidence.truth.refute(evidence.draw, evidence.source, (layout,) * len(row.output))
+    ]
+    return ViewMap(indices, at_hand, passing)
+
+
+def _is_view(op: schemas.Overload) -> bool:
+    stem = schemas.stem(op).removesuffix("_copy").strip("_").removeprefix("unsafe_")
+    plain = schemas.find_operator(f"aten.{stem}")
+    return plain is not None and any(map(schemas.is_view, schemas.overloads_of(plain)))
+
+
+def _output_indices(sample: Sample) -> Array | None:
+    ops = [op for op in sample.traits.ops if op is not torch.ops.aten.clone.default]
+    if len(sample.tensors) != 1 or not ops or not all(map(_is_view, ops)):
+        return None
+    like = sample.tensors[0]
+    if any(meta.dtype != like.dtype for meta in sample.traits.outputs) or like.numel() > 2**16:
+        return None
+    numbered = torch.arange(like.numel(), dtype=torch.float64, device=like.device).view(like.shape)
+    made = attempt(sample.run, [keep_strides(numbered, like)])
+    return None if isinstance(made, Refused) else made[0].detach().cpu().numpy().astype(int)
