@@ -115,6 +115,15 @@ class Expected:
         noise = self.noise(probes=1)
         return float(noise.moved.max()), max(noise.eps, eps_of(self.dtype))
 
+    def gross_bound(self, gap: float, summands: float = 0.0) -> float:
+        """The gap past which a result differs beyond doubt. For a `gap` too small to come near
+        that, it spares the probe and gives inf, as it does in half precision."""
+        size = self.largest + summands
+        if not gap > _GROSS * eps_of(self.dtype) * size:
+            return math.inf
+        moved, eps = self.rough_noise
+        return math.inf if is_half_precision(eps) else _GROSS * (moved + eps * size)
+
     def noise(self, probes: int | None = None) -> Noise:
         if self._meter is None:
             return Noise(np.zeros(self.tensor.shape), 0.0, 0.0)
@@ -184,6 +193,21 @@ def both_non_finite(got: Array, want: Array) -> Array:
     return np.asarray(~(np.isfinite(got) | np.isfinite(want)))
 
 
+def _gross_difference(
+    got: Array, want: Array, expected: Expected, summands: Array | None = None
+) -> Comparison | None:
+    """The difference, if it is so far past any noise that one probe is enough to see it."""
+    if want.dtype.kind not in "fc" or not want.size:
+        return None
+    with np.errstate(all="ignore"):
+        gaps = np.abs(got - want)
+    gap = float(gaps.max())
+    bound = expected.gross_bound(gap, 0.0 if summands is None else float(summands.max()))
+    if not bound < gap < math.inf:
+        return None
+    return _values_differ(gaps, gaps > bound, np.full(gaps.shape, bound * 32 / _GROSS))
+
+
 def compare_arrays(
     got: Array,
     expected: Expected,
@@ -219,27 +243,6 @@ def compare_arrays(
         why = "the reference gives inf or NaN, and pieces of partials may then give the other"
         return Comparison(UNDECIDED, NON_FINITE, why)
     return found
-
-
-def _gross_difference(
-    got: Array, want: Array, expected: Expected, summands: Array | None
-) -> Comparison | None:
-    """Most false rules miss by far more than any noise, and one probe is enough to see it."""
-    if want.dtype.kind not in "fc" or not want.size:
-        return None
-    with np.errstate(all="ignore"):
-        gaps = np.abs(got - want)
-    gap = float(gaps.max())
-    size = expected.largest + (0.0 if summands is None else float(summands.max()))
-    if not _GROSS * eps_of(expected.dtype) * size < gap < math.inf:
-        return None
-    moved, eps = expected.rough_noise
-    noise = moved + eps * size
-    if is_half_precision(eps) or gap <= _GROSS * noise:
-        return None
-    gaps = np.where(gaps > _GROSS * noise, gaps, 0.0)
-    text = f"its values differ by up to {gap:.3g}"
-    return Comparison(DIFFERS, "values", text, gaps, allowed=64 * noise)
 
 
 def _weigh(
@@ -300,11 +303,13 @@ def _weigh_exact(gaps: Array, noise: Noise) -> Comparison:
     return Comparison(UNDECIDED, "values", why, gaps)
 
 
+def values_text(gap: float) -> str:
+    return f"its values differ by up to {gap:.3g}" if math.isfinite(gap) else "its values differ"
+
+
 def _values_differ(gaps: Array, beyond: Array, allowance: Array) -> Comparison:
     counted = np.where(beyond, gaps, 0.0)
-    text = "its values differ"
-    if math.isfinite(counted.max()):
-        text += f" by up to {counted.max():.3g}"
+    text = values_text(float(counted.max()))
     return Comparison(
         DIFFERS, "values", text, counted, allowed=float(allowance.flat[counted.argmax()])
     )

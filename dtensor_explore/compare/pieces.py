@@ -19,9 +19,11 @@ from ..placements.pieces import (
 )
 from .arrays import (
     AGREEMENT,
+    DIFFERS,
     Comparison,
     Expected,
-    both_non_finite, compare_arrays,
+    both_non_finite,
+    compare_arrays,
     difference,
     plainly_agrees,
     worst,
@@ -99,11 +101,14 @@ def _comparisons(
         wholes.append((whole, summands))
         found = compare_arrays(whole, expected, summands, of_partials, want=wholes[0][0])
         if found.differs:
-            a, b = unequal[0]
-            text = f"ranks {a} and {b} should be replicas but differ"
-            yield found._replace(kind="replicas", text=text, pair=(a, b))
+            yield replicas_differ(*unequal[0])._replace(gaps=found.gaps, allowed=found.allowed)
     for whole, summands in wholes:
         yield compare_arrays(whole, expected, summands, of_partials)
+
+
+def replicas_differ(a: int, b: int) -> Comparison:
+    text = f"ranks {a} and {b} should be replicas but differ"
+    return Comparison(DIFFERS, "replicas", text, pair=(a, b))
 
 
 def _same(a: Array, b: Array) -> bool:

@@ -88,19 +88,25 @@ class Reference:
         if found.agrees or found.kind not in ("values", "replicas"):
             return found
         largest = summands() if is_inexact(self.expected[key].dtype) else {}
-        if not largest or (found.differs and self._dwarfs_rounding(found, key, largest)):
+        if not largest:
+            return found
+        if found.differs and self.is_gross(found.gap, key, largest):
             return found
         return compare(self._expected_beside(largest)[key])
 
-    def _dwarfs_rounding(self, found: Comparison, key: Hashable, summands: Summands) -> bool:
-        """Whether a difference is too large to need the noise at the size of the pieces."""
-        noise, eps = self.expected[key].rough_noise
+    def is_gross(self, gap: float, key: Hashable, summands: Summands, added: float = 0.0) -> bool:
+        """Whether a gap is beyond doubt, however the ranks round at the size of their pieces.
+        `added` is the total size of the result's own pieces, if those were added up."""
+        expected = self.expected[key]
+        bound = expected.gross_bound(gap, added)
+        if not bound < gap < math.inf:
+            return False
+        noise, eps = expected.rough_noise
         for i, largest in summands.items():
             size = self._size(largest)
-            growth = max(size / max(self._size(self._tensors[i]), 1e-300), 1.0)
-            if found.gap <= 16 * growth * max(found.allowed, 64 * noise):
+            if gap <= bound * size / max(self._size(self._tensors[i]), 1e-300):
                 return False
-            if not noise and found.gap <= math.sqrt(eps) * size:  # the whole is exact by chance
+            if not noise and gap <= math.sqrt(eps) * size:  # the whole is exact by chance
                 return False
         return True
 

@@ -83,7 +83,7 @@ class Evidence:
 
     def local_function(self, rank: int) -> Any:
         output = self.row.output
-        plan = self.truth.calls.plan(output[0]) if len(output) == 1 else None
+        plan = self.truth.calls.plan(output[0]) if output else None
         return self.truth.calls.function(self.source, plan, rank)
 
     def bare_outputs(self, draw: Draw) -> list[list[torch.Tensor] | Exception]:

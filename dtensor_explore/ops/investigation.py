@@ -17,7 +17,8 @@ from .real_run import How, RealRun
 from .records import Finding
 from .run import OUTPUT, Run
 from .truth.draw import Draw
-from .truth.judge import Judgement, Truth
+from .truth.judge import Truth
+from .truth.judgement import Judgement
 from .truth.trials import FRESH, OWN_VALUES, SECOND_OPINIONS, Trial, in_float32
 
 _SEVERITY = ("skipped", "ok", "raises", "diverges", "wrong")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ..placements.notation import Layouts, R
 from .records import Finding, Row
 from .run import Run
-from .truth.judge import Judgement
+from .truth.judgement import Judgement
 
 
 def _extra_work(path: str, run: Run) -> str:

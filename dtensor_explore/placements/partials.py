@@ -127,10 +127,15 @@ class Divider:
         if op == "avg":
             return [np.where(self._all_own, x, piece) for piece in self._average(x, count)]
         owner = self._owner(x, count)
-        return [
-            np.where((owner == rank) | self._all_own, x, self._loser(x, op))
-            for rank in range(count)
-        ]
+        # Each element has one loser fewer than there are ranks.
+        losers = [self._loser(x, op) for _ in range(count - 1)]
+        pieces = []
+        for rank in range(count):
+            loser = losers[0]
+            if count > 2:
+                loser = np.where(owner < rank, losers[rank - 1], losers[rank % (count - 1)])
+            pieces.append(np.where((owner == rank) | self._all_own, x, loser))
+        return pieces
 
     def _steps(self, x: Array, positive: bool = False) -> Array:
         """Random multiples of the grid, within the trial's reach."""

@@ -6,7 +6,8 @@ from typing import Any
 
 from ..capture.sample import Sample
 from ..ops import sources
-from ..ops.truth.judge import Judgement, Truth, trials_for
+from ..ops.truth.judge import Truth, trials_for
+from ..ops.truth.judgement import Judgement
 from ..ops.truth.trials import OWN_VALUES
 from ..placements.notation import Placement, R, partial
 from ..placements.options import allows, layouts_for, simpler

@@ -1,7 +1,6 @@
 """Asking DTensor's sharding propagation about one source at a time."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -41,6 +40,9 @@ class Propagation:
         self._ndims = [t.ndim for t in self._tensors]
         self._mesh = _mesh_of_rank_0(topology, self._tensors[0].device.type, 0)
         self._layouts: dict[Any, Layout] = {}
+        # Offers recur from source to source. Each entry holds its specs, so that the id stays theirs.
+        self._offered: dict[int, tuple[Any, Layouts, tuple[Layout | None, ...]]] = {}
+        self._reuses_offers = registry.path_of(op) == "single_dim"
         with expecting_known_api():
             self._metas = [private.TensorMeta(t.shape, t.stride(), t.dtype) for t in self._tensors]
 
@@ -97,12 +99,16 @@ class Propagation:
             )
 
     def _offer(self, each: Any, source: Layouts) -> Offer:
+        known = self._offered.get(id(each.input_specs))
+        if known is not None and known[0].output_specs is each.output_specs:
+            _, inputs, outputs = known
+        else:
+            inputs = self._inputs(each.input_specs or [each.output_spec] * len(source), source)
+            outputs = self._outputs(each.output_specs)
+            if self._reuses_offers and len(each.input_specs or ()) == len(source):
+                self._offered[id(each.input_specs)] = (each, inputs, outputs)
         costs = each.redistribute_cost
-        return Offer(
-            self._inputs(each.input_specs or [each.output_spec] * len(source), source),
-            self._outputs(each.output_specs),
-            None if costs is None else sum(itertools.chain.from_iterable(costs)),
-        )
+        return Offer(inputs, outputs, None if costs is None else sum(map(sum, costs)))
 
     def _layout(self, spec: Any, ndim: int) -> Layout:
         key = (spec.placements, ndim)
@@ -119,7 +125,7 @@ class Propagation:
         for spec in leaves(specs):
             if spec is None:
                 layouts.append(None)
-            elif None in spec.placements:
+            elif any(placement is None for placement in spec.placements):
                 layouts.append(())
             else:
                 ndim = len(spec.tensor_meta.shape) if spec.tensor_meta else 0

@@ -43,7 +43,7 @@ def _read(text: str, ndim: int) -> Layout:
 
 
 def our_layout(placements: Any, ndim: int = 0) -> Layout:
-    if None in placements:
+    if any(placement is None for placement in placements):
         raise ExploreError(f"DTensor gives a tensor the placements {tuple(placements)}")
     return _read("".join(map(str, placements)), ndim)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .expansion_memo import remembering_expansions
 from .private import private
 from .trees import leaves
 
@@ -19,6 +20,10 @@ def _frozen(value: Any) -> Any:
     kind = type(value)
     if kind is private.DTensorSpec:
         return (value.tensor_meta, value.mesh.device_type)
+    if kind is private.OpStrategy:
+        return _frozen(value.strategies[0].output_spec)
+    if kind is private.TupleStrategy:
+        return _frozen(value.children)
     if isinstance(value, (list, tuple)):
         return tuple(map(_frozen, value))
     return (kind, id(value) if kind.__hash__ is None else value)
@@ -110,12 +115,14 @@ def patches() -> list[tuple[Any, str, Any]]:
         (private.strategy_utils, "redistribute_cost", _cost_key),
         (private.strategy_utils, "is_tensor_shardable", _shardable_key),
     ]
-    return [
+    found = [
         (private.DTensorSpec, "__init__", _quick_spec_init()),
         (private.propagator, "propagate_op_sharding", private.LocalLRUCache(private.propagate)),
-        *(
-            (owner, name, _remember(getattr(owner, name), key))
-            for owner, name, key in pure
-            if hasattr(owner, name)
-        ),
     ]
+    for owner, name, key in pure:
+        if hasattr(owner, name):
+            found.append((owner, name, _remember(getattr(owner, name), key)))
+    owner, name = private.sharding_prop, "_expand_single_dim_strategy_to_mesh"
+    if hasattr(owner, name):
+        found.append((owner, name, remembering_expansions(getattr(owner, name), _call_key)))
+    return found

@@ -112,6 +112,7 @@ def has_tag(op: Overload, tag: str) -> bool:
     return getattr(torch.Tag, tag, None) in op.tags
 
 
+@functools.lru_cache(maxsize=8192)
 def writes_out(op: Overload) -> bool:
     return any(argument.is_out for argument in op._schema.arguments)
 

@@ -17,17 +17,25 @@ import torch
 from ...capture.facts import size_parameter, spells_shape
 from ...capture.program import Call, Program, name_of
 from ...capture.sample import Function, Sample, Tensors
+from ...compare.arrays import Comparison, difference
+from ...errors import ExploreError, describe
 from ...placements.notation import Layout, Layouts, Mesh
-from ...placements.pieces import held_indices, local_shapes
+from ...placements.pieces import Array, held_indices, local_shapes, to_array
 from ...torchapi import schemas
+from .draw import Draw
+
+LocalResults = list[list[Array]] | Comparison  # by output and then by rank, or why there are none
 
 
 class LocalCalls:
+    """Makes each rank's call for one sample."""
+
     def __init__(self, sample: Sample, mesh: Mesh) -> None:
         self._sample, self._mesh = sample, mesh
         self._plain: Function = (
             sample.program if sample.single else sample.function or sample.program
         )
+        self._plans: dict[Layout, Hashable] = {}
         self._resize = self._resizer() if sample.traits.ends_in_sizes else None
         if sample.single:
             stem = schemas.stem(sample.op)
@@ -39,6 +47,12 @@ class LocalCalls:
 
     def plan(self, output: Layout) -> Hashable:
         """Candidate outputs with equal plans share their local calls."""
+        if output not in self._plans:
+            one_output = len(self._sample.traits.outputs) == 1
+            self._plans[output] = self._new_plan(output) if one_output else None
+        return self._plans[output]
+
+    def _new_plan(self, output: Layout) -> Hashable:
         if any(placement.kind == "MaskP" for placement in output):
             return ("mask", tuple(k for k, p in enumerate(output) if p.kind == "MaskP"))
         if self._resize is None or not any(placement.is_shard for placement in output):
@@ -53,6 +67,40 @@ class LocalCalls:
             return functools.partial(self._masked, source, plan[1], rank)
         assert self._resize is not None
         return self._ending_in(self._resize(list(plan[1][rank])))
+
+    def results(self, draw: Draw, source: Layouts, plan: Hashable) -> LocalResults:
+        """What each rank computes. Ranks that hold the same pieces share one call."""
+        known: dict[Hashable, list[Array] | Comparison] = {}
+        if plan is None:
+            known[tuple(map(id, draw.tensors))] = [each.array for each in draw.expected]
+        by_rank = []
+        for rank, pieces in enumerate(draw.by_rank(source)):
+            key = tuple(map(id, pieces)) if plan is None else rank
+            if key not in known:
+                known[key] = self._run(draw, self.function(source, plan, rank), rank, pieces)
+            outputs = known[key]
+            if isinstance(outputs, Comparison):
+                return outputs
+            by_rank.append(outputs)
+        return [list(pieces) for pieces in zip(*by_rank, strict=True)]
+
+    def _run(
+        self, draw: Draw, function: Function, rank: int, pieces: Tensors
+    ) -> list[Array] | Comparison:
+        try:
+            outputs = self._sample.run(pieces, function)
+        except ExploreError:
+            raise  # ours, and no verdict on the pieces
+        except Exception as error:
+            text = f"the call on rank {rank}'s pieces raises {describe(error)}"
+            return difference("raises", text)
+        if len(outputs) != len(draw.outputs):
+            text = f"rank {rank} gets {len(outputs)} outputs, not {len(draw.outputs)}"
+            return difference("count", text)
+        for output, wanted in zip(outputs, draw.outputs, strict=True):
+            if output.dtype != wanted.dtype:
+                return difference("dtype", f"rank {rank} gets {output.dtype}, not {wanted.dtype}")
+        return [to_array(output) for output in outputs]
 
     def _ending_in(self, last: Call) -> Program:
         program = self._sample.program

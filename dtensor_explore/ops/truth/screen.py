@@ -4,6 +4,7 @@ The screen never refutes a rule. A row that it does not pass gets the plain call
 comparison. So it may use `torch.vmap`, which can pick other kernels than a rank would.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from ...capture.facts import facts_of
 from ...capture.sample import Function, Sample, Tensors
 from ...compare.pieces import Screened, compare_shapes, screen_rows
 from ...errors import Refused, attempt
-from ...placements.notation import Layout, Layouts, Mesh
+from ...placements.notation import Layout, Layouts
 from ...placements.pieces import Array, to_array
 from ...torchapi.batching import for_each_row
 from .draw import has_partials
@@ -34,15 +35,13 @@ class Screen:
 
     def __init__(
         self,
-        sample: Sample,
-        mesh: Mesh,
         calls: LocalCalls,
         stack: Stack,
         rows: slice,
         source: Layouts,
         batched: bool,
     ) -> None:
-        self._sample, self._mesh, self._calls = sample, mesh, calls
+        self._sample, self._mesh, self._calls = stack.sample, stack.mesh, calls
         self._stack, self._rows, self._source, self._batched = stack, rows, source, batched
         self._results: dict[Hashable, list[list[Array]] | None] = {}
 
@@ -67,6 +66,8 @@ class Screen:
     def _results_by_rank(self, plan: Hashable) -> list[list[Array]] | None:
         """Each rank's outputs, stacked. None leaves whatever went wrong to the plain calls."""
         splits, rows = self._stack.splits, self._rows
+        if plan is None and all(p.kind == "R" for layout in self._source for p in layout):
+            return [[stack[rows] for stack in self._stack.outputs or ()]] * math.prod(self._mesh)
         inputs: list[Sequence[torch.Tensor | Tensors]] = []
         for i, layout in enumerate(self._source):
             inputs.append(

@@ -90,7 +90,7 @@ class Stack:
 
     def __init__(self, drawer: Drawer, rows: list[_Row], refusals: dict[str, Refused]) -> None:
         self.rows, self.refusals = rows, refusals
-        self._sample, self._mesh = drawer.sample, drawer.mesh
+        self.sample, self.mesh = drawer.sample, drawer.mesh
         self.splits = _Splits(drawer, rows)
         self._draws: dict[int, Draw] = {}
 
@@ -99,7 +99,7 @@ class Stack:
         if number not in self._draws:
             trial, tensors, _, outputs = self.rows[number]
             splitter = functools.partial(self.splits.of_row, number)
-            self._draws[number] = Draw(self._sample, self._mesh, trial, tensors, outputs, splitter)
+            self._draws[number] = Draw(self.sample, self.mesh, trial, tensors, outputs, splitter)
         return self._draws[number]
 
     def draw_of(self, trial: Trial) -> Draw | Refused:
