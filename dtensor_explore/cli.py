@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import sys
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +12,19 @@ from typing import Any
 import pandas as pd
 
 from .errors import ExploreError
-from .ops.records import VARIED, VERDICTS
+from .ops.records import VARIED
 from .placements.notation import show
 from .sweeps.coverage import REGISTRATIONS, registrations
 from .sweeps.sweep import sweep
 from .table.case import Case
-from .table.faults import at_fault, fault_of, faults, grouped
-from .table.frame import by_origin, cases_of
+from .table.faults import Cause, causes
+from .table.frame import build, by_origin, cases_of
 from .table.storage import load
 from .table.summary import left_out
 from .table.tested import why_unchecked
 
 CLEAN, FAULTS, BAD_USAGE, UNCHECKED, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 3, 130, 141
+FaultKey = tuple[str, str]
 
 
 def _mesh(text: str) -> tuple[int, ...]:
@@ -95,151 +97,163 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _report(full: bool) -> None:
+def _print_registrations(list_ops: bool) -> None:
     table = registrations()
+    counts = {kind: table[kind].sum() for kind in REGISTRATIONS}
+    counts["decomposition only"] = counts.pop("decomposition")
+    counts["with a rule"] = table[["prop_rule", "op_strategy", "single_dim"]].any(axis=1).sum()
+    counts["none"] = (table["path"] == "none").sum()
     print("How ops are registered with DTensor")
-    for kind in REGISTRATIONS:
-        print(f"  {f'{kind} only' if kind == 'decomposition' else kind:<20}{table[kind].sum():>6}")
-    direct = table[["prop_rule", "op_strategy", "single_dim"]].any(axis=1)
-    print(
-        f"  {'with a rule':<20}{direct.sum():>6}\n  {'none':<20}{(table['path'] == 'none').sum():>6}"
-    )
-    for kind in REGISTRATIONS if full else ():
-        print(f"\n{kind}:", *(f"  {op}" for op in table.loc[table[kind], "op"]), sep="\n")
+    for name, count in counts.items():
+        print(f"  {name:<20}{count:>6}")
+    if list_ops:
+        for kind in REGISTRATIONS:
+            print(f"\n{kind}:", *(f"  {op}" for op in table.loc[table[kind], "op"]), sep="\n")
 
 
-def _faults(table: pd.DataFrame) -> set[tuple[str, str]]:
-    return {_key(case) for case in at_fault(table) if fault_of(case)}
+def _fault_key(case: Case) -> FaultKey:
+    """An op and its incorrect rule, or the source on which its ranks diverge."""
+    what = case.rule if case.row.verdict == "incorrect" else show(case.source)
+    return case.study.sample.name, what
 
 
-def _key(case: Case) -> tuple[str, str]:
-    """Ranks diverge on a source, whatever the output."""
-    return case.study.sample.name, case.rule if case.row.verdict == "incorrect" else show(
-        case.source
-    )
+def _is_new(cause: Cause, known: set[FaultKey]) -> bool:
+    """More varied calls that meet a known fault do not make it new."""
+    unknown = [case for case in cause.cases if _fault_key(case) not in known]
+    return len(unknown) == len(cause.cases) or any(c.study.made_by != VARIED for c in unknown)
 
 
-def _print_faults(table: pd.DataFrame, known: set[tuple[str, str]]) -> int:
-    """Returns how many are new. More varied calls that meet a known fault do not make it new."""
-    new = 0
-    for each, group in zip(faults(table).itertuples(), grouped(at_fault(table)), strict=True):
-        unknown = [case for case, _ in group if _key(case) not in known]
-        is_new = len(unknown) == len(group) or any(case.study.made_by != VARIED for case in unknown)
-        new += is_new
-        sample = each.case.study.sample
-        print(
-            f"FAULT{'' if is_new else ' (in the baseline)'}: {each.kind} at {each.site or 'an unknown site'}"
-        )
-        print(f"  {each.op}({sample.given}): {each.rule}")
-        print(f"  {each.reason}\n  {each.rows} row(s) of {each.op_names}")
-    return new
+def _print_fault(cause: Cause, is_new: bool) -> None:
+    case, label = cause.cases[0], "FAULT" if is_new else "FAULT (in the baseline)"
+    print(f"{label}: {cause.kind} at {cause.fault.site or 'an unknown site'}")
+    print(f"  {case.study.sample.name}({case.study.sample.given}): {case.rule}")
+    print(f"  {cause.reason}\n  {len(cause.cases)} row(s) of {', '.join(cause.op_names)}")
 
 
-def _print_rules(
-    rows: pd.DataFrame, verdict: str, known: set[tuple[str, str]], options: Any
-) -> None:
+def _print_rules(rows: pd.DataFrame, verdict: str, known: set[FaultKey], flags: Any) -> None:
+    """The rules of one op that have this verdict."""
     found = rows[rows["verdict"] == verdict]
     if len(found):
         print(f"  {verdict}:")
-    for (op, rule), group in found.groupby(["op", "rule"], sort=False):
+    for (op, rule), samples in found.groupby(["op", "rule"], sort=False):
         old = " (in the baseline)" if verdict == "incorrect" and (op, rule) in known else ""
-        print(f"    {op}: {rule}  [{len(group)} sample(s)]{old}")
-        for row in group.head(
-            len(group) if options.verbose else int(verdict == "incorrect")
-        ).itertuples():
-            print(
-                f"        {row.shapes} {row.args}".rstrip()
-                + (f": {row.reason}" if row.reason else "")
-            )
-        count = len(group) if options.show_repro < 0 else options.show_repro
-        for case in group["case"].head(count if verdict != "correct" else 0):
+        print(f"    {op}: {rule}  [{len(samples)} sample(s)]{old}")
+        listed = samples if flags.verbose else samples.head(int(verdict == "incorrect"))
+        for row in listed.itertuples():
+            call = f"{row.shapes} {row.args}".rstrip()
+            print(f"        {call}: {row.reason}" if row.reason else f"        {call}")
+        if verdict == "correct":
+            continue
+        for case in samples["case"].head(None if flags.show_repro < 0 else flags.show_repro):
             try:
                 print(f"\n{case.repro()}")
             except ExploreError as error:
                 print(f"        no repro: {error}")
 
 
-def _print_table(table: pd.DataFrame, known: set[tuple[str, str]], options: Any) -> None:
-    cases = cases_of(table)
-    counts, skipped = {}, []
-    for name, rows in by_origin(table).items():
-        verdicts = ("incorrect", "missing", "correct")[: 2 + options.verbose]
-        if rows["verdict"].isin(verdicts).any():
-            print(f"\n{name}")
-        for verdict in verdicts:
-            _print_rules(rows, verdict, known, options)
+def _print_skipped(by_op: dict[str, pd.DataFrame], flags: Any) -> None:
+    lines, composites = [], False
+    for name, rows in by_op.items():
         untested = rows[rows["verdict"] == "untested"]
-        for reason, group in untested.groupby("reason", sort=False):
-            part = (
-                f" ({group['sample_id'].nunique()} sample(s))" if len(untested) < len(rows) else ""
-            )
-            skipped.append(f"  {name}{part}: {reason}")
+        composites |= ((untested["path"] == "composite") & (untested["source"] == "")).any()
+        for reason, own in untested.groupby("reason", sort=False):
+            part = f" ({own['sample_id'].nunique()} sample(s))" if len(untested) < len(rows) else ""
+            lines.append(f"  {name}{part}: {reason}")
+    if composites and not flags.allow_composite:
+        lines.append("  Pass --allow-composite to check the composite calls.")
+    if lines:
+        print("\nSkipped", *lines, sep="\n")
+
+
+def _print_totals(by_op: dict[str, pd.DataFrame]) -> None:
+    counts = {}
+    for name, rows in by_op.items():
         rules = rows.drop_duplicates(["op", "rule", "verdict"])["verdict"].value_counts()
         counts[name] = {"samples": rows["sample_id"].nunique()}
-        counts[name] |= {
-            verdict: rules.get(verdict, 0)
-            for verdict in VERDICTS
-            if verdict not in ("implied", "invalid")
-        }
-    if skipped:
-        print("\nSkipped", *skipped, sep="\n")
-        if any("composites are skipped" in line for line in skipped):
-            print("  Pass --allow-composite to check the composite calls.")
-    if notes := left_out((case.study for case in cases), only_unasked=not options.verbose):
-        print("\nLeft out", *(f"  {note}" for note in notes), sep="\n")
+        for verdict in ("incorrect", "missing", "correct", "untested"):
+            counts[name][verdict] = rules.get(verdict, 0)
     totals = pd.DataFrame.from_dict(counts, orient="index")
     totals.loc["total"] = totals.sum()
     print("\nSummary, in distinct rules", totals.to_string(), sep="\n")
 
 
-def _run(options: Any) -> int:
-    if options.report or options.report_full:
-        _report(options.report_full)
-        if options.op is None and not options.all_registered:
-            return CLEAN
-    baseline = load(options.baseline) if options.baseline else None
-    known = set() if baseline is None else _faults(baseline)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # printed below instead
-        table = sweep(
-            "registered"
-            if options.all_registered
-            else ("add" if options.op is None else options.op).split(","),
-            workers=options.workers,
-            out=options.out,
-            mesh=options.world_size if options.mesh is None else options.mesh,
-            dtype=options.dtype,
-            device=options.device,
-            max_samples=math.inf if options.max_samples == 0 else options.max_samples,
-            vary=options.vary,
-            dispatch="all" if options.run_all else True,
-            devices_per_host=options.devices_per_host,
-            backward=options.backward,
-            incorrect_only=options.incorrect_only,
-            composites="split" if options.allow_composite else "skip",
-        )
-    new = _print_faults(table, known)
-    _print_table(table, known, options)
+def _print_table(table: pd.DataFrame, known: set[FaultKey], flags: Any) -> None:
     by_op = by_origin(table)
-    unchecked = {name: why for name, rows in by_op.items() if (why := why_unchecked(rows))}
-    before = {} if baseline is None else by_origin(baseline)
-    lost = [name for name in unchecked if name in before and not why_unchecked(before[name])]
-    for name, why in unchecked.items():
-        print(f"NOT CHECKED{' (it is in the baseline)' if name in lost else ''}: {name}: {why}")
-    caveat = f" Nothing was checked of {len(unchecked)} op(s)." if unchecked else ""
-    rules = {
-        (c.study.sample.name, c.rule) for c in at_fault(table) if c.row.verdict == "incorrect"
-    } - known
-    which = "new " if options.baseline else ""
+    verdicts = ["incorrect", "missing", "correct"] if flags.verbose else ["incorrect", "missing"]
+    for name, rows in by_op.items():
+        if rows["verdict"].isin(verdicts).any():
+            print(f"\n{name}")
+        for verdict in verdicts:
+            _print_rules(rows, verdict, known, flags)
+    _print_skipped(by_op, flags)
+    notes = left_out((case.study for case in cases_of(table)), only_unasked=not flags.verbose)
+    if notes:
+        print("\nLeft out", *(f"  {note}" for note in notes), sep="\n")
+    _print_totals(by_op)
+
+
+def _sweep(flags: Any) -> pd.DataFrame:
+    names = ("add" if flags.op is None else flags.op).split(",")
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # they are printed later
+        return sweep(
+            "registered" if flags.all_registered else names,
+            workers=flags.workers,
+            out=flags.out,
+            mesh=flags.world_size if flags.mesh is None else flags.mesh,
+            dtype=flags.dtype,
+            device=flags.device,
+            max_samples=math.inf if flags.max_samples == 0 else flags.max_samples,
+            vary=flags.vary,
+            dispatch="all" if flags.run_all else True,
+            devices_per_host=flags.devices_per_host,
+            backward=flags.backward,
+            incorrect_only=flags.incorrect_only,
+            composites="split" if flags.allow_composite else "skip",
+        )
+
+
+def _unchecked(table: pd.DataFrame) -> dict[str, bool]:
+    """For each op that was asked for, whether the table says nothing of it."""
+    return {name: bool(why_unchecked(rows)) for name, rows in by_origin(table).items()}
+
+
+def _run(flags: Any) -> int:
+    if flags.report or flags.report_full:
+        _print_registrations(flags.report_full)
+        if flags.op is None and not flags.all_registered:
+            return CLEAN
+    baseline = load(flags.baseline) if flags.baseline else build([])
+    known = {_fault_key(case) for cause in causes(baseline) for case in cause.cases}
+    table = _sweep(flags)
+
+    found = causes(table)
+    for cause in found:
+        _print_fault(cause, _is_new(cause, known))
+    _print_table(table, known, flags)
+    unchecked, unchecked_before = _unchecked(table), _unchecked(baseline)
+    blind = [name for name in unchecked if unchecked[name]]
+    newly_blind = [name for name in blind if unchecked_before.get(name) is False]
+    if blind:
+        print(f"\nNothing was checked of {len(blind)} op(s), whose runs raise or are skipped:")
+        print(textwrap.fill(", ".join(blind), 100, initial_indent="  ", subsequent_indent="  "))
+    if newly_blind:
+        print(f"The baseline has checked {', '.join(newly_blind)}.")
+
+    new = sum(_is_new(cause, known) for cause in found)
+    incorrect = [c for cause in found for c in cause.cases if c.row.verdict == "incorrect"]
+    rules = set(map(_fault_key, incorrect)) - known
+    which = "new " if flags.baseline else ""
+    caveat = f" {len(blind)} of {len(unchecked)} op(s) unchecked." if blind else ""
     print(f"\n{new} {which}fault(s), {len(rules)} {which}incorrect rule(s).{caveat}")
     if new:
         return FAULTS
-    return UNCHECKED if lost or len(unchecked) == len(by_op) else CLEAN
+    return UNCHECKED if newly_blind or len(blind) == len(unchecked) else CLEAN
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    flags = _parser().parse_args(arguments)
     try:
-        status = _run(options)
+        status = _run(flags)
         sys.stdout.flush()
         return status
     except BrokenPipeError:
@@ -250,8 +264,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"dtensor-explore: {error}", file=sys.stderr)
         return BAD_USAGE
     except KeyboardInterrupt:
-        print(
-            "Interrupted. The same command resumes." if options.out else "Interrupted.",
-            file=sys.stderr,
-        )
+        advice = " The same command resumes." if flags.out else ""
+        print(f"Interrupted.{advice}", file=sys.stderr)
         return INTERRUPTED

@@ -105,11 +105,11 @@ class Cluster:
 
 def findings(table, per_op):
     """The smallest cases of each op of each cause, no rule twice."""
-    from dtensor_explore.table.faults import at_fault, grouped
+    from dtensor_explore.table.faults import causes
 
-    for group in grouped(at_fault(table)):
+    for cause in causes(table):
         found, taken = {}, Counter()
-        for case, _ in group:
+        for case in cause.cases:
             op = case.study.sample.name
             if (op, case.rule) not in found and taken[op] < per_op:
                 found[op, case.rule] = case

@@ -4,9 +4,10 @@ import hashlib
 import inspect
 import json
 import shutil
+from collections.abc import Sequence
 from types import CodeType
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import pandas as pd
 import torch
@@ -21,11 +22,8 @@ def _outline(value: Any, seen: set[Any]) -> Any:
     """What a function does and names, without the file names that differ from kernel to kernel."""
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, [_outline(each, seen) for each in value.co_consts]
-    if (
-        inspect.isfunction(value)
-        and value not in seen
-        and not str(value.__module__).startswith("torch")
-    ):
+    is_users = inspect.isfunction(value) and not str(value.__module__).startswith("torch")
+    if is_users and value not in seen:
         seen.add(value)
         named = inspect.getclosurevars(value)
         used = [value.__code__, *named.nonlocals.values(), *named.globals.values()]
@@ -38,17 +36,24 @@ def _fingerprint(setup: Any) -> str | None:
 
 
 class Checkpoint:
-    """Each op goes to a file of its own in `<out>.parts`; the whole table then replaces those."""
+    """The finished ops of a sweep. With `out`, each also goes to a file of its own in
+    `<out>.parts`, and the whole table replaces those at the end."""
 
     def __init__(self, out: Any, options: Options, setup: Any) -> None:
-        self._file, self._folder = storage.sweep_paths(out)
-        given = {"torch": str(torch.__version__), "setup": _fingerprint(setup)}
-        self._settings = json.loads(json.dumps({**given, **options.as_dict()}))
-        self.done: dict[str, pd.DataFrame] = {}
+        self._tables: dict[str, pd.DataFrame] = {}  # by the op's name
+        self._limits: dict[str, Any] = {}  # those that each op ran under
+        self._is_on_disk = out is not None
+        if self._is_on_disk:
+            self._file, self._folder = storage.sweep_paths(out)
+            given = {"torch": str(torch.__version__), "setup": _fingerprint(setup)}
+            self._settings = json.loads(json.dumps({**given, **options.as_dict()}))
+            self._resume()
+
+    def _resume(self) -> None:
         if self._file.exists():
             frame, header = storage.read(self._file)
             self._check(header.get("sweep"))
-            self.done = by_origin(frame)
+            self._keep(frame, header)
         manifest = self._folder / "settings.json"
         try:
             if manifest.exists():
@@ -58,7 +63,11 @@ class Checkpoint:
             raise ExploreError(f"Cannot keep a sweep in {self._folder}: {error}") from error
         storage.write_atomically(manifest, json.dumps(self._settings).encode())
         for part in sorted(self._folder.glob("*.parquet")):
-            self.done[unquote(part.stem)] = storage.read(part)[0]
+            self._keep(*storage.read(part))
+
+    def _keep(self, frame: pd.DataFrame, header: dict[str, Any]) -> None:
+        self._tables.update(by_origin(frame))
+        self._limits.update(header.get("limits", {}))
 
     def _check(self, saved: Any) -> None:
         if not isinstance(saved, dict):
@@ -77,13 +86,27 @@ class Checkpoint:
                 "Use the same torch and options, or another out."
             )
 
-    def add(self, name: str, data: bytes) -> None:
-        # Capitals are escaped too, since "T" and "t" are both ops and some disks mix them up.
-        stem = "".join(f"%{ord(c):02x}" if c.isupper() else quote(c, safe="").lower() for c in name)
-        storage.write_atomically(self._folder / f"{stem}.parquet", data)
+    def lacks(self, name: str, limits: Sequence[float]) -> bool:
+        """Whether the op is still to do. One that got no sample is tried again under new limits."""
+        if name not in self._tables:
+            return True
+        has_sample = any(case.study.sample.program.calls for case in self._tables[name]["case"])
+        return not has_sample and self._limits.get(name) != list(limits)
 
-    def finish(self, everything: pd.DataFrame) -> None:
-        storage.write_atomically(
-            self._file, storage.to_bytes(everything, {"sweep": self._settings})
-        )
-        shutil.rmtree(self._folder)
+    def add(self, name: str, data: bytes) -> None:
+        self._keep(*storage.from_bytes(data, name))
+        if self._is_on_disk:
+            # Capitals are escaped too, since "T" and "t" are both ops and some disks mix them up.
+            letters = (f"%{ord(c):02x}" if c.isupper() else quote(c, safe="").lower() for c in name)
+            storage.write_atomically(self._folder / f"{''.join(letters)}.parquet", data)
+
+    def finish(self, names: Sequence[str]) -> pd.DataFrame:
+        """The table of these ops. The file also keeps any others that it had."""
+        table = pd.concat([self._tables[name] for name in names], ignore_index=True)
+        if self._is_on_disk:
+            others = [frame for name, frame in self._tables.items() if name not in names]
+            everything = pd.concat([table, *others], ignore_index=True)
+            header = {"sweep": self._settings, "limits": self._limits}
+            storage.write_atomically(self._file, storage.to_bytes(everything, header))
+            shutil.rmtree(self._folder)
+        return table

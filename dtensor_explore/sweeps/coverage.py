@@ -14,27 +14,31 @@ REGISTRATIONS = ("prop_rule", "op_strategy", "single_dim", "handler", "decomposi
 
 
 def registrations() -> pd.DataFrame:
+    """The columns of `coverage` that need no samples."""
     with sandbox():
         tables = registry.registered_ops()
         ops = sorted(set(schemas.aten_overloads()).union(*tables.values()), key=str)
-    direct = tables["prop_rule"] | tables["op_strategy"] | tables["single_dim"]
-    decomposed, tables["decomposition"] = tables["decomposition"], tables["decomposition"] - direct
-    looked_up = {**tables, "decomposition": decomposed}
     precedence = ("handler", "single_dim", "op_strategy", "decomposition", "prop_rule")
+    paths = [next((path for path in precedence if op in tables[path]), "none") for op in ops]
+    # As torch's validator counts them, an op that has a rule is not among the decompositions.
+    tables["decomposition"] -= tables["prop_rule"] | tables["op_strategy"] | tables["single_dim"]
     return pd.DataFrame(
         {
             "op": [str(op) for op in ops],
-            "path": [next((p for p in precedence if op in looked_up[p]), "none") for op in ops],
+            "path": paths,
             **{path: [op in tables[path] for op in ops] for path in REGISTRATIONS},
             "composite": [schemas.is_overload(op) and schemas.is_composite(op) for op in ops],
         }
     )
 
 
-def _derived(op: schemas.Overload) -> tuple[str, str]:
+def _derived(op: schemas.Overload | None) -> tuple[str, str]:
     """Where the op's samples come from, or why it has none."""
-    if entries := catalog.derived_calls(op, "cpu", None):
-        return entries[0].made_by or "OpInfo", ""
+    if op is None:
+        return "", "it is no operator of the dispatcher"
+    calls = catalog.derived_calls(op, "cpu", None)
+    if calls:
+        return calls[0].made_by or "OpInfo", ""
     if not schemas.has_cpu_kernel(op):
         return "", "it has no CPU kernel and no stand-in"
     return "", "OpInfo does not reach it, and it takes no call of a relative"
@@ -73,23 +77,15 @@ def coverage() -> pd.DataFrame:
     with sandbox():
         operators = map(schemas.find_operator, table["op"])
         opinfo = [schemas.is_overload(op) and _reached_by_opinfo(op) for op in operators]
-        found = {}
-        with Progress("Deriving samples", len(wanted := derived_names())) as progress:
-            for name in sorted(
-                wanted, key=lambda name: name.replace("_foreach_", "").replace("_.", ".")
-            ):
-                op = schemas.find_operator(name)
-                found[name] = (
-                    ("", "it is no operator of the dispatcher")
-                    if op is None
-                    else quietly(functools.partial(_derived, op))
-                )
+        # An op's foreach and in-place forms come right after it, while its samples are at hand.
+        wanted = sorted(
+            derived_names(), key=lambda n: n.replace("_foreach_", "").replace("_.", ".")
+        )
+        origins = {op: ("OpInfo", "") for op, has in zip(table["op"], opinfo, strict=True) if has}
+        with Progress("Deriving samples", len(wanted)) as progress:
+            for name in wanted:
+                origins[name] = quietly(functools.partial(_derived, schemas.find_operator(name)))
                 progress.advance(1)
     unsought = ("", "it has no rule of its own, so samples are derived only when it is explored")
-    sources = [
-        ("OpInfo", "") if has else found.get(op, unsought)
-        for op, has in zip(table["op"], opinfo, strict=True)
-    ]
-    return table.assign(
-        opinfo=opinfo, samples=[s for s, _ in sources], why_none=[w for _, w in sources]
-    )
+    samples, why_none = zip(*(origins.get(op, unsought) for op in table["op"]), strict=True)
+    return table.assign(opinfo=opinfo, samples=samples, why_none=why_none)

@@ -4,9 +4,9 @@ import numbers
 import os
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent import futures
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 import loky
@@ -17,7 +17,6 @@ from ..ops.options import Options
 from ..placements.notation import is_count
 from ..progress import Progress
 from ..samples import names
-from ..table import storage
 from ..table.frame import cases_of
 from ..table.summary import left_out
 from ..torchapi import opinfo, registry, schemas
@@ -35,6 +34,7 @@ def registered_names() -> list[str]:
 
 
 def _resolve(op: Any) -> list[str]:
+    """The names that one item of `ops` stands for."""
     if schemas.is_operator(op):
         return [str(op)]
     if not (isinstance(op, str) or callable(op)):
@@ -45,7 +45,8 @@ def _resolve(op: Any) -> list[str]:
     if name == "derived":
         return derived_names()
     if any(char in name for char in "*?["):
-        if found := names.matching(name):
+        found = names.matching(name)
+        if found:
             return found
         raise ExploreError(f"No OpInfo op matches {name!r}. Try a glob such as 'nn.functional.*'.")
     infos, in_place = names.NamedOp(name).opinfos
@@ -68,33 +69,28 @@ def resolve_ops(ops: Any) -> list[str]:
 
 
 def _results(
-    todo: list[str],
-    options: Options,
-    executor: Any,
-    workers: int,
-    limits: worker.Limits,
-    setup: Any,
-) -> Iterator[tuple[str, bytes]]:
-    run, packed = uuid.uuid4().hex, worker.pack_setup(setup)
+    tasks: list[worker.Task], executor: Any, threads: int
+) -> Generator[tuple[str, bytes], None, None]:
+    """Each op's name and saved table, as they finish. Closing it ends the workers."""
     pending: dict[futures.Future[bytes], str] = {}
+    sweep_id = tasks[0].sweep_id if tasks else ""
 
     def cancel() -> None:
         for future in pending:
             future.cancel()
-        for each in worker.workers.get(run, ()):
+        for each in worker.workers.get(sweep_id, ()):
             each.cancelled = True
 
     def close() -> None:
-        for each in worker.workers.pop(run, ()):
+        for each in worker.workers.pop(sweep_id, ()):
             each.close()
 
     with ExitStack() as stack:
         stack.callback(close)
-        executor = executor or stack.enter_context(futures.ThreadPoolExecutor(workers))
+        executor = executor or stack.enter_context(futures.ThreadPoolExecutor(threads))
         stack.callback(cancel)
-        for name in todo:
-            task = (name, options, limits, packed, run)
-            pending[executor.submit(worker.explore_isolated, *task)] = name
+        for task in tasks:
+            pending[executor.submit(worker.explore_isolated, task)] = task.name
         for future in futures.as_completed(list(pending)):
             name = pending.pop(future)
             try:
@@ -102,6 +98,23 @@ def _results(
             except Exception as error:  # not the op's doing, so it must not be recorded as finished
                 raise ExploreError(f"No worker could take {name}: {describe(error)}") from error
             yield name, data
+
+
+def _check_arguments(workers: Any, executor: Any, timeout: Any, max_memory: Any) -> None:
+    if workers is not None and not is_count(workers):
+        raise ExploreError(f"workers must be a positive whole number, not {workers!r}.")
+    for name, limit in (("timeout", timeout), ("max_memory", max_memory)):
+        if not (isinstance(limit, numbers.Real) and limit > 0):
+            raise ExploreError(f"{name} must be a positive number, not {limit!r}.")
+    if executor is not None and not isinstance(executor, futures.Executor):
+        raise ExploreError(
+            f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}. "
+            "For Dask, pass client.get_executor()."
+        )
+    if registry.active:
+        raise ExploreError(
+            "Workers do not see try_rule. Use explore, or register the rule in setup=."
+        )
 
 
 @front
@@ -135,41 +148,25 @@ def sweep(
             claims; and `composites`: "whole", "skip", or "split" to explore their aten calls too.
     """
     checked = Options.checked(**options)
-    if workers is not None and not is_count(workers):
-        raise ExploreError(f"workers must be a positive whole number, not {workers!r}.")
-    for name, limit in (("timeout", timeout), ("max_memory", max_memory)):
-        if not (isinstance(limit, numbers.Real) and limit > 0):
-            raise ExploreError(f"{name} must be a positive number, not {limit!r}.")
-    if executor is not None and not isinstance(executor, futures.Executor):
-        raise ExploreError(
-            f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}. "
-            "For Dask, pass client.get_executor()."
-        )
-    if registry.active:
-        raise ExploreError(
-            "Workers do not see try_rule. Use explore, or register the rule in setup=."
-        )
+    _check_arguments(workers, executor, timeout, max_memory)
     wanted = resolve_ops(ops)
-    checkpoint = Checkpoint(out, checked, setup) if out is not None else None
-    done = checkpoint.done if checkpoint else {}
-    limits = worker.Limits(timeout, max_memory)
-    todo = [n for n in wanted if n not in done or limits.might_lift(done[n]["reason"].iloc[0])]
-    count = workers or min(8, loky.cpu_count())  # which heeds the affinity and a container's quota
-    with Progress("sweep", len(wanted)) as progress, ExitStack() as stack:
-        progress.advance(len(wanted) - len(todo))
-        results: Any = _results(todo, checked, executor, count, limits, setup)
-        stack.callback(results.close)
+    limits = worker.Limits(float(timeout), float(max_memory))
+    checkpoint = Checkpoint(out, checked, setup)
+    shared = (checked, limits, worker.pack_setup(setup), uuid.uuid4().hex)
+    tasks = [worker.Task(name, *shared) for name in wanted if checkpoint.lacks(name, limits)]
+    threads = workers or min(8, loky.cpu_count())  # it heeds the affinity and a container's quota
+    with (
+        Progress("sweep", len(wanted)) as progress,
+        closing(_results(tasks, executor, threads)) as results,
+    ):
+        progress.advance(len(wanted) - len(tasks))
         for name, data in results:
-            done[name] = storage.from_bytes(data, name)[0]
-            if checkpoint:
-                checkpoint.add(name, data)
+            checkpoint.add(name, data)
             progress.advance(1)
-    table = pd.concat([done[name] for name in wanted], ignore_index=True)
-    if checkpoint:
-        others = [frame for name, frame in done.items() if name not in wanted]
-        checkpoint.finish(pd.concat([table, *others], ignore_index=True))
-    if cut := left_out((case.study for case in cases_of(table)), only_unasked=True):
+    table = checkpoint.finish(wanted)
+    cuts = left_out((case.study for case in cases_of(table)), only_unasked=True)
+    if cuts:
         warnings.warn(
-            f"The budget made {len(cut)} cut(s); df.dx.summary() lists them.", stacklevel=3
+            f"The budget made {len(cuts)} cut(s); df.dx.summary() lists them.", stacklevel=3
         )
     return table

@@ -1,15 +1,16 @@
 """Exploring one op in a process of its own, so that nothing it does can cost more than that op."""
 
-import dataclasses
 import io
+import math
 import multiprocessing
 import os
 import pkgutil
+import signal
 import threading
 import time
 from concurrent import futures
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import loky
@@ -20,7 +21,7 @@ from loky.process_executor import TerminatedWorkerError
 from ..capture.sample import refused
 from ..errors import ExploreError, describe
 from ..ops.options import Options
-from ..ops.records import Study
+from ..ops.records import Block, Study
 from ..ops.subjects import explore_opinfo, untested_block
 from ..progress import Progress
 from ..table import frame
@@ -30,41 +31,41 @@ from ..torchapi.sandbox import quietly, sandbox
 
 _IDLE_SECONDS = 20  # after which a worker that nobody has closed ends by itself
 _STARTUP_SECONDS = 600
-_STOPPED = "stopped: it took more than"
 
 
-@dataclasses.dataclass(frozen=True)
-class Limits:
+class Limits(NamedTuple):
+    """What one op may take."""
+
     seconds: float
     gigabytes: float
 
-    @property
-    def too_slow(self) -> str:
-        return f"{_STOPPED} {self.seconds:g} s; raise timeout="
 
-    @property
-    def too_large(self) -> str:
-        return f"{_STOPPED} {self.gigabytes:g} GB; raise max_memory="
+class Task(NamedTuple):
+    """One op for a worker to explore."""
 
-    def might_lift(self, reason: str) -> bool:
-        """Whether an op that got this reason was stopped under other limits than these."""
-        return reason.startswith(_STOPPED) and reason not in (self.too_slow, self.too_large)
+    name: str
+    options: Options
+    limits: Limits
+    setup: bytes  # the user's function, pickled
+    sweep_id: str
 
 
-def untested(name: str, options: Options, reason: str) -> bytes:
-    study = Study(refused(name, "", (), reason), name, 0, options)
-    return to_bytes(frame.build([untested_block(study, reason)]))
+def _saved(task: Task, blocks: list[Block]) -> bytes:
+    """The op's table as a file, which records the limits that it was made under."""
+    return to_bytes(frame.build(blocks), {"limits": {task.name: task.limits}})
 
 
-def _follow(parent: psutil.Process) -> None:
-    while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-        time.sleep(1)
+def _untested(task: Task, reason: str) -> bytes:
+    study = Study(refused(task.name, "", (), reason), task.name, 0, task.options)
+    return _saved(task, [untested_block(study, reason)])
 
 
 def _end_with_parent() -> None:
     """A killed sweep must not leave a worker behind in the middle of a long op."""
     try:
-        _follow(psutil.Process(os.getppid()))
+        parent = psutil.Process(os.getppid())
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)
     finally:
         os._exit(1)
 
@@ -97,17 +98,26 @@ def _start(packed_setup: bytes) -> int:
     Progress.enabled = False
     with sandbox():
         opinfo.database()
-    if (setup := cloudpickle.loads(packed_setup)) is not None:
+    setup = cloudpickle.loads(packed_setup)
+    if setup is not None:
         setup()
     return os.getpid()
 
 
-def _explore(name: str, options: Options) -> bytes:
+def _explore(task: Task) -> bytes:
     try:
         with sandbox():
-            return to_bytes(frame.build(quietly(lambda: explore_opinfo(name, options)).blocks))
-    except Exception as error:
-        return untested(name, options, describe(error))
+            return _saved(task, quietly(lambda: explore_opinfo(task.name, task.options)).blocks)
+    except ExploreError as error:
+        return _untested(task, describe(error))
+    except Exception as error:  # it must not end a sweep of hours, nor pass for the op's doing
+        return _untested(task, f"dtensor_explore itself failed, with {describe(error)}")
+
+
+def _how_it_crashed(exit_code: int | None) -> str:
+    if exit_code is not None and -exit_code in list(signal.Signals):
+        return f"its process crashed with {signal.Signals(-exit_code).name}"
+    return f"its process crashed, with exit code {exit_code}"
 
 
 class Worker:
@@ -115,21 +125,38 @@ class Worker:
 
     def __init__(self) -> None:
         self._pool: Any = None
-        self._process: psutil.Process | None = None
+        self._process: Any = None  # multiprocessing's handle, once the process has started
         self._last_used = 0.0
-        self._setup = b""
         self.cancelled = False
 
-    def _ready(self, setup: bytes) -> psutil.Process:
-        fresh = time.monotonic() - self._last_used < _IDLE_SECONDS / 2
-        if self._process is None or not fresh or setup != self._setup:
+    def explore(self, task: Task) -> bytes:
+        if self._process is None or time.monotonic() - self._last_used > _IDLE_SECONDS / 2:
+            self._restart(task.setup)
+        process = self._process
+        try:
+            data: bytes = self._wait(self._pool.submit(_explore, task), task.limits)
+        except TerminatedWorkerError:
             self.close()
-            # Dask's workers are daemons, which may not start processes. Ours end with their parent.
-            multiprocessing.current_process().daemon = False
-            self._pool, self._setup = loky.ProcessPoolExecutor(1, timeout=_IDLE_SECONDS), setup
-            started = self._pool.submit(_start, setup)
-            self._process = psutil.Process(self._wait(started, Limits(_STARTUP_SECONDS, 0)))
-        return self._process
+            return _untested(task, _how_it_crashed(process.exitcode))
+        except (TimeoutError, MemoryError) as error:
+            self.close()
+            return _untested(task, str(error))
+        self._last_used = time.monotonic()
+        if self._gigabytes() > task.limits.gigabytes / 2:  # torch's caches only ever grow
+            self.close()
+        return data
+
+    def _restart(self, setup: bytes) -> None:
+        self.close()
+        # Dask's workers are daemons, which may not start processes. Ours end with their parent.
+        multiprocessing.current_process().daemon = False
+        self._pool = loky.ProcessPoolExecutor(1, timeout=_IDLE_SECONDS)
+        try:
+            pid = self._wait(self._pool.submit(_start, setup), Limits(_STARTUP_SECONDS, math.inf))
+        except BaseException:
+            self.close()
+            raise
+        self._process = self._pool._processes[pid]
 
     def _wait(self, future: "futures.Future[Any]", limits: Limits) -> Any:
         deadline = time.monotonic() + limits.seconds
@@ -137,36 +164,23 @@ class Worker:
             if self.cancelled:
                 raise futures.CancelledError
             if time.monotonic() > deadline:
-                raise TimeoutError(limits.too_slow)
-            if self._process and self._resident() > limits.gigabytes * 2**30:
-                raise MemoryError(limits.too_large)
+                raise TimeoutError(
+                    f"stopped: it took more than {limits.seconds:g} s; raise timeout="
+                )
+            if self._gigabytes() > limits.gigabytes:
+                raise MemoryError(
+                    f"stopped: it took more than {limits.gigabytes:g} GB; raise max_memory="
+                )
         return future.result()
 
-    def _resident(self) -> int:
-        assert self._process is not None
+    def _gigabytes(self) -> float:
+        """The memory that the process holds."""
+        if self._process is None:
+            return 0
         try:
-            return int(self._process.memory_info().rss)
+            return float(psutil.Process(self._process.pid).memory_info().rss / 2**30)
         except psutil.NoSuchProcess:
             return 0  # the pool is about to report how it died
-
-    def explore(self, name: str, options: Options, limits: Limits, setup: bytes) -> bytes:
-        try:
-            self._ready(setup)
-        except BaseException:
-            self.close()
-            raise
-        try:
-            data: bytes = self._wait(self._pool.submit(_explore, name, options), limits)
-        except (TerminatedWorkerError, TimeoutError, MemoryError) as error:
-            self.close()
-            codes = str(error).partition("exit codes of the workers are ")[2].partition("\n")[0]
-            died = isinstance(error, TerminatedWorkerError)
-            why = f"its process crashed, with exit code {codes}" if died else str(error)
-            return untested(name, options, why)
-        self._last_used = time.monotonic()
-        if self._resident() > limits.gigabytes * 2**29:  # torch's caches only ever grow
-            self.close()
-        return data
 
     def close(self) -> None:
         if self._pool is not None:
@@ -174,16 +188,16 @@ class Worker:
         self._pool = self._process = None
 
 
-_here = threading.local()
+_this_thread = threading.local()
 workers: dict[str, list[Worker]] = {}  # by sweep, so that one in this process can end its own
 
 
-def explore_isolated(name: str, options: Options, limits: Limits, setup: bytes, run: str) -> bytes:
-    """The task that a sweep hands to its executor. Each thread keeps one worker for a sweep."""
-    if getattr(_here, "run", None) != run:
-        if hasattr(_here, "worker"):
-            _here.worker.close()
-        _here.run, _here.worker = run, Worker()
-        workers.setdefault(run, []).append(_here.worker)
-    worker: Worker = _here.worker
-    return worker.explore(name, options, limits, setup)
+def explore_isolated(task: Task) -> bytes:
+    """What a sweep hands to its executor. Each thread keeps one worker for a sweep."""
+    if getattr(_this_thread, "sweep_id", None) != task.sweep_id:
+        if hasattr(_this_thread, "worker"):
+            _this_thread.worker.close()
+        _this_thread.sweep_id, _this_thread.worker = task.sweep_id, Worker()
+        workers.setdefault(task.sweep_id, []).append(_this_thread.worker)
+    worker: Worker = _this_thread.worker
+    return worker.explore(task)

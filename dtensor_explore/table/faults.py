@@ -1,7 +1,8 @@
 """From the rows at fault to their causes. A cause is what one change in torch would mend."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,58 +14,98 @@ from .display import Table
 from .frame import cases_of
 
 _COLUMNS = ["op", "kind", "site", "rule", "ops", "rows", "case", "reason", "op_names"]
+_STOPS = ("raises", "diverges")  # the kinds of fault that give no result
 
 
-def fault_of(case: Case) -> Fault | None:
-    if fault := case.run_fault:
-        return fault
-    if case.row.verdict != "incorrect":
-        return None
+class Cause(NamedTuple):
+    """The rows that share one cause."""
+
+    cases: list[Case]  # the one that shows it most plainly comes first
+    fault: Fault  # of the first case
+
+    @property
+    def kind(self) -> str:
+        if self.fault.pattern == STALE_KEY:
+            return STALE_KEY
+        return {GRADIENT: "gradient", WRITTEN: "lost write"}.get(self.fault.where, self.fault.kind)
+
+    @property
+    def reason(self) -> str:
+        case = self.cases[0]
+        return case.finding.reason if case.run_fault else case.row.reason
+
+    @property
+    def op_names(self) -> list[str]:
+        return list(dict.fromkeys(case.study.sample.name for case in self.cases))
+
+
+def faults(frame: pd.DataFrame) -> pd.DataFrame:
+    rows = []
+    for cause in causes(frame):
+        case, names = cause.cases[0], cause.op_names
+        counts = (len(names), len(cause.cases))
+        where = (names[0], cause.kind, cause.fault.site, case.rule)
+        rows.append((*where, *counts, case, cause.reason, ", ".join(names)))
+    return Table(rows, columns=_COLUMNS).astype({"ops": "int64", "rows": "int64"})
+
+
+def causes(frame: pd.DataFrame) -> list[Cause]:
+    cases = cases_of(frame)
+    if "verdict" in frame and "dispatch" in frame:  # spares a large table most of the work
+        suspect = (frame["verdict"] == "incorrect") | (frame["dispatch"] == "diverges")
+        cases = [cases[i] for i in np.flatnonzero(suspect.to_numpy())]
+    faulty = []
+    for case in cases:
+        fault = _fault_of(case)
+        if fault:
+            faulty.append((case, fault))
+    stops_on_full_shards = {
+        fault.home or fault.site or case.study.sample.name
+        for case, fault in faulty
+        if fault.kind in _STOPS and not fault.empty_shard
+    }
+    found = []
+    for group in _linked([_marks(case, fault, stops_on_full_shards) for case, fault in faulty]):
+        members = sorted((faulty[i] for i in group), key=lambda pair: _complexity(*pair))
+        found.append(Cause([case for case, _ in members], members[0][1]))
+    return found
+
+
+def _fault_of(case: Case) -> Fault | None:
+    """What the real run does wrong, or else the false rule that DTensor offers."""
+    if case.run_fault or case.row.verdict != "incorrect":
+        return case.run_fault
     claim, pattern = case.finding.claim, pattern_of(case.finding.source, case.row.output)
-    return Fault(
-        "false rule",
-        "output",
-        claim.site,
-        op=case.study.sample.name,
-        home=claim.home,
-        pattern=pattern,
-    )
+    op = case.study.sample.name
+    return Fault("false rule", "output", claim.site, op=op, home=claim.home, pattern=pattern)
 
 
-def _kind(fault: Fault) -> str:
-    if fault.pattern == STALE_KEY:
-        return STALE_KEY
-    return {GRADIENT: "gradient", WRITTEN: "lost write"}.get(fault.where, fault.kind)
-
-
-def _marks(case: Case, fault: Fault, full_shards: set[str]) -> Iterator[Hashable]:
+def _marks(case: Case, fault: Fault, stops_on_full_shards: set[str]) -> list[Hashable]:
     """Faults that share a mark have one cause: they are at one site, or one piece of code that
     serves several ops goes wrong for them in the same way."""
-    site = fault.site or case.study.sample.name
+    site, claim = fault.site or case.study.sample.name, case.finding.claim
     if fault.pattern == STALE_KEY:
-        yield site, STALE_KEY
-        return
+        return [(site, STALE_KEY)]
     # What only an empty shard brings about is a cause of its own.
-    stops = fault.kind in ("raises", "diverges")
-    only_empty = fault.empty_shard and stops and (fault.home or site) not in full_shards
+    stops = fault.kind in _STOPS
+    only_empty = stops and fault.empty_shard and (fault.home or site) not in stops_on_full_shards
     # A factory of rules is the site of many ops, each of which may be wrong for its own reason.
-    yield site, only_empty, fault.op if fault.site == fault.home else ""
-    if case.finding.claim.path == "handler" and not fault.in_backward:  # one function does it all
-        yield case.finding.claim.site, only_empty, ""
-    if fault.home and (only_empty or not stops or case.finding.claim.path != "decomposition"):
-        way = "values" if fault.kind in ("false rule", "replicas") else fault.kind
-        pattern = fault.pattern if way == "values" else ""
-        yield fault.home, only_empty, "stops" if stops else way, pattern, fault.where == WRITTEN
+    marks: list[Hashable] = [(site, only_empty, fault.op if fault.site == fault.home else "")]
+    if claim.path == "handler" and not fault.in_backward:  # one function does it all
+        marks.append((claim.site, only_empty, ""))
+    if fault.home and (only_empty or not stops or claim.path != "decomposition"):
+        if stops:
+            way = ("stops", "")
+        elif fault.kind in ("values", "false rule", "replicas"):
+            way = ("values", fault.pattern)
+        else:
+            way = (fault.kind, "")
+        marks.append((fault.home, only_empty, *way, fault.where == WRITTEN))
+    return marks
 
 
-def grouped(cases: Sequence[Case]) -> list[list[tuple[Case, Fault]]]:
-    """The faulty cases by cause, the smallest of each first."""
-    found = [(case, fault) for case in cases if (fault := fault_of(case))]
-    full_shards = {
-        fault.home or fault.site or case.study.sample.name
-        for case, fault in found
-        if fault.kind in ("raises", "diverges") and not fault.empty_shard
-    }
+def _linked(marks: Sequence[list[Hashable]]) -> list[list[int]]:
+    """The positions in groups, where two that share a mark are in one group."""
     leaders: dict[Hashable, Hashable] = {}
 
     def leader(mark: Hashable) -> Hashable:
@@ -72,17 +113,16 @@ def grouped(cases: Sequence[Case]) -> list[list[tuple[Case, Fault]]]:
             mark = leaders[mark]
         return mark
 
-    marks = [list(_marks(case, fault, full_shards)) for case, fault in found]
     for first, *others in marks:
         for other in others:
             leaders[leader(other)] = leader(first)
-    groups: dict[Hashable, list[tuple[Case, Fault]]] = {}
-    for pair, own in zip(found, marks, strict=True):
-        groups.setdefault(leader(own[0]), []).append(pair)
-    return [sorted(group, key=lambda pair: _size(*pair)) for group in groups.values()]
+    groups: dict[Hashable, list[int]] = {}
+    for position, own in enumerate(marks):
+        groups.setdefault(leader(own[0]), []).append(position)
+    return list(groups.values())
 
 
-def _size(case: Case, fault: Fault) -> tuple[int, ...]:
+def _complexity(case: Case, fault: Fault) -> tuple[int, ...]:
     """Lowest for the case that shows its cause most plainly."""
     sample, finding = case.study.sample, case.finding
     return (
@@ -98,21 +138,3 @@ def _size(case: Case, fault: Fault) -> tuple[int, ...]:
         case.row.output != finding.result,
         not case.row.valid,
     )
-
-
-def at_fault(frame: pd.DataFrame) -> list[Case]:
-    cases = cases_of(frame)
-    if "verdict" in frame and "dispatch" in frame:  # spares a large table most of the work
-        suspect = (frame["verdict"] == "incorrect") | (frame["dispatch"] == "diverges")
-        cases = [cases[i] for i in np.flatnonzero(suspect.to_numpy())]
-    return cases
-
-
-def faults(frame: pd.DataFrame) -> pd.DataFrame:
-    rows = []
-    for group in grouped(at_fault(frame)):
-        (case, fault), names = group[0], list(dict.fromkeys(c.study.sample.name for c, _ in group))
-        reason = case.finding.reason if case.run_fault else case.row.reason
-        row = (case.study.sample.name, _kind(fault), fault.site, case.rule, len(names), len(group))
-        rows.append((*row, case, reason, ", ".join(names)))
-    return Table(rows, columns=_COLUMNS).astype({"ops": "int64", "rows": "int64"})

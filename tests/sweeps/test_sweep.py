@@ -89,8 +89,8 @@ def test_a_killed_sweep_resumes(tmp_path, monkeypatch):
 import threading, dtensor_explore as dx
 from concurrent.futures import ThreadPoolExecutor
 class Stalling(ThreadPoolExecutor):
-    def submit(self, task, name, *rest):
-        return super().submit(*([threading.Event().wait] if name == "abs" else [task, name, *rest]))
+    def submit(self, work, task):
+        return super().submit(*([threading.Event().wait] if task.name == "abs" else [work, task]))
 dx.sweep({names}, out={str(out)!r}, executor=Stalling(1), **{SMALL})
 """
     process = subprocess.Popen([sys.executable, "-c", script])

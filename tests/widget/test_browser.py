@@ -54,6 +54,9 @@ def test_a_visit(lab):
     expect(status).to_contain_text("1–15 of")
     page.get_by_label("Next page").click()
     expect(status).to_contain_text("16–30 of")
+    page.get_by_label("show mesh").check()
+    expect(page.get_by_role("button", name="mesh", exact=True)).to_be_visible()
+    expect(status).to_contain_text("16–30 of")
     page.get_by_role("button", name="op", exact=True).click()
     expect(rows.first).to_contain_text("aten.sum")
     page.get_by_role("button", name="op ▲").press("Enter")
@@ -127,11 +130,69 @@ def test_a_narrow_window_and_a_kernel_that_ends(lab):
     page.get_by_label("incorrect (").check()
     expect(page.locator(".dx-table")).to_contain_text("✗ incorrect")
 
+    waiting = page.get_by_text("The kernel is busy")
+    expect(waiting).to_be_hidden()
+    page.evaluate(
+        "void jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+        ".requestExecute({code: 'import time; time.sleep(4)'})"
+    )
+    expect(waiting).to_be_visible()
+    page.wait_for_timeout(800)
+    page.screenshot(path=lab.folder / "busy.png")
+    expect(waiting).to_be_hidden()
+
     command(page, "kernelmenu:shutdown")
     expect(page.get_by_text("The kernel is gone")).to_be_visible(timeout=30_000)
     expect(page.get_by_label("incorrect (")).to_be_disabled()
     expect(page.locator(".dx-table")).to_contain_text("✗ incorrect")
+    expect(page.get_by_text("Click a row")).to_have_count(0)
+    expect(page.locator(".dx-table tbody tr").first).not_to_have_css("cursor", "pointer")
     page.screenshot(path=lab.folder / "dead.png")
+
+
+READING = [
+    "import torch, dtensor_explore as dx\n"
+    "add = dx.explore(torch.add, samples=[(torch.ones(4), torch.ones(4))] * 2, kwargs={'alpha': 2})\n"
+    "add",
+    "dx.explore(torch.nn.functional.threshold, torch.ones(2), 0, 9).dx.faults().case[0].explain()",
+    "from dtensor_explore.text import Text; Text('a `quoted` name')",
+    "classes = dx.views('reshape', max_dims=2, max_size=4); classes",
+    "classes.dx.browse()",
+]
+BROKEN_WORDS = """pre => {
+    const walker = document.createTreeWalker(pre, NodeFilter.SHOW_TEXT), broken = [];
+    while (walker.nextNode()) {
+        for (const word of walker.currentNode.data.matchAll(/[a-z]{2,}/g)) {
+            const range = new Range();
+            range.setStart(walker.currentNode, word.index);
+            range.setEnd(walker.currentNode, word.index + word[0].length);
+            if (range.getClientRects().length > 1) broken.push(word[0]);
+        }
+    }
+    return broken;
+}"""
+
+
+def test_tables_and_explanations_can_be_read(lab):
+    page = lab.run("reading.ipynb", *READING)
+    page.set_viewport_size({"width": 1250, "height": 2600})
+    outputs = page.locator(".jp-Cell .jp-OutputArea")
+    expect(page.locator(".dx-table")).to_contain_text("the sharded dim")
+
+    table = outputs.nth(0).locator("table")
+    expect(table).to_contain_text("dispatch")
+    assert table.evaluate("table => table.offsetWidth <= table.parentNode.offsetWidth")
+    heights = table.locator("tbody tr").evaluate_all("rows => rows.map(row => row.offsetHeight)")
+    assert max(heights) < 1.5 * min(heights)
+    assert outputs.nth(1).locator("pre").evaluate(BROKEN_WORDS) == []
+    expect(outputs.nth(2).locator("code")).to_have_text("quoted")
+
+    page.get_by_label("only false negatives").check()
+    page.get_by_label("refuses (").uncheck()
+    expect(page.locator(".dx-status")).to_contain_text("1–1 of 1 classes")
+    page.locator(".dx-table tbody tr").first.click()
+    expect(page.locator(".dx-explanation")).to_contain_text("can pass, as _S(")
+    page.screenshot(path=lab.folder / "reading.png")
 
 
 def test_progress_and_errors_leave_little_behind(lab):
