@@ -29,6 +29,7 @@ class Facts(NamedTuple):
     pointwise: bool
     adds_up: bool  # it only sums its input, so it is exact on small whole numbers
     never_rounds: bool  # though it computes: the last bit of its result is what it is for
+    rearranges: bool  # it is a view, or the copying or in-place form of one
     aliases: bool  # it only makes or changes a view
     written: tuple[str, ...]  # the arguments that it writes to
     bookkeeping: bool  # autograd and tensor literals add it around the calls that matter
@@ -41,6 +42,12 @@ class Facts(NamedTuple):
     trusting: bool  # torch's own code is its only caller, so its kernel may check nothing
     backward_kernel: bool  # a backward op that is not made of other ops, which would check
     unchecked_indices: bool
+
+
+def _has_a_view_form(stem: str) -> bool:
+    name = stem.removesuffix("_copy").strip("_").removeprefix("unsafe_")
+    plain = schemas.find_operator(f"aten.{name}")
+    return plain is not None and any(map(schemas.is_view, schemas.overloads_of(plain)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,6 +63,7 @@ def facts_of(op: schemas.Overload) -> Facts:
         pointwise=schemas.has_tag(op, "pointwise"),
         adds_up=stem in ("sum", "cumsum"),
         never_rounds=stem.startswith("nextafter"),
+        rearranges=op.namespace == "aten" and _has_a_view_form(stem),
         aliases=view or schemas.has_tag(op, "inplace_view"),
         written=tuple(written),
         bookkeeping=str(op) in ("aten.detach.default", "aten.lift_fresh.default"),

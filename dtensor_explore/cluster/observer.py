@@ -73,10 +73,11 @@ class Step:
     numbers: list[Any] = field(default_factory=list)
     collectives: list[Collective] = field(default_factory=list)
     moves: dict[int, Move] = field(default_factory=dict)
-    # The rest only in a detailed run. Tensors are numbered in the order of first sight.
-    local_calls: list[AtenCall] = field(default_factory=list)
+    # Its inputs and outputs. Tensors are numbered in the order of first sight.
     given: list[int] = field(default_factory=list)
     made: list[int] = field(default_factory=list)
+    # The rest only in a detailed run.
+    local_calls: list[AtenCall] = field(default_factory=list)
     afterwards: dict[int, Held] = field(default_factory=dict)  # its inputs, and views of those
 
 
@@ -85,6 +86,7 @@ class Report:
     """What one rank did. `groups` fills as the job goes, so it survives an exception."""
 
     inputs: list[Held] = field(default_factory=list)
+    input_numbers: list[int] = field(default_factory=list)  # as the steps number their tensors
     target: list[Layout] = field(default_factory=list)
     moves: dict[int, Move] = field(default_factory=dict)
     groups: dict[str, list[Held | None]] = field(default_factory=dict)
@@ -149,6 +151,7 @@ class Stage:
     def begin(self, inputs: list[torch.Tensor], source: Sequence[Layout]) -> None:
         self._inputs = inputs
         self.report.inputs = [self.hold(tensor) for tensor in inputs]
+        self.report.input_numbers = list(map(self._number, inputs))
         self.report.target = list(source)
 
     @ours
@@ -218,7 +221,7 @@ class Stage:
         call = AtenCall(op, *replace((args, kwargs), torch.Tensor, lambda _: next(refs)))
         step = Step(call, inputs, [held.layout for held in inputs], in_backward())
         step.fused = step.backward and under_loss_parallel(op)
-        step.given = list(map(self._number, tensors)) if self.watch.detailed else []
+        step.given = list(map(self._number, tensors))
         self.report.steps.append(step)
         self._step = (step, tensors)
         return step
@@ -230,10 +233,10 @@ class Stage:
             [self.hold(t) for t in made],
             [] if made else numbers_in(result),
         )
-        if not self.watch.detailed:
-            return
         root = step.given[0] if schemas.is_view(op) else None
         step.made = [self._number(tensor, root) for tensor in made]
+        if not self.watch.detailed:
+            return
         writes = any(parameter.written for parameter in schemas.parameters(op))
         roots = {self._roots[number] for number in step.given} if writes else ()
         for number, ref in self._seen.values():

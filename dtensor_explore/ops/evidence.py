@@ -21,7 +21,7 @@ from ..torchapi.settings import loss_parallel, under_loss_parallel
 from .locate import steps_of
 from .real_run import ExpectedGroups, How, RealRun, expected_groups
 from .records import CaseData
-from .run import OUTPUT, Run
+from .run import OUTPUT, Fault, Run
 from .steps import Checked
 from .truth.draw import Draw, Witness
 from .truth.judge import Truth, as_candidates
@@ -31,20 +31,16 @@ from .truth.trials import OWN_VALUES
 class Evidence:
     """Use it inside a sandbox."""
 
-    def __init__(self, case: CaseData) -> None:
+    def __init__(self, case: CaseData, fault: Fault | None) -> None:
+        """`fault` is that of the real run whose data to remake; None for the rule on plain pieces."""
         self.study, self.finding, self.row = case.study, case.finding, case.row
-        self.sample, self.mesh, self.source = (
-            case.study.sample,
-            case.study.mesh,
-            case.finding.source,
-        )
-        self.fault = case.run_fault
+        self.sample, self.mesh = case.study.sample, case.study.mesh
+        self.source, self.fault = case.finding.source, fault
 
     def for_sample(self, sample: Sample) -> "Evidence":
         """The same row, for another call."""
-        return Evidence(
-            CaseData(dataclasses.replace(self.study, sample=sample), self.finding, self.row)
-        )
+        study = dataclasses.replace(self.study, sample=sample)
+        return Evidence(CaseData(study, self.finding, self.row), self.fault)
 
     @functools.cached_property
     def truth(self) -> Truth:
@@ -161,4 +157,4 @@ def evidence_for(case: CaseData) -> Iterator[Evidence]:
         stand_ins.provide(
             filter(schemas.is_overload, (call.known for call in case.study.sample.program.calls))
         )
-        yield Evidence(case)
+        yield Evidence(case, case.run_fault)

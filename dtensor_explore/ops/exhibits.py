@@ -8,21 +8,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..capture.copies import keep_strides
-from ..capture.sample import Sample
 from ..cluster.observer import Move, Step
 from ..compare.arrays import Expected, plainly_agrees
 from ..compare.pieces import compare_pieces
-from ..errors import ExploreError, Refused, attempt
+from ..errors import ExploreError
 from ..placements.at_hand import layouts_at_hand
 from ..placements.notation import Layout, Mesh
 from ..placements.pieces import Array, assemble, local_shapes, replica_pairs, to_array
-from ..torchapi import schemas
 from .evidence import Evidence, evidence_for
 from .records import CaseData
 from .run import GATHERED, GRADIENT, LABELS, OUTPUT
 from .truth.draw import Draw
 from .truth.trials import NAIVE, OWN_VALUES
+from .truth.view_indices import output_indices
 
 
 class Spread(NamedTuple):
@@ -218,8 +216,8 @@ class ViewMap(NamedTuple):
 
 def view_map(evidence: Evidence) -> ViewMap | None:
     """None for a call that is no view. It is read off indices, not off DTensor's tables."""
-    indices = _output_indices(evidence.sample)
-    if indices is None or not indices.size:
+    indices = output_indices(evidence.sample)
+    if indices is None:
         return None
     row, shape = evidence.row, evidence.sample.tensors[0].shape
     if row.valid:
@@ -233,21 +231,3 @@ def view_map(evidence: Evidence) -> ViewMap | None:
         if not evidence.truth.refute(evidence.draw, evidence.source, (layout,) * len(row.output))
     ]
     return ViewMap(indices, at_hand, passing)
-
-
-def _is_view(op: schemas.Overload) -> bool:
-    stem = schemas.stem(op).removesuffix("_copy").strip("_").removeprefix("unsafe_")
-    plain = schemas.find_operator(f"aten.{stem}")
-    return plain is not None and any(map(schemas.is_view, schemas.overloads_of(plain)))
-
-
-def _output_indices(sample: Sample) -> Array | None:
-    ops = [op for op in sample.traits.ops if op is not torch.ops.aten.clone.default]
-    if len(sample.tensors) != 1 or not ops or not all(map(_is_view, ops)):
-        return None
-    like = sample.tensors[0]
-    if any(meta.dtype != like.dtype for meta in sample.traits.outputs) or like.numel() > 2**16:
-        return None
-    numbered = torch.arange(like.numel(), dtype=torch.float64, device=like.device).view(like.shape)
-    made = attempt(sample.run, [keep_strides(numbered, like)])
-    return None if isinstance(made, Refused) else made[0].detach().cpu().numpy().astype(int)

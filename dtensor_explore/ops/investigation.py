@@ -20,6 +20,7 @@ from .truth.draw import Draw
 from .truth.judge import Truth
 from .truth.judgement import Judgement
 from .truth.trials import FRESH, OWN_VALUES, SECOND_OPINIONS, Trial, in_float32
+from .truth.view_indices import output_indices, strided_output
 
 _SEVERITY = ("skipped", "ok", "raises", "diverges", "wrong")
 Rule = tuple[Layouts, Layouts]
@@ -72,6 +73,7 @@ class Investigation:
             return
         for source, output in also:
             self.also.setdefault(source, []).append(output)
+        self._propose_strided_outputs()
         inferred = self._run_sources(tick)
         self.judgements = self.truth.judge(self._candidates(), tick=lambda share: tick(0.3 * share))
         for source, run in inferred.items():
@@ -82,6 +84,18 @@ class Investigation:
                 self._run_own_values(source, None)
         for source in chosen:
             self._confirm(source)
+
+    def _propose_strided_outputs(self) -> None:
+        """A view may pass a shard on as `_S`, which is not among the usual candidates."""
+        if self.options.incorrect_only or len(self.sample.traits.outputs) != 1:
+            return
+        indices = output_indices(self.sample)
+        if indices is None:
+            return
+        for source in self.findings:
+            layout = strided_output(self.sample, indices, source[0], self.mesh)
+            if layout is not None:
+                self.also.setdefault(source, []).append((layout,))
 
     def _run_sources(self, tick: Callable[[float], None]) -> dict[Layouts, Run]:
         """Returns the runs that follow from others, if their rules prove true."""
@@ -179,7 +193,9 @@ class Investigation:
             if finding.result is not None and finding.target is not None and self.claims.by_rule:
                 named.setdefault(finding.target, []).append(finding.result)
         metas = self.sample.traits.outputs
-        for output in {output for outputs in named.values() for output in outputs}:
+        of_dtensor = {f.result or () for f in self.findings.values()}
+        of_dtensor.update(output for f in self.findings.values() for output in f.claim.outputs)
+        for output in of_dtensor:
             for rare, layout in zip(self._rare_outputs, output, strict=False):
                 rare.update(p for p in layout if p.kind not in ("R", "S"))
         candidates = {}

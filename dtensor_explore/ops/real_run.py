@@ -34,6 +34,7 @@ from .run import (
     Run,
     StrideMismatch,
 )
+from .targets import targets_of
 from .truth.draw import Draw, has_partials
 from .unsplit import (
     cotangent,
@@ -276,7 +277,7 @@ class RealRun:
         first = reports[0]
         target = result = None
         if all(OUTPUT in report.groups for report in reports):
-            target = tuple(first.target)
+            target = targets_of(first)
             result = tuple(held.layout for held in first.groups[OUTPUT] if held)
         layouts: list[Layout | None] = []
         if GRADIENT in first.groups:

@@ -135,7 +135,7 @@ class Domain:
             return np.asarray(steps > 0), 1
         if trial.special == "limits" and _is_narrow_integer(own):
             limits = np.iinfo(own.dtype)
-            values, grid = rng.integers(limits.min, limits.max, own.shape, endpoint=True), 1
+            values, grid = rng.integers(limits.min, limits.max, own.shape, endpoint=True), 16
         elif own.dtype.kind in "fc":
             grid = min(grid, _largest_grid(dtype))
             values = steps * grid
