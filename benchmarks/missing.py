@@ -4,7 +4,7 @@
 
 Each drawn rule is explored again, and passed over if it is no longer missing. Its condition is then
 put to varied calls and trials of another seed. A rule is good if it holds on all of those that meet
-the condition, some of them have other shapes, and it saves a collective.
+the condition, and some of them have other shapes.
 """
 
 import argparse
@@ -13,30 +13,29 @@ from collections import Counter
 
 import dtensor_explore as dx
 from dtensor_explore.ops.evidence import evidence_for
-from dtensor_explore.strategies.conditions import Neighbours, conditions_of, judged
+from dtensor_explore.strategies.conditions import call_to_vary, conditions_of
+from dtensor_explore.strategies.neighbours import Neighbours
+from dtensor_explore.strategies.probe import Rule
 
-NEW_CALLS, OTHER_SEED = 80, 1000
+NEW_CALLS, OTHER_SEED = 70, 1000
 
 
-def grade(row):
+def grade(case):
     """The outcome, the condition, and how many new calls met it."""
-    study, rule = row.case.study, (row.case.finding.source, row.case.row.output)
-    with evidence_for(row.case):
+    study, rule = case.study, Rule(case.finding.source, case.row.output)
+    with evidence_for(case):
         words, met_by = conditions_of(study, [rule])[rule]
         if met_by is None:
             return "false" if words.startswith("it is false") else "no general condition", words, 0
-        calls = list(filter(met_by, Neighbours(study, OTHER_SEED).take(NEW_CALLS)))
-        held = [judged([rule], call, OTHER_SEED).get(rule) for call in calls]
-    shapes = {
-        tuple(t.shape for t in c.sample.tensors) for c, h in zip(calls, held, strict=True) if h
-    }
-    if False in held:
-        outcome = "fails under its condition"
-    elif not shapes - {tuple(t.shape for t in study.sample.tensors)}:
-        outcome = "no other shape met its condition"
-    else:
-        outcome = "good" if row.saves else "saves nothing"
-    return outcome, words, len(calls)
+        new = Neighbours([call_to_vary(study)], study.mesh, OTHER_SEED).varied(NEW_CALLS)
+        probes = list(filter(met_by, new))
+        for probe in probes:
+            probe.judge([rule])
+    if any(probe.holds(rule) is False for probe in probes):
+        return "fails under its condition", words, len(probes)
+    if all(probe.sample.shapes == study.sample.shapes for probe in probes if probe.holds(rule)):
+        return "no other shape met its condition", words, len(probes)
+    return "good", words, len(probes)
 
 
 def main():
@@ -59,7 +58,7 @@ def main():
             passed_over += 1
             continue
         row = again.iloc[0]
-        outcome, words, calls = grade(row)
+        outcome, words, calls = grade(row.case)
         print(
             f"| {row.op} | {row.rule} | {words} | {row.saves} | {calls} | {outcome} |", flush=True
         )

@@ -2,16 +2,17 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from .errors import front
-from .strategies.conditions import describe_missing
 from .table import query, view_classes
+from .table.diff import diff_summary
 from .table.faults import faults
 from .table.frame import cases_of, require
-from .table.rules import rules
+from .table.missing import described_rules
 from .table.summary import summary
 from .table.tested import caveat
 from .text import Code, Markdown
@@ -64,16 +65,11 @@ class Accessor:
         Of the `samples` that have the rule, it `holds` in some and is `claimed_in` some. These count
         the rows at hand, so filter by verdict afterwards, not before.
 
-        A missing rule says what it `saves`, and is tried on varied calls to find the `condition`
-        under which it holds. That takes about a second for each sample that shows one, so past
-        50 samples it needs `recheck=True`. `recheck=False` leaves it out.
+        Missing rules come most useful first. Each says what it `saves`, and is tried on varied calls
+        to find the `condition` under which it holds. That takes a second or two for each sample that
+        shows one, so past 50 samples it needs `recheck=True`. `recheck=False` leaves it out.
         """
-        table = rules(self._frame)
-        conditions, savings = describe_missing(cases_of(table), recheck)
-        return table.assign(
-            condition=pd.array(conditions, dtype=table["rule"].dtype),
-            saves=pd.array(savings, dtype=table["rule"].dtype),
-        )
+        return described_rules(self._frame, recheck)
 
     @front
     def summary(self) -> Markdown:
@@ -82,6 +78,8 @@ class Accessor:
             return view_classes.summary(self._frame)
         if view_classes.is_diff(self._frame):
             return view_classes.diff_summary(self._frame)
+        if "change" in self._frame.columns:
+            return diff_summary(self._frame)
         return summary(self._frame)
 
     @front
@@ -111,11 +109,22 @@ class Accessor:
         return plot_denoising(cases_of(self._frame), rule, asked)
 
     @front
-    def draft(self, form: str = "register_sharding") -> Code:
-        """Checked source code of a strategy, for "register_sharding" or in "single_dim" form."""
+    def draft(
+        self,
+        form: str = "register_sharding",
+        *,
+        when: str | None = None,
+        partials: Sequence[str] | None = None,
+    ) -> Code:
+        """Checked source code of a strategy, for "register_sharding" or in "single_dim" form.
+
+        `when` is your own guard, a Python expression in the op's arguments such as "min != max".
+        It is used, or an error shows the call that refutes it. `partials` names the partial inputs
+        that get clauses: by default "sum", and those that DTensor keeps today.
+        """
         from .strategies.draft import draft
 
-        return draft(cases_of(self._frame), form)
+        return draft(cases_of(self._frame), form, when, partials)
 
     @front
     def save(self, path: str | os.PathLike[str]) -> None:

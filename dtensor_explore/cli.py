@@ -17,6 +17,7 @@ from .placements.notation import show
 from .sweeps.coverage import REGISTRATIONS, registrations
 from .sweeps.sweep import sweep
 from .table.case import Case
+from .table.diff import diff, diff_summary
 from .table.faults import Cause, causes
 from .table.frame import build, by_origin, cases_of
 from .table.storage import load
@@ -238,6 +239,9 @@ def _run(flags: Any) -> int:
         print(textwrap.fill(", ".join(blind), 100, initial_indent="  ", subsequent_indent="  "))
     if newly_blind:
         print(f"The baseline has checked {', '.join(newly_blind)}.")
+    if flags.baseline:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # the summary says it
+            print(f"\nAgainst the baseline\n{diff_summary(diff(baseline, table))}")
 
     new = sum(_is_new(cause, known) for cause in found)
     incorrect = [c for cause in found for c in cause.cases if c.row.verdict == "incorrect"]

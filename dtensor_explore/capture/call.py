@@ -107,7 +107,9 @@ class OpCall:
             return Ref(len(tensors) - 1)
 
         named = self.arguments | replace(dict(changes), torch.Tensor, added)
-        used = sorted({ref.number for ref in refs_in(named)})
+        used = list(dict.fromkeys(ref.number for ref in refs_in(named)))
+        if len(tensors) == len(self.tensors):  # else they go in the order of the arguments
+            used.sort()
         named = replace(named, Ref, lambda ref: Ref(used.index(ref.number)))
         return dataclasses.replace(
             self,

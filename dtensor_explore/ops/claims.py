@@ -63,6 +63,13 @@ class Claims:
             self.own_inputs(inputs, source) for inputs in dict.fromkeys(o.inputs for o in offers)
         ]
 
+    def offered_rules(self, source: Layouts) -> list[tuple[Layouts, Layouts]]:
+        """The inputs and outputs of each rule that DTensor weighs for this source."""
+        answer = self.answer(source)
+        offers = answer.weighed or filter(None, [answer.picked])
+        rules = ((self.own_inputs(o.inputs, source), self.own_outputs(o.outputs)) for o in offers)
+        return list(dict.fromkeys(rules))
+
     def forcing(self, source: Layouts, output: Layouts) -> tuple[Any, tuple[Layout | None, ...]]:
         """What makes a real run use a rule that DTensor offers but does not pick."""
         offers = (offer.outputs for offer in self.answer(source).weighed)

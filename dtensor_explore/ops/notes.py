@@ -1,53 +1,73 @@
 """What the user should be told about a sample, beyond its rows."""
 
 from ..capture.sample import Sample
-from ..capture.trace import Trace, record
+from ..capture.trace import AtenCall, Trace, record
 from ..errors import describe
 from ..placements.notation import Mesh, replicated
 from ..torchapi import registry, schemas
+from ..torchapi.schemas import Overload
 from .fitting import MalformedRule, fit
 from .investigation import Investigation
 
 
-def _aten_calls(
-    sample: Sample,
-) -> list[tuple[schemas.Overload, tuple[object, ...], dict[str, object]]]:
+def _aten_calls(sample: Sample) -> list[AtenCall]:
     if sample.single:
-        return [(sample.op, *sample.aten_arguments())]
+        return [AtenCall(sample.op, *sample.aten_arguments())]
     inputs = sample.prepare(sample.tensors)
-    return [
-        (c.op, c.args, c.kwargs) for c in record(lambda: sample.call(inputs), inputs, Trace()).calls
-    ]
+    return record(lambda: sample.call(inputs), inputs, Trace()).calls
 
 
 def misfits(sample: Sample, mesh: Mesh) -> tuple[list[str], list[str]]:
     """What does not suit this sample in the rules that are on trial or registered by the user,
-    and why any of them could not be checked."""
-    users = {
-        op: (rule, False) for op in sample.traits.ops if (rule := registry.registered_function(op))
-    }
-    users |= {
-        each.op: (each.given, each.single_dim)
-        for each in registry.active
-        if each.op in sample.traits.ops
-    }
+    and what else must be said of those rules."""
+    on_trial = {each.op: each for each in registry.active if each.op in sample.traits.ops}
+    rules = {op: registry.registered_function(op) for op in sample.traits.ops}
+    rules |= {op: each.given for op, each in on_trial.items()}
     found: list[str] = []
-    unchecked: list[str] = []
-    for op, args, kwargs in _aten_calls(sample) if users else ():
-        if op in users:
-            rule, single_dim = users[op]
-            try:
-                found += fit(
-                    op, rule, single_dim, *registry.describe_call(args, kwargs, mesh, single_dim)
-                ).misfits
-            except MalformedRule as error:
-                found.append(str(error))
-            except Exception as error:  # no misfit: the rule may work for the sources asked for
-                unchecked.append(
-                    f"The rule of {op} was not checked for placements that do not fit the call. "
-                    f"With replicated inputs, the check raises {describe(error)}"
-                )
-    return list(dict.fromkeys(found)), unchecked
+    remarks: list[str] = []
+    for call in _aten_calls(sample) if any(rules.values()) else ():
+        op, trial = call.op, on_trial.get(call.op)
+        if not rules.get(op):
+            continue
+        single_dim = trial is not None and trial.single_dim
+        args, kwargs = registry.describe_call(call.args, call.kwargs, mesh, single_dim)
+        try:
+            fitted = fit(op, rules[op], single_dim, args, kwargs)
+        except MalformedRule as error:
+            found.append(str(error))
+        except Exception as error:  # no misfit: the rule may work for the sources asked for
+            remarks.append(
+                f"The rule of {op} was not checked for placements that do not fit the call. "
+                f"With replicated inputs, the check raises {describe(error)}"
+            )
+        else:
+            found += fitted.misfits
+            if callable(rules[op]) and not single_dim:
+                remarks += _once_registered(op, fitted.mended, trial)
+    return list(dict.fromkeys(found)), remarks
+
+
+def _once_registered(op: Overload, mended: list[str], trial: registry.Override | None) -> list[str]:
+    """How a function would fare worse under `register_sharding` than it does on trial."""
+    if trial is None:
+        return [
+            f"The function registered for {op} {what}, so DTensor can raise." for what in mended
+        ]
+    lead = f"Once registered, the rule on trial for {op}"
+    found = [
+        f"{lead} can make DTensor raise: it {what}, which try_rule makes up for." for what in mended
+    ]
+    if trial.displaces == "single_dim":
+        found.append(
+            f"{lead} would be ignored, as torch's single-dim rule comes before register_sharding. "
+            "Write it in single-dim form, or remove torch's as a draft does."
+        )
+    if schemas.returns_list(op):
+        found.append(
+            f"{lead} would place only one output of the list, where try_rule places them all. "
+            "A draft has the lines that it needs."
+        )
+    return found
 
 
 def warnings_about(found: Investigation) -> list[str]:

@@ -57,6 +57,8 @@ def python_call_of(sample: Sample, call: OpCall) -> OpCall:
 def is_resizable(call: OpCall) -> bool:
     """False if an input holds values, such as pivots, that are safe only with its own shapes."""
     assert call.parent is not None
+    if schemas.is_overload(call.callee):  # such an input may have been optional, and be gone
+        return {"fixed", "unchecked"}.isdisjoint(call.roles)
     return call.parent.traits.resizable
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from ..capture.call import OpCall
+from ..capture.call import OpCall, refs_in
 from ..capture.facts import is_inexact, names_a_choice, names_dims
+from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
 from .edits import is_resizable, refilled, resized, with_shapes
 
@@ -67,6 +68,17 @@ def other_ranks(call: OpCall, rng: Rng, choices: Sizes) -> Iterator[OpCall]:
             yield with_shapes(call, shapes, rng)
 
 
+def one_shape(call: OpCall, rng: Rng) -> Iterator[OpCall]:
+    """Every tensor in the shape of one of them, and the same with a batch dim in front."""
+    for shape, batch in itertools.product(call.shapes, ([], [4])):
+        yield with_shapes(call, [batch + shape] * len(call.tensors), rng)
+
+
+def batched(call: OpCall) -> OpCall:
+    """Four copies of each tensor along a new dim. Pivots and the like still fit their data."""
+    return call.with_tensors({i: torch.stack([t] * 4) for i, t in enumerate(call.tensors)})
+
+
 def other_arguments(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
     """Each value that an argument might have, taking the arguments in turn."""
     streams = []
@@ -79,7 +91,18 @@ def other_arguments(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
         streams.append([{parameter.name: value} for value in rng.sample(values, len(values))])
     rng.shuffle(streams)
     for changes in filter(None, itertools.chain(*itertools.zip_longest(*streams))):
-        yield call.with_arguments(changes)
+        yield _with_arguments(call, changes)
+
+
+def _with_arguments(call: OpCall, changes: dict[str, Any]) -> OpCall:
+    """A tensor that goes may have given the order of another, which must then be sorted itself."""
+    changed = call.with_arguments(changes)
+    if len(changed.tensors) == len(call.tensors):
+        return changed
+    roles = enumerate(zip(changed.roles, changed.tensors, strict=True))
+    return changed.with_tensors(
+        {i: t.sort(-1).values for i, (role, t) in roles if role == "sorted"}
+    )
 
 
 def other_values(parameter: Parameter, call: OpCall, rng: Rng) -> list[Any]:
@@ -150,13 +173,71 @@ def _other_lists(value: Any, call: OpCall, rng: Rng) -> list[Any]:
     return found
 
 
+def is_quantity(parameter: Parameter) -> bool:
+    """Whether the argument is a number or a list of them, and no dim, flag or enum.
+    It is asked of arguments that hold no tensor, and a number may stand in for one."""
+    numeric = re.search("float|number|int|^Tensor$", parameter.real_type, re.IGNORECASE)
+    return bool(numeric) and not names_dims(parameter) and not names_a_choice(parameter)
+
+
+def beside(number: float) -> list[float]:
+    """The numbers just below and just above."""
+    step = 1 if isinstance(number, int) else abs(number) / 16 or 1 / 16
+    return [number - step, number + step]
+
+
+def edge_arguments(call: OpCall) -> Iterator[OpCall]:
+    """Numbers where a guard is likely to be wrong: equal, swapped, zero, negated, or just beside."""
+    given = {p.name: call.arguments[p.name] for p in call.plain_parameters if is_quantity(p)}
+    if not is_resizable(call):
+        return
+    numbers = {name: value for name, value in given.items() if type(value) in (int, float)}
+    for (a, x), (b, y) in itertools.combinations(numbers.items(), 2):
+        for first, second in ((x, x), (y, y), (y, x), (0, 0), (-x, -y), (-y, -x), (-y, -y)):
+            yield call.with_arguments({a: first, b: second})
+    for name, value in given.items():
+        if name in numbers:
+            values = [0, 1, -value, *beside(value)]
+        elif isinstance(value, (list, tuple)):
+            values = [[0] * len(value), [1] * len(value), [-n for n in value], value[::-1]]
+            values += [value[:1], [n + 1 for n in value], [n - 1 for n in value]]
+        else:
+            continue
+        yield from (call.with_arguments({name: each}) for each in values)
+
+
+def other_kinds(call: OpCall, rng: Rng) -> Iterator[OpCall]:
+    """Calls that may need other rules: with the defaults, with each flag, mode and dim, and with
+    a tensor more or fewer."""
+    defaults = {
+        p.name: p.default for p in call.plain_parameters if p.default is not schemas.REQUIRED
+    }
+    if is_resizable(call):
+        yield call.with_arguments(defaults)
+    for parameter in call.parameters:
+        value = call.arguments[parameter.name]
+        values: list[Any] = []
+        if parameter in call.plain_parameters:
+            is_kind = not is_quantity(parameter) and "ScalarType" not in parameter.real_type
+            if "bool" in parameter.type or (is_kind and is_resizable(call)):
+                values = other_values(parameter, call, rng)
+        elif parameter.type == "List[Tensor]":
+            values = [value[1:], [*value, call.tensors[refs_in(value)[0].number].clone()]]
+        elif parameter.type == "Optional[Tensor]":
+            values = [None]
+        elif parameter.type == "Tensor" and schemas.has_tag(call.callee, "pointwise"):
+            values = [2.5]  # some take a number for a tensor
+        yield from (_with_arguments(call, {parameter.name: each}) for each in values)
+
+
 def other_dtypes(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
     """Integers for floats or floats for integers, in all the data and in each tensor alone."""
     data = [i for i, role in enumerate(call.roles) if role in ("data", "sorted")]
     inexact = [i for i in data if is_inexact(call.tensors[i].dtype)]
     group, other = (inexact, torch.int64) if inexact else (data, torch.float32)
     alone = [([i], dtype) for i in group for dtype in (other, torch.float64)]
-    for which, dtype in [(group, other), *alone, (group, torch.bool)]:
+    lone_masks = [([i], torch.bool) for i in group if len(group) > 1]
+    for which, dtype in [(group, other), *alone, (group, torch.bool), *lone_masks]:
         yield call.with_tensors({i: _cast(call.tensors[i], dtype) for i in which})
 
 

@@ -141,7 +141,7 @@ def _outline(call: OpCall) -> str:
     """Equal for calls that differ only in their values, unless one of them is full of ties."""
     tensors = []
     for t in call.tensors:
-        has_ties = not t.is_complex() and t.numel() < 64 and len(t.unique()) < 3
+        has_ties = not t.is_complex() and t.numel() < 64 and len(set(t.flatten().tolist())) < 3
         tensors.append((t.shape, t.dtype, t.stride(), has_ties and t.flatten()[:8].tolist()))
     return repr((call.callee, call.arguments, tensors))
 

@@ -1,356 +1,390 @@
-"""`df.dx.draft()`: a strategy for the valid rules, checked before it is returned."""
+"""`df.dx.draft()`: a strategy for the true rules of an op, checked before it is returned."""
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
-
-import torch
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from ..capture import stand_ins
-from ..capture.facts import names_dims
-from ..capture.pysource import comment
+from ..capture.call import refs_in
+from ..capture.pysource import comment, literal
 from ..capture.sample import Sample, as_aten_call
 from ..errors import ExploreError
-from ..ops.options import Options
 from ..ops.records import VARIED, CaseData
-from ..ops.subjects import Subject, explore_subjects
-from ..placements.notation import Layouts, R, show
-from ..placements.options import is_rare
+from ..placements.notation import R, show
+from ..placements.options import ORDINARY
 from ..progress import Progress
-from ..samples.edits import call_of
-from ..samples.vary import LONG, Varier, with_size
+from ..samples.edits import MOST_ELEMENTS, call_of, is_resizable, resized, testable_sample
+from ..samples.guesses import is_quantity
 from ..text import Code
 from ..torchapi import registry, schemas
 from ..torchapi.imports import imports_for, with_what_it_needs
 from ..torchapi.sandbox import quietly, sandbox
-from . import source
-from .factors import factor_form
-from .induction import Clause, Learner
-from .probe import Probe, Rule
-from .try_rule import try_rule
-from .vocabulary import Vocabulary, arguments_of, tensor_terms
+from ..torchapi.schemas import Overload
+from ..torchapi.trees import leaves
+from . import header, source
+from .clauses import DraftClause, choose_clauses, splits_keyword_tensor
+from .guards import Examples, find_guards
+from .header import Offer
+from .learner import Guard
+from .neighbours import Neighbours
+from .probe import Probe, Rule, run_in_dtensor, uses_rare_placement
+from .try_rule import require_usable, try_rule
+from .vocabulary import Vocabulary, variable
+from .when import When
 
 FORMS = ("register_sharding", "single_dim")
-_MOST_SEEDS = 8  # samples of one kind whose rules are generalised
-_TO_LEARN_FROM, _TO_CHECK_ON, _ROUNDS = 70, 300, 6
-_WORLDS = (2, 2, 3, 2, 4)
-_SHARES = 7  # so many calls to check on go through all the trials between them
+_MOST_SEEDS = 32  # samples whose rules are searched
+_MOST_TO_ASK = 16  # kinds of call whose partial rules are searched, and DTensor's own asked for
+_MOST_ELEMENTS = 1000  # of a sample that is searched as it is, and not made smaller first
+_VARIED_TO_LEARN_FROM, _CALLS_AT_RANDOM = 15, 150
+_SOURCES_TO_RUN = 12  # for each sample that runs through DTensor
+Clauses = dict[DraftClause, list[Guard]]
 
 
-@dataclass
-class _Kind:
-    """The calls of one op that have the same tensors, and what was learnt from them."""
+class Request(NamedTuple):
+    """What the author asked of `draft`."""
 
-    vocabulary: Vocabulary
-    learner: Learner
-    clauses: list[Clause]
-    seeds: list[Probe]
-    checked: list[Probe]
-    notes: list[str] = field(default_factory=list)
+    single_dim: bool
+    when: str | None
+    partials: list[str] | None  # None for sum and those that DTensor keeps today
 
 
-def _seed_samples(samples: Sequence[Sample]) -> list[Sample]:
-    """The richest few, and one for each further set of arguments that cannot be guessed."""
-    ranked = sorted(samples, key=lambda s: -s.long_dims)
-    by_outline = {(tuple(t.ndim for t in s.tensors), s.args): s for s in reversed(ranked)}
-    distinct = [sample for sample in ranked if sample in by_outline.values()]
-    by_args = {sample.args: sample for sample in reversed(distinct)}
-    return list(dict.fromkeys([*distinct[:_MOST_SEEDS], *by_args.values()]))[: 3 * _MOST_SEEDS]
-
-
-def _has_every_output(sample: Sample) -> bool:
-    return schemas.returns_list(sample.op) or len(sample.traits.outputs) == len(
-        schemas.return_types(sample.op)
-    )
-
-
-def _is_ordinary(probe: Probe, seed: Probe) -> bool:
-    """Whether its rules are worth generalising too: it differs in flags, dims or ranks alone."""
-    pairs = zip(
-        arguments_of(probe.sample).values(),
-        arguments_of(seed.sample).values(),
-        schemas.parameters(seed.sample.op),
-        strict=True,
-    )
-    return all(n > 1 for t in probe.sample.tensors for n in t.shape) and all(
-        own.dtype == theirs.dtype
-        if isinstance(own, torch.Tensor)
-        else names_dims(p) or "bool" in p.type or "Tensor" in p.type or own == theirs
-        for own, theirs, p in pairs
-    )
-
-
-def _witnesses(learner: Learner, clauses: Sequence[Clause]) -> Iterator[tuple[Probe, int]]:
-    """For each clause that shards, the first call that it serves, with each size that it shards."""
-    for clause in clauses:
-        offers = learner.offers(clause)
-        served = {probe for probe, _ in offers}
-        first = next((probe for probe in learner.probes if probe in served), None)
-        sizes = {
-            shape[p.dim]
-            for probe, rule in offers
-            if probe is first
-            for shape, p in zip(probe.shapes, rule[0], strict=False)
-            if p.is_shard
-        }
-        yield from ((first, size) for size in sorted(sizes) if first)
-
-
-def _learn(samples: Sequence[Sample], single_dim: bool, progress: Progress) -> _Kind:
-    """Learn, check on calls not seen yet, and learn again from any that the clauses fail on."""
-    samples = _seed_samples(samples)
-    varier, worlds = Varier(list(map(call_of, samples)), long_dims=True), itertools.cycle(_WORLDS)
-    tensors = tensor_terms(arguments_of(samples[0]))
-
-    numbers = itertools.count()
-
-    def is_alike(call: Sample) -> bool:
-        return (
-            call.single and _has_every_output(call) and tensor_terms(arguments_of(call)) == tensors
-        )
-
-    def alike(calls: Iterator[Sample]) -> Iterator[Probe]:
-        for call, n in zip(filter(is_alike, calls), numbers, strict=False):
-            step = 1 if n < _TO_LEARN_FROM else _SHARES
-            yield Probe(call, next(worlds), slice(n % step, None, step))
-
-    seeds = [Probe(sample, 2) for sample in samples]
-    near, far = (
-        alike(varier.one_change()),
-        alike(itertools.islice(varier.at_random(), 20 * _TO_CHECK_ON)),
-    )
-    taught = (
-        seeds + list(itertools.islice(near, _TO_LEARN_FROM - 20)) + list(itertools.islice(far, 20))
-    )
-    wanted = [(probe, rule) for probe in seeds for rule in probe.valid_rules()]
-    ordinary = [probe for probe in taught[len(seeds) :] if _is_ordinary(probe, seeds[0])]
-    wanted += [
-        (probe, rule) for probe in ordinary[:12] for rule in probe.valid_rules(shards_only=True)
-    ]
-    # These differ from a seed in length alone, so no guard can shut them out by chance.
-    longer = (
-        call
-        for sample in samples[:2]
-        for n in {n for t in sample.tensors for n in t.shape if n > 1}
-        for call in with_size(sample, n, LONG + n % 2)
-    )
-    taught += [Probe(call, 2) for call in filter(is_alike, longer)]
-    checked = taught + list(itertools.islice(near, 100))
-    checked += itertools.islice(far, max(100, _TO_CHECK_ON + len(seeds) - len(checked)))
-    climbed: set[tuple[Probe, int]] = set()
-    for _ in range(_ROUNDS):
-        vocabulary = Vocabulary([probe.sample for probe in checked], single_dim)
-        pupil = Learner(vocabulary, taught)
-        clauses = pupil.learn(wanted)
-        # Few random calls pass a narrow guard, so each clause also meets near ones that do.
-        for witness, size in _witnesses(pupil, clauses):
-            if (witness, size) not in climbed:
-                climbed.add((witness, size))
-                ladder = filter(
-                    is_alike, (c for n in range(2, 13) for c in with_size(witness.sample, size, n))
-                )
-                checked += [Probe(call, witness.world, slice(0)) for call in ladder]
-        learner = Learner(vocabulary, checked)
-        failures = learner.failures(clauses)
-        progress.advance(1 / _ROUNDS)
-        if not failures:
-            break
-        taught = list(
-            dict.fromkeys([*taught, *(p for probes in failures.values() for p in probes[:6])])
-        )
-        unseen = len(checked)
-        checked = checked + list(
-            itertools.islice(far, 40)
-        )  # so the next clauses meet new calls too
-    else:
-        checked = checked[:unseen]
-    kind = _Kind(vocabulary, learner, [c for c in clauses if c not in failures], seeds, checked)
-    if len(checked) - len(seeds) < _TO_CHECK_ON and varier.refusals:
-        kind.notes.append(f"The op takes few other calls. It rejects one with {varier.refusals[0]}")
-    return kind
-
-
-def _in_factors(kind: _Kind) -> str:
-    seed = kind.seeds[0]
-    rules = {
-        rule
-        for clause in kind.clauses
-        for probe, rule in kind.learner.offers(clause)
-        if probe is seed
-    }
-    form = factor_form(rules, list(map(len, seed.shapes)), list(map(str, kind.vocabulary.tensors)))
-    return form and f"In factors, for {seed.sample.given}: {form}."
-
-
-def _under_draft(op: schemas.Overload, code: str, samples: Sequence[Sample]) -> list[CaseData]:
-    """The samples' rows, with DTensor using the draft's function."""
-    names: dict[str, Any] = {}
-    exec(f"{imports_for(code)}\n{code}", names)
-    subjects = [Subject(i, sample) for i, sample in enumerate(samples)]
-    with try_rule(op, names[source.function_name(op)], schema_info=registry.full_schema_info(op)):
-        blocks = explore_subjects(str(op), subjects, len(subjects), Options(), 400).blocks
-    return [CaseData(study, finding, row) for study, finding, rows in blocks for row in rows]
-
-
-def _as_rule(inputs: Layouts, outputs: Layouts) -> Rule:
-    return tuple(layout[0] for layout in inputs), tuple(layout[0] for layout in outputs)
-
-
-def _drop_what_dtensor_gets_wrong(kind: _Kind, cases: Sequence[CaseData]) -> bool:
-    """A true rule can still go wrong in DTensor's hands, on the way to its inputs."""
-    before = len(kind.clauses)
-    for case in cases:
-        finding = case.finding
-        probe = next((p for p in kind.seeds if p.sample is case.study.sample), None)
-        if probe and case.row.verdict == "incorrect":
-            used = (
-                probe,
-                _as_rule(
-                    finding.target or finding.source,
-                    case.row.output[: len(probe.shapes) - len(finding.source)],
-                ),
-            )
-            if guilty := [c for c in kind.clauses if used in kind.learner.offers(c)]:
-                kind.clauses = [clause for clause in kind.clauses if clause not in guilty]
-                rule = f"{show(finding.target)} -> {show(case.row.output)}"
-                kind.notes.append(
-                    f"Left out {rule}: from {show(finding.source)}, {case.row.reason}."
-                )
-    return len(kind.clauses) < before
-
-
-def _rule_raises(case: CaseData) -> bool:
-    """An op that writes to an input cannot move it, so it may refuse all but replicas."""
-    finding = case.finding
-    may_refuse = case.study.sample.mutated and set(finding.source) != {(R,)}
-    return bool(finding.source) and finding.result is None and not may_refuse
-
-
-def _report(
-    kinds: Sequence[_Kind], cases: Sequence[CaseData], table: Sequence[CaseData], total: int
-) -> list[str]:
-    probes = [probe for kind in kinds for probe in kind.checked]
-    seeds = sum(len(kind.seeds) for kind in kinds)
-    ranks = sorted({probe.ndim for probe in probes})
-    uneven = sum(
-        any(n % p.world for t in p.sample.tensors for n in t.shape if n > 1) for p in probes
-    )
-    longest = max(n for p in probes for t in p.sample.tensors for n in (1, *t.shape))
-    worlds = ", ".join(map(str, sorted({probe.world for probe in probes})))
-    lines = [
-        f"Drafted from {seeds} of the table's {total} sample(s), and checked on those and "
-        f"{len(probes) - seeds} other calls: tensors of {ranks[0]} to {ranks[-1]} dims, "
-        f"sizes up to {longest}, other arguments, {uneven} calls with uneven shards, world sizes {worlds}. "
-        "The samples also ran through DTensor with this rule.",
-        *(note for kind in kinds for note in kind.notes),
-    ]
-    remarks = {
-        "Left out, as no general form of it passed the checks": [
-            c for c in cases if c.row.verdict == "missing"
-        ],
-        "Left out, as it needs a placement that drafts do not use": [
-            c
-            for c in table
-            if c.row.verdict == "correct"
-            and any(is_rare(p) for layout in (*c.source, *c.row.output) for p in layout)
-        ],
-        "DTensor goes wrong here whatever the rule": [
-            c for c in cases if c.row.verdict == "incorrect"
-        ],
-    }
-    for remark, found in remarks.items():
-        for rule, case in {case.rule: case for case in found}.items():
-            sample = case.study.sample
-            lines.append(f"{remark}: {rule} on {sample.given}.")
-    return lines
-
-
-def _draft_op(op: schemas.Overload, table: Sequence[CaseData], single_dim: bool) -> str:
-    listed = schemas.returns_list(op)
-    if listed and schemas.stem(op).startswith("_foreach"):
-        raise ExploreError(
-            f"DTensor applies the rule of {op} to one tensor at a time: draft the plain op."
-        )
-    if set(schemas.return_types(op)) != {"Tensor"} and not listed:
-        raise ExploreError(f"{op} returns neither tensors nor a list of them, which a draft needs.")
-    remarks = (
-        ["Not every torch takes a list of outputs in single-dim form, so this is in the other."]
-        if listed and single_dim
-        else []
-    )
-    single_dim = single_dim and not listed
-    stand_ins.provide([op])
-    try_rule(op, [])  # refuses an op that no rule can serve
-    samples = [
-        as_aten_call(s, every_output=True) for s in dict.fromkeys(c.study.sample for c in table)
-    ]
-    by_tensors: dict[Any, list[Sample]] = {}
-    for sample in samples:
-        if not _has_every_output(sample) or sample.traits.untestable:
-            raise ExploreError(
-                f"An output of {op} is None or cannot be tested, so it gets no draft."
-            )
-        by_tensors.setdefault(tensor_terms(arguments_of(sample)), []).append(sample)
-    with Progress(f"Drafting {op}", len(by_tensors)) as progress:
-        kinds = [_learn(group, single_dim, progress) for group in by_tensors.values()]
-    while True:
-        code = source.function_source(
-            op, [(kind.vocabulary, kind.clauses) for kind in kinds], single_dim
-        )
-        cases = _under_draft(
-            op,
-            code,
-            samples[:32]
-            + [p.sample for k in kinds for p in k.seeds if p.sample not in samples[:32]],
-        )
-        if not any([_drop_what_dtensor_gets_wrong(kind, cases) for kind in kinds]):  # noqa: C419 (all must run)
-            break
-    if broken := next(filter(_rule_raises, cases), None):
-        raise ExploreError(f"DTensor cannot use a draft for {op}: {broken.finding.reason}")
-    notes = "\n".join(
-        map(
-            comment,
-            filter(
-                None,
-                [
-                    *_report(kinds, cases, table, len(samples)),
-                    *remarks,
-                    *map(_in_factors, kinds[:1]),
-                ],
-            ),
-        )
-    )
-    return f"{notes}\n{source.registration(op, code, single_dim)}"
-
-
-def draft(table: Sequence[CaseData], form: str) -> Code:
+def draft(table: Sequence[CaseData], form: str, when: str | None, partials: Any) -> Code:
     if form not in FORMS:
         raise ExploreError(f"A draft's form is {' or '.join(map(repr, FORMS))}, not {form!r}.")
-    cases = [case for case in table if case.row.valid is not None and case.study.made_by != VARIED]
+    request = Request(form == "single_dim", when, _reduce_ops(partials))
+    studies = dict.fromkeys(case.study for case in table)
+    samples = list(dict.fromkeys(study.sample for study in studies if study.made_by != VARIED))
     with sandbox():
-        by_op: dict[schemas.Overload, list[CaseData]] = {}
-        for case in cases:
-            if case.study.sample.single:
-                by_op.setdefault(case.study.sample.op, []).append(case)
-        composite = list(dict.fromkeys(c.study.sample for c in cases if not c.study.sample.single))
-        inner = ", ".join(
-            dict.fromkeys(str(op) for sample in composite for op in sample.traits.ops)
-        )
+        by_op: dict[Overload, list[Sample]] = {}
+        for sample in samples:
+            if sample.single:
+                by_op.setdefault(sample.op, []).append(sample)
+        chains = [sample for sample in samples if not sample.single and sample.traits.ops]
+        inner = ", ".join(dict.fromkeys(str(op) for sample in chains for op in sample.traits.ops))
         if not by_op:
-            why = (
-                f"its calls are made of several ops. Explore one of them: {inner}"
-                if inner
-                else "it has no tested rows"
+            why = f"its calls are made of several ops. Explore one of them: {inner}"
+            raise ExploreError(
+                "A strategy belongs to one op, and this table gives none: "
+                f"{why if chains else 'it has no tested rows'}."
             )
-            raise ExploreError(f"A strategy belongs to one op, and this table gives none: {why}.")
-        parts = [
-            quietly(functools.partial(_draft_op, op, found, form == "single_dim"))
-            for op, found in by_op.items()
-        ]
-    if composite:
-        parts.append(
-            comment(f"Not drafted: {len(composite)} sample(s) that turn into {inner}.") + "\n"
+        parts, refusals = [], []
+        with Progress("Drafting", len(by_op)) as progress:
+            for op, own in by_op.items():
+                why = _why_no_draft(op, own)
+                if why:
+                    refusals.append(why)
+                else:
+                    parts.append(quietly(functools.partial(_draft_op, op, own, request)))
+                progress.advance(1)
+    if not parts:
+        raise ExploreError(refusals[0])
+    if chains:
+        refusals.append(f"Not drafted: {len(chains)} sample(s) that turn into {inner}.")
+    return Code(with_what_it_needs([*parts, *(f"{comment(why)}\n" for why in refusals)]))
+
+
+def _reduce_ops(partials: Any) -> list[str] | None:
+    if partials is None:
+        return None
+    given = partials.split(",") if isinstance(partials, str) else partials
+    if isinstance(given, (list, tuple, set, frozenset)):
+        names = {str(each).strip().lower().removeprefix("p(").removesuffix(")") for each in given}
+        if names <= set(ORDINARY):
+            return [name for name in ORDINARY if name in names]
+    raise ExploreError(f"partials is a list of some of {list(ORDINARY)}, not {partials!r}.")
+
+
+def _why_no_draft(op: Overload, samples: Sequence[Sample]) -> str:
+    if schemas.stem(op).startswith("_foreach"):
+        return f"DTensor applies the rule of {op} to one tensor at a time: draft the plain op."
+    if set(schemas.return_types(op)) != {"Tensor"} and not schemas.returns_list(op):
+        return f"{op} returns neither tensors nor a list of them, which a draft needs."
+    stand_ins.provide([op])
+    reasons = [_why_unusable(as_aten_call(sample, every_output=True)) for sample in samples]
+    return f"{op} gets no draft, as {reasons[0]}." if all(reasons) else ""
+
+
+def _why_unusable(sample: Sample) -> str:
+    count = len(schemas.return_types(sample.op))
+    if not schemas.returns_list(sample.op) and len(sample.traits.outputs) != count:
+        return sample.traits.untestable or "an output is None"
+    return sample.traits.untestable
+
+
+def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
+    """From one op's samples to its strategy, with the header and the lines that register it."""
+    require_usable(op)
+    single_dim = request.single_dim and not schemas.returns_list(op)
+    when = None if request.when is None else When(request.when, op, sees_mesh=not single_dim)
+    table = [as_aten_call(sample, every_output=True) for sample in table]
+    samples = [Probe(call_of(each), each, (2,)) for each in table if not _why_unusable(each)]
+
+    def admits(probe: Probe) -> bool:
+        has_outputs = probe.sample.single and _why_unusable(probe.sample) != "an output is None"
+        return has_outputs and (when is None or when.admits(probe))
+
+    seeds = _seeds(samples)
+    neighbours = Neighbours([probe.call for probe in seeds[:8]], (2,), 0, admits)
+    kinds = _other_kinds(seeds, neighbours, when)
+    wanted, today = _wanted_rules(seeds, kinds, request.partials, admits)
+    taught = [*filter(admits, seeds), *kinds, *neighbours.varied(_VARIED_TO_LEARN_FROM)]
+    if not taught:
+        raise ExploreError(f"No sample of {op} meets when={request.when!r}, nor any call near one.")
+    others = [probe for probe in samples if probe not in seeds and admits(probe)]
+
+    examples = Examples(Vocabulary(taught + others, sees_mesh=not single_dim), taught)
+    for points in choose_clauses(wanted, examples).values():
+        # Only other ranks show whether a clause should count dims from the left or broadcast.
+        examples.add(neighbours.other_ranks(examples.points[points[0]].probe))
+    required = choose_clauses(wanted, examples)
+    examples.add(others)
+    found = find_guards(required, examples, neighbours, _CALLS_AT_RANDOM)
+    if when:
+        when.require_enough(found, examples)
+    clauses = _without_needless_guards(found, examples)
+    unguarded = [offer for offer in wanted if offer not in _offers(clauses, examples)]
+    notes = _left_out(unguarded, found, examples, when, any(clauses))
+    exits = _exits(examples, when)
+    while True:
+        code = source.function_source(op, examples.vocabulary, clauses, exits, single_dim)
+        guilty, trouble = _trouble_in_dtensor(op, code, clauses, examples, seeds[0])
+        notes += trouble
+        if not guilty:
+            break
+        clauses = {clause: guards for clause, guards in clauses.items() if clause not in guilty}
+
+    offers = _offers(clauses, examples)
+    lines = [header.checked_on(examples.probes), *header.gains_and_losses(offers, today), *notes]
+    lines += _samples_without_a_clause(table, samples, offers, wanted, admits)
+    lines += header.in_factors(seeds[0], [rule for probe, rule in offers if probe is seeds[0]])
+    if single_dim != request.single_dim:
+        lines.append(
+            "Not every torch takes a list of outputs in single-dim form, so this is the other."
         )
-    return Code(with_what_it_needs(parts))
+    return "\n".join(
+        [*map(comment, dict.fromkeys(lines)), source.registration(op, code, single_dim)]
+    )
+
+
+def _seeds(samples: Sequence[Probe]) -> list[Probe]:
+    """The calls whose rules are searched, those with the most dims to shard first: the samples,
+    and for each kind of them one with small, even sizes, on which the most rules hold."""
+    distinct: dict[Any, Probe] = {}
+    for probe in samples:
+        distinct.setdefault((probe.shapes, probe.sample.args), probe)
+    ranked = sorted(distinct.values(), key=lambda probe: -probe.sample.long_dims)
+    seeds, kinds = [], set()
+    for probe in ranked[:_MOST_SEEDS]:
+        kind = _kind(probe)
+        is_large = max(map(math.prod, probe.shapes)) > _MOST_ELEMENTS
+        is_odd = any(n % 2 and n > 1 for shape in probe.shapes for n in shape)
+        even = _with_even_sizes(probe) if is_large or (is_odd and kind not in kinds) else []
+        kinds.add(kind)
+        seeds += even if even and is_large else [*even, probe]
+    return seeds
+
+
+def _kind(probe: Probe) -> str:
+    """Equal for calls that differ only in sizes above 1 and in numbers."""
+    call = probe.call
+    numbers = list(filter(is_quantity, call.plain_parameters))
+    modes = [call.arguments[p.name] for p in call.parameters if p not in numbers]
+    return repr(([[n > 1 for n in shape] for shape in probe.shapes], modes))
+
+
+def _with_even_sizes(probe: Probe) -> list[Probe]:
+    """The call with small, even sizes that are still unlike each other, if the op takes it."""
+    sizes = sorted({n for shape in probe.shapes for n in shape if n > 2})
+    choices = [
+        {n: 4 + 2 * i for i, n in enumerate(sizes)},
+        {n: 2 ** (2 + i) for i, n in enumerate(sizes)},
+        {n: 2 * n for n in sizes},
+    ]
+    for new in choices if is_resizable(probe.call) else ():
+        sample = testable_sample(resized(probe.call, new, random.Random(0), follow=True))
+        if sample and sample.single and max(t.numel() for t in sample.tensors) < MOST_ELEMENTS:
+            return [Probe(call_of(sample), sample, probe.mesh)]
+    return []
+
+
+def _other_kinds(seeds: Sequence[Probe], neighbours: Neighbours, when: When | None) -> list[Probe]:
+    """Calls that the samples may lack, such as the one with the default arguments."""
+    found = neighbours.other_kinds(seeds[0])
+    resizable = [probe for probe in (seeds[0], *found, *seeds) if is_resizable(probe.call)]
+    for probe in seeds:
+        found += [] if is_resizable(probe.call) else neighbours.other_ranks(probe)
+    for probe in resizable[:1]:
+        found += neighbours.other_kinds(probe) + neighbours.other_ranks(probe)
+        if when:
+            edges = map(probe.call.with_arguments, when.boundary_arguments(probe))
+            found += neighbours.accepted(edges, probe.mesh)
+    return found
+
+
+def _wanted_rules(
+    seeds: Sequence[Probe],
+    kinds: Sequence[Probe],
+    partials: list[str] | None,
+    admits: Callable[[Probe], bool],
+) -> tuple[list[Offer], dict[Probe, list[Rule]]]:
+    """The rules that the draft should give, and the true ones that DTensor claims today."""
+    # Other calls with dims of size 1 would bring rules that hold only for those.
+    full = [p for p in kinds if p.call.ndim and 1 not in leaves(p.shapes)]
+    probes = [probe for probe in (*seeds, *full) if not probe.sample.traits.untestable]
+    by_kind = {(_kind(probe), admits(probe)): probe for probe in reversed(probes)}
+    typical = [probe for probe in probes if probe in by_kind.values()]
+    has_rule = registry.path_of(seeds[0].sample.op) != "none"
+    valid, today = {}, {}
+    for probe in probes:
+        sources = probe.sharded_sources() if probe in typical or probe in seeds else []
+        if probe in typical[:_MOST_TO_ASK]:
+            sources += probe.partial_sources(ORDINARY if has_rule else partials or ["sum"])
+        valid[probe] = probe.valid_rules(sources)
+        if probe in typical[:_MOST_TO_ASK] or not has_rule:
+            today[probe] = probe.claimed_rules([rule.source for rule in valid[probe]])
+    asked_for = {"sum"} if partials is None else set(partials)
+    wanted = []
+    for probe in filter(admits, probes):
+        rules = [rule for rule in valid[probe] if rule.reduce_ops <= asked_for]
+        trivial = probe.trivial_rules(rules)
+        kept = [r for r in today.get(probe, ()) if partials is None or r.reduce_ops <= asked_for]
+        for rule in dict.fromkeys([*(r for r in rules if r not in trivial), *kept]):
+            if not (uses_rare_placement(rule) or splits_keyword_tensor(probe, rule)):
+                wanted.append((probe, rule))
+    return wanted, today
+
+
+def _offers(clauses: Clauses, examples: Examples) -> set[Offer]:
+    return set().union(*(examples.offers(clause, guards) for clause, guards in clauses.items()))
+
+
+def _without_needless_guards(clauses: Clauses, examples: Examples) -> Clauses:
+    """Guards were widened one by one, so some may now give nothing that the others do not."""
+    offers = {(c, g): examples.offers(c, [g]) for c, guards in clauses.items() for g in guards}
+    for key in sorted(offers, key=lambda key: len(offers[key])):
+        own = offers.pop(key)
+        if not own <= set().union(*offers.values()):
+            offers[key] = own
+    kept = {c: [g for g in guards if (c, g) in offers] for c, guards in clauses.items()}
+    return {clause: guards for clause, guards in kept.items() if guards}
+
+
+def _left_out(
+    unguarded: Sequence[Offer],
+    found: Clauses,
+    examples: Examples,
+    when: When | None,
+    has_rest: bool,
+) -> list[str]:
+    """One line on the true rules that no guarded clause gives."""
+    for clause, guards in found.items() if when else ():
+        outcomes = examples.outcomes(clause)
+        refuted = [
+            (p.probe, outcomes.rules[n])
+            for n, p in examples.at(outcomes.bad)
+            if n in outcomes.rules
+        ]
+        if refuted and not guards:
+            probe, rule = refuted[-1]
+            why = f"the call {probe.sample.op}{probe} meets the guard, but {rule} is false there"
+            if not has_rest:
+                raise ExploreError(f"when={when.code!r} is refuted: {why}.")
+            return header.left_out(unguarded, why)
+    if not examples.vocabulary.sees_mesh:
+        return header.left_out(unguarded, "no sound guard was found without the mesh")
+    return header.left_out(unguarded, "no sound guard was found")
+
+
+def _exits(examples: Examples, when: When | None) -> list[tuple[str, str]]:
+    """The kinds of call that get only the replicated rule, as conditions with their reasons."""
+    vocabulary, probes = examples.vocabulary, examples.probes
+    varied = [probe for probe in probes if is_resizable(probe.call)]
+    unchecked = []
+    for parameter in vocabulary.parameters:
+        name, values = variable(parameter.name), vocabulary.values(parameter, probes)
+        if parameter.type == "List[Optional[Tensor]]":
+            holes = {tuple(not refs_in(item) for item in value) for value in values}
+            unchecked.append(f"tuple(t is None for t in {name}) not in {sorted(holes)}")
+        elif "Tensor" in parameter.type:
+            if parameter not in vocabulary.tensors:
+                unchecked.append(
+                    f'hasattr({name}, "shape")' if any(values) else f"{name} is not None"
+                )
+        elif parameter in vocabulary.plain and not (when and name in when.names):
+            cannot_be_guessed = "str" in parameter.type or parameter.type == "List[bool]"
+            is_stuck = len(values) == 1 and parameter not in vocabulary.dims
+            if values == [None]:
+                unchecked.append(f"{name} is not None")
+            elif cannot_be_guessed or is_stuck or not (varied or "bool" in parameter.type):
+                unchecked.append(f"{name} not in {literal(values)}")
+    if len({probe.shapes for probe in probes}) == 1:
+        unchecked.append(f"[tuple(t.shape) for t in operands] != {list(probes[0].shapes)}")
+    elif not varied:
+        ranks = sorted({tuple(map(len, probe.shapes)) for probe in probes})
+        unchecked.append(f"tuple(t.ndim for t in operands) not in {ranks}")
+    exits = [(" or ".join(unchecked), "no such call was checked")] if unchecked else []
+    return [*exits, (f"not ({when.code})", "the author's guard")] if when else exits
+
+
+def _trouble_in_dtensor(
+    op: Overload, code: str, clauses: Clauses, examples: Examples, first: Probe
+) -> tuple[set[DraftClause], list[str]]:
+    """Run a call of each clause with DTensor using the draft. A true rule can still go wrong in
+    its hands, as on the way to the rule's inputs. Returns those clauses, and what to say."""
+    offers = {clause: examples.offers(clause, guards) for clause, guards in clauses.items()}
+    probes = {first.sample: first}
+    for own in offers.values():
+        served = {probe for probe, _ in own if probe.mesh == (2,)}
+        for probe in [p for p in examples.probes if p in served][:1]:
+            probes[probe.sample] = probe
+    names: dict[str, Any] = {}
+    exec(f"{imports_for(code)}\n{code}", names)
+    with try_rule(op, names[source.function_name(op)], schema_info=registry.full_schema_info(op)):
+        cases = run_in_dtensor(list(probes), _SOURCES_TO_RUN)
+    guilty: set[DraftClause] = set()
+    notes: dict[frozenset[DraftClause], str] = {}
+    for case in cases:
+        finding, probe = case.finding, probes[case.study.sample]
+        is_whole = set(finding.source) == {(R,)}
+        if finding.result is None and (is_whole or not probe.sample.mutated):
+            raise ExploreError(f"DTensor cannot use a draft for {op}: {finding.reason}")
+        stops = finding.dispatch in ("raises", "diverges") and not finding.moved
+        if finding.result is not None and (finding.dispatch == "wrong" or stops):
+            used = Rule(finding.target or finding.source, finding.result)
+            culprits = frozenset(clause for clause, own in offers.items() if (probe, used) in own)
+            lead = f"Left out {used}, since" if culprits else "Whatever the rule,"
+            note = (
+                f"{lead} DTensor fails from {show(finding.source)} for {probe}: {finding.reason}."
+            )
+            if splits_keyword_tensor(probe, used):
+                note = "DTensor never redistributes a keyword tensor, so that must come replicated."
+            notes.setdefault(culprits, note)
+            guilty |= culprits
+    return guilty, [note for culprits, note in notes.items() if culprits or not guilty]
+
+
+def _samples_without_a_clause(
+    table: Sequence[Sample],
+    samples: Sequence[Probe],
+    offers: set[Offer],
+    wanted: Sequence[Offer],
+    admits: Callable[[Probe], bool],
+) -> list[str]:
+    """A line for each reason, but for samples whose rules the header names as left out."""
+    accounted = {probe for probe, _ in [*offers, *wanted]}
+    by_reason: dict[str, list[str]] = {}
+    for sample in table:
+        if _why_unusable(sample):
+            by_reason.setdefault(_why_unusable(sample), []).append(f"({sample.given})")
+    for probe in samples:
+        if probe not in accounted and probe.sharded_sources():
+            reason = (
+                "no rule worth having holds there"
+                if admits(probe)
+                else "they do not meet the guard"
+            )
+            by_reason.setdefault(reason, []).append(str(probe))
+    return [line for why, own in by_reason.items() for line in header.without_a_rule(own, why)]

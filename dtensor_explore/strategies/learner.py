@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_PRICE = 0.02  # a predicate of cost 1 must be worth this share of the wanted examples
 _SPLITS_TO_WEIGH = 8  # at each node of the tree of classes
 
 
@@ -74,40 +75,72 @@ def best_guard(
     answers: Sequence[Answers], wanted: int, bad: int, among: int, longest: int = 3
 ) -> tuple[Guard, int] | None:
     """The guard that lets no `bad` example pass and keeps the most `wanted` ones for its cost,
-    with the examples that pass it. One unit of cost weighs as much as one example.
+    with the examples that pass it. None if every such guard loses all that are wanted.
 
-    The guard can be asked of every example in `among`. None if all guards lose every wanted one.
+    The guard can be asked of every example in `among`.
     """
     # Of the predicates that part these examples alike, only the cheapest can be in the best guard.
     distinct: dict[tuple[int, int], Answers] = {}
     for each in sorted(answers, key=lambda each: each.predicate.cost):
-        if each.true & wanted:
-            distinct.setdefault((each.true & among, each.undefined & among), each)
+        distinct.setdefault((each.true & among, each.undefined & among), each)
+    usable = sorted(distinct.values(), key=lambda each: -(each.true & wanted).bit_count())
+    price = max(1, wanted.bit_count() * _PRICE)
     best: tuple[Guard, int] | None = None
     best_score = -math.inf
 
-    def extend(guard: Guard, passing: int, cost: float, options: list[Answers]) -> None:
+    def extend(chosen: list[Answers], passing: int, options: list[Answers]) -> None:
         nonlocal best, best_score
+        kept = (passing & wanted).bit_count()
+        if not kept or kept - price * _cost(chosen) <= best_score:
+            return
         if not passing & bad:
-            best, best_score = (guard, passing), (passing & wanted).bit_count() - cost
-            return
-        if len(guard) == longest:
-            return
-        later = [each for each in options if passing & each.undefined]
-        for i, each in enumerate(options):
-            narrower, total = passing & each.true, cost + each.predicate.cost
-            kept = (narrower & wanted).bit_count()
-            if not kept or kept - total <= best_score or passing & each.undefined:
-                continue
-            # It is of use if it shuts out a bad example, or one of which another cannot be asked.
-            shut_out = passing & ~narrower
-            opened = [other for other in later if not narrower & other.undefined]
-            if shut_out & bad or opened:
-                extend((*guard, each.predicate), narrower, total, opened + options[i + 1 :])
+            ordered = _in_safe_order(chosen, among, passing, usable)
+            if ordered is not None and kept - price * _cost(ordered) > best_score:
+                best = (tuple(each.predicate for each in ordered), passing)
+                best_score = kept - price * _cost(ordered)
+        elif len(chosen) < longest:
+            # Some predicate must shut out the bad example that most of them let pass.
+            hardest = passing & bad
+            for each in options:
+                hardest = hardest & each.true or hardest
+            hardest &= -hardest
+            others = list(options)
+            for each in options:
+                if not hardest & each.true:
+                    others.remove(each)
+                    extend([*chosen, each], passing & each.true, others)
 
-    options = sorted(distinct.values(), key=lambda each: -(each.true & wanted).bit_count())
-    extend((), among, 0, options)
+    extend([], among, usable)
     return best
+
+
+def _cost(chosen: Sequence[Answers]) -> float:
+    return sum(each.predicate.cost for each in chosen)
+
+
+def _in_safe_order(
+    chosen: Sequence[Answers], among: int, passing: int, spare: Sequence[Answers]
+) -> list[Answers] | None:
+    """The predicates in an order in which each can be asked of all that pass those before it.
+    It may take one more, as `n > 0` takes `n is not None`."""
+    waiting = sorted(chosen, key=lambda each: each.predicate.cost)
+    ordered = []
+    while waiting:
+        ready = [each for each in waiting if not among & each.undefined]
+        if ready:
+            waiting.remove(ready[0])
+        else:
+            unsafe = among & waiting[0].undefined
+            ready = [
+                each
+                for each in sorted(spare, key=lambda each: each.predicate.cost)
+                if not (passing & ~each.true or unsafe & each.true or among & each.undefined)
+            ]
+            if not ready:
+                return None
+        ordered.append(ready[0])
+        among &= ready[0].true
+    return ordered
 
 
 def classify(

@@ -1,93 +1,171 @@
-"""One call with its ground truth on a 1-D mesh, for a draft to face."""
+"""One call on one mesh, with what ground truth and DTensor say of rules for it.
+
+Drafts and conditions reach `ops/` through this file alone.
+"""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import NamedTuple
 
+from ..capture.call import OpCall
 from ..capture.sample import Sample
-from ..ops import sources
-from ..ops.truth.judge import Truth, trials_for
+from ..ops.claims import Claims
+from ..ops.options import Options
+from ..ops.records import CaseData
+from ..ops.sources import suits
+from ..ops.subjects import Subject, explore_subjects
+from ..ops.truth.judge import Truth, as_candidates, trials_for
 from ..ops.truth.judgement import Judgement
 from ..ops.truth.trials import OWN_VALUES
-from ..placements.notation import Placement, R, partial
-from ..placements.options import allows, layouts_for, simpler
+from ..ops.worth import trivial_rules
+from ..placements.notation import Layouts, Mesh, R, Topology, partial, shard, show, show_mesh
+from ..placements.options import allows, is_rare, layouts_for, simpler
 from ..torchapi import schemas
 
-Source = tuple[Placement, ...]
-Rule = tuple[Source, tuple[Placement, ...]]  # an op that returns a list has one output for all
-_MOST_SOURCES = 400
+_MOST_SOURCES = 200  # of each kind, in the search for a call's rules
 _FIRST_TRIALS = 4  # these refute most false rules, so every call gets them
-_PARTIALS = [partial(op) for op in ("sum", "avg", "min", "max")]
+_MOST_OUTPUTS = 8  # for each source
+
+
+class Rule(NamedTuple):
+    source: Layouts
+    output: Layouts
+
+    def __str__(self) -> str:
+        return f"{show(self.source)} -> {show(self.output)}"
+
+    @property
+    def reduce_ops(self) -> set[str]:
+        """Those of its partial inputs."""
+        return {p.op for layout in self.source for p in layout if p.is_partial}
 
 
 class Probe:
-    def __init__(self, sample: Sample, world: int, share: slice = slice(None)) -> None:
+    """A call on a mesh. It remembers which rules ground truth has found true or false there."""
+
+    def __init__(
+        self, call: OpCall, sample: Sample, mesh: Mesh, seed: int = 0, share: slice = slice(None)
+    ) -> None:
         """`share` picks from the later trials. Many calls that each take a few meet them all."""
-        self.sample, self.world = sample, world
-        self.ndim = max(t.ndim for t in sample.tensors)
-        metas = sample.traits.outputs
-        self._copies = len(metas) if schemas.returns_list(sample.op) else 1
-        self.shapes = [t.shape for t in sample.tensors] + [m.shape for m in metas[:: self._copies]]
-        every = trials_for(sample)
-        picked = [*every[:_FIRST_TRIALS], *every[_FIRST_TRIALS:][share], OWN_VALUES]
-        self._truth = Truth(sample, (world,), 0, list(dict.fromkeys(picked)))
-        self._outputs = [
-            layouts_for(
-                len(m.shape), m.dtype, (world,), [p for p in _PARTIALS if allows(m.dtype, p)]
-            )
-            for m in metas
-        ]
-        self._judged: dict[Source, Judgement] = {}
+        self.call, self.sample, self.mesh = call, sample, mesh
+        self._seed, self._share = seed, share
+        self.shapes = tuple(tuple(t.shape) for t in sample.tensors)
+        self._searched: dict[Layouts, Judgement] = {}  # for every ordinary output
+        self._holds: dict[Rule, bool | None] = {}
 
-    def judge(self, wanted: Iterable[Source]) -> None:
-        new: dict[Any, Any] = {
-            tuple((p,) for p in source): self._outputs
-            for source in wanted
-            if source not in self._judged
-        }
-        for source, judgement in self._truth.judge(new).items() if new else ():
-            self._judged[tuple(layout[0] for layout in source)] = Judgement(
-                judgement.standing, (), (), judgement.untested
-            )
+    def __str__(self) -> str:
+        mesh = "" if self.mesh == (2,) else f" on {show_mesh(self.mesh)} ranks"
+        return f"({self.sample.given}){mesh}"
 
-    def valid_rules(self, shards_only: bool = False) -> list[Rule]:
-        """All that a strategy should offer for this call."""
-        mesh, sample = (self.world,), self.sample
-        choices = [layouts_for(t.ndim, t.dtype, mesh) for t in sample.tensors]
-        if shards_only:
-            choices = [[x for x in layouts if not x[0].is_partial] for layouts in choices]
-        chosen = sources.select(choices, sample, mesh, _MOST_SOURCES, lambda _: ())
-        wanted = [
-            source
-            for source in (tuple(x[0] for x in each) for each in chosen)
-            if self.is_offered(source)
-        ]
-        self.judge(wanted)
-        found: list[Rule] = []
-        for source in wanted:
-            standing: Sequence[Sequence[Any]] = self._judged[source].standing
-            if self._copies > 1:
-                standing = [[x for x in standing[0] if all(x in kept for kept in standing)]]
-            best = [[x[0] for x in kept if not set(simpler(x)) & set(kept)] for kept in standing]
-            if not self._judged[source].untested:
-                found += [
-                    (source, output) for output in itertools.islice(itertools.product(*best), 8)
+    def _truth(self) -> Truth:
+        """It is not kept, as its data would add up over hundreds of calls."""
+        every = trials_for(self.sample)
+        chosen = [*every[:_FIRST_TRIALS], *every[_FIRST_TRIALS:][self._share], OWN_VALUES]
+        return Truth(self.sample, self.mesh, self._seed, list(dict.fromkeys(chosen)))
+
+    def holds(self, rule: Rule) -> bool | None:
+        """Of a rule that has been judged; None if the trials could not decide."""
+        return self._holds[rule]
+
+    def judge(self, rules: Iterable[Rule]) -> None:
+        """Put the rules to the trials, all at once."""
+        new = [rule for rule in rules if rule not in self._holds]
+        if self.sample.traits.untestable:  # no rule may be offered for a random result
+            self._holds.update(dict.fromkeys(new, False))
+            return
+        candidates = as_candidates(rule for rule in new if rule.source not in self._searched)
+        judged = self._truth().judge(candidates) if candidates else {}
+        for rule in new:
+            judgement = judged.get(rule.source) or self._searched[rule.source]
+            if judgement.untested:
+                self._holds[rule] = None
+            elif judgement.refutation(rule.output):
+                self._holds[rule] = False
+            else:
+                self._holds[rule] = judgement.holds(rule.output) or None
+
+    def valid_rules(self, sources: Sequence[Layouts]) -> list[Rule]:
+        """The true rules from these sources, but for those that a plainer one implies."""
+        metas = self.sample.traits.outputs
+        every = [layouts_for(len(meta.shape), meta.dtype, self.mesh) for meta in metas]
+        new = {source: every for source in sources if source not in self._searched}
+        if new:
+            self._searched.update(self._truth().judge(new))
+        found = []
+        for source in sources:
+            judgement = self._searched[source]
+            plainest = [
+                [layout for layout in kept if set(simpler(layout)).isdisjoint(kept)]
+                for kept in judgement.standing
+            ]
+            if schemas.returns_list(self.sample.op):  # a strategy gives them all one placement
+                outputs = [(layout,) * len(metas) for layout in plainest[0]]
+            else:
+                outputs = list(itertools.islice(itertools.product(*plainest), _MOST_OUTPUTS))
+            found += [Rule(source, output) for output in outputs]
+        self.judge(found)
+        return [rule for rule in found if self.holds(rule)]
+
+    def sharded_sources(self) -> list[Layouts]:
+        """On a 1-D mesh, the sources of shards and replicas that could have a rule: dims that are
+        cut together must be multiples of each other, or where those are too many, equal."""
+        ranks = self.mesh[0]
+        sizes = sorted({n for shape in self.shapes for n in shape if n >= ranks})
+        found: dict[Layouts, None] = {}
+        for size in sizes:
+            for fits in (lambda n, size=size: n % size == 0, size.__eq__):
+                choices = [
+                    [*((shard(d),) for d, n in enumerate(shape) if fits(n)), (R,)]
+                    for shape in self.shapes
                 ]
+                if math.prod(map(len, choices)) <= _MOST_SOURCES:
+                    break
+            found |= dict.fromkeys(itertools.islice(itertools.product(*choices), _MOST_SOURCES))
+        return [source for source in found if set(source) != {(R,)}]
+
+    def partial_sources(self, reduce_ops: Iterable[str]) -> list[Layouts]:
+        """On a 1-D mesh, the sources in which some inputs are partials of one kind."""
+        found = []
+        for placement in map(partial, reduce_ops):
+            choices = [
+                [(R,), (placement,)] if allows(t.dtype, placement) else [(R,)]
+                for t in self.sample.tensors
+            ]
+            found += itertools.islice(itertools.product(*choices), 1, _MOST_SOURCES // 4)
         return found
 
-    def is_offered(self, source: Sequence[Placement]) -> bool:
-        """False if DTensor would never use a rule with these inputs, or it says nothing."""
-        return set(source) != {R} and all(
-            t.shape[p.dim] >= self.world if p.is_shard else allows(t.dtype, p)
-            for p, t in zip(source, self.sample.tensors, strict=True)
-        )
+    def trivial_rules(self, rules: Sequence[Rule]) -> set[Rule]:
+        """Those that hold only as the op has nothing to do on this call."""
+        return set(trivial_rules(self.sample, self.mesh, self._seed, rules))
 
-    def is_well_formed(self, placements: Sequence[Any]) -> bool:
-        return all(
-            isinstance(p, Placement) and (not p.is_shard or 0 <= p.dim < len(shape))
-            for p, shape in zip(placements, self.shapes, strict=True)
-        )
+    def claimed_rules(self, sources: Sequence[Layouts]) -> list[Rule]:
+        """The true rules that DTensor claims now, from these sources and any that it names."""
+        claims = Claims(self.sample, Topology(self.mesh))
+        if claims.path == "none":
+            return []
+        offered: dict[Rule, None] = {}
+        for source in sources:
+            if all(rule.source != source for rule in offered):  # one answer may serve for many
+                offered |= dict.fromkeys(itertools.starmap(Rule, claims.offered_rules(source)))
+        rules = [
+            rule
+            for rule in offered
+            if set(rule.source) != {(R,)} and suits(rule, self.sample, self.mesh)
+        ]
+        for rule in filter(uses_rare_placement, rules):
+            self._searched.pop(rule.source, None)  # the search did not try these outputs
+        self.judge(rules)
+        return [rule for rule in rules if self.holds(rule)]
 
-    def holds(self, rule: Rule) -> bool:
-        judged = self._judged[rule[0]]
-        return not judged.untested and judged.holds(tuple((p,) for p in rule[1] * self._copies))
+
+def uses_rare_placement(rule: Rule) -> bool:
+    return any(is_rare(p) for layout in (*rule.source, *rule.output) for p in layout)
+
+
+def run_in_dtensor(samples: Sequence[Sample], most_sources: int) -> list[CaseData]:
+    """The samples' rows on a mesh of two ranks, with the real run."""
+    subjects = [Subject(i, sample) for i, sample in enumerate(samples)]
+    options = Options(max_sources=most_sources)
+    blocks = explore_subjects(samples[0].name, subjects, len(subjects), options, 400).blocks
+    return [CaseData(study, finding, row) for study, finding, rows in blocks for row in rows]

@@ -1,126 +1,155 @@
-"""Clauses as the source code of a strategy."""
+"""Guarded clauses as the source code of a strategy."""
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from ..capture.pysource import comment, dotted, literal
-from ..placements.notation import R, partial
+from ..capture.pysource import dotted, literal
 from ..torchapi import registry, schemas
 from ..torchapi.imports import names_in
-from ..torchapi.trees import tensors_in
-from .induction import Clause
-from .vocabulary import Vocabulary, constant, variable
+from ..torchapi.schemas import Overload
+from .clauses import DraftClause
+from .learner import Guard
+from .vocabulary import Vocabulary, variable
 
-Group = tuple[Vocabulary, list[Clause]]
+_WIDTH = 100
+_REDUCE_OP = re.compile(r'(?<=Partial\()"\w+"')
 
 
-PROPAGATOR = "DTensor._op_dispatcher.sharding_propagator"
+def function_name(op: Overload) -> str:
+    _, stem, overload = str(op).split(".")
+    suffix = "" if overload == "default" else f"_{overload.lower()}"
+    return f"{stem.strip('_')}{suffix}_strategy"
+
+
+def function_source(
+    op: Overload,
+    vocabulary: Vocabulary,
+    clauses: Mapping[DraftClause, Sequence[Guard]],
+    exits: Sequence[tuple[str, str]],
+    single_dim: bool,
+) -> str:
+    """`exits` are conditions under which only the replicated rule is given, each with its reason."""
+    body = _clause_lines(clauses, single_dim)
+    for name, definition in reversed(vocabulary.definitions.items()):
+        if name in names_in("\n".join(body)):
+            body = [*vocabulary.unshadowed(definition).split("\n"), *body]
+    for condition, reason in reversed(exits) if body else ():
+        body = [f"if {condition}:", f"    return rules  # {reason}", *body]
+    body = _first_lines(op, names_in("\n".join(body)), single_dim) + body
+    if single_dim and any(map(vocabulary.may_be_absent, vocabulary.tensors)):
+        body.append("return [[p for p in rule if p is not None] for rule in rules]")
+    else:
+        body.append("return rules")
+    text = vocabulary.unshadowed("\n".join(body)).replace("\n\n\n", "\n\n")
+    if single_dim:  # its tensors are TensorMetas, and it has its own name for a shard
+        text = re.sub(r"(\w+(?:\[\d+\])?)\.ndim\b", r"len(\1.shape)", text)
+        text = re.sub(r"\bShard\(", "_ShardingPlaceholder(", text)
+        signature, unpacking = "op, args_schema, kwargs_schema", _unpacking(op, names_in(text))
+    else:
+        text = re.sub(r"(?<!torch)\.dtype\b", ".tensor_meta.dtype", text)
+        signature, unpacking = _signature(op)
+    lines = [f"def {function_name(op)}({signature}):", *_indented(unpacking + text.split("\n"))]
+    return "\n".join(part for line in lines for part in _wrapped(line)) + "\n"
+
+
+def _first_lines(op: Overload, used: set[str], single_dim: bool) -> list[str]:
+    """The list of tensors and the size of the mesh where they are used, and the replicated rule."""
+    parameters = [p for p in schemas.parameters(op) if "Tensor" in p.type]
+    names = ", ".join(("*" if "List" in p.type else "") + variable(p.name) for p in parameters)
+    takes_numbers = schemas.has_tag(op, "pointwise") and len(parameters) > 1
+    may_lack = takes_numbers or any("Optional" in p.type for p in parameters)
+    is_fixed = not may_lack and "*" not in names
+    lines = []
+    if "operands" in used or not (is_fixed or (single_dim and "world_size" not in used)):
+        operands = f'[t for t in [{names}] if hasattr(t, "shape")]' if may_lack else f"[{names}]"
+        lines.append(f"operands = {operands}")
+    if "world_size" in used:
+        first = variable(parameters[0].name) if is_fixed else "operands[0]"
+        lines.append(f"world_size = {first}.mesh.size()")
+    if single_dim:
+        return [*lines, "rules = []"]
+    outputs = ", ".join(["Replicate()"] * len(schemas.return_types(op)))
+    count = "" if len(parameters) == 1 else f" * {len(parameters)}"
+    inputs = f"[Replicate()]{count if is_fixed else ' * len(operands)'}"
+    return [*lines, f"rules = [([{outputs}], {inputs})]"]
+
+
+def _clause_lines(clauses: Mapping[DraftClause, Sequence[Guard]], single_dim: bool) -> list[str]:
+    """Those that loop over dims come first and share one loop. Partial inputs come last."""
+    looping = {clause: guards for clause, guards in clauses.items() if clause.loops}
+    bound = "ndim"
+    every_guard = list(itertools.chain(*looping.values()))
+    for predicate in every_guard[0] if every_guard else ():
+        if predicate.code.startswith("d < ") and all(predicate in guard for guard in every_guard):
+            bound = predicate.code.removeprefix("d < ")
+            for clause, guards in looping.items():
+                looping[clause] = [tuple(p for p in guard if p != predicate) for guard in guards]
+            break
+    lines = []
+    if looping:
+        lines = [f"for d in range({bound}):", *_indented(_appends(looping, single_dim))]
+    others = [clause for clause in clauses if not clause.loops]
+    others.sort(key=lambda clause: "Partial" in clause.code[1])
+    return lines + _appends({clause: clauses[clause] for clause in others}, single_dim)
+
+
+def _appends(clauses: Mapping[DraftClause, Sequence[Guard]], single_dim: bool) -> list[str]:
+    """Clauses with one guard share an `if`, and those that differ only in their reduction a `for`."""
+    by_condition: dict[str, dict[str, list[str]]] = {}
+    for clause, guards in clauses.items():
+        parts = [" and ".join(predicate.code for predicate in guard) for guard in guards]
+        if len(parts) > 1:
+            parts = [f"({part})" if " and " in part else part for part in parts]
+        condition = " or ".join(parts) if all(parts) else ""
+        line = ("rules.append([{}, {}])" if single_dim else "rules.append(([{}], [{}]))").format(
+            *clause.code
+        )
+        line = re.sub(r"\[\*(\[[^\[\]]*\])\]", r"\1", line)  # [*[x]] is [x]
+        has_one_reduction = len(set(_REDUCE_OP.findall(line))) == 1
+        pattern = _REDUCE_OP.sub("reduce_op", line) if has_one_reduction else line
+        by_condition.setdefault(condition, {}).setdefault(pattern, []).append(line)
+    lines = []
+    for condition, by_pattern in by_condition.items():
+        block = []
+        for pattern, alike in by_pattern.items():
+            if len(alike) == 1:
+                block += alike
+            else:
+                reductions = ", ".join(_REDUCE_OP.findall(line)[0] for line in alike)
+                block += [f"for reduce_op in ({reductions}):", f"    {pattern}"]
+        lines += [f"if {condition}:", *_indented(block)] if condition else block
+    return lines
 
 
 def _indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" if line else "" for line in lines]
 
 
-def _describe(clause: Clause, vocabulary: Vocabulary, clauses: Sequence[Clause]) -> str:
-    moved = {
-        t: p for t, p in zip(vocabulary.tensors, clause.inputs, strict=True) if p.constant != R
-    }
-    names = " and ".join(f"`{tensor}`" for tensor in moved)
-    ops = {phrase.constant.op if phrase.constant else "" for phrase in moved.values()}
-    made = {phrase.constant.op if phrase.constant else "" for phrase in clause.outputs}
-    if clause.loops:
-        which = " and ".join(guard.words for guard in clause.guards if guard.picks_dims)
-        text = f"Shard every dim {which}".strip()
-        text += ", with broadcasting" if any(phrase.broadcasts for phrase in moved.values()) else ""
-    elif "" in ops:
-        text = "Shard one dim of " + " and ".join(
-            f"`{t}`" for t, p in moved.items() if not p.constant
-        )
-    elif ops <= made and ops <= {"sum", "avg"}:
-        summed = tuple(
-            constant(partial("sum")) if p in moved.values() else p for p in clause.inputs
-        )
-        word = "Linear" if any(other.inputs == summed for other in clauses) else "Affine"
-        text = f"{word} in {names} together" if len(moved) > 1 else f"{word} in {names}"
-    elif ops <= {"min", "max"} and "" not in made:
-        text = f"Monotonic in {names}"
-    else:
-        text = f"Takes {names} partial"
-    if "" in ops and made - {""}:
-        text += ", leaving a reduction pending"
-    return (
-        ", ".join([text, *(guard.words for guard in clause.guards if not guard.picks_dims)]) + "."
-    )
+def _wrapped(line: str) -> list[str]:
+    """A line that is too long, broken between outputs and inputs, or between alternatives."""
+    indent = " " * (len(line) - len(line.lstrip()))
+    if len(line) > _WIDTH and "rules.append(([" in line:
+        outputs, inputs = re.split(r"(?<=\)\]), (?=\[)", line, maxsplit=1)
+        return [f"{outputs},", f"{indent}{' ' * len('rules.append((')}{inputs}"]
+    if len(line) > _WIDTH and line.lstrip().startswith("if "):
+        joint = " or " if " or " in line else " and "
+        first, *rest = line.strip()[3:-1].split(joint)
+        lines = [f"{indent}if ({first}"]
+        for part in rest:
+            if len(lines[-1] + joint + part) < _WIDTH - 1:
+                lines[-1] += joint + part
+            else:
+                lines.append(f"{indent}       {joint}{part}")
+        if len(lines) > 1 and not re.search("[\"']", line):  # a break must not fall in a string
+            return [*lines[:-1], f"{lines[-1]}):"]
+    if len(line) > _WIDTH and line.startswith("def "):
+        name, _, parameters = line.removesuffix("):").partition("(")
+        return [f"{name}(", f"    {parameters}", "):"]
+    return [line]
 
 
-def _clause_lines(clause: Clause, single_dim: bool) -> list[str]:
-    outputs, inputs = (
-        ", ".join(p.term.source for p in side) for side in (clause.outputs, clause.inputs)
-    )
-    lines = [
-        f"rules.append([{outputs}, {inputs}])"
-        if single_dim
-        else f"rules.append(([{outputs}], [{inputs}]))"
-    ]
-    if clause.guards:
-        lines = [f"if {' and '.join(g.test.source for g in clause.guards)}:", *_indented(lines)]
-    return ["for d in range(ndim):", *_indented(lines)] if clause.loops else lines
-
-
-def _conditions(vocabulary: Vocabulary) -> list[str]:
-    """What a call must be like for the clauses to have been checked on its kind."""
-    call, tests = vocabulary.calls[0], []
-    tensor_parameters = [p for p in schemas.parameters(vocabulary.op) if "Tensor" in p.type]
-    for n, parameter in enumerate(tensor_parameters):
-        name, value = variable(parameter.name), call[parameter.name]
-        if isinstance(value, (list, tuple)):
-            holes = "Optional" in parameter.type
-            pattern = [t is not None for t in value]
-            tests.append(
-                f"[t is not None for t in {name}] == {pattern}"
-                if holes
-                else f"len({name}) == {len(value)}"
-            )
-        elif parameter.type != "Tensor":
-            tests.append(f"{name} is {'not None' if tensors_in(value) else 'None'}")
-        elif n and schemas.has_tag(vocabulary.op, "pointwise"):  # a number may stand in for it
-            tests.append(f'{"" if tensors_in(value) else "not "}hasattr({name}, "shape")')
-    for parameter in vocabulary.pinned():
-        name, values = variable(parameter.name), vocabulary.values(parameter.name)
-        tests.append(f"{name} is None" if values == [None] else f"{name} in {literal(values)}")
-    if len({tuple(t.shape for t in tensors_in(each)) for each in vocabulary.calls}) == 1:
-        shapes = [tuple(t.shape) for t in tensors_in(call)]
-        tests.append(f"[tuple(t.shape) for t in tensors] == {shapes}")
-    return tests
-
-
-def _group_lines(vocabulary: Vocabulary, clauses: list[Clause], single_dim: bool) -> list[str]:
-    def order(clause: Clause) -> tuple[bool, ...]:
-        sides = (clause.inputs, clause.outputs)
-        return not clause.loops, *(any(p.constant not in (None, R) for p in side) for side in sides)
-
-    lines: list[str] = []
-    clauses = sorted(clauses, key=order)
-    for words, alike in itertools.groupby(clauses, lambda c: _describe(c, vocabulary, clauses)):
-        lines += comment(words).split("\n")
-        lines += itertools.chain(*(_clause_lines(c, single_dim) for c in alike))
-    terms = [p.term for c in clauses for p in (*c.inputs, *c.outputs)] + [
-        g.test for c in clauses for g in c.guards
-    ]
-    needed = {name for term in terms for name in term.names}
-    needed.update(["ndim"] if any(clause.loops for clause in clauses) else [])
-    for key, definition in reversed(vocabulary.definitions.items()):
-        needed.update(definition.names if key in needed else ())
-    used = [d.lines for key, d in vocabulary.definitions.items() if key in needed]
-    lines = [*itertools.chain(*sorted(used, key=lambda own: own[0] == "")), *lines]
-    if tests := _conditions(vocabulary):
-        note = "# Only calls of this kind were checked."
-        return [note, f"if {' and '.join(tests)}:", *_indented(lines)]
-    return lines
-
-
-def _signature(op: schemas.Overload) -> tuple[str, list[str]]:
+def _signature(op: Overload) -> tuple[str, list[str]]:
     """Parameters with the schema's defaults, which the dispatcher leaves out; and renamings."""
     parts, renamed = [], []
     for p in schemas.parameters(op):
@@ -133,94 +162,48 @@ def _signature(op: schemas.Overload) -> tuple[str, list[str]]:
     return ", ".join(parts), renamed
 
 
-def function_name(op: schemas.Overload) -> str:
-    _, stem, overload = str(op).split(".")
-    return "_".join(
-        [stem.strip("_"), *([] if overload == "default" else [overload.lower()]), "strategy"]
-    )
-
-
-def _unpacking(op: schemas.Overload, used: set[str]) -> list[str]:
+def _unpacking(op: Overload, used: set[str]) -> list[str]:
     """Lines that name the arguments which a single-dim rule reads."""
     lines = []
     for i, p in enumerate(schemas.parameters(op)):
-        default = None if p.default is schemas.REQUIRED else p.default
-        value = (
-            f"kwargs_schema.get({p.name!r}, {literal(default)})"
-            if p.keyword_only
-            else f"args_schema[{i}]"
-        )
-        if not p.keyword_only and p.default is not schemas.REQUIRED:
-            value += f" if len(args_schema) > {i} else {literal(default)}"
+        default = literal(None if p.default is schemas.REQUIRED else p.default)
+        if p.keyword_only:
+            value = f"kwargs_schema.get({p.name!r}, {default})"
+        elif p.default is schemas.REQUIRED:
+            value = f"args_schema[{i}]"
+        else:
+            value = f"args_schema[{i}] if len(args_schema) > {i} else {default}"
         if variable(p.name) in used:
             lines.append(f"{variable(p.name)} = {value}")
     return lines
 
 
-def function_source(op: schemas.Overload, groups: Sequence[Group], single_dim: bool) -> str:
-    parameters = [p for p in schemas.parameters(op) if "Tensor" in p.type]
-    listed = ", ".join(
-        f"*{variable(p.name)}" if "List" in p.type else variable(p.name) for p in parameters
-    )
-    sure = all(p.type == "Tensor" for p in parameters) and not (
-        schemas.has_tag(op, "pointwise") and len(parameters) > 1
-    )
-    tensors = (
-        f"tensors = [{listed}]"
-        if sure
-        else f'tensors = [t for t in [{listed}] if hasattr(t, "shape")]'
-    )
-    lines = [line for group in groups if group[1] for line in _group_lines(*group, single_dim)]
-    if single_dim:
-        lines = ["rules = []", *lines]
-        lines = [tensors, *lines] if "tensors" in names_in("\n".join(lines)) else lines
-        signature, body = (
-            "op, args_schema, kwargs_schema",
-            _unpacking(op, names_in("\n".join(lines))),
-        )
-    else:
-        whole = ", ".join(["Replicate()"] * len(schemas.return_types(op)))
-        lines = [tensors, f"rules = [([{whole}], [Replicate()] * len(tensors))]", *lines]
-        signature, body = _signature(op)
-    text = "\n".join(
-        [f"def {function_name(op)}({signature}):", *_indented([*body, *lines, "return rules"])]
-    )
-    return re.sub(r"\n{3,}", "\n\n", text) + "\n"
-
-
-def registration(op: schemas.Overload, function: str, single_dim: bool) -> str:
+def registration(op: Overload, function: str, single_dim: bool) -> str:
     """The function with all that DTensor needs in order to use it."""
-    target = dotted(f"torch.ops.{op}")
-    parameters = schemas.parameters(op)
+    target, parameters = dotted(f"torch.ops.{op}"), schemas.parameters(op)
     positions = [i for i, p in enumerate(parameters) if not p.keyword_only and p.type != "Tensor"]
     keywords = [p.name for p in parameters if p.keyword_only and "Tensor" not in p.type]
+    has_list = any("List" in p.type and "Tensor" in p.type for p in parameters)
     options = [f"static_argnum={positions[0]}"] if positions else []
-    if keywords:
-        options.append(f"static_kwargkey={keywords}")
-    if any("List" in p.type and "Tensor" in p.type for p in parameters):
-        options.append("needs_pytree=True")
+    options += [f"static_kwargkey={keywords}"] if keywords else []
+    options += ["needs_pytree=True"] if has_list else []
     info = f"RuntimeSchemaInfo({', '.join(options)})"
-    after = []
     if single_dim:
         given = f"{target}, schema_info={info}" if options else target
-        code = f"@register_single_dim_strategy({given})\n{function}"
-    else:
-        code = f"@register_sharding({target})\n{function}"
-        if registry.path_of(op) == "single_dim":
-            after += [
-                "# DTensor would prefer the single-dim rule that it has.",
-                f"propagator.op_single_dim_strategy_funcs.pop({target}, None)",
-            ]
-        if schemas.returns_list(op):
-            entry = f"propagator.op_strategy_funcs[{target}]"
-            after.append(f"{entry} = for_each_output({entry})")
-        integers = [i for i, p in enumerate(parameters) if p.type in ("int", "Optional[int]")]
-        keyed = not keywords and positions[:1] == integers[:1]
-        if not keyed:
-            after += [
-                "# register_sharding leaves all but int arguments out of DTensor's cache key.",
-                f"propagator.op_to_schema_info[{target}] = {info}",
-            ]
-    if not after:
-        return code
-    return "\n".join([code, "", f"propagator = {PROPAGATOR}", *after, ""])
+        return f"@register_single_dim_strategy({given})\n{function}"
+    after = []
+    if registry.path_of(op) == "single_dim":
+        after.append("# DTensor would prefer the single-dim rule that it has.")
+        after.append(f"propagator.op_single_dim_strategy_funcs.pop({target}, None)")
+    if schemas.returns_list(op):
+        entry = f"propagator.op_strategy_funcs[{target}]"
+        after.append(f"{entry} = for_each_output({entry})")
+    integers = [i for i, p in enumerate(parameters) if p.type in ("int", "Optional[int]")]
+    if keywords or positions[:1] != integers[:1]:
+        after.append("# The cache key that register_sharding makes leaves out some arguments.")
+        after.append(f"propagator.op_to_schema_info[{target}] = {info}")
+    code = f"@register_sharding({target})\n{function}"
+    if after:
+        names = "propagator = DTensor._op_dispatcher.sharding_propagator"
+        code = "\n".join([code, "", names, *after, ""])
+    return code

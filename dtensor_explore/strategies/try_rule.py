@@ -8,7 +8,7 @@ from typing import Any
 
 from ..capture.program import name_of
 from ..errors import ExploreError, front
-from ..ops.fitting import fit, fixed_output_count
+from ..ops.fitting import GivenRule, fit, fixed_output_count
 from ..placements.notation import parse_pattern, split_rule
 from ..samples import catalog
 from ..samples.names import NamedOp
@@ -49,7 +49,7 @@ def _tensor_parameters(op: Overload) -> list[schemas.Parameter]:
     return [p for p in schemas.parameters(op) if "Tensor" in p.type]
 
 
-def _read_rules(texts: Sequence[str]) -> list[tuple[str, list[Any], list[Any]]]:
+def _read_rules(texts: Sequence[str]) -> list[GivenRule]:
     rules = []
     for text in texts:
         if not isinstance(text, str):
@@ -67,7 +67,7 @@ def _read_rules(texts: Sequence[str]) -> list[tuple[str, list[Any], list[Any]]]:
             raise ExploreError(
                 f"The rule {text!r} uses MaskP, which needs a shape: write a function."
             )
-        rules.append((text, outputs, inputs))
+        rules.append(GivenRule(text, outputs, inputs))
     return rules
 
 
@@ -107,7 +107,8 @@ def _is_single_dim(rule: Callable[..., Any], op: Overload) -> bool:
     return bool(by_name) or too_many or len(own) < 3
 
 
-def _override(op: Overload, rule: Any, schema_info: Any, site: str) -> Override:
+def require_usable(op: Overload) -> None:
+    """Raise for an op that no rule can serve."""
     if registry.path_of(op) == "handler":
         raise ExploreError(
             f"DTensor runs {op} through a handler that bypasses rules, so this one would not "
@@ -115,6 +116,10 @@ def _override(op: Overload, rule: Any, schema_info: Any, site: str) -> Override:
         )
     if schemas.lacks_fake_kernel(op):
         raise ExploreError(f"{registry.fake_kernel_advice(op)}.")
+
+
+def _override(op: Overload, rule: Any, schema_info: Any, site: str) -> Override:
+    require_usable(op)
     single_dim = callable(rule) and _is_single_dim(rule, op)
     if not callable(rule):
         schema_info = schema_info or registry.full_schema_info(op)
@@ -126,7 +131,7 @@ def _override(op: Overload, rule: Any, schema_info: Any, site: str) -> Override:
         return fit(op, rule, False, args, kwargs).rules
 
     function = in_single_dim_form if single_dim else in_register_sharding_form
-    return Override(op, function, single_dim, schema_info, site, rule)
+    return Override(op, function, single_dim, schema_info, site, rule, registry.path_of(op))
 
 
 class _Block(ExitStack):
@@ -149,6 +154,7 @@ def try_rule(op: Any, rule: Any, *, schema_info: Any = None) -> AbstractContextM
         rule: strings such as ["S(0), R -> S(0)"], with tensors in the order of the aten op; or a
             function in `register_sharding`'s form; or one in torch's single-dim form,
             `(op, args_schema, kwargs_schema)`. The all-replicated rule is added if it is missing.
+            Where a function would behave otherwise once it is registered, `explore` warns.
         schema_info: the `RuntimeSchemaInfo` that makes DTensor's cache key. By default a function
             gets the key that registering it would give, so a gap in that key shows in the table.
     """

@@ -1,365 +1,362 @@
-"""The phrases and guards that a draft is built from, for calls of one op with the same tensors."""
+"""What a guard may say about a call: Python expressions in the op's arguments, each with words.
 
+The expressions are run as they are written, so a draft holds the very code that was checked.
+"""
+
+import builtins
+import functools
+import itertools
 import keyword
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..capture.facts import names_dims
-from ..capture.sample import Sample
-from ..placements.notation import Placement, R, shard
+from ..capture.call import refs_in
+from ..capture.facts import names_a_choice, names_dims
+from ..capture.program import Ref
+from ..capture.pysource import literal
+from ..placements.notation import R, partial, shard
+from ..samples.guesses import beside, is_guessable, is_quantity
 from ..torchapi import schemas
-from ..torchapi.trees import tensors_in
-from .terms import Scope, Term, as_term, formula, length, name
+from ..torchapi.schemas import Parameter
+from ..torchapi.trees import replace
+from .learner import Predicate
+from .probe import Probe
 
-Arguments = dict[str, Any]
-_TAKEN = {"d", "k", "ndim", "rules", "tensors", "broadcast", "fills_ranks", "world", "op", "max"}
-_TAKEN |= {"len", "range", "sum", "isinstance", "hasattr", "torch", "tuple"}
-D, NDIM, WORLD = name("d"), name("ndim"), name("world")
-
-
-class Guard(NamedTuple):
-    test: Term
-    words: str
-    cost: float = 1  # higher for guards that a person would reach for later
-    picks_dims: bool = False  # its words go on from "every dim"
+# What generated code defines. An argument with such a name gets an underscore.
+_OWN_NAMES = "d i t op ndim rules operands extents broadcast world_size fills_ranks reduce_op"
+_BUILTINS = ("abs", "all", "any", "hasattr", "len", "max", "range", "sum", "tuple")
+_OPPOSITES = {"==": "!=", "<": ">=", ">": "<="}
+_MOST_CHOICES = 6  # of which every subset is a predicate
+_compiled = functools.lru_cache(maxsize=4096)(compile)
 
 
-@dataclass(frozen=True)
-class Phrase:
-    """A tensor's placement: a constant one, or a shard of the dim that `term` finds."""
+class TensorInfo(NamedTuple):
+    """All that a guard can know of a tensor."""
 
-    term: Term
-    constant: Placement | None = None
-    broadcasts: bool = False
-
-
-class Definition(NamedTuple):
-    lines: list[str]
-    value: Callable[[Scope], Any]
-    names: tuple[str, ...] = ()  # the definitions that it needs
+    shape: tuple[int, ...]
+    ndim: int
+    dtype: torch.dtype
 
 
-def variable(text: str) -> str:
-    return f"{text}_" if keyword.iskeyword(text) or text in _TAKEN else text
+class Point(NamedTuple):
+    """What predicates are asked of: a call, and in a loop over dims, one value of `d`."""
+
+    probe: Probe
+    d: int | None
+    scope: dict[str, Any]  # the variables that the draft's function would have for this call
+
+    def evaluate(self, code: str) -> Any:
+        """The value of an expression, or None if a draft would raise there."""
+        self.scope["d"] = self.d
+        try:
+            return eval(_compiled(code, "<guard>", "eval"), self.scope)
+        except (TypeError, AttributeError, LookupError, ValueError, ArithmeticError):
+            return None
 
 
-def constant(placement: Placement) -> Phrase:
-    source = "Replicate()" if placement.kind == "R" else f'Partial("{placement.op}")'
-    return Phrase(Term(source, lambda _: placement), placement)
+class Boundary(NamedTuple):
+    """A predicate with an arbitrary constant, and those that hold just outside it. It may be used
+    only where a rule is seen to fail at each of them."""
+
+    predicate: Predicate
+    outside: list[Predicate]
 
 
-def arguments_of(sample: Sample) -> Arguments:
-    return schemas.named_arguments(sample.op, *sample.aten_arguments())
+def variable(name: str) -> str:
+    if not name.isidentifier():
+        return f"argument_{name.encode().hex()}"
+    return f"{name}_" if keyword.iskeyword(name) or name in _OWN_NAMES.split() else name
 
 
-def tensor_terms(arguments: Arguments) -> tuple[Term, ...]:
-    terms = []
-    for key, value in arguments.items():
-        if isinstance(value, torch.Tensor):
-            terms.append(name(variable(key)))
-        elif tensors_in(value):
-            terms += [name(variable(key))[i] for i, t in enumerate(value) if t is not None]
-    return tuple(terms)
-
-
-def _broadcast(scope: Scope) -> Callable[[Any, int], Placement]:
-    def broadcast(tensor: Any, d: int) -> Placement:
-        ndim = scope["ndim"]
-        size = max(t.shape[d - ndim] for t in scope["tensors"] if t.ndim >= ndim - d)
-        k = d - ndim + tensor.ndim
-        return shard(k) if k >= 0 and tensor.shape[k] == size else R
-
-    return broadcast
+@functools.lru_cache(maxsize=4096)
+def predicate(code: str, words: str, cost: float) -> Predicate:
+    question = f"not not ({code})"
+    return Predicate(words, lambda point: point.evaluate(question), cost, code=code)
 
 
 class Vocabulary:
-    def __init__(self, samples: Sequence[Sample], single_dim: bool) -> None:
-        """A single-dim rule cannot see the mesh, and has its own name for a shard."""
-        self.op, self._samples, self.has_mesh = samples[0].op, samples, not single_dim
-        self._shard = "_ShardingPlaceholder" if single_dim else "Shard"
-        self.calls = list(map(arguments_of, samples))
-        self.tensors = tensor_terms(self.calls[0])
-        self.plain = [
-            p for p in schemas.parameters(self.op) if not tensors_in(self.calls[0][p.name])
-        ]
-        dims = [p for p in self.plain if names_dims(p)]
-        self._one_dim = [name(variable(p.name)) for p in dims if "List" not in p.type]
-        self._dim_lists = [name(variable(p.name)) for p in dims if "List" in p.type]
-        self._flags = [
-            name(variable(p.name)) for p in self.plain if p.type in ("bool", "Optional[bool]")
-        ]
+    """The variables and predicates for calls of one op, fitted to the arguments that were seen."""
+
+    def __init__(self, probes: Sequence[Probe], sees_mesh: bool = True) -> None:
+        """A rule in torch's single-dim form cannot see the mesh."""
+        self._probes, self.sees_mesh = probes, sees_mesh
+        self.parameters = probes[0].call.parameters
+        self.tensors = [p for p in self.parameters if any(map(refs_in, self.values(p)))]
+        self.plain = [p for p in self.parameters if p not in self.tensors and is_guessable(p)]
+        self.dims = [p for p in self.plain if names_dims(p)]
         self.definitions = self._definitions()
+        self._preamble = self.unshadowed("\n".join(self.definitions.values()))
+        self._predicates = functools.cache(self._make_predicates)
 
-    def ndim(self, tensor: Term) -> Term:
-        return tensor.dot("ndim") if self.has_mesh else length(tensor.dot("shape"))
+    def values(self, parameter: Parameter, probes: Sequence[Probe] = ()) -> list[Any]:
+        """The distinct values of an argument."""
+        seen = (probe.call.arguments[parameter.name] for probe in probes or self._probes)
+        return list({repr(value): value for value in seen}.values())
 
-    def values(self, key: str) -> list[Any]:
-        return list({repr(call[key]): call[key] for call in self.calls}.values())
+    def covers(self, probe: Probe) -> bool:
+        """Whether the call has tensors only where some call that was seen has them."""
+        plain = probe.call.plain_parameters
+        return all(p in plain or p in self.tensors for p in probe.call.parameters)
 
-    def pinned(self) -> list[schemas.Parameter]:
-        """Arguments that may have values which cannot be guessed, or of which no other was taken."""
-        return [
-            p
-            for p in self.plain
-            if "Tensor" not in p.type
-            and ("str" in p.type or (len(self.values(p.name)) == 1 and not names_dims(p)))
-        ]
+    def may_be_absent(self, parameter: Parameter) -> bool:
+        """Whether None or a number may stand in the place of one of its tensors."""
+        return "Optional" in parameter.type or variable(parameter.name) in self.definitions
 
-    def scope(self, sample: Sample, world: int) -> dict[str, Any]:
-        """What the draft's function would see for this call."""
-        scope = {variable(key): value for key, value in arguments_of(sample).items()}
-        scope |= {"tensors": sample.tensors, "world": world}
-        for key, definition in self.definitions.items():
-            scope[key] = definition.value(scope)
+    def unshadowed(self, code: str) -> str:
+        """The code with `builtins.max(` for `max(` and so on, if an argument has that name."""
+        for name in {p.name for p in self.parameters}.intersection(_BUILTINS):
+            code = re.sub(rf"(?<![\w.]){name}\(", f"builtins.{name}(", code)
+        return code
+
+    def scope(self, probe: Probe) -> dict[str, Any]:
+        scope = arguments_scope(probe)
+        exec(_compiled(self._preamble, "<draft>", "exec"), scope)
         return scope
 
-    def _definitions(self) -> dict[str, Definition]:
-        """Of each name that terms use, in an order that works."""
-        ndims = list(map(self.ndim, self.tensors))
-        most = (
-            formula(f"max({', '.join(['{}'] * len(ndims))})", max, *ndims)
-            if ndims[1:]
-            else ndims[0]
+    def _definitions(self) -> dict[str, str]:
+        """The source that defines each variable, in an order that works."""
+        found = {}
+        for parameter in self.tensors:
+            name = variable(parameter.name)
+            if any(isinstance(value, (int, float, complex)) for value in self.values(parameter)):
+                found[name] = f'{name} = {name} if hasattr({name}, "shape") else None  # a number'
+        found["ndim"] = "ndim = max(t.ndim for t in operands)"
+        if self.has_one_tensor:
+            found["ndim"] = f"ndim = {variable(self.tensors[0].name)}.ndim"
+        for parameter in self.dims:
+            name = variable(parameter.name)
+            found[name] = f"{name} = {self._counted_from_the_left(parameter)}"
+        found["extents"] = (
+            "extents = [max(t.shape[i] for t in operands if t.ndim >= -i) for i in range(-ndim, 0)]"
         )
-        found = {"ndim": Definition([f"ndim = {most}"], most.value)}
-        for parameter in filter(names_dims, self.plain):
-            term = self._normal_dims(parameter)
-            found[variable(parameter.name)] = Definition(
-                [f"{variable(parameter.name)} = {term}"], term.value, ("ndim",)
-            )
-        found["broadcast"] = Definition(
-            [
-                "",
-                "def broadcast(tensor, d):",
-                '    """Shard the dim that lines up with d from the right, unless it is broadcast."""',
-                f"    size = max(t.shape[d - ndim] for t in tensors if {self.ndim(name('t'))} >= ndim - d)",
-                f"    k = d - ndim + {self.ndim(name('tensor'))}",
-                f"    return {self._shard}(k) if k >= 0 and tensor.shape[k] == size else Replicate()",
-                "",
-            ],
-            _broadcast,
-            ("ndim",),
+        found["broadcast"] = (
+            "\ndef broadcast(t, d):  # shards the dim that lines up with d, unless it is broadcast\n"
+            "    i = d - ndim + t.ndim\n"
+            "    return Shard(i) if i >= 0 and t.shape[i] == extents[d] else Replicate()\n"
         )
-        if self.has_mesh:
-            found["world"] = Definition([f"world = {self.tensors[0]}.mesh.size()"], WORLD.value)
-            found["fills_ranks"] = Definition(
-                [
-                    "",
-                    "def fills_ranks(size):",
-                    '    """Whether no rank is left with an empty shard."""',
-                    "    return (world - 1) * -(-size // world) < size",
-                    "",
-                ],
-                lambda scope: lambda size: (scope["world"] - 1) * -(-size // scope["world"]) < size,
-                ("world",),
-            )
+        found["fills_ranks"] = (
+            "\ndef fills_ranks(size):  # whether no rank gets an empty shard\n"
+            "    return (world_size - 1) * -(-size // world_size) < size\n"
+        )
         return found
 
-    def _normal_dims(self, parameter: schemas.Parameter) -> Term:
-        """The argument with its dims counted from the left."""
-        given, pairs = (
-            name(variable(parameter.name)),
-            list(zip(self.calls, self._samples, strict=True)),
-        )
-        count = formula("max({}, 1)", lambda n: max(n, 1), NDIM)
-        absent = given.op("is", None)
+    @property
+    def has_one_tensor(self) -> bool:
+        return [p.type for p in self.parameters if "Tensor" in p.type] == ["Tensor"]
+
+    def _counted_from_the_left(self, parameter: Parameter) -> str:
+        name, optional = variable(parameter.name), "Optional" in parameter.type
+        seen = [(probe.call.arguments[parameter.name], probe) for probe in self._probes]
         if "List" in parameter.type:
-            every = formula("range({})", range, NDIM)
-            # To most reductions an empty list means every dim, but to some it means none.
-            none = any(
-                call[parameter.name] in ([], ())
-                and s.tensors[0].numel() > 1
-                and s.tensors[0].shape == s.traits.outputs[0].shape
-                for call, s in pairs
-            )
-            dims = formula("({} or {})", lambda a, b: a or b, given, every)
-            if none:
-                dims = (
-                    formula("({})", lambda x: x, absent.chooses(every, given))
-                    if "Optional" in parameter.type
-                    else given
-                )
-            return formula("[k % {} for k in {}]", lambda n, ks: [k % n for k in ks], count, dims)
+            # To most reductions an empty list means every dim, but to some ops it means none.
+            dims = f"{name} or range(ndim)"
+            for value, probe in seen:
+                shape = probe.shapes[0]
+                unchanged = math.prod(shape) > 1 and shape == probe.sample.traits.outputs[0].shape
+                if value in ([], ()) and unchanged:
+                    dims = f"(range(ndim) if {name} is None else {name})" if optional else name
+            return f"[i % (ndim or 1) for i in {dims}]"
         # An op that adds a dim, as unsqueeze does, counts negative dims from one further.
-        adds = any(
-            (call[parameter.name] or 0) >= max(1, *(t.ndim for t in s.tensors)) for call, s in pairs
-        )
-        wrapped = given.op("%", NDIM + 1 if adds else count)
-        return absent.chooses(as_term(None), wrapped) if "Optional" in parameter.type else wrapped
+        adds = any((value or 0) >= max(1, probe.call.ndim) for value, probe in seen)
+        wrapped = f"{name} % (ndim + 1)" if adds else f"{name} % (ndim or 1)"
+        return f"None if {name} is None else {wrapped}" if optional else wrapped
 
-    def shards(self, tensor: Term | None) -> list[Phrase]:
-        """Ways to name a sharded dim of an input, or of an output, the most natural first."""
-        keeping = [flag for flag in self._flags if "keep" in flag.source]
+    def predicates(self, dims: tuple[str, ...]) -> list[Predicate]:
+        """`dims` are expressions for the sharded dims: ("d",) in a loop, or numbers, or none."""
+        return self._predicates(dims)
 
-        def dropping(term: Term) -> list[Term]:
-            return [*(flag.chooses(D, term) for flag in keeping), term]
+    def _make_predicates(self, dims: tuple[str, ...]) -> list[Predicate]:
+        found = [*self._about_tensors(), *self._about_arguments()]
+        for template, words, cost in self._about_the_sharded_dim() if dims else ():
+            found.append((" and ".join(template.replace("@", d) for d in dims), words, cost))
+        return [predicate(self.unshadowed(code), words, cost) for code, words, cost in found]
 
-        dims = [D]
-        for dim in self._one_dim:
-            dims += [*dropping(D - D.op(">", dim)), D + D.op(">=", dim), dim]
-        for listed in self._dim_lists:
-            before = formula(
-                "sum(k < {} for k in {})", lambda d, ks: sum(k < d for k in ks), D, listed
-            )
-            dims += [*dropping(D - before), formula("{}.index({})", list.index, listed, D)]
-        if len(self._one_dim) == 2:
-            swap = "{{{0}: {1}, {1}: {0}}}.get({2}, {2})"
-            dims.append(formula(swap, lambda a, b, d: {a: b, b: a}.get(d, d), *self._one_dim, D))
-        last = self.ndim(tensor) if tensor else NDIM
-        dims += [last - 1, last - 2, *map(as_term, range(3)), D - 1, D + 1, NDIM - 1 - D]
-        if tensor is None:
-            dims += [NDIM, *(n for t in self.tensors for n in (self.ndim(t), self.ndim(t) - 1))]
-            dims += [
-                D + self.ndim(t) - less
-                for t in self.tensors[:2]
-                if self.tensors[1:]
-                for less in (0, 1)
-            ]
-        phrases = [
-            Phrase(formula(f"{self._shard}({{}})", lambda d: shard(int(d)), dim)) for dim in dims
-        ]
-        if tensor and self.tensors[1:]:
-            aligned = formula("{}({}, {})", lambda f, t, d: f(t, d), name("broadcast"), tensor, D)
-            phrases.insert(1, Phrase(aligned, broadcasts=True))
-        return phrases
+    def _tensor_names(self) -> dict[str, str]:
+        """The expression and the words for each tensor that is no member of a list."""
+        if not schemas.is_overload(self._probes[0].call.callee):
+            return {
+                f"operands[{i}]": f"input {i}" for i in range(min(4, len(self._probes[0].shapes)))
+            }
+        return {variable(p.name): f"`{p.name}`" for p in self.tensors if "List" not in p.type}
 
-    def guards(self) -> list[Guard]:
-        dims = [
-            (D.op("<", NDIM - 1), "but the last", 0.6),
-            (D.op("<", NDIM - 2), "but the last two", 0.6),
-            (D.op("<", NDIM - 3), "but the last three", 1),
-            (D.op(">", 0), "but the first", 1),
-            (D.op("!=", 1), "but dim 1", 1),
-            (D.op(">", 1), "but the first two", 1),
-            (D.op("<", 2), "among the first two", 1.5),
-        ]
-        found = []
-        for dim in self._one_dim:
-            dims += [
-                (D.op("!=", dim), f"but `{dim}`", 0.5),
-                (D.op("==", dim), f"that is `{dim}`", 1.5),
-            ]
-            dims += [(D.op("<", dim), f"before `{dim}`", 1), (D.op(">", dim), f"after `{dim}`", 1)]
-            found += [
-                Guard(dim.op("is not", None), f"if `{dim}` is given"),
-                Guard(dim.op("is", None), f"if `{dim}` is None"),
-            ]
-            found += [Guard(dim.op("==", n), f"if `{dim}` is {n}", 3) for n in range(3)]
-        for listed in self._dim_lists:
-            dims += [
-                (D.op("not in", listed), f"outside `{listed}`", 0.5),
-                (D.op("in", listed), f"in `{listed}`", 0.5),
-            ]
-        for tensor in self.tensors:
-            ndim = self.ndim(tensor)
-            dims += [
-                (D.op("<", NDIM - ndim), f"before those of `{tensor}`", 1),
-                (D.op(">=", NDIM - ndim), f"that `{tensor}` has", 1),
-            ]
-            dims.append((D.op("<", ndim), f"of `{tensor}`", 1))
-            found += self._tensor_guards(tensor)
+    def _about_the_sharded_dim(self) -> Iterator[tuple[str, str, float]]:
+        """With `@` for the dim."""
+        yield "@ < ndim - 1", "the last dim is not sharded", 0.6
+        yield "@ < ndim - 2", "the last two dims are not sharded", 0.6
+        yield "@ < ndim - 3", "the last three dims are not sharded", 1
+        yield "@ == ndim - 1", "the sharded dim is the last", 1.2
+        yield "@ != ndim - 2", "the second last dim is not sharded", 1.2
+        yield "@ > 0", "dim 0 is not sharded", 1
+        yield "@ != 1", "dim 1 is not sharded", 1
+        yield "@ > 1", "dims 0 and 1 are not sharded", 1
+        yield "@ < 2", "the sharded dim is 0 or 1", 1.5
         for parameter in self.plain:
-            found += [] if names_dims(parameter) else self._argument_guards(parameter)
-        return [*(Guard(*each, picks_dims=True) for each in dims), *found, *self._joint_guards()]
+            name, words = variable(parameter.name), label(parameter)
+            if parameter in self.dims and "List" in parameter.type:
+                yield f"@ not in {name}", f"{words} is not sharded", 0.5
+                yield f"@ in {name}", f"{words} is sharded", 0.5
+            elif parameter in self.dims:
+                yield f"@ != {name}", f"{words} is not sharded", 0.5
+                yield f"@ == {name}", f"{words} is sharded", 1
+                yield f"@ < {name}", f"{words} comes after the sharded dim", 1
+                yield f"@ > {name}", f"{words} comes before the sharded dim", 1
+            elif "List[int]" in parameter.type:
+                before = f"the sharded dim comes before those that {words} covers"
+                yield f"@ < ndim - len({name})", before, 0.7
+                yield f"@ < ndim - len({name}) // 2", f"{before} in pairs", 0.7
+                yield f"{name}[@ - ndim] == 1", f"{words} is 1 for the sharded dim", 2
+                pair = f"{name}[2 * (ndim - 1 - @) :][:2]"
+                yield f"not any({pair})", f"{words} is 0 at both ends of the sharded dim", 2
+        tensors = self._tensor_names()
+        for name, words in tensors.items() if len(tensors) > 1 else ():
+            yield f"@ < ndim - {name}.ndim", f"{words} lacks the sharded dim", 1
+            yield f"@ >= ndim - {name}.ndim", f"{words} has the sharded dim", 1
+            yield f"@ < {name}.ndim", f"{words} has a dim of that number", 1.1
+            yield f"@ < {name}.ndim - 1", f"the sharded dim comes before the last of {words}", 1.1
+            yield f"{name}.shape[@ - ndim] == 1", f"{words} is broadcast along the sharded dim", 2
+        if not self.has_one_tensor:
+            sizes = "len({t.shape[@] for t in operands}) == 1"
+            yield sizes, "the inputs agree in the size of the sharded dim", 1.8
+        for (a, first), (b, second) in itertools.combinations(tensors.items(), 2):
+            words = f"{first} and {second} agree in the size of the sharded dim"
+            yield f"{a}.shape[@] == {b}.shape[@]", words, 1.7
 
-    def _dtype(self, tensor: Term) -> Term:
-        path = "tensor_meta.dtype" if self.has_mesh else "dtype"
-        return formula(f"{{}}.{path}", lambda t: t.dtype, tensor)
+    def _about_tensors(self) -> Iterator[tuple[str, str, float]]:
+        tensors = self._tensor_names()
+        if not self.has_one_tensor:
+            yield "all(t.dtype.is_floating_point for t in operands)", "floating-point inputs", 1.25
+            yield "all(t.dtype != torch.bool for t in operands)", "no input is bool", 1.2
+            yield "len({t.dtype for t in operands}) == 1", "inputs of one dtype", 1.6
+            yield "len({t.ndim for t in operands}) == 1", "inputs with as many dims", 1.6
+            yield "len({t.shape for t in operands}) == 1", "inputs of one shape", 1.6
+        for name, words in tensors.items():
+            yield f"{name} is None", f"{words} is not given", 0.7
+            yield f"{name} is not None", f"{words} is given", 0.7
+            yield f"{name}.dtype.is_floating_point", f"{words} is floating-point", 1.3
+            yield f"not {name}.dtype.is_floating_point", f"{words} is not floating-point", 1.5
+            yield f"{name}.dtype != torch.bool", f"{words} is not bool", 1.3
+            yield f"{name}.dtype == torch.bool", f"{words} is bool", 1.5
+            yield f"{name}.ndim == ndim", f"{words} has the most dims", 1.5
+            yield f"{name}.ndim < ndim", f"{words} has fewer dims than another input", 1.7
+            for n in range(3):
+                yield f"{name}.ndim > {n}", f"{words} has more than {n} dim(s)", 1.2
+            for n in range(6):
+                yield f"{name}.ndim == {n}", f"{words} has {n} dim(s)", 1.5 if n < 2 else 2
+            one_dim = [variable(p.name) for p in self.dims if "List" not in p.type]
+            for dim in ("-1", "-2", "0", *one_dim):
+                yield f"{name}.shape[{dim}] > 1", f"dim {dim} of {words} is longer than 1", 2.5
+                yield f"{name}.shape[{dim}] == 1", f"dim {dim} of {words} has size 1", 2.5
+            for relation, shape in (("==", "square"), (">=", "not wide"), ("<=", "not tall")):
+                yield f"{name}.shape[-2] {relation} {name}.shape[-1]", f"{words} is {shape}", 2.5
+        for (a, first), (b, second) in itertools.combinations(tensors.items(), 2):
+            both = f"{first} and {second}"
+            yield f"{a}.shape == {b}.shape", f"{both} have one shape", 1.7
+            yield f"{a}.ndim == {b}.ndim", f"{both} have as many dims", 1.5
+            yield f"{a}.ndim < {b}.ndim", f"{first} has fewer dims than {second}", 1.8
+            yield f"{a}.ndim > {b}.ndim", f"{first} has more dims than {second}", 1.8
+            for dim in (0, -1):
+                yield f"{a}.shape[{dim}] == {b}.shape[{dim}]", f"{both} agree in dim {dim}", 2.2
 
-    def _joint_guards(self) -> list[Guard]:
-        """Those that speak of every tensor at once."""
-        if not self.tensors[1:]:
-            return []
-        each, every = name("t"), name("tensors")
+    def _about_arguments(self) -> Iterator[tuple[str, str, float]]:
+        for parameter in self.plain:
+            name, words, values = variable(parameter.name), label(parameter), self.values(parameter)
+            if None in values:
+                yield f"{name} is None", f"{words} is None", 0.8
+                yield f"{name} is not None", f"{words} is given", 0.8
+            if parameter.type in ("bool", "Optional[bool]"):
+                yield name, f"{words} is True", 0.7
+                yield f"not {name}", f"{words} is False", 0.7
+            elif is_choice(parameter):
+                yield from _about_a_choice(name, words, values)
+            elif "List" in parameter.type:
+                yield f"len({name}) == ndim", f"{words} covers every dim", 2
+                yield f"len({name}) == 1", f"{words} has one entry", 2
+                yield f"not any({name})", f"{words} is all 0", 2
+                yield f"all(i == 1 for i in {name})", f"{words} is all 1", 2
+                yield f"all(i >= 0 for i in {name})", f"{words} has no negative entry", 1.5
+                yield f"all(i <= 0 for i in {name})", f"{words} has no positive entry", 2
+                if parameter in self.dims:
+                    yield f"0 not in {name}", f"{words} leaves out dim 0", 1.5
+            elif parameter in self.dims:
+                for dim, which in (("0", "dim 0"), ("1", "dim 1"), ("ndim - 1", "the last dim")):
+                    yield f"{name} == {dim}", f"{words} is {which}", 2
+                    yield f"{name} != {dim}", f"{words} is not {which}", 2
+            elif is_quantity(parameter):
+                yield f"abs({name}) != torch.inf", f"{words} is finite", 1.2
+                for constant in _plain_constants(parameter):
+                    for relation in (*_OPPOSITES, *_OPPOSITES.values()):
+                        cost = (1 if constant == 0 else 1.5) + (0.3 if relation == "==" else 0)
+                        yield _comparison(parameter, relation, constant, cost)
+        for a, b in itertools.combinations(self.plain, 2):
+            alike = (is_quantity(a) and is_quantity(b)) or (a in self.dims and b in self.dims)
+            if alike and ("List" in a.type) == ("List" in b.type):
+                every = (*_OPPOSITES, *_OPPOSITES.values())
+                for relation in ("==", "!=") if "List" in a.type else every:
+                    code = f"{variable(a.name)} {relation} {variable(b.name)}"
+                    yield code, f"{label(a)} {relation} {label(b)}", 1 if relation == "!=" else 1.1
 
-        def distinct(term: Term) -> Term:
-            template = f"len({{{{{term} for t in {{}}}}}})"
-            return formula(
-                template, lambda tensors: len({term.value({"t": t}) for t in tensors}), every
-            )
+    def boundaries(self, probe: Probe) -> Iterator[Boundary]:
+        """Comparisons with this call's own numbers."""
+        for parameter in filter(is_quantity, self.plain):
+            value = probe.call.arguments[parameter.name]
+            if type(value) not in (int, float) or value in _plain_constants(parameter):
+                continue
+            outside = [predicate(*_comparison(parameter, "==", n, 0)) for n in beside(value)]
+            sides = {"==": outside, ">=": outside[:1], "<=": outside[1:]}
+            if math.isinf(value):  # it has no number beside it, and it is no arbitrary one
+                sides = {"==": []}
+            for relation, beyond in sides.items():
+                yield Boundary(predicate(*_comparison(parameter, relation, value, 2.5)), beyond)
 
-        inexact = self._dtype(each).dot("is_floating_point")
-        return [
-            Guard(
-                formula(
-                    f"all({inexact} for t in {{}})",
-                    lambda ts: all(t.is_floating_point() for t in ts),
-                    every,
-                ),
-                "if all are floating-point",
-                1.4,
-            ),
-            Guard(distinct(self._dtype(each)).op("==", 1), "if the dtypes are the same", 1.6),
-            Guard(distinct(self.ndim(each)).op("==", 1), "if all have as many dims", 1.6),
-            Guard(
-                formula(
-                    "len({{t.shape[{}] for t in {}}})",
-                    lambda d, ts: len({t.shape[d] for t in ts}),
-                    D,
-                    every,
-                ).op("==", 1),
-                "if all agree in its size",
-                1.8,
-            ),
-        ]
 
-    def _tensor_guards(self, tensor: Term) -> list[Guard]:
-        ndim, shape = self.ndim(tensor), tensor.dot("shape")
-        inexact = self._dtype(tensor).dot("is_floating_point")
-        found = [
-            Guard(ndim.op("==", NDIM), f"if `{tensor}` has the most dims", 1.5),
-            Guard(inexact, f"if `{tensor}` is floating-point", 1.5),
-            Guard(inexact.negated(), f"unless `{tensor}` is floating-point", 1.5),
-            Guard(self._dtype(tensor).op("!=", torch.bool), f"unless `{tensor}` is bool", 1.5),
-            Guard(self._dtype(tensor).op("==", torch.bool), f"if `{tensor}` is bool", 1.5),
-            *(
-                Guard(ndim.op(">", n), f"if `{tensor}` has more than {n} dim(s)", 1.2)
-                for n in range(3)
-            ),
-            *(Guard(ndim.op("==", n), f"if `{tensor}` has {n} dim(s)", 2) for n in range(6)),
-        ]
-        for dim in (D, -1, -2, 0, *self._one_dim):
-            size = shape[dim]
-            found.append(Guard(size.op(">", 1), f"unless {size} is 1", 2.5))
-            found.append(Guard(size.op("==", 1), f"if {size} is 1", 2.5))
-            if self.has_mesh:
-                fills = formula("{}({})", lambda f, n: f(n), name("fills_ranks"), size)
-                found.append(Guard(fills, "if no shard is empty", 1.8))
-                found.append(Guard(size.op("%", WORLD).op("==", 0), "if the shards are even", 2))
-        for other in self.tensors[self.tensors.index(tensor) + 1 :]:
-            words = f"if `{tensor}` and `{other}` agree in size"
-            found.append(Guard(shape[D].op("==", other.dot("shape")[D]), words, 2))
-        return found
+def arguments_scope(probe: Probe) -> dict[str, Any]:
+    """The arguments as they are given, and what else a guard may read."""
+    infos = [TensorInfo(tuple(t.shape), t.ndim, t.dtype) for t in probe.call.tensors]
+    given = replace(probe.call.arguments, Ref, lambda ref: infos[ref.number])
+    return {variable(name): value for name, value in given.items()} | {
+        "operands": infos,
+        "world_size": math.prod(probe.mesh),
+        "torch": torch,
+        "math": math,
+        "builtins": builtins,
+        "Shard": lambda dim: shard(int(dim)),
+        "Partial": partial,
+        "Replicate": lambda: R,
+    }
 
-    def _argument_guards(self, parameter: schemas.Parameter) -> list[Guard]:
-        given, values = name(variable(parameter.name)), self.values(parameter.name)
-        if given in self._flags:
-            return [
-                Guard(given, f"if `{given}`", 0.7),
-                Guard(given.negated(), f"unless `{given}`", 0.7),
-            ]
-        tests = [(given.op(word, None), 1.0) for word in ("is", "is not") if None in values]
-        found = []
-        if "List[int]" in parameter.type:
-            for covered in (length(given), length(given).op("//", 2)):
-                found.append(
-                    Guard(
-                        D.op("<", NDIM - covered), f"before those that `{given}` covers", 0.5, True
-                    )
-                )
-            tests += [
-                (given[D - NDIM].op("==", 1), 2),
-                (length(given).op("==", NDIM), 2),
-                (given.op("==", values[0]), 6),
-            ]
-        elif any(type(value) in (int, float) for value in values):
-            tests += [(given.op(relation, 0), 1) for relation in (">", "<", ">=")]
-            tests.append((formula("abs({})", abs, given).op("!=", math.inf), 1.2))
-        for value in values[:12] if values[1:] else ():
-            if type(value) in (int, float, str):
-                tests += [(given.op(relation, value), 1.6) for relation in ("==", "!=")]
-        return found + [Guard(test, f"if {test}", cost) for test, cost in tests]
+
+def is_choice(parameter: Parameter) -> bool:
+    """Whether the argument takes one of a few strings, or an enum."""
+    return "str" in parameter.type or ("int" in parameter.type and names_a_choice(parameter))
+
+
+def label(parameter: Parameter) -> str:
+    position = parameter.name.removeprefix("arg")
+    return f"argument {position}" if position.isdigit() else f"`{parameter.name}`"
+
+
+def _plain_constants(parameter: Parameter) -> list[Any]:
+    """The numbers that mean something for any op: 0, 1 and the default."""
+    default = [parameter.default] if type(parameter.default) in (int, float) else []
+    return list(dict.fromkeys([0, 1, *default]))
+
+
+def _comparison(
+    parameter: Parameter, relation: str, value: Any, cost: float
+) -> tuple[str, str, float]:
+    words = {"==": "is", "!=": "is not"}.get(relation, relation)
+    code = f"{variable(parameter.name)} {relation} {literal(value)}"
+    return code, f"{label(parameter)} {words} {value!r}", cost
+
+
+def _about_a_choice(name: str, words: str, values: list[Any]) -> Iterator[tuple[str, str, float]]:
+    values = sorted(values, key=repr)
+    lengths = range(1, len(values)) if len(values) <= _MOST_CHOICES else (1, len(values) - 1)
+    for length in lengths:
+        for some in itertools.combinations(values, length):
+            code = f"{name} in {literal(some)}" if length > 1 else f"{name} == {literal(some[0])}"
+            yield code, f"{words} is {' or '.join(map(repr, some))}", 0.7

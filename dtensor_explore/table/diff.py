@@ -1,18 +1,25 @@
 """`diff`: what changed between two tables."""
 
+import warnings
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from ..errors import front
 from ..ops.run import GRADIENT
+from ..text import Markdown, code_span
 from . import view_classes
 from .case import Case
 from .display import Table
 from .frame import cases_of, require
+from .tested import caveat
 
 CHANGES = ("broken", "fixed", "lost", "gained", "target", "dispatch", "unmatched")
 _SOURCE = ["op", "shapes", "args", "mesh", "twin", "source"]
 _COMPARED = ["verdict", "target", "result", "dispatch"]
+_SIDES = [f"{name}_{side}" for name in _COMPARED for side in ("before", "after")]
+_SUMMARY_LINES = {"broken": 4, "fixed": 2, "gained": 2, "lost": 2, "moved": 1}  # the most of each
 
 
 def _depth_needed(case: Case) -> int:
@@ -79,9 +86,11 @@ def diff(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     picked = rows["output"].eq(rows["result_after"].fillna(rows["result_before"])).astype(int)
     speaks = rows.index.isin(picked.groupby([rows[name] for name in _SOURCE], sort=False).idxmax())
     ran = rows["dispatch_before"].ne("skipped") & rows["dispatch_after"].ne("skipped")
+    # A wrong result that has become no result is not fixed.
+    works = rows["result_after"].ne("") & ~rows["dispatch_after"].isin(["raises", "diverges"])
     found = {
         "broken": matched & now & ~was,
-        "fixed": matched & was & ~now,
+        "fixed": matched & was & ~now & works,
         "lost": matched & had & ~has & ~was,
         "gained": matched & has & ~had & ~now,
         "target": matched & speaks & rows["target_before"].ne(rows["target_after"]),
@@ -95,7 +104,76 @@ def diff(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     for name in ("sample_id", "reason", "case"):
         latest = changed[f"{name}_after"]
         changed[name] = np.where(latest.notna(), latest, changed[f"{name}_before"])
-    compared = [name + side for name in _COMPARED for side in suffixes]
-    shown = ["change", "op", "sample_id", "shapes", "args", "source", "output", "rule", *compared]
-    changed = changed.fillna(dict.fromkeys(compared, "")).astype({"sample_id": "int64"})
-    return Table(changed[[*shown, "reason", "case"]].reset_index(drop=True))
+    shown = ["change", "op", "sample_id", "shapes", "args", "source", "output", "rule", *_SIDES]
+    changed = changed.fillna(dict.fromkeys(_SIDES, "")).astype({"sample_id": "int64"})
+    table = Table(changed[[*shown, "reason", "case"]].reset_index(drop=True))
+    table.attrs["caveat"] = caveat(after)  # or an empty diff would read as an all-clear
+    if table.attrs["caveat"]:
+        warnings.warn(f"In the second table: {table.attrs['caveat']}", stacklevel=3)
+    return table
+
+
+def _worsens(row: Any) -> bool:
+    return row.dispatch_before == "ok" and row.dispatch_after in ("raises", "diverges")
+
+
+def _headline(row: Any) -> tuple[str, str]:
+    """The kind of change for the summary, and the words that rows with one cause share."""
+    source, side = code_span(row.source), "after" if row.change == "broken" else "before"
+    if row.change in ("broken", "fixed"):
+        target, result = getattr(row, f"target_{side}"), getattr(row, f"result_{side}")
+        if not result:
+            return row.change, "the rule raises" if side == "after" else "the rule raised"
+        # A source that DTensor redistributes goes wrong by the rule of its target.
+        return row.change, code_span(f"{target} -> {result}" if row.output == result else row.rule)
+    if row.change in ("gained", "lost"):
+        return row.change, code_span(row.rule)
+    if _worsens(row):
+        return "broken", f"the run now {row.dispatch_after}"
+    if row.dispatch_before != row.dispatch_after and "skipped" not in (
+        row.dispatch_before,
+        row.dispatch_after,
+    ):
+        return "moved", f"the run was `{row.dispatch_before}`, and is `{row.dispatch_after}`"
+    before, after = (
+        code_span(x) if x else "no target" for x in (row.target_before, row.target_after)
+    )
+    return "moved", f"{source} goes to {after}, not {before}"
+
+
+def _size(row: Any) -> tuple[int, bool]:
+    elements = sum(tensor.numel() for tensor in row.case.study.sample.tensors)
+    return elements, row.source not in (row.target_before, row.target_after)
+
+
+def diff_summary(changes: pd.DataFrame) -> Markdown:
+    """About ten lines for a pull request: the changes by rule, each with its smallest call."""
+    require(changes, "change", "op", "source", "output", "rule", "case", *_SIDES)
+    groups: dict[str, dict[tuple[str, str], list[Any]]] = {kind: {} for kind in _SUMMARY_LINES}
+    for row in changes[changes["change"] != "unmatched"].itertuples():
+        kind, words = _headline(row)
+        groups[kind].setdefault((row.op, words), []).append(row)
+    counts = ", ".join(f"{len(own):,} {kind}" for kind, own in groups.items() if own)
+    lines = [
+        f"Changes, by rule: {counts}." if counts else "No row that was compared has changed.",
+        "",
+    ]
+    for kind, own in groups.items():
+        ranked = sorted(own.items(), key=lambda item: -len(item[1]))
+        for (op, words), rows in ranked[: _SUMMARY_LINES[kind]]:
+            row = min(rows, key=_size)
+            call = code_span(f"{op}({row.case.study.sample.given})", 120)
+            why = f": {code_span(row.reason, 120)}" if kind == "broken" and row.reason else ""
+            lines.append(f"- **{kind}**: {words}, in {len(rows):,} row(s), such as {call}{why}")
+        rest = [words for (_, words), _ in ranked[_SUMMARY_LINES[kind] :]]
+        if rest:
+            named = f": {'; '.join(rest)}" if len(rest) <= 4 and kind != "moved" else ""
+            lines[-1] += f". And {len(rest):,} more{named}"
+    unmatched = int((changes["change"] == "unmatched").sum())
+    if unmatched:
+        lines.append(
+            f"- {unmatched:,} source(s) could not be compared: only one table has or tests them."
+        )
+    if changes.attrs.get("caveat"):
+        lines.append(f"- {code_span(changes.attrs['caveat'])}")
+    return Markdown("\n".join(lines).strip())

@@ -10,7 +10,7 @@ _HELPERS = [Path(__file__).with_name(name) for name in ("repro_helpers.py", "por
 # In groups: the standard library, then torch. A module stands alone; other names have a home.
 _HOMES: tuple[dict[str, tuple[str, ...]], ...] = (
     {
-        "import {}": ("copy", "random", "sys", "threading"),
+        "import {}": ("builtins", "copy", "math", "random", "sys", "threading"),
         "contextlib": ("ExitStack", "nullcontext"),
         "datetime": ("timedelta",),
         "unittest.mock": ("patch",),

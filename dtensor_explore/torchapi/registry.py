@@ -26,9 +26,11 @@ class Override:
     schema_info: Any = None
     site: str = ""
     given: Any = None  # the rule as the user wrote it
+    displaces: str = ""  # the path that DTensor took for the op before
 
 
 active: list[Override] = []
+_last_scan: list[list[Any]] = [[], []]  # all the registries' entries, and the user's among them
 
 
 def _tables() -> dict[str, dict[Overload, Any]]:
@@ -186,8 +188,8 @@ def overridden(overrides: Sequence[Override]) -> Iterator[None]:
                 private.register_sharding(op)(override.rule)
                 if schemas.returns_list(op):
                     private.op_strategies[op] = for_each_output(private.op_strategies[op])
-                if info := override.schema_info or (inherited and full_schema_info(op)):
-                    private.schema_infos[op] = info
+                if override.schema_info:
+                    private.schema_infos[op] = override.schema_info
             hooks.clear_caches()
             active.append(override)
             stack.callback(active.remove, override)
@@ -196,7 +198,10 @@ def overridden(overrides: Sequence[Override]) -> Iterator[None]:
 
 def users_rules() -> list[Any]:
     """The registries' entries that do not come from torch, those on trial included."""
-    return [rule for table in _tables().values() for rule in table.values() if _is_users(rule)]
+    entries = [rule for table in _tables().values() for rule in table.values()]
+    if entries != _last_scan[0]:  # comparing them is far quicker than asking each where it is from
+        _last_scan[:] = entries, list(filter(_is_users, entries))
+    return _last_scan[1]
 
 
 def any_users_rule() -> bool:

@@ -18,6 +18,7 @@ from .convert import torch_placement
 from .private import private
 
 _TORCH = Path(torch.__file__).parent
+_IN_TORCH, _OURS = f"{_TORCH}{os.sep}", f"{Path(__file__).parent.parent}{os.sep}"
 _DISTRIBUTED = str(_TORCH / "distributed")
 _LISTED = re.compile(r"\b(?:aten|prims)\.\w+\.\w+")
 
@@ -153,16 +154,17 @@ def _line_with(code: CodeType, word: str) -> int:
 
 def in_users_rule(error: BaseException) -> str:
     """The line at which a rule of the user's raised this error; "" if it comes from elsewhere."""
-    on_trial = [each.given for each in registry.active if callable(each.given)]
-    wrappers = [_code_of(each.rule) for each in registry.active]
-    rules = set(map(_code_of, [*on_trial, *registry.users_rules()])).difference(wrappers)
+    places = []
     cause: BaseException | None = error
     while cause is not None:
-        for frame, line in traceback.walk_tb(cause.__traceback__):
-            if frame.f_code in rules:
-                return _at(frame.f_code.co_filename, line)
+        places += [(frame.f_code, line) for frame, line in traceback.walk_tb(cause.__traceback__)]
         cause = cause.__cause__
-    return ""
+    places = [place for place in places if not place[0].co_filename.startswith((_IN_TORCH, _OURS))]
+    if not places:
+        return ""
+    on_trial = [each.given for each in registry.active if callable(each.given)]
+    rules = set(map(_code_of, [*on_trial, *registry.users_rules()]))
+    return next((_at(code.co_filename, line) for code, line in places if code in rules), "")
 
 
 def of_error(error: BaseException) -> str:
@@ -201,13 +203,7 @@ def quote(site: str, most: int = 12) -> str:
 
 def of_caller() -> str:
     """The line outside this package that led here."""
-    ours = str(Path(__file__).parent.parent) + os.sep
-    frames = traceback.walk_stack(None)
-    return next(
-        (
-            _at(f.f_code.co_filename, n)
-            for f, n in frames
-            if not f.f_code.co_filename.startswith(ours)
-        ),
-        "",
-    )
+    for frame, line in traceback.walk_stack(None):
+        if not frame.f_code.co_filename.startswith(_OURS):
+            return _at(frame.f_code.co_filename, line)
+    return ""

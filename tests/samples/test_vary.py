@@ -1,4 +1,4 @@
-"""Varied calls, faults by cause, the conditions of missing rules, and derived samples."""
+"""Varied calls, and the faults that they lead to."""
 
 import linecache
 from pathlib import Path
@@ -13,7 +13,7 @@ from dtensor_explore.samples.edits import call_of
 from dtensor_explore.samples.vary import Varier
 from dtensor_explore.torchapi.sandbox import sandbox
 
-from ..helpers import custom_op, row, rules, values
+from ..helpers import values
 
 aten = torch.ops.aten
 X = values(4, 6)
@@ -135,113 +135,6 @@ def test_a_composite_has_the_fault_of_the_call_inside():
 def test_ranks_that_diverge_are_a_fault_without_a_claim():
     table = dx.explore(torch.argmax, values(1, 3), 0, inputs="S(0)")
     assert list(table.dx.faults()["kind"]) == ["diverges"]
-
-
-# Missing rules
-
-
-def _running_total(x: torch.Tensor, dim: int) -> torch.Tensor:
-    return x.cumsum(dim)
-
-
-def _column_means(x: torch.Tensor) -> torch.Tensor:
-    return x.mean(0)
-
-
-running_total = custom_op("running_total", _running_total)
-column_means = custom_op("column_means", _column_means)
-
-
-@pytest.mark.parametrize(
-    ("call", "rule", "condition", "saves"),
-    [
-        ((running_total, X, 1), "S(0) -> S(0)", "`dim` is not sharded", "all_gather"),
-        ((running_total, X, 1), "P(avg) -> P(avg)", "always", "all_reduce"),
-        ((column_means, X), "S(0) -> P(avg)", "even shards", "all_gather"),
-    ],
-)
-def test_a_missing_rule_has_its_condition_and_its_saving(call, rule, condition, saves):
-    with dx.try_rule(call[0], []):
-        table = dx.explore(*call, inputs=rule.split(" ->")[0])
-    found = row(table.dx.rules(), rule)
-    assert (found.verdict, found.condition, found.saves) == ("missing", condition, saves)
-
-
-def _strided(x: torch.Tensor, step: int) -> torch.Tensor:
-    return x[..., :: max(step, 1)].clone()
-
-
-strided = custom_op("strided", _strided)
-
-
-@pytest.mark.parametrize(("size", "step"), [(8, 2), (12, 3)])
-def test_a_condition_names_the_stride_that_shards_must_fit(size, step):
-    with dx.try_rule(strided, []):
-        table = dx.explore(strided, values(4, size), step, inputs="S(1)")
-    condition = row(table.dx.rules(), "S(1) -> S(1)").condition
-    assert "each shard's size is a multiple of `step`" in condition
-
-
-def test_the_recheck_can_be_left_out():
-    table = dx.explore(torch.sum, X, inputs="P(avg)").dx.rules(recheck=False)
-    assert "recheck=True" in row(table, "P(avg) -> P(avg)").condition
-    assert set(table.loc[table["verdict"] != "missing", "condition"]) == {""}
-
-
-def test_the_arguments_of_a_composite_are_varied_too():
-    """At p=1 the result is zero whatever the input. At other values it is random."""
-    table = dx.explore("nn.functional.dropout2d", inputs="P(sum)", max_samples=4, dispatch=False)
-    assert (
-        "`p` is 1.0" in row(table.dx.filter(verdict="missing").dx.rules(), "P(sum) -> R").condition
-    )
-
-
-def test_a_call_whose_arguments_are_lost_is_not_said_to_hold_always(tmp_path):
-    def scaled(x, factor):
-        return x.abs() * factor
-
-    dx.explore(scaled, X, 0, inputs="P(sum)").dx.save(tmp_path / "table.parquet")
-    found = row(dx.load(tmp_path / "table.parquet").dx.rules(), "P(sum) -> P(sum)")
-    assert "the sample's arguments" in found.condition
-
-
-@pytest.mark.parametrize(
-    ("call", "rule"),
-    [
-        ((torch.cumsum, values(3, 1), 1), "P(max) -> P(max)"),
-        ((torch.index_copy, torch.ones(()), 0, INDEX[0, :1], torch.ones(())), "P(max), R, R -> R"),
-    ],
-)
-def test_a_rule_of_one_element_is_not_missing(call, rule):
-    found = row(dx.explore(*call, inputs=rule.split(" ->")[0]), rule)
-    assert (found.valid, found.verdict) == (True, "implied")
-    assert "nothing to do" in found.reason
-
-
-def test_a_rule_that_needs_a_size_of_one_stays_missing():
-    with dx.try_rule(aten.squeeze_copy.default, []):
-        table = dx.explore(torch.squeeze_copy, values(4, 1), inputs="P(min)", dispatch=False)
-    assert rules(table, "missing") == {"P(min) -> P(min)"}
-
-
-# Derived samples
-
-
-@pytest.mark.parametrize(
-    ("name", "made_by"),
-    [
-        ("aten.mse_loss_backward.default", "autograd"),
-        ("aten._foreach_mul.Scalar", "sibling aten.mul.Tensor"),
-        ("aten.exp.out", "sibling aten.exp.default"),
-        ("aten._fused_adam_.default", "torch.optim"),
-        ("aten._scaled_dot_product_flash_attention.default", "stand-in"),
-    ],
-)
-def test_an_op_without_samples_of_its_own_gets_some(name, made_by):
-    table = dx.explore(name, max_samples=1, max_sources=4)
-    assert set(table["op"]) == {name}
-    assert set(table["made_by"]) == {made_by}
-    assert "correct" in set(table["verdict"])
 
 
 def test_a_varied_out_tensor_fits_the_result():

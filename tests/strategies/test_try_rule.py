@@ -1,23 +1,20 @@
-"""try_rule, cache keys, drafts and diff."""
+"""Rules on trial and registered ones: what is used, what is said of them, and their cache keys."""
 
-import itertools
-
-import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import Partial, Replicate, Shard
-from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+from torch.distributed.tensor._op_schema import OutputSharding, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.single_dim_strategy import (
     _ShardingPlaceholder,
     register_single_dim_strategy,
 )
+from torch.distributed.tensor._ops.utils import register_prop_rule
 from torch.distributed.tensor.experimental import register_sharding
 
 import dtensor_explore as dx
 
 from ..helpers import (
-    custom_op,
     no_fake,
     rms_norm,
     row,
@@ -34,7 +31,7 @@ WHOLE = ([Replicate()], [Replicate()])
 
 
 def by_rows(x, weight, eps=1e-6):
-    return [([Shard(0)], [Shard(0), Replicate(), None])]
+    return [([Replicate()], [Replicate()] * 2), ([Shard(0)], [Shard(0), Replicate(), None])]
 
 
 def by_rows_single_dim(op, args_schema, kwargs_schema):
@@ -161,99 +158,6 @@ def test_an_int_outside_the_cache_key(registries, info):
     assert bool(rules(found, "incorrect")) == (info is None)
 
 
-DRAFTS = {  # the samples to draft from, others to check on, and a phrase of the draft
-    "rms_norm": (
-        rms_norm,
-        [(values(2, 4, 6), W)],
-        [(values(3, 2, 5, 4), values(4)), (W, W)],
-        "but the last",
-    ),
-    "swiglu": (swiglu, [(X,)], [(values(3, 5, 4),), (W,)], "but the last"),
-    "running_sum": (running_sum, [(X, 0)], [(values(3, 4, 5), d) for d in (-1, 1, 0)], "but `dim`"),
-    "cdist": (
-        aten._cdist_forward.default,
-        [(values(2, 4, 3), values(2, 6, 3), 2.0, None)],
-        [(values(3, 3, 5, 2), values(3, 3, 4, 2), 3.0, None)],
-        "but the last two",
-    ),
-    "mv": (torch.mv, [(X, W)], [(values(5, 3), values(3))], "Linear in"),
-    "searchsorted": (
-        torch.searchsorted,
-        [(X.sort().values, values(4, 2))],
-        [(torch.zeros(3, 2, 5), values(3, 2, 7))],
-        "Shard",
-    ),
-}
-
-
-@pytest.mark.parametrize(
-    ("name", "form"), list(zip(DRAFTS, itertools.cycle(["register_sharding", "single_dim"])))
-)
-def test_a_draft_holds_on_other_shapes(registries, name, form):
-    op, seen, unseen, phrase = DRAFTS[name]
-    code = dx.explore(op, samples=seen, dispatch=False).dx.draft(form)
-    assert phrase in code
-    assert "checked on" in code
-    exec(code, {})
-    found = dx.explore(op, samples=seen + unseen)
-    assert not rules(found, "incorrect"), code
-    assert not rules(found[found["sample_id"] < len(seen)], "missing"), code
-    assert not [rule for rule in rules(found, "missing") if "P" not in rule], code
-
-
-def test_a_draft_guards_or_leaves_out_what_needs_even_shards(registries):
-    table = dx.explore(torch.mean, X, 0)
-    assert "Left out, as no general form of it passed the checks: S(0) -> P(avg)" in " ".join(
-        table.dx.draft("single_dim").replace("# ", "").split()
-    )
-    exec(table.dx.draft(), {})
-    found = dx.explore(torch.mean, samples=[(X, 0), (values(5, 6), 0)])
-    assert found.loc[found["rule"] == "S(0) -> P(avg)", "verdict"].tolist() == [
-        "correct",
-        "invalid",
-    ]
-
-
-def test_a_draft_is_checked_on_long_dims(registries):
-    def by_block(x: torch.Tensor) -> torch.Tensor:
-        return x + torch.arange(x.shape[-1]) // 64
-
-    op = custom_op("by_block", by_block)
-    exec(dx.explore(op, X).dx.draft(), {})
-    found = dx.explore(op, values(4, 128))
-    assert "S(0) -> S(0)" in rules(found, "correct")
-    assert not rules(found, "incorrect")
-
-
-def test_a_draft_does_not_shard_inside_a_window(registries):
-    exec(dx.explore(aten.avg_pool2d.default, values(2, 2, 8, 8), [2, 2]).dx.draft(), {})
-    calls = [(values(2, 8, 8), [3, 3]), (values(2, 6, 8), [2, 2]), (values(2, 8, 6), [2, 2])]
-    found = dx.explore(aten.avg_pool2d.default, samples=calls)
-    assert "S(0) -> S(0)" in rules(found, "correct")
-    assert not rules(found, "incorrect")
-
-
-def test_a_draft_of_a_list_holds_for_other_dims_and_dtypes(registries):
-    exec(dx.explore(aten.unbind_copy.int, values(2, 4, 6), 0).dx.draft(), {})
-    found = dx.explore(aten.unbind_copy.int, samples=[(values(4, 2, 6), 1), (X > 0, -1)])
-    assert {"S(2) -> S(1), S(1)", "S(0) -> " + ", ".join(["S(0)"] * 6)} <= rules(found, "correct")
-    assert not rules(found, "incorrect")
-
-
-def test_a_composite_gets_no_draft():
-    with pytest.raises(dx.ExploreError, match=r"aten\.exp\.default"):
-        dx.explore(lambda x: x.exp() + 1, W).dx.draft()
-
-
-def test_diff_calls_nothing_fixed_that_was_not_looked_for():
-    call = (F.mse_loss, X, X + 1)
-    deep, shallow = (dx.explore(*call, inputs="S(0), S(0)", backward=b) for b in (True, False))
-    assert set(dx.diff(deep, shallow)["change"]) == {"unmatched"}
-    assert set(dx.diff(shallow, deep)["change"]) == {"unmatched"}
-    table = dx.explore(F.threshold, X, 0.0, 9.0)
-    assert set(dx.diff(table, table.dx.filter(verdict="invalid"))["change"]) == {"unmatched"}
-
-
 def test_a_rule_for_another_overload_is_reported():
     with dx.try_rule(torch.max, ["S(1) -> S(1)"]), pytest.warns(UserWarning, match="aten.max.dim"):
         dx.explore(torch.max, X, 1)
@@ -267,20 +171,61 @@ def test_a_block_can_be_entered_again_and_short_names_mean_single_dim():
     assert not rules(dx.explore(torch.sum, X, 0), "incorrect")
 
 
-def test_diff():
-    def under(*rule):
-        with dx.try_rule(swiglu, list(rule)):
-            return dx.explore(swiglu, values(4, 8))
+def rows_only(x):
+    return [([Shard(0)], [Shard(0)])]
 
-    def changes(before, after):
-        found = dx.diff(before, after)
-        return set(zip(found["change"], found["rule"], strict=True))
 
-    wrong, right = under("S(1) -> S(1)"), under("S(0) -> S(0)")
-    assert {("fixed", "S(1) -> S(1)"), ("gained", "S(0) -> S(0)")} <= changes(wrong, right)
-    assert {("broken", "S(1) -> S(1)"), ("lost", "S(0) -> S(0)")} <= changes(right, wrong)
-    moved = dx.diff(wrong, right).query("change == 'target'").set_index("source")
-    assert moved.loc["S(0)", "target_after"] == "S(0)" != moved.loc["S(0)", "target_before"]
-    assert dx.diff(right, right).empty
-    more = pd.concat([right, dx.explore(torch.abs, W, inputs="R")])
-    assert changes(right, more) == {("unmatched", "R -> R")}
+@pytest.mark.parametrize(
+    ("op", "rule", "call", "says"),
+    [
+        (swiglu, rows_only, (X,), "lacks the all-replicated rule"),
+        (swiglu, lambda x: [([Replicate()], (Replicate(),))], (X,), "two flat lists"),
+        (aten.cat.default, lambda xs: [([Replicate()], [[Replicate()] * 2])], ([X, X],), "nested"),
+        (aten.abs.default, lambda x: [WHOLE], (X,), "single-dim rule comes before"),
+        (aten.unbind_copy.int, lambda x: [WHOLE], (X,), "only one output of the list"),
+    ],
+)
+def test_a_trial_says_why_registration_would_differ(op, rule, call, says):
+    with dx.try_rule(op, rule), pytest.warns(UserWarning) as told:
+        assert set(dx.explore(op, *call, max_sources=2)["dispatch"]) == {"ok"}
+    assert any(says in str(each.message) for each in told)
+
+
+@pytest.mark.filterwarnings("ignore:Once registered")
+def test_a_trial_has_the_cache_key_that_registration_would_give():
+    def over_the_other_dim(x, dims):
+        return [WHOLE, ([Shard(0)], [Shard(1 - dims[0])])]
+
+    samples = [(values(4, 4), [0]), (values(4, 4), [1])]
+    with dx.try_rule(aten.mean.dim, over_the_other_dim):
+        found = dx.explore(aten.mean.dim, samples=samples, inputs="S(1)")
+    assert list(found.dx.faults()["kind"]) == ["cache key"]
+
+
+def crashes(x):
+    return x.no_such_attribute
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("callee", "dispatch"), [(swiglu, True), (swiglu, False), (lambda x: swiglu(x) + 1, True)]
+)
+def test_an_exception_in_a_rule_is_a_fault_at_its_line(registries, callee, dispatch):
+    site = f"{__file__}:{crashes.__code__.co_firstlineno + 1}"
+    with dx.try_rule(swiglu, crashes):
+        on_trial = dx.explore(callee, X, dispatch=dispatch)
+    register_sharding(ours.swiglu.default)(crashes)
+    for table in (on_trial, dx.explore(callee, X, dispatch=dispatch)):
+        assert table.dx.faults()[["kind", "site"]].to_numpy().tolist() == [["rule raises", site]]
+
+
+def test_the_path_is_the_one_that_dtensor_takes(registries):
+    def as_the_input(schema):
+        return OutputSharding(schema.args_schema[0])
+
+    register_prop_rule([aten.hardswish.default, ours.swiglu.default])(as_the_input)
+    with pytest.warns(UserWarning, match="only where the op's decomposition fails"):
+        assert set(dx.explore(aten.hardswish.default, X, inputs="S(0)")["path"]) == {
+            "decomposition"
+        }
+    assert set(dx.explore(swiglu, X, inputs="S(0)")["path"]) == {"prop_rule"}

@@ -1,0 +1,143 @@
+"""New calls for a guard to face: varied at random, or made for the purpose of refuting it."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from ..capture.call import OpCall
+from ..capture.sample import Sample
+from ..placements.notation import Mesh
+from ..samples import guesses
+from ..samples.edits import call_of, is_resizable, python_call_of, resized
+from ..samples.vary import LONG, Varier, in_turn
+from ..torchapi import schemas
+from .probe import Probe
+
+# Sizes for a sharded dim, each with its numbers of ranks. Shards then end inside a window or a
+# stride, are uneven, are empty or are long, with all else as it was, which chance seldom does.
+_LADDER = {2: [2], 3: [2, 3], 4: [2, 4], 5: [2, 4], 6: [2, 3], 7: [3], 8: [2], 9: [3], 10: [2]}
+_LADDER |= {12: [2, 4], LONG: [2], LONG + 1: [2]}
+_FULLY_TRIED, _SHARES = 70, 7  # after so many calls, each faces one of so many shares of the trials
+_MOST_OF_A_KIND = 24  # calls with other arguments around one call
+
+
+class Neighbours:
+    """Makes probes near some calls of one op. It gives no call twice on one mesh."""
+
+    def __init__(
+        self,
+        calls: Sequence[OpCall],
+        mesh: Mesh,
+        seed: int,
+        admits: Callable[[Probe], bool] = lambda _: True,
+    ) -> None:
+        """Only a 1-D mesh is varied. `admits` says which probes are of interest."""
+        self._mesh, self._seed, self._admits = mesh, seed, admits
+        self._meshes = itertools.cycle([mesh, mesh, (3,), mesh, (4,)] if len(mesh) == 1 else [mesh])
+        self._varier = Varier(calls, seed, long_dims=True, random_too=True)
+        self._is_aten = calls[0].callee is None or schemas.is_overload(calls[0].callee)
+        self._numbers = itertools.count()
+        self._streams = [self._varier.one_change(), self._varier.at_random()]
+        self._done: set[tuple[Probe, int | str]] = set()  # what has been made of which probe
+
+    def varied(self, count: int) -> list[Probe]:
+        """Calls that are one change away and several, in turn. The op may take fewer."""
+        samples = itertools.islice(in_turn(self._streams), 10 * count)
+        probes = filter(self._admits, map(self._probe, samples, self._meshes))
+        return list(itertools.islice(probes, count))
+
+    def accepted(self, calls: Iterable[OpCall], mesh: Mesh, most: int | None = None) -> list[Probe]:
+        """The guesses that are valid calls, and new."""
+        samples = filter(None, map(self._varier.accept, calls))
+        probes = filter(self._admits, (self._probe(sample, mesh) for sample in samples))
+        return list(itertools.islice(probes, most))
+
+    def other_kinds(self, probe: Probe) -> list[Probe]:
+        """The call with its defaults, and with other flags, modes, dims and optional tensors."""
+        kinds = guesses.other_kinds(probe.call, self._varier.rng)
+        return self.accepted(kinds, probe.mesh, _MOST_OF_A_KIND)
+
+    def other_ranks(self, probe: Probe) -> list[Probe]:
+        """The call with dims more or fewer, and with single dims changed, as in broadcasting."""
+        if not self._is_first(probe, "ranks"):
+            return []
+        if not is_resizable(probe.call):
+            return self.accepted([guesses.batched(probe.call)], probe.mesh)
+        changes = (guesses.other_ranks, guesses.parted_sizes)
+        streams = [change(probe.call, self._varier.rng, (4, 6)) for change in changes]
+        alike = guesses.one_shape(probe.call, self._varier.rng)
+        return self.accepted(in_turn([alike, *streams]), probe.mesh, _MOST_OF_A_KIND)
+
+    def around(self, probe: Probe) -> list[Probe]:
+        """The call with one thing changed: a rank, an argument or a dtype."""
+        call, mesh, rng = probe.call, probe.mesh, self._varier.rng
+        found = self.other_ranks(probe)
+        if self._is_first(probe, "arguments"):
+            found += self.accepted(guesses.edge_arguments(call), mesh, 2 * _MOST_OF_A_KIND)
+            found += self.accepted(guesses.other_arguments(call, rng), mesh, _MOST_OF_A_KIND)
+            if is_resizable(call):
+                found += self.accepted(guesses.other_dtypes(call, rng), mesh)
+        return found
+
+    def other_sizes(self, probe: Probe, sizes: Iterable[int]) -> list[Probe]:
+        """The call with each of these sizes in turn at each step of the ladder."""
+        new = [
+            size
+            for size in sorted(sizes)
+            if is_resizable(probe.call) and self._is_first(probe, size)
+        ]
+        return [each for size in new for each in self._ladder(probe.call, size)]
+
+    def between(self, passing: Probe, failing: Probe) -> list[Probe]:
+        """Calls that have some of each of two. They show which difference makes a rule fail, so
+        that no guard shuts the failure out by chance."""
+        good, bad = passing.call, failing.call
+        found = self._on_meshes(failing.sample, {passing.mesh} - {failing.mesh})
+        if not (is_resizable(good) and is_resizable(bad)):
+            return found
+        shared = [p.name for p in good.plain_parameters if p in bad.plain_parameters]
+        differing = [name for name in shared if good.arguments[name] != bad.arguments[name]]
+        mixed = [good.with_arguments({name: bad.arguments[name] for name in differing})]
+        for name in differing:
+            mixed.append(good.with_arguments({name: bad.arguments[name]}))
+            mixed.append(bad.with_arguments({name: good.arguments[name]}))
+        ranks, rng = math.prod(failing.mesh), self._varier.rng
+        sizes = {n for shape in failing.shapes for n in shape}
+        even = resized(bad, {n: n * ranks for n in sizes if n > 1}, rng, follow=True)
+        no_ones = resized(bad, {1: 2 * ranks}, rng, follow=True)
+        found += self.accepted([even, no_ones], failing.mesh)
+        return found + self.accepted(mixed, passing.mesh)
+
+    def _is_first(self, probe: Probe, change: int | str) -> bool:
+        is_first = (probe, change) not in self._done
+        self._done.add((probe, change))
+        return is_first
+
+    def _ladder(self, call: OpCall, size: int) -> Iterator[Probe]:
+        for new, ranks in {size + 1: [2], size + 2: [2], **_LADDER}.items():
+            tries = (
+                resized(call, {size: new}, self._varier.rng, follow) for follow in (False, True)
+            )
+            sample = (
+                call.parent
+                if new == size
+                else next(filter(None, map(self._varier.accept, tries)), None)
+            )
+            if sample:
+                meshes = [(n,) for n in ranks] if len(self._mesh) == 1 else [self._mesh]
+                yield from self._on_meshes(sample, meshes)
+
+    def _on_meshes(self, sample: Sample, meshes: Iterable[Mesh]) -> list[Probe]:
+        return list(filter(self._admits, (self._probe(sample, mesh) for mesh in meshes)))
+
+    def _probe(self, sample: Sample, mesh: Mesh) -> Probe:
+        if self._is_aten or not isinstance(sample.function, OpCall):
+            call = call_of(sample)
+        else:
+            call = python_call_of(
+                sample, dataclasses.replace(sample.function, tensors=sample.tensors)
+            )
+        number = next(self._numbers)
+        step = 1 if number < _FULLY_TRIED else _SHARES
+        return Probe(call, sample, mesh, self._seed, slice(number % step, None, step))
