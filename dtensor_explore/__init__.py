@@ -1,7 +1,7 @@
 """Explore the placement rules of PyTorch's DTensor: what is true, claimed and computed."""
 
 from . import accessor as _accessor  # noqa: F401  (registers df.dx)
-from .checker import check
+from .checker import check, run
 from .errors import ExploreError
 from .explorer import explore
 from .plots.place import place
@@ -23,6 +23,7 @@ __all__ = [
     "explore",
     "load",
     "place",
+    "run",
     "sweep",
     "try_rule",
     "views",

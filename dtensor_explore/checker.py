@@ -1,116 +1,93 @@
-"""`check`: is a parallel model right, and if not, which module is wrong?"""
+"""`check` and `run`: is a parallel model or program right, and if not, where does it go wrong?"""
 
 import functools
+import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import pandas as pd
 import torch
 
-from .errors import front
-from .models import model
-from .models.examination import Examination, examine
-from .models.plan import checked_plan
-from .text import Code, Text
-from .torchapi import compiler
-from .torchapi.sandbox import quietly, sandbox
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-
-class Report:
-    """What `check` saw."""
-
-    def __init__(self, done: Examination) -> None:
-        self._done = done
-
-    @property
-    def outcome(self) -> str:
-        """ok, wrong, raises or diverges; skipped if the simulated ranks cannot run the plan."""
-        return self._done.outcome
-
-    @property
-    def first_wrong(self) -> tuple[str, str] | None:
-        """The module's path ("" for the root) and "forward", "backward" or "step"."""
-        blame = self._done.blame
-        return (blame.module, blame.phase) if blame else None
-
-    @functools.cached_property
-    def modules(self) -> pd.DataFrame:
-        """For each module: its output, the gradient that comes back to that, and its bytes."""
-        return model.modules_table(self._done)
-
-    @functools.cached_property
-    def parameters(self) -> pd.DataFrame:
-        """For each parameter: its placement, its gradient, and its value after the steps."""
-        return model.parameters_table(self._done)
-
-    @functools.cached_property
-    def collectives(self) -> pd.DataFrame:
-        """Rank 0's collectives, in order."""
-        return model.collectives_table(self._done)
-
-    def explain(self) -> Text:
-        """In plain words: what is wrong first, how, and what was not compared."""
-        return Text(model.explain(self._done))
-
-    @front
-    def plot(self) -> "Figure":
-        """The error along the forward and backward passes, with the first wrong module marked."""
-        from .plots.model import plot_model
-
-        return plot_model(self._done)
-
-    @front
-    def repro(self) -> Code:
-        """A script for torchrun that needs only torch and the model's own imports."""
-        from .repro.model import repro_model
-
-        return repro_model(self._done)
-
-    def assert_ok(self) -> None:
-        """For a test: raises AssertionError with the explanation unless the outcome is ok."""
-        __tracebackhide__ = True
-        if self.outcome != "ok":
-            raise AssertionError(self.explain())
-
-    def __repr__(self) -> str:
-        return f"<Report: {model.headline(self._done)}>"
-
-    def _repr_html_(self) -> str:
-        return model.as_html(self._done)
+from .cluster.launch import launch
+from .errors import ExploreError, front
+from .models.checking import check_plan
+from .models.plan import checked_plan, checked_topology
+from .models.report import CheckReport, RunReport
+from .models.running import Program, run_program
+from .torchapi.sandbox import sandbox
 
 
 @front
 def check(
     build: Callable[[], torch.nn.Module],
-    parallelize: Callable[[torch.nn.Module, Any], torch.nn.Module | None],
+    parallelize: Callable[[torch.nn.Module, Any], Any],
     *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
     mesh: int | Sequence[int] | Mapping[str, int] = 2,
     split: str | int | Sequence[str | int] | None = None,
     loss: Callable[..., torch.Tensor] | None = None,
     context: Callable[[], AbstractContextManager[Any]] | None = None,
+    step: Callable[..., Any] | None = None,
     optimizer: Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer] | None = None,
     steps: int = 1,
-) -> Report:
-    """Run a module once whole and once on simulated ranks, and compare the two.
+) -> CheckReport:
+    """Run a module once whole and once on gloo processes, and compare the two.
 
     Args:
-        build: makes the module, with the same weights each time. Every rank calls it.
+        build: makes the module, with the same weights each time. Every rank calls it. If it builds
+            on the meta device, `parallelize` makes the weights.
         parallelize: takes the module and the rank's DeviceMesh, and returns the parallel module.
         inputs: the module's arguments, whole.
+        kwargs: its keyword arguments, whole.
         mesh: a world size, a shape, or sizes by name, such as {"dp": 2, "tp": 2}.
         split: the mesh dim, or dims, over which dim 0 of every input is cut.
         loss: takes the output and the inputs, and gives a scalar. With `split` it should be a mean
             over the batch. By default, a mean over all floating-point and complex outputs.
         context: makes a context that the ranks enter around the loss and the backward pass.
+        step: your own forward and backward passes, in place of `loss` and `context`. It is called as
+            `step(module, mesh, *inputs, **kwargs)`, with mesh=None for the whole module, and may
+            return a loss to compare.
         optimizer: takes the parameters, and makes an optimizer whose steps are compared too.
         steps: how many, all on the same inputs.
     """
-    hooks = {"loss": loss, "context": context, "optimizer": optimizer}
-    plan = checked_plan(build, parallelize, inputs, mesh, split, steps, **hooks)
-    compiler.prepare()
-    with sandbox():
-        return Report(quietly(lambda: examine(plan)))
+    functions = {"loss": loss, "context": context, "step": step, "optimizer": optimizer}
+    with sandbox():  # it calls `build`, which seeds the generators
+        plan = checked_plan(build, parallelize, inputs, kwargs, mesh, split, steps, **functions)
+    record = launch(functools.partial(check_plan, plan), on_cpu=plan.device == "cpu")
+    return CheckReport(plan, record)
+
+
+@front
+def run(
+    program: Callable[..., Any] | str | os.PathLike[str],
+    *args: Any,
+    mesh: int | Sequence[int] | Mapping[str, int] = 2,
+    reference: Callable[..., Any] | None = None,
+) -> RunReport:
+    """Run a program on gloo processes, and check each distinct DTensor call that it makes.
+
+    Args:
+        program: a function, which each rank calls with the process group ready; or the path of a
+            script, which runs as under torchrun.
+        args: the function's arguments, or the script's.
+        mesh: the number of ranks, or a shape whose product is that.
+        reference: is called with `args` in a world of one rank. Each rank's result must equal its.
+    """
+    world_size = math.prod(checked_topology(mesh).mesh)
+    if reference is not None and not callable(reference):
+        raise ExploreError(f"reference must be a function, not {type(reference).__name__}.")
+    if callable(program):
+        name = getattr(program, "__name__", "The program")
+    elif not isinstance(program, (str, os.PathLike)):
+        kind = type(program).__name__
+        raise ExploreError(f"program must be a function or the path of a script, not {kind}.")
+    elif reference is not None:
+        raise ExploreError("A script returns nothing to compare with reference=. Give a function.")
+    else:
+        program = os.path.abspath(os.path.expanduser(program))
+        name = os.path.basename(program)
+        if not os.path.isfile(program):
+            raise ExploreError(f"There is no script at {program}. Give its arguments separately.")
+    record = launch(functools.partial(run_program, Program(program, args, world_size, reference)))
+    return RunReport(f"{name} on {world_size} rank{'s' if world_size > 1 else ''}", record)

@@ -1,6 +1,5 @@
 """A process group whose ranks are the scheduler's threads, with gloo's semantics."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -13,7 +12,7 @@ from ..torchapi import hooks
 from ..torchapi.convert import is_dtensor, waited
 from ..torchapi.modes import unwatched
 from ..torchapi.trees import tensors_in
-from .scheduler import Rank
+from .scheduler import Rank, current
 from .wires import BeyondSimulation, Collective, Meeting, Ticket, Wires
 
 # A build without torch.distributed is refused later, with a message.
@@ -75,15 +74,18 @@ class Work(_WorkBase):
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     if is_dtensor(tensor):
         raise NotImplementedError("a collective of torch.distributed takes no DTensor")
-    return waited(tensor)
+    plain = waited(tensor)
+    if plain.layout != torch.strided:
+        raise BeyondSimulation("a collective on a sparse tensor; dx.run has real gloo ranks")
+    if not plain.is_contiguous():  # gloo reads some of these as if they were, and refuses others
+        raise BeyondSimulation("a collective on a strided buffer; dx.run has real gloo ranks")
+    return plain
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     plain = _plain(tensor)
-    if plain.layout != torch.strided:
-        raise BeyondSimulation("a sparse tensor in a collective other than all_reduce(sum)")
     with unwatched():
-        return plain.detach().clone(memory_format=torch.contiguous_format)
+        return plain.detach().clone()
 
 
 def _filler(
@@ -105,10 +107,6 @@ def _fill_each(
 
 def _sized(tensor: torch.Tensor) -> str:
     return f" of {tensor.numel()} x {tensor.dtype}"
-
-
-def _bytes(tensor: torch.Tensor) -> int:
-    return tensor.indices().nbytes + tensor.values().nbytes if tensor.is_sparse else tensor.nbytes
 
 
 def _reduction(opts: Any) -> str:
@@ -144,9 +142,14 @@ class Group(_GroupBase):
         return SimpleNamespace(supports_coalescing=False)
 
     def _log(self, name: str, sent: Any) -> None:
-        tensors = tensors_in(sent)
-        size, dtypes = sum(map(_bytes, tensors)), frozenset(t.dtype for t in tensors)
-        self._wires.log[self.me.number].append(Collective(name, size, self.members, dtypes))
+        caller = getattr(current, "rank", None)
+        if caller is not self.me:  # it would wait with a turn that is not its own
+            raise BeyondSimulation(
+                "a collective from another thread, or on a group that another rank made and left "
+                "in a global; dx.run has real gloo ranks"
+            )
+        size = sum(tensor.nbytes for tensor in tensors_in(sent))
+        self._wires.log[self.me.number].append(Collective(name, size, self.members))
 
     def _start(self, name: str, detail: str, sent: Any, deliver: Any) -> Ticket:
         ticket = Ticket(self.me.number, name + detail, sent, deliver)
@@ -161,21 +164,10 @@ class Group(_GroupBase):
         deliver = None if into is None else _filler(into, lambda meeting: part(meeting.reduced(op)))
         return self._start(name, f"({op}){detail}{_sized(tensor)}", _copy(tensor), deliver)
 
-    def _all_reducing(self, tensor: torch.Tensor, opts: Any) -> Ticket:
-        if not (tensor.is_sparse and _reduction(opts) == "sum"):
-            return self._reducing("all_reduce", tensor, tensor, opts, lambda total: total)
-        with unwatched():
-            sent = tensor.detach().clone().coalesce()
-        return self._start(
-            "all_reduce",
-            f"(sum){_sized(tensor)}, sparse",
-            sent,
-            lambda meeting: tensor.copy_(functools.reduce(torch.add, meeting.sent).coalesce()),
-        )
-
     def allreduce(self, tensors: Any, opts: Any = None, *_: Any) -> Work:
         tensors = tensors_in(tensors)
-        return Work(self, [self._all_reducing(tensor, opts) for tensor in tensors], tensors)
+        tickets = [self._reducing("all_reduce", t, t, opts, lambda total: total) for t in tensors]
+        return Work(self, tickets, tensors)
 
     allreduce_coalesced = allreduce
 

@@ -30,7 +30,6 @@ class Collective(NamedTuple):
     name: str
     size: int  # of this rank's input, in bytes
     members: tuple[int, ...]
-    dtypes: frozenset[torch.dtype]
 
 
 def most_bytes(ranks: Iterable[Sequence[Collective]]) -> int:

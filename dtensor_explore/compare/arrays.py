@@ -291,7 +291,7 @@ def _weigh(
         return Comparison(UNDECIDED, "values", why, np.where(unsure, gaps, 0.0))
     if overflows.any():
         return Comparison(UNDECIDED, NON_FINITE, "the values come near the limits of their dtype")
-    return AGREEMENT
+    return Comparison(AGREES, allowed=float(allowance.flat[gaps.argmax()]))
 
 
 def _weigh_exact(gaps: Array, noise: Noise) -> Comparison:

@@ -19,11 +19,13 @@ from ..capture.copies import is_dense, overlaps
 from ..capture.facts import facts_of, is_inexact
 from ..placements.pieces import Array, to_array, wide_dtype
 from ..torchapi import schemas
+from ..torchapi.convert import has_dtensor
 from ..torchapi.modes import Mode, is_symbolic
 from ..torchapi.trees import leaves, replace, tensors_in
 
 # Float64 has nothing wider in which to see its own rounding, so it counts as 64 times as coarse.
 _FINEST_EPS = 64 * torch.finfo(torch.float64).eps
+_COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor", "fsdp")
 _MASK_FILL = -1000.0  # a tensor's lowest value is taken for a mask's, if it is below this
 
 
@@ -117,7 +119,11 @@ class Disturb(Mode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if has_dtensor(types):
+            return NotImplemented  # DTensor then makes the call on its local tensors
         if types or not schemas.is_overload(op) or facts_of(op).aliases:
+            return op(*args, **kwargs)
+        if op.namespace in _COLLECTIVES:  # they must not be made twice
             return op(*args, **kwargs)
         given = tensors_in((args, kwargs))
         inherited = max(map(self.eps_reaching, given), default=0.0)

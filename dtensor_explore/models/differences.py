@@ -1,131 +1,132 @@
 """Saying how the ranks' values differ from the whole module's, and what would mend that."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
-from ..compare.agree import beyond, largest_gap
+from ..compare.arrays import Comparison, Expected, compare_arrays
+from ..compare.noise import distances
+from ..placements.notation import R
 from ..placements.pieces import Array
+from .pieces import AVERAGE, SUM, Pieces, Reading
 from .plan import Plan
-from .readings import AVERAGE, SUM, Pieces, Reading, Tolerance
+from .records import Difference
 from .training import GRADIENT, OUTPUT, USED_GRADIENT, Key
 
 
-class Difference(NamedTuple):
-    text: str
-    mend: str = ""
+def describe_difference(
+    key: Key, pieces: Pieces, reading: Reading, expected: Expected, found: Comparison, plan: Plan
+) -> Difference:
+    """`found` is the comparison of the reading that should have held."""
+    if found.kind == "replicas":
+        shares = _as_shares(key, pieces, reading, expected, plan)
+        first, second = (pieces.ranks[index] for index in found.pair or (0, 0))
+        text = f"ranks {first} and {second} should hold replicas, but disagree"
+        return shares or Difference(text, kind="replicas")
+    if found.kind != "values":
+        return Difference(found.text, kind=found.kind)
+    got = pieces.whole(reading)
+    multiple = _as_multiple(key, got, expected, plan)
+    if multiple:
+        return multiple
+    if is_reordered(got, expected):
+        mend = "See that the pieces are joined in the order in which they were cut."
+        return Difference("it has the right values in another order", mend, "order")
+    gap = pieces.largest_gap(reading, expected.array)
+    if not math.isfinite(gap):
+        text = "its values differ" if got.dtype.kind not in "fc" else "it differs in inf or NaN"
+        return Difference(text, kind="values")
+    share = gap / (largest_value(expected.array) or 1)
+    return Difference(f"its values differ by up to {share:.2g} of the largest", kind="values")
 
 
-REORDERED = Difference(
-    "it has the right values in another order",
-    "See that the pieces are joined in the order in which they were cut.",
-)
+def largest_value(array: Array) -> float:
+    sizes = np.abs(array.astype(float) if array.dtype == bool else array)
+    return float(sizes.max(initial=0, where=np.isfinite(sizes)))
 
 
-def _same(got: Array, want: Array, tolerance: Tolerance) -> bool:
-    return beyond(got, want, tolerance.relative, lambda: tolerance.noise) is None
+def _explains(mended: Array, got: Array, expected: Expected, closer: float) -> bool:
+    """Whether `mended` is right, and not merely because rounding allows much."""
+    before, after = (distances(each, expected.array).max(initial=0) for each in (got, mended))
+    return bool(after < before / closer) and not compare_arrays(mended, expected).differs
 
 
-def _explains(mended: Array, got: Array, want: Array, tolerance: Tolerance) -> bool:
-    """Whether `mended` is right, and not merely because the tolerance is wide."""
-    return _same(mended, want, tolerance) and largest_gap(mended, want) < largest_gap(got, want) / 4
-
-
-def _is_reordered(got: Array, want: Array, tolerance: Tolerance) -> bool:
-    """Sorting brings any two samples of one distribution close, so that alone shows little."""
-    if want.dtype.kind == "c" or _same(got, want, Tolerance(*(8 * t for t in tolerance))):
+def is_reordered(got: Array, expected: Expected) -> bool:
+    """Sorting brings any two samples of one distribution close, so it must help very much."""
+    if got.dtype.kind == "c":
         return False
-    # Among many right elements a few wrong ones also sort away, so those must match by themselves.
-    moved = np.abs(got - want) > tolerance.relative * np.abs(want) + tolerance.noise
-    return all(
-        _same(np.sort(got[part], None), np.sort(want[part], None), tolerance)
-        for part in (..., moved)
-    )
+    ordered = np.empty(got.size, got.dtype)
+    ordered[np.argsort(expected.array, None)] = np.sort(got, None)
+    ordered = ordered.reshape(got.shape)
+    moved = distances(got, expected.array) > 16 * distances(ordered, expected.array).max(initial=0)
+    # A few wrong elements among many right ones also sort away, so those must match by themselves.
+    alone = distances(np.sort(got[moved]), np.sort(expected.array[moved])).max(initial=0)
+    is_closer = alone < distances(got, expected.array).max(initial=0) / 16
+    return bool(is_closer) and _explains(ordered, got, expected, 16)
 
 
 def _as_shares(
-    key: Key, pieces: Pieces, reading: Reading, want: Array, tolerance: Tolerance, plan: Plan
+    key: Key, pieces: Pieces, reading: Reading, expected: Expected, plan: Plan
 ) -> Difference | None:
     """Whether what passes for replicas adds up, or averages, to the right tensor."""
-    for dim, placement in (
-        (dim, p) for p in (SUM, AVERAGE) for dim in pieces.replicated_dims(reading)
-    ):
-        if pieces.failure(reading._replace(instead=(dim, placement)), want, tolerance):
-            continue
-        name, verb = f"mesh dim {plan.dim_name(dim)}", "sum" if placement == SUM else "average"
-        if key.what != GRADIENT:
-            mend = f"Reduce it over {name}." if key.what == OUTPUT else ""
-        elif dim in plan.split:
-            mend = (
-                "Nothing reduces this gradient over the batch: put the parameter under fully_shard "
-                f"or DistributedDataParallel on {name}."
-            )
-        elif dim not in pieces.free:
-            mend = (
-                "Its gradient is labelled a replica. Where the parameter leaves DTensor, say that it is "
-                f"partial on {name}: to_local(grad_placements=[Partial()]), or local_map's "
-                "in_grad_placements."
-            )
-        else:
-            mend = (
-                "No placement of the parameter covers that dim, so nothing reduces its gradient there: "
-                f"all-reduce it, or the gradient that reaches the module, over {name}."
-            )
-        return Difference(
-            f"each rank holds only its own share, and the {verb} over {name} is right", mend
-        )
+    replicated = [k for k, p in enumerate(reading.layout) if p == R and pieces.mesh[k] > 1]
+    for placement, verb in ((SUM, "sum"), (AVERAGE, "average")):
+        for k in replicated:
+            layout = (*reading.layout[:k], placement, *reading.layout[k + 1 :])
+            if pieces.compare(reading._replace(layout=layout), expected).differs:
+                continue
+            name = plan.dim_name(pieces.dims[k])
+            if key.kind != GRADIENT:
+                mend = f"Reduce it over {name}." if key.kind == OUTPUT else ""
+            elif pieces.dims[k] in plan.split:
+                mend = (
+                    "Nothing reduces this gradient over the batch: put the parameter under "
+                    f"fully_shard or DistributedDataParallel on {name}."
+                )
+            elif k >= pieces.free_count:
+                mend = (
+                    "Its gradient is labelled a replica. Where the parameter leaves DTensor, say that "
+                    f"it is partial on {name}: to_local(grad_placements=[Partial()]), or local_map's "
+                    "in_grad_placements."
+                )
+            else:
+                mend = (
+                    "No placement of the parameter covers that dim, so nothing reduces its gradient "
+                    f"there: all-reduce it, or the gradient that reaches the module, over {name}."
+                )
+            text = f"each rank holds only its own share, and the {verb} over {name} is right"
+            return Difference(text, mend, "shares")
     return None
 
 
-def _as_multiple(
-    key: Key, got: Array, want: Array, tolerance: Tolerance, plan: Plan
-) -> Difference | None:
-    if want.dtype.kind != "f" or not (size := float(np.square(want).sum())):
-        return None
-    factor = float((got * want).sum()) / size
-    if (
-        not math.isfinite(factor)
-        or not factor
-        or not _explains(np.asarray(got / factor), got, want, tolerance)
-    ):
-        return None
-    mesh = plan.topology.mesh
-    sizes = {math.prod(mesh): "the number of ranks"}
-    sizes |= {n: f"the size of mesh dim {plan.dim_name(dim)}" for dim, n in enumerate(mesh)}
-    for n, meaning in sizes.items():
-        if n > 1 and math.isclose(factor, n, rel_tol=0.02):
-            mend = "Something is summed over the ranks that should be averaged, or that each holds in full."
-            return Difference(f"it is {n} times too large, which is {meaning}", mend)
-        if n > 1 and math.isclose(factor, 1 / n, rel_tol=0.02):
-            summed = n == plan.batches and plan.loss is not None and key.what == GRADIENT
-            mend = "Data parallelism averages gradients, so if the loss sums over the batch, make it a mean."
-            return Difference(
-                f"it is {n} times too small, which is {meaning}", mend if summed else ""
-            )
-    return Difference(f"it is {factor:.4g} times what it should be") if want.size > 1 else None
+def best_factor(got: Array, want: Array) -> float:
+    """The factor that brings `want` nearest to `got`; 1 if there is none."""
+    with np.errstate(all="ignore"):
+        factor = float(np.vdot(want, got).real / np.vdot(want, want).real)
+    return factor if factor and math.isfinite(factor) else 1.0
 
 
-def difference(
-    key: Key, pieces: Pieces, reading: Reading | None, want: Array, tolerance: Tolerance, plan: Plan
-) -> Difference:
-    """`reading` is the one that should have held, or the nearest; None if none gives the shape."""
-    if reading is None:
-        return Difference(
-            f"rank 0 holds the shape {list(pieces.first.local.shape)}, and no way to put the ranks' "
-            f"pieces together gives {list(want.shape)}"
-        )
-    failure, got = pieces.failure(reading, want, tolerance), pieces.whole(reading)
-    if failure and failure.kind == "shape":
-        return Difference(failure.text)
-    if failure and failure.kind == "replicas":
-        shares = _as_shares(key, pieces, reading, want, tolerance, plan)
-        return shares or Difference("ranks that should hold replicas disagree")
-    if found := _as_multiple(key, got, want, tolerance, plan):
+def _as_multiple(key: Key, got: Array, expected: Expected, plan: Plan) -> Difference | None:
+    if got.dtype.kind != "f":
+        return None
+    factor = best_factor(got, expected.array)
+    if not _explains(np.asarray(got / factor), got, expected, 2):
+        return None
+    text = f"it is {factor:.4g} times what it should be" if got.size > 1 else ""
+    mend = ""
+    sizes = {plan.world_size: "the number of ranks"}
+    sizes |= {n: f"the size of {plan.dim_name(dim)}" for dim, n in enumerate(plan.topology.mesh)}
+    for size, meaning in sizes.items():
+        if size > 1 and math.isclose(factor, size, rel_tol=0.02):
+            text = f"it is {size} times too large, which is {meaning}"
+            mend = "Something is summed that should be averaged, or that each rank holds in full."
+        elif size > 1 and math.isclose(factor, 1 / size, rel_tol=0.02):
+            text = f"it is {size} times too small, which is {meaning}"
+            if size == plan.batch_parts and (plan.loss or plan.step) and key.kind == GRADIENT:
+                mend = (
+                    "Data parallelism averages gradients, so if the loss sums over the batch, "
+                    "make it a mean."
+                )
+    if key.kind == USED_GRADIENT:
         mend = "If the step clips by a norm, that must count each element once over all ranks."
-        return found._replace(mend=mend) if key.what == USED_GRADIENT else found
-    if _is_reordered(got, want, tolerance):
-        return REORDERED
-    return Difference(
-        f"its values differ by up to {pieces.error(reading, want):.2g} of the largest"
-    )
+    return Difference(text, mend, "multiple") if text else None

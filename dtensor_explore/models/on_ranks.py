@@ -1,98 +1,155 @@
-"""Training the parallel module on the simulated ranks."""
+"""The job of each rank process in a check: parallelise the module, train it, and save its tensors."""
 
 import functools
-from collections.abc import Sequence
+import zlib
+from collections import Counter
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
-from ..cluster.observer import Observed, Stage, Watch, observe
-from ..cluster.wires import Collective
-from ..cluster.world import open_world
-from ..compare.held import Held
-from ..errors import ExploreError
-from ..torchapi import compiler
-from ..torchapi.settings import process_settings
+from ..cluster.endings import ProcessRun
+from ..cluster.processes import Launcher
+from ..cluster.rank_process import RankProcess
+from ..torchapi import gloo
+from ..torchapi.convert import has_dtensor
+from ..torchapi.modes import ModeBesideCompiler, is_symbolic
+from ..torchapi.portable import InFloat32
+from . import portable
+from .calls import CallRecorder, CheckedCall
+from .pieces import PieceWriter, SavedPiece
 from .plan import Plan
-from .training import GRADIENT, START, Key, Training
+from .training import Key, Position, Training
 
 
-class Sent(NamedTuple):
-    step: int
+class DropoutMask(NamedTuple):
+    """One dropout mask that a rank drew."""
+
     module: str
-    phase: str
-    collective: Collective
+    mask: int  # a checksum of it
+    values: int  # a checksum of the values that it was drawn for
+    of_dtensor: bool
 
 
 @dataclass
-class Diary:
-    """One rank's."""
+class StepLog:
+    """What one rank computed in one training step."""
 
-    steps: list[dict[Key, Held | None]] = field(default_factory=list)
-    sent: list[Sent] = field(default_factory=list)
-    where: tuple[str, str] = ("", "parallelize")  # the module and the phase that it got to
-    refusal: ExploreError | None = None
-    ties: set[tuple[str, str]] = field(default_factory=set)
+    pieces: dict[Key, SavedPiece | None]
+    unchanged: set[Key]  # the buffers, inputs and parameters that the passes left alone
+    calls: Counter[str]  # of each module
 
 
-class Ranks(NamedTuple):
-    diaries: list[Diary]
-    seen: Observed
-    compiled: bool  # whether they met torch.compile
+@dataclass
+class RankLog:
+    """What one rank computed, step by step."""
 
-    def held(self, step: int, key: Key) -> list[Held | None]:
-        return [diary.steps[step].get(key) for diary in self.diaries]
-
-
-def _job(
-    plan: Plan, counts: Sequence[float], steady: bool, diaries: dict[int, Diary], stage: Stage
-) -> None:
-    diary = diaries[stage.rank] = Diary()
-    stage.watching = stage.watch.detailed
-
-    def moved_on(module: str, phase: str) -> None:
-        step = max(0, len(diary.steps) - 1)
-        diary.sent += [Sent(step, *diary.where, each) for each in stage.log[len(diary.sent) :]]
-        diary.where = (module, phase)
-
-    def keep(key: Key, tensor: torch.Tensor) -> Held:
-        # Without an optimizer nothing changes these again, and they are the bulk of the memory.
-        return stage.hold(
-            tensor, copy=plan.optimizer is not None or key.what not in (START, GRADIENT)
-        )
-
-    try:
-        training = Training(
-            plan,
-            plan.build(),
-            keep,
-            lambda module: plan.parallelize(module, stage.mesh),
-            moved_on=moved_on,
-        )
-        training.counts = [count / plan.batches for count in counts]
-        training.note_state(START)
-        diary.ties = training.ties()
-        for step in range(plan.steps):
-            diary.steps.append({} if step else training.noted)
-            diary.steps[-1] |= training.forward_and_backward(plan.inputs_of(stage.rank), steady)
-            diary.steps[-1] |= training.step()
-    except ExploreError as error:
-        diary.refusal = error
-        raise
-    finally:
-        moved_on(*diary.where)
+    start: dict[Key, SavedPiece | None]  # its parameters and buffers after parallelize
+    parameter_names: list[str]
+    ties: set[tuple[str, str]]  # the pairs of names that stand for one parameter
+    steps: list[StepLog] = field(default_factory=list)
+    sent_dtypes: set[torch.dtype] = field(default_factory=set)  # in the passes' collectives
+    compiled: bool = False  # whether torch.compile traced anything
+    swapped_parameters: bool = False  # whether the optimizer's are no longer the module's
+    masks: list[DropoutMask] = field(default_factory=list)  # if they were watched
+    checked_calls: list[CheckedCall] = field(default_factory=list)  # if they were watched
 
 
 def train_on_ranks(
-    plan: Plan, device: str, counts: Sequence[float], steady: bool, detailed: bool = False
-) -> Ranks:
-    diaries: dict[int, Diary] = {}
-    job = functools.partial(_job, plan, counts, steady, diaries)
-    watch = Watch(detailed=detailed, compiles=plan.compiles, settings=process_settings())
-    with open_world(plan.topology) as world, compiler.watching() as compiled:
-        seen = observe(world, job, device, watch)
-    ordered = [diaries.get(rank, Diary()) for rank in range(len(seen.reports))]
-    if all(diary.refusal for diary in ordered) and (refusal := ordered[0].refusal):
-        raise refusal
-    return Ranks(ordered, seen, plan.compiles and bool(compiled))
+    launcher: Launcher, plan: Plan, watch_masks: bool = False, calls_in: Any = ()
+) -> ProcessRun:
+    """Each rank returns a RankLog. DTensor's calls are checked in the (module, phase)s `calls_in`."""
+    job = functools.partial(_train, plan, watch_masks, calls_in)
+    return launcher.run_ranks(job, plan.world_size)
+
+
+def parallelize_indices(launcher: Launcher, plan: Plan) -> ProcessRun:
+    """Each rank returns the pieces of its parameters, made of a module that holds indices."""
+
+    def job(process: RankProcess) -> dict[Key, SavedPiece | None]:
+        mesh, writer = _start_rank(plan), PieceWriter(process.folder, process.rank)
+        with InFloat32():
+            module = plan.build()
+            portable.cast_half_to_float32(module)
+            portable.fill_with_indices(module)
+            return Training(plan, module, writer.save, mesh).note_start()
+
+    return launcher.run_ranks(job, plan.world_size)
+
+
+def _start_rank(plan: Plan) -> Any:
+    dist.init_process_group("gloo")
+    if plan.device != "cpu":  # all ranks share the device that the module is on
+        torch.empty(1, device=plan.device)
+    if plan.in_float32 or plan.without_randomness or not plan.compiles:
+        torch.compiler.set_stance("force_eager")
+    return init_device_mesh(plan.device, plan.topology.mesh, mesh_dim_names=plan.topology.names)
+
+
+def _train(plan: Plan, watch_masks: bool, calls_in: Any, process: RankProcess) -> RankLog:
+    step = 0
+
+    def moved_on(module: str, phase: str) -> None:
+        process.position = Position(step, module, phase)
+
+    moved_on("", "parallelize")
+    mesh, writer = _start_rank(plan), PieceWriter(process.folder, process.rank)
+    recorder = CallRecorder(process, lambda: process.position[1:] in calls_in)
+    traced_before = gloo.compiled_frames()
+    with ExitStack() as modes:
+        modes.enter_context(InFloat32() if plan.in_float32 else nullcontext())
+        training = Training(plan, plan.new_module(), writer.save, mesh, moved_on)
+        if plan.fills_zeros:  # also those that parallelize has made
+            portable.fill_zero_parameters(training.parameters.values())
+        log = RankLog(training.note_start(), list(training.parameters), training.ties())
+        optimizer, optimized = training.new_optimizer(), list(training.parameters.values())
+        process.sent_dtypes.clear()
+        modes.enter_context(_MaskRecorder(process, log.masks) if watch_masks else nullcontext())
+        modes.enter_context(recorder if calls_in else nullcontext())
+        for step in range(plan.steps):  # noqa: B007  (moved_on reads it)
+            pieces = training.run_passes(plan.inputs_of(process.rank))
+            if optimizer is not None:
+                pieces |= training.run_optimizer(optimizer)
+            log.steps.append(StepLog(pieces, training.unchanged, training.calls))
+    log.sent_dtypes = process.sent_dtypes
+    log.compiled = gloo.compiled_frames() > traced_before
+    log.swapped_parameters = list(map(id, optimized)) != list(map(id, training.parameters.values()))
+    log.checked_calls = recorder.check_calls()
+    return log
+
+
+class _MaskRecorder(ModeBesideCompiler):
+    """Notes each dropout mask. On the CPU, dropout fills `empty_like(values)` with `bernoulli_`."""
+
+    def __init__(self, process: RankProcess, masks: list[DropoutMask]) -> None:
+        super().__init__()
+        self._process, self._masks = process, masks
+        self._values: Any = None
+        self._of_dtensor = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.overloadpacket.__name__
+        draws = name in ("bernoulli_", "native_dropout")
+        if has_dtensor(types):
+            self._of_dtensor = draws
+            return NotImplemented  # DTensor then makes the call on its local tensors
+        result = op(*args, **(kwargs or {}))
+        if name in ("empty_like", "native_dropout"):
+            self._values = args[0]
+        if draws and self._values is not None and not is_symbolic(args[0]):
+            mask = (result[1] if name == "native_dropout" else result).bool()
+            # A mask with few zeros or few ones may be equal to another by chance.
+            if min(int(mask.sum()), int((~mask).sum())) >= 4:
+                sums = (_checksum(mask), _checksum(self._values))
+                module = self._process.position.module
+                self._masks.append(DropoutMask(module, *sums, self._of_dtensor))
+            else:
+                self._masks.append(DropoutMask("", self._process.rank, 0, self._of_dtensor))
+        return result
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.detach().to("cpu", torch.float32).contiguous().numpy().tobytes())

@@ -10,12 +10,15 @@ _HELPERS = [Path(__file__).with_name(name) for name in ("repro_helpers.py", "por
 # In groups: the standard library, then torch. A module stands alone; other names have a home.
 _HOMES: tuple[dict[str, tuple[str, ...]], ...] = (
     {
-        "import {}": ("builtins", "copy", "math", "random", "sys", "threading"),
+        "import {}": ("builtins", "copy", "dataclasses", "math", "random", "sys", "threading"),
+        "collections.abc": ("Mapping",),
         "contextlib": ("ExitStack", "nullcontext"),
         "datetime": ("timedelta",),
+        "types": ("MappingProxyType", "ModuleType"),
         "unittest.mock": ("patch",),
     },
     {
+        "import numpy as {}": ("np",),
         "import {}": ("torch",),
         "import torch.distributed as {}": ("dist",),
         "torch._C._distributed_c10d": ("_set_thread_isolation_mode",),
@@ -61,31 +64,36 @@ def imports_for(code: str) -> str:
 
 
 @functools.cache
-def _helpers() -> dict[str, str]:
-    """Their source, without the annotations. Importing them would register a backend."""
-    text = "\n".join(path.read_text(encoding="utf-8") for path in _HELPERS)
-    found = {}
-    for node in ast.parse(text).body:
-        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
-            lines: list[str | None] = list(text.split("\n"))
-            for each in (f for f in ast.walk(node) if isinstance(f, ast.FunctionDef)):
-                for argument in (a for a in ast.walk(each.args) if isinstance(a, ast.arg)):
+def _helpers_in(path: Path) -> dict[str, str]:
+    """The source of each definition in a file, by name. Importing it might register a backend."""
+    text = path.read_text(encoding="utf-8")
+    definitions = (ast.FunctionDef, ast.ClassDef)
+    nodes = [node for node in ast.parse(text).body if isinstance(node, definitions)]
+    return {node.name: _without_annotations(node, text.split("\n")) for node in nodes}
+
+
+def _without_annotations(definition: ast.FunctionDef | ast.ClassDef, lines: list[str]) -> str:
+    """The definition's own lines, comments included, with each function's heading written anew."""
+    kept = {n: lines[n - 1] for n in range(definition.lineno, (definition.end_lineno or 0) + 1)}
+    for node in ast.walk(definition):
+        if isinstance(node, ast.FunctionDef) and node.returns is not None:
+            for argument in ast.walk(node.args):
+                if isinstance(argument, ast.arg):
                     argument.annotation = None
-                heading = f"{' ' * each.col_offset}def {each.name}({ast.unparse(each.args)}):"
-                assert each.returns is not None
-                lines[each.lineno - 1 : each.returns.lineno] = [
-                    heading,
-                    *[None] * (each.returns.lineno - each.lineno),
-                ]
-            kept = lines[node.lineno - 1 : node.end_lineno]
-            found[node.name] = "\n".join(line for line in kept if line is not None) + "\n"
-    return found
+            kept[node.lineno] = f"{' ' * node.col_offset}def {node.name}({ast.unparse(node.args)}):"
+            for number in range(node.lineno + 1, node.returns.lineno + 1):
+                del kept[number]
+    return "\n".join(line.partition("  # type: ignore")[0] for line in kept.values()) + "\n"
 
 
-def with_what_it_needs(blocks: Sequence[str]) -> str:
+def with_what_it_needs(blocks: Sequence[str], more_helpers: Sequence[Path] = ()) -> str:
     """Top-level blocks of code, after their imports and the helpers that they call."""
+    helpers: dict[str, str] = {}
+    for path in (*_HELPERS, *more_helpers):
+        helpers |= _helpers_in(path)
     used = names_in("\n".join(blocks))
-    for name, source in reversed(_helpers().items()):  # a helper may call those above it
-        used |= names_in(source) if name in used else set()
-    code = "\n\n".join([*(source for name, source in _helpers().items() if name in used), *blocks])
+    for name, source in reversed(helpers.items()):  # a helper may call those above it
+        if name in used:
+            used |= names_in(source)
+    code = "\n\n".join([*(source for name, source in helpers.items() if name in used), *blocks])
     return f"{imports_for(code)}\n\n\n{code}"

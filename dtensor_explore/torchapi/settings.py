@@ -69,15 +69,22 @@ def mode_flags() -> list[Setting]:
 
 
 def process_settings() -> list[Setting]:
-    c: Any = torch._C
-    kernels = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
-    return [
-        *mode_flags(),
+    generators = [
         Setting(torch.get_rng_state, torch.set_rng_state),
         Setting(random.getstate, random.setstate),
         Setting(np.random.get_state, np.random.set_state),
-        _table(private.handlers),
         _attribute(private.random, "_rng_tracker"),
+    ]
+    if torch.cuda.is_initialized():
+        generators.append(Setting(torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))
+    return [*mode_flags(), *generators, _table(private.handlers), *torch_flags()]
+
+
+def torch_flags() -> list[Setting]:
+    """The switches that change what torch computes. Their values can be pickled."""
+    c: Any = torch._C
+    kernels = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    return [
         *(
             _flag(getattr(c, f"_get_{kernel}_sdp_enabled"), getattr(c, f"_set_sdp_use_{kernel}"))
             for kernel in kernels
@@ -95,11 +102,6 @@ def process_settings() -> list[Setting]:
                 c._get_deterministic_algorithms_warn_only(),
             ),
             lambda flags: c._set_deterministic_algorithms(flags[0], warn_only=flags[1]),
-        ),
-        *(
-            [Setting(torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all)]
-            if torch.cuda.is_initialized()
-            else []
         ),
     ]
 

@@ -7,11 +7,9 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from ..errors import ExploreError
-from ..models.blame import PHASES
-from ..models.comparison import OK, UNCHECKED, WRONG, Compared
-from ..models.examination import Examination
-from ..models.model import headline
-from ..models.training import (
+from ..plots.canvas import ALARM, INK, MUTED, Picture, clipped
+from .records import OK, UNCHECKED, WRONG, Blame, Compared, Record
+from .training import (
     GRADIENT,
     INPUT,
     INPUT_GRADIENT,
@@ -19,9 +17,9 @@ from ..models.training import (
     OUTPUT,
     OUTPUT_GRADIENT,
     PARAMETER,
+    PHASES,
     USED_GRADIENT,
 )
-from .canvas import ALARM, INK, MUTED, Picture, clipped
 
 _FLOOR, _CEILING = 1e-10, 30.0
 _MOST_LABELS = 45
@@ -39,24 +37,24 @@ def _level(error: float) -> float:
     return _FLOOR if math.isnan(error) else min(max(error, _FLOOR), _CEILING)
 
 
-def _draw(axes: Axes, phase: str, points: Sequence[Compared], done: Examination) -> None:
+def _draw(axes: Axes, phase: str, points: Sequence[Compared], blame: Blame | None) -> None:
     allowed = [math.nan if math.isnan(each.allowed) else _level(each.allowed) for each in points]
     axes.scatter(allowed, range(len(points)), marker="|", color=MUTED, s=60, label="allowed")
     for status, (marker, colour) in _MARKS.items():
-        if own := [n for n, each in enumerate(points) if each.status == status]:
+        own = [n for n, each in enumerate(points) if each.status == status]
+        if own:
             levels = [_level(points[n].error) for n in own]
             axes.scatter(levels, own, marker=marker, color=colour, s=22, label=status, zorder=3)
-    marked = next(
-        (n for n, each in enumerate(points) if done.blame and each is done.blame.first), None
-    )
+    keys = [each.key for each in points]
+    marked = keys.index(blame.first.key) if blame and blame.first.key in keys else None
     stride = math.ceil(len(points) / _MOST_LABELS)
     ticks = range((marked or 0) % stride, len(points), stride)
-    keys = [points[n].key for n in ticks]
-    names = [(clipped(key.name, 40) or "(root)") + _SUFFIXES.get(key.what, "") for key in keys]
+    keys = [keys[n] for n in ticks]
+    names = [(clipped(key.name, 40) or "(root)") + _SUFFIXES.get(key.kind, "") for key in keys]
     axes.set_yticks(list(ticks), names, fontsize=8, parse_math=False)
-    if marked is not None and done.blame:
+    if marked is not None and blame:
         axes.axhspan(marked - stride / 2, marked + stride / 2, color="#fbe3e1", zorder=0)
-        label = f"first wrong: {clipped(done.blame.module, 30) or '(root)'}"
+        label = f"first wrong: {clipped(blame.module, 30) or '(root)'}"
         axes.text(
             _FLOOR / 2,
             marked,
@@ -78,19 +76,18 @@ def _draw(axes: Axes, phase: str, points: Sequence[Compared], done: Examination)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def plot_model(done: Examination) -> Picture:
-    if not done.compared:
+def plot_errors(record: Record, title: str) -> Picture:
+    if not record.compared:
         raise ExploreError(
-            f"There are no errors to plot, since nothing was compared: {done.reason}"
+            f"There are no errors to plot, since nothing was compared: {record.reason}"
         )
-    first = done.blame.first if done.blame else None
-    step = (first or done.compared[-1]).step
+    first = record.blame.first if record.blame else None
+    step = (first or record.compared[-1]).step
     phases: dict[str, list[Compared]] = {}
-    for each in done.compared:
-        if each.step == step and (
-            each.key.what in (OUTPUT, LOSS, GRADIENT, PARAMETER) or each is first
-        ):
-            phases.setdefault(PHASES[each.key.what], []).append(each)
+    for each in record.compared:
+        is_first = first is not None and each.key == first.key
+        if each.step == step and (is_first or each.key.kind in (OUTPUT, LOSS, GRADIENT, PARAMETER)):
+            phases.setdefault(PHASES[each.key.kind], []).append(each)
     rows = min(_MOST_LABELS, max(map(len, phases.values())))
     size = (max(7, 5.2 * len(phases)), 1.7 + 0.19 * rows)
     figure = Picture(figsize=size, facecolor="white", layout="constrained")
@@ -98,14 +95,14 @@ def plot_model(done: Examination) -> Picture:
     for axes, (phase, points) in zip(
         figure.subplots(1, len(phases), squeeze=False)[0], phases.items(), strict=True
     ):
-        _draw(axes, phase, points, done)
+        _draw(axes, phase, points, record.blame)
         drawn, labels = axes.get_legend_handles_labels()
         handles.update(zip(labels, drawn, strict=True))
     figure.legend(
         handles.values(), handles, loc="outside lower center", ncols=4, frameon=False, fontsize=8
     )
     figure.suptitle(
-        clipped(headline(done).replace("`", ""), 120),
+        clipped(title.replace("`", ""), 120),
         fontsize=10.5,
         weight="bold",
         parse_math=False,

@@ -18,8 +18,7 @@ from dtensor_explore.cluster.world import open_world
 from dtensor_explore.placements.notation import Topology
 from dtensor_explore.torchapi.sandbox import sandbox
 
-from . import test_check as plans
-from .helpers import loopback_env, row, values
+from ..helpers import loopback_env, row, values
 
 SHAPE, NAMES = (2, 2), ("dp", "tp")
 
@@ -163,27 +162,8 @@ def wrong_total():
     return row(dx.explore(total_of_rows, values(8, 3), **options), "S(0) -> R")
 
 
-def checked(parallelize, build=None, inputs=plans.X, **options):
-    options = {"mesh": 4, **options}
-    return dx.check(build or plans.stack(1), parallelize, inputs, **options).repro()
-
-
-def tied(parallelize):
-    options = {"loss": plans.next_token, "context": plans.loss_parallel}
-    return checked(parallelize, plans.seeded(plans.Tied), plans.IDS, **options)
-
-
 # Each with what its failure must mention; None if it must pass.
 REPROS = {
-    "two dims": (lambda: checked(plans.checkpointed, **plans.GRID, optimizer=plans.adam), None),
-    "ddp": (lambda: checked(plans.ddp, plans.stack(1, drop=0.2), split=0), None),
-    "tied": (lambda: tied(plans.tied_again), None),
-    "untied": (lambda: tied(plans.vocabulary_parallel), "embed.weight"),
-    "local mean": (lambda: checked(plans.tp, plans.stack(1, inner=plans.Centre)), "output"),
-    "clip": (
-        lambda: checked(plans.tp, optimizer=plans.clipped(plans.clip_counting_replicas)),
-        "gradient after the step",
-    ),
     "grad_placements": (lambda: scaled_rows([Partial()]).case.repro("torchrun"), None),
     "no grad_placements": (lambda: scaled_rows(None).case.repro("torchrun"), "not close"),
     "wrong reduction": (lambda: wrong_total().case.repro("torchrun"), "not close"),
@@ -286,3 +266,27 @@ def test_a_users_mistake_is_not_blamed_on_dtensor():
 def test_a_function_that_needs_dtensors_gets_advice():
     with pytest.raises(dx.ExploreError, match="reference="):
         dx.explore(total_of_rows, values(8, 3))
+
+
+def strided_buffer(x):
+    total = x.to_local().clone()
+    for columns in total.chunk(2, 1):
+        dist.all_reduce(columns)
+    return DTensor.from_local(total, x.device_mesh, [Replicate()])
+
+
+def another_ranks_group(x):
+    vars(dist)["last_group"] = dist.new_group()
+    dist.barrier()
+    dist.all_reduce(total := x.to_local().clone(), group=vars(dist)["last_group"])
+    return DTensor.from_local(total, x.device_mesh, [Replicate()])
+
+
+@pytest.mark.parametrize(
+    "function, words", [(strided_buffer, "strided buffer"), (another_ranks_group, "another rank")]
+)
+def test_what_threads_cannot_do_as_gloo_does_is_skipped(function, words, monkeypatch):
+    monkeypatch.setattr(dist, "last_group", None, raising=False)
+    table = dx.explore(function, values(4, 4), reference=lambda x: x, inputs="P(sum)")
+    assert set(table["dispatch"]) == {"skipped"}
+    assert table["reason"].str.contains(words).any()

@@ -3,9 +3,9 @@
 import dataclasses
 import enum
 import random
-import threading
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -186,7 +186,7 @@ def test_tied_weights_under_loss_parallel():
     report = dx.check(seeded(Tied), vocabulary_parallel, IDS, **options)
     assert report.first_wrong == ("embed", "backward")
     assert "Tie them again" in report.explain()
-    assert "are right for the inputs that they got" in report.explain()
+    assert "calls there, one by one: 1 right." in report.explain()
 
 
 WRONG = {
@@ -264,8 +264,8 @@ def test_a_fault_of_dtensor_comes_with_the_call_that_shows_it():
 
 
 def test_deep_bfloat16_raises_no_alarm_and_hides_no_fault():
-    dx.check(stack(24, torch.bfloat16), tp, X.bfloat16(), mesh=4).assert_ok()
-    report = dx.check(stack(6, torch.bfloat16, inner=Centre), tp, X.bfloat16(), mesh=4)
+    dx.check(stack(12, torch.bfloat16), tp, X.bfloat16()).assert_ok()
+    report = dx.check(stack(3, torch.bfloat16, inner=Centre), tp, X.bfloat16())
     assert report.first_wrong == ("0.inner", "forward")
     assert "another order" not in report.explain()
 
@@ -314,7 +314,9 @@ def test_ranks_that_do_not_finish():
 
 def test_a_plan_that_changes_nothing_says_so():
     typo = {"*.upp": ColwiseParallel()}
-    report = dx.check(stack(1), lambda m, mesh: parallelize_module(m, mesh, typo), X)
+    with pytest.warns(UserWarning, match="could not be resolved") as told:
+        report = dx.check(stack(1), lambda m, mesh: parallelize_module(m, mesh, typo), X)
+    assert len(told) == 1
     assert "no collective at all" in report.explain()
     assert "no collective at all" not in dx.check(stack(1), tp, X).explain()
 
@@ -359,7 +361,7 @@ class Recipe:
 def test_a_repro_quotes_the_objects_that_the_code_uses():
     names = {"__name__": __name__}
     exec(dx.check(Recipe(seeded).build, ddp, X, **DP).repro(), names)
-    build, *_, (x,) = names["user_code"]()
+    build, *_, ((x,), _) = names["user_code"]()
     assert type(build.__self__) is not Recipe
     assert torch.equal(build()(x), Recipe().build()(X))
 
@@ -369,6 +371,9 @@ REFUSED = {
     "different weights each time": {"build": lambda: nn.Sequential(Block())},
     "same module": {"build": lambda: ONE},
     "size limit": {"build": lambda: nn.Linear(2**13, 2**13), "mesh": 64},
+    "limit of 64 ranks": {"mesh": 65},
+    "step replaces loss": {"step": print, "loss": print},
+    "kwargs must map": {"kwargs": [X]},
     "cannot divide the batch": {"mesh": {"dp": 3}, "split": "dp"},
     "no dim of the mesh": {"split": "dp"},
     "must give a scalar": {"loss": lambda y, x: y},
@@ -392,7 +397,7 @@ def test_the_kernel_stays_as_it_was():
         return tp(model, mesh)
 
     def state():
-        ranks = [each for each in threading.enumerate() if each.name.startswith("dx-rank")]
+        ranks = psutil.Process().children()
         generators = (torch.get_rng_state().tolist(), np.random.get_state()[1].tolist())
         flags = (torch.backends.cuda.flash_sdp_enabled(), dist.is_initialized())
         return (*generators, random.getstate(), *flags, ranks, x.tolist(), x.grad)
@@ -420,15 +425,15 @@ def returning(more):
 
 def test_results_that_are_all_nan_are_not_ok():
     report = dx.check(returning(lambda y: y * torch.nan), tp, X)
-    assert report.outcome == "skipped" and "NaN" in report.explain()
+    assert report.outcome == "inconclusive" and "NaN" in report.explain()
 
 
 def test_returned_numbers_are_compared():
     dx.check(returning(lambda y: (y.norm().item(), y)), tp, X).assert_ok()
     off = returning(lambda y: (y.norm().item() + dist.is_initialized(), y))
     assert dx.check(off, tp, X).first_wrong == ("", "forward")
-    array = returning(lambda y: (y, y.detach().numpy()))
-    assert "Not compared: the ndarray" in dx.check(array, tp, X).explain()
+    array = returning(lambda y: (y, y.detach().numpy() + dist.is_initialized()))
+    assert dx.check(array, tp, X).outcome == "wrong"
 
 
 def test_returned_dicts_are_matched_by_key():
@@ -469,10 +474,10 @@ def compressed_fsdp(model, mesh):
 
 
 @pytest.mark.parametrize("compressed", [compressed_ddp, compressed_fsdp])
-def test_gradients_sent_in_half_precision_widen_only_their_own_tolerance(compressed):
+def test_gradients_sent_in_half_precision_hide_no_small_fault(compressed):
     report = dx.check(stack(), compressed, X, **DP, optimizer=adam, steps=2)
     assert (report.outcome, set(report.parameters["status"])) == ("ok", {"ok"})
-    assert "The backward pass sends" in report.explain()
+    assert "a copy in float32" in report.explain()
 
     def off(hook):
         def parallelize(model, mesh):
@@ -529,20 +534,16 @@ def test_complex_outputs_give_gradients():
     assert dx.check(build, lambda m, mesh: m, x, **DP).first_wrong == ("", "backward")
 
 
-def test_a_gradient_of_zeros_is_said_to_show_nothing():
+def test_weights_that_start_at_zero_get_a_run_with_other_values():
     def build():
         model = stack(1)()
         nn.init.zeros_(model[0].down.weight)
         return model
 
-    assert "would not show: the gradient of `0.up" in dx.check(build, ddp, X, **DP).explain()
-    assert "All zeros" not in dx.check(build, ddp, X, **DP, optimizer=adam, steps=2).explain()
+    def only_the_last_layer(model, mesh):
+        fully_shard(model[0].down, mesh=mesh)
 
-
-def test_a_module_that_cannot_be_cast_says_that_its_rounding_is_estimated():
-    def in_float32_when_whole(y):
-        return y * 2 if dist.is_initialized() else y @ torch.eye(8)
-
-    mixed, _ = RIGHT["mixed precision"]
-    report = dx.check(returning(in_float32_when_whole), mixed, X, **DP)
-    assert report.outcome == "wrong" and "only estimated" in report.explain()
+    dx.check(build, ddp, X, **DP).assert_ok()
+    report = dx.check(build, only_the_last_layer, X, **DP)
+    assert report.first_wrong == ("0.up", "backward")
+    assert "other values for the weights that start at zero" in report.explain()

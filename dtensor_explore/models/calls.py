@@ -1,0 +1,214 @@
+"""Recording the distinct DTensor calls that a rank makes, and checking each with `explore`."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+
+from ..capture.facts import facts_of, is_inexact
+from ..capture.program import name_of
+from ..capture.pysource import dotted, literal
+from ..capture.sample import refused
+from ..cluster.rank_process import RankProcess
+from ..cluster.user_lines import current_line
+from ..errors import ExploreError
+from ..explorer import explore
+from ..ops.options import Options
+from ..ops.records import Study
+from ..ops.subjects import untested_block
+from ..placements.notation import Layout, Mesh, replicated, show
+from ..table import frame
+from ..torchapi import registry
+from ..torchapi.convert import has_dtensor, is_dtensor, our_layout
+from ..torchapi.modes import ModeBesideCompiler, in_backward, is_symbolic, unwatched
+from ..torchapi.trees import leaves, replace, tensors_in
+from .smaller_calls import TensorArgument, smaller_call, tensor_like
+from .training import local_values
+
+_MOST_VALUES = 4096  # that are kept of each tensor
+
+
+class CheckedCall(NamedTuple):
+    """One distinct DTensor call of a program, compared with the same call on whole tensors."""
+
+    op: str
+    status: str  # ok, wrong or untested
+    reason: str
+    line: str  # the user's line that first made it, as path:number
+    comm_bytes: int  # handed to collectives by one rank, over all the times that it was made
+    rows: pd.DataFrame  # of `explore`'s table
+    code: str = ""  # for a wrong call, the `explore` call that shows it
+
+
+@dataclass
+class _SeenCall:
+    op: Any
+    arguments: Any  # the args and kwargs, with a TensorArgument for each tensor
+    mesh: Mesh | None  # None if its tensors are on different meshes
+    largest_result: int  # in elements
+    rule: Any  # the handler or rule that DTensor had for the op then
+    line: str
+    phase: str
+    count: int = 0
+    comm_bytes: int = 0
+
+
+class CallRecorder(ModeBesideCompiler):
+    """Notes each aten call on DTensors once. Calls differ by op, shapes, placements and integers;
+    floats do not count, as an optimizer passes new ones in each step."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, process: RankProcess, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        super().__init__()
+        self._process, self._is_wanted = process, is_wanted
+        self._seen: dict[str, _SeenCall] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not has_dtensor(types) or not hasattr(op, "overloadpacket"):
+            return op(*args, **kwargs)
+        is_real = not any(is_symbolic(local_values(t)) for t in tensors_in((args, kwargs)))
+        if facts_of(op).bookkeeping or not is_real or not self._is_wanted():
+            return op(*args, **kwargs)
+        with unwatched():
+            calls = [self._note(op, part) for part in _one_for_each_tensor(op, args, kwargs)]
+        sent_before = self._process.sent_bytes
+        result = op(*args, **kwargs)
+        for call in calls:
+            call.count += 1
+            call.comm_bytes += (self._process.sent_bytes - sent_before) // len(calls)
+        if len(calls) == 1:
+            calls[0].largest_result = max((t.numel() for t in tensors_in(result)), default=0)
+        return result
+
+    def _note(self, op: Any, arguments: Any) -> _SeenCall:
+        meshes = {t.device_mesh for t in tensors_in(arguments) if is_dtensor(t)}  # type: ignore[attr-defined]
+        mesh = tuple(next(iter(meshes)).shape) if len(meshes) == 1 else None
+        described = replace(arguments, torch.Tensor, lambda t: _described(t, mesh, False))
+        key = repr((str(op), mesh, replace(described, float, lambda _: float)))
+        if key not in self._seen:
+            described = replace(arguments, torch.Tensor, lambda t: _described(t, mesh, True))
+            phase = "backward" if in_backward() else "forward"
+            rule = registry.rule_of(op)
+            self._seen[key] = _SeenCall(op, described, mesh, 0, rule, current_line(), phase)
+        return self._seen[key]
+
+    def check_calls(self) -> list[CheckedCall]:
+        """The ranks share the work: a call is checked by the first rank that gets to it."""
+        checked = []
+        for key, call in self._seen.items():
+            claim = os.path.join(self._process.folder, hashlib.sha256(key.encode()).hexdigest())
+            try:
+                os.mkdir(claim)
+            except FileExistsError:
+                continue
+            checked.append(_check(call))
+        return checked
+
+
+def _one_for_each_tensor(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """An optimizer's op on lists of tensors stands for one call on each of them."""
+    if not op.overloadpacket.__name__.startswith(("_foreach_", "_fused_adam", "_fused_sgd")):
+        return [(args, kwargs)]
+    return [
+        (tuple(arg[i : i + 1] if isinstance(arg, list) else arg for arg in args), kwargs)
+        for i in range(len(args[0]))
+    ]
+
+
+def _described(tensor: Any, mesh: Mesh | None, with_values: bool) -> TensorArgument:
+    layout: Layout = replicated(mesh or (1,))
+    if is_dtensor(tensor):
+        layout = our_layout(tensor.placements, tensor.ndim)
+    values = None
+    if with_values:
+        flat = local_values(tensor).detach().to_dense().flatten()
+        values = flat[:: len(flat) // _MOST_VALUES + 1].cpu().clone()
+    stride = tensor.stride() if tensor.layout == torch.strided else ()
+    return TensorArgument(tuple(tensor.shape), stride, tensor.dtype, layout, values)
+
+
+def _check(call: _SeenCall) -> CheckedCall:
+    given = [leaf for leaf in leaves(call.arguments) if isinstance(leaf, TensorArgument)]
+    source = show(tuple(tensor.layout for tensor in given))
+    note, code = "", ""
+    try:
+        if call.mesh is None:
+            raise ExploreError("its tensors are on different meshes")
+        if call.rule is not registry.rule_of(call.op):
+            raise ExploreError("a context such as loss_parallel() had taken the op over")
+        table, (args, kwargs), is_smaller = _explored(call, call.mesh, source)
+    except ExploreError as error:
+        study = Study(
+            refused(str(call.op), "", (), str(error)), str(call.op), 0, Options(call.mesh or (1,))
+        )
+        table, is_smaller = frame.build([untested_block(study, str(error))]), False
+        table = table.assign(source=source, shapes=", ".join(str(list(t.shape)) for t in given))
+    if is_smaller:
+        note = f"checked at smaller sizes than {', '.join(str(list(t.shape)) for t in given)}"
+    rows = _rows_of_the_result(table)
+    first = rows.iloc[0]
+    status = "untested"
+    if first["dispatch"] in ("wrong", "diverges") or (rows["verdict"] == "incorrect").any():
+        status, code = "wrong", _explore_call(call.op, args, kwargs, source, call.mesh)
+    elif first["dispatch"] == "ok":
+        status = "ok"
+    else:
+        rows = rows.assign(verdict="untested")
+    reasons = ["; ".join(filter(None, (reason, note))) for reason in rows["reason"]]
+    rows = rows.assign(reason=reasons, line=call.line, phase=call.phase, count=call.count)
+    rows = rows.assign(total_comm_bytes=call.comm_bytes, resized=is_smaller)
+    return CheckedCall(str(call.op), status, reasons[0], call.line, call.comm_bytes, rows, code)
+
+
+def _explored(call: _SeenCall, mesh: Mesh, source: str) -> tuple[pd.DataFrame, Any, bool]:
+    """The table, the arguments that it is about, and whether those are smaller than the call's."""
+
+    def explored(arguments: Any) -> pd.DataFrame:
+        with warnings.catch_warnings(action="ignore"):  # about our call, not the user's
+            args, kwargs = arguments
+            return explore(call.op, *args, kwargs=kwargs, inputs=source, mesh=mesh, dispatch="all")
+
+    smaller = smaller_call(call.arguments, call.largest_result, mesh)
+    if smaller is not None:
+        arguments = replace(smaller, TensorArgument, tensor_like)
+        try:
+            return explored(arguments), arguments, True
+        except ExploreError as error:  # the op may tie its sizes together in a way that was lost
+            if any(
+                isinstance(t, TensorArgument) and t.numel > 2**22 for t in leaves(call.arguments)
+            ):
+                raise ExploreError(f"it is too large, and at smaller sizes {error}") from error
+    arguments = replace(call.arguments, TensorArgument, tensor_like)
+    return explored(arguments), arguments, False
+
+
+def _rows_of_the_result(table: pd.DataFrame) -> pd.DataFrame:
+    """Of the rows for all output placements, the one that DTensor gives in this call."""
+    rows = table[table["output"] == table["result"]]
+    if rows.empty:
+        rows = table[table["verdict"] == "incorrect"]
+    return (table if rows.empty else rows).iloc[:1]
+
+
+def _explore_call(op: Any, args: Sequence[Any], kwargs: Any, source: str, mesh: Any) -> str:
+    def written(value: Any) -> str:
+        if isinstance(value, (list, tuple)):
+            return f"[{', '.join(map(written, value))}]"
+        if not isinstance(value, torch.Tensor):
+            return literal(value)
+        dtype = "" if value.dtype == torch.float32 else f", dtype={value.dtype}"
+        if is_inexact(value.dtype):
+            return f"torch.randn({list(value.shape)}{dtype})"
+        return f"torch.tensor({value.tolist()}{dtype})"
+
+    words = [dotted(name_of(op)), *map(written, args)]
+    if kwargs:
+        words.append(f"kwargs={{{', '.join(f'{k!r}: {written(v)}' for k, v in kwargs.items())}}}")
+    return f"dx.explore({', '.join(words)}, inputs={source!r}, mesh={mesh})"

@@ -1,0 +1,205 @@
+"""Setting up torch.distributed in a forked rank process: gloo on loopback, with every
+collective announced before it starts."""
+
+import atexit
+import functools
+import importlib
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ..errors import ExploreError
+from . import hooks
+from .portable import intercept_collectives
+from .private import importing, private
+from .trees import tensors_in
+
+# What a rank's first step would import, each rank for itself, if its parent had not.
+_IMPORTED_BY_RANKS = (
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+    "torch.distributed.tensor.debug",
+)
+# From a part of the name of an op of c10d to the name that users know.
+_COLLECTIVE_NAMES = {
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "alltoall": "all_to_all",
+    **{n: n for n in ("reduce_scatter", "reduce", "gather", "scatter", "broadcast")},
+    **{n: n for n in ("barrier", "send", "recv")},
+}
+_inherited_groups: list[Any] = []  # kept, as their destructors would wait for the parent's threads
+
+
+class CollectiveCall(NamedTuple):
+    """One rank's part in a collective, a send, a receive or the creation of a group."""
+
+    name: str  # such as "all_reduce"
+    signature: str  # what all its ranks must agree on, such as "(sum) of 8 x torch.float32"
+    group: str  # the name of the process group
+    members: tuple[int, ...]  # the ranks of that group in the world
+    sent_bytes: int = 0  # the size of this rank's input
+    dtypes: frozenset[torch.dtype] = frozenset()
+    peer: int | None = None  # the other rank of a send or receive; None for any rank
+    tag: int = 0
+    bytes_to_each: tuple[int, ...] = ()  # of an all-to-all
+    bytes_from_each: tuple[int, ...] = ()  # of an all-to-all or a receive
+
+
+def import_what_ranks_need() -> None:
+    private.resolve()
+    with importing():
+        for name in _IMPORTED_BY_RANKS:
+            importlib.import_module(name)
+
+
+def forget_the_parent() -> None:
+    """Drop what a fork inherits and a new process would lack: groups, caches and exit handlers."""
+    atexit._clear()
+    _inherited_groups.extend(private.c10d._world.pg_map)
+    world = private.c10d._world
+    for table in (world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config):
+        table.clear()
+    world.tags_to_pg.clear()
+    world.pg_to_tag.clear()
+    world.default_pg, world.group_count = None, 0
+    private.c10d._unregister_all_process_groups()
+    hooks.clear_caches()
+    private.redistribute._gen_transform_infos.cache_clear()
+    torch.set_autocast_enabled("cpu", False)
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()
+
+
+def compiled_frames() -> int:
+    """How many frames torch.compile has traced in this process."""
+    return int(torch._dynamo.utils.counters["frames"]["total"])
+
+
+def hide_gpus() -> None:
+    """Code that asks whether there is a GPU takes the CPU, and code that needs one is refused."""
+
+    def refuse() -> Any:
+        raise ExploreError(
+            "This code needs a GPU, but the ranks run on the CPU. Choose the device as in "
+            '`"cuda" if torch.cuda.is_available() else "cpu"`.'
+        )
+
+    # Dynamo needs a function of its own behind each name, so none is used twice.
+    stand_ins = {
+        (torch.cuda, "_lazy_init"): lambda: refuse(),
+        (torch.cuda, "set_device"): lambda device: refuse(),
+        (torch.accelerator, "set_device_index"): lambda device: refuse(),
+        (torch.cuda, "is_available"): lambda: False,
+        (torch.accelerator, "is_available"): lambda: False,
+        (torch.cuda, "device_count"): lambda: 0,
+    }
+    for (module, name), stand_in in stand_ins.items():
+        setattr(module, name, stand_in)
+
+
+def use_gloo(
+    folder: str, rank: int, world_size: int, announce: Callable[[CollectiveCall], None]
+) -> None:
+    """From now on every process group is gloo's, and its ranks meet through files in `folder`."""
+    c10d, attempts = private.c10d, itertools.count()
+    make_group = c10d._new_process_group_helper
+
+    def rendezvous(*args: Any, **kwargs: Any) -> Iterator[tuple[Any, int, int]]:
+        yield dist.FileStore(f"{folder}/store{next(attempts)}", -1), rank, world_size
+
+    def make_gloo_group(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(make_group).bind(*args, **kwargs).arguments
+        if "nccl" in str(given["backend"]):
+            warnings.warn("The code asks for NCCL and gets gloo, on the CPU.", stacklevel=1)
+        if "fake" not in str(given["backend"]):
+            given.update(backend=dist.Backend("gloo"), backend_options=None, device_id=None)
+            members = tuple(given["global_ranks_in_group"] or range(world_size))
+            if rank in members:
+                listed = f" of ranks {list(members)}"
+                announce(CollectiveCall("new_group", listed, given["group_name"], members))
+        return make_group(**given)
+
+    def observe(op: Any, arguments: dict[str, Any]) -> None:
+        group = dist.ProcessGroup.unbox(arguments["process_group"])
+        if dist.get_backend(group) == "gloo":
+            announce(_describe(op.name(), arguments, group))
+
+    c10d.rendezvous = rendezvous
+    c10d._get_default_timeout = lambda backend: c10d.default_pg_timeout  # it warns of NCCL
+    c10d._new_process_group_helper = make_gloo_group
+    intercept_collectives(observe)
+    # Shard to shard is then an all-to-all as on GPUs, and not the CPU's all-gather.
+    private.collective_utils.local_tensor_mode = lambda: True
+    # With a frame of its own, a wait that the user calls shows in the stack as a wait.
+    wait = dist.Work.wait
+    dist.Work.wait = functools.wraps(wait)(lambda *a, **k: wait(*a, **k))  # type: ignore[method-assign]
+
+
+def may_wait_for_ranks(filename: str) -> bool:
+    """Whether a thread whose innermost frame is in this file can be waiting for a collective."""
+    parts = ("distributed/", "autograd/", "futures/", "nn/parallel/", "_ops.py", "_tensor.py")
+    return filename == __file__ or any(f"/torch/{part}" in filename for part in parts)
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return tensor._indices().nbytes + tensor._values().nbytes if tensor.is_sparse else tensor.nbytes
+
+
+def _split_bytes(tensors: Any, rows: list[int] | None, count: int) -> tuple[int, ...]:
+    """How many bytes of one side of an all-to-all belong to each rank."""
+    if isinstance(tensors, list):
+        return tuple(tensor.nbytes for tensor in tensors)
+    if not rows:
+        return (tensors.nbytes // count,) * count
+    return tuple(tensors.nbytes // max(1, len(tensors)) * each for each in rows)
+
+
+def _describe(op_name: str, arguments: dict[str, Any], group: Any) -> CollectiveCall:
+    """`arguments` are those of an op of c10d, by name: first its outputs, then any inputs."""
+    name = next(ours for part, ours in _COLLECTIVE_NAMES.items() if part in op_name)
+    members = tuple(dist.get_process_group_ranks(group))
+    values = list(arguments.values())
+    outputs, inputs = values[0], values[list(arguments).index("process_group") - 1]
+    sent = [] if name in ("barrier", "recv") else tensors_in(inputs)
+    dtypes = frozenset(tensor.dtype for tensor in sent)
+    call = CollectiveCall(name, "", group.group_name, members, sum(map(_bytes, sent)), dtypes)
+    if name == "barrier":
+        return call
+    if name == "all_to_all":
+        return call._replace(
+            signature=f" of {sent[0].dtype}",
+            bytes_to_each=_split_bytes(inputs, arguments.get("input_split_sizes"), len(members)),
+            bytes_from_each=_split_bytes(
+                outputs, arguments.get("output_split_sizes"), len(members)
+            ),
+        )
+    sized = tensors_in(outputs if name == "scatter" else inputs)  # only its root has inputs
+    signature = " of " + ", ".join(f"{tensor.numel()} x {tensor.dtype}" for tensor in sized)
+    if name == "all_gather" and len({t.numel() for t in tensors_in(outputs)}) > len(sized):
+        signature = f" into {[tensor.numel() for tensor in tensors_in(outputs)]} elements"
+    if name in ("send", "recv"):
+        index = arguments.get("dst", arguments.get("src"))
+        peer = None if index is None else members[index]
+        whom = "any rank" if peer is None else f"rank {peer}"
+        return call._replace(
+            signature=f" {'to' if name == 'send' else 'from'} {whom}{signature}",
+            peer=peer,
+            tag=arguments["tag"],
+            bytes_from_each=(sized[0].nbytes,),
+        )
+    if "root_rank" in arguments:
+        direction = "to" if name in ("reduce", "gather") else "from"
+        signature = f" {direction} rank {members[arguments['root_rank']]}{signature}"
+    if "reduce_op" in arguments:
+        reduction = dist.ReduceOp.RedOpType(arguments["reduce_op"].op())
+        signature = f"({reduction.name.lower()}){signature}"
+    return call._replace(signature=signature)
