@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
 import dtensor_explore as dx
+from dtensor_explore.models.command import run_command
 from dtensor_explore.models.smaller_calls import TensorArgument, smaller_call
 
 from .test_check import X, stack, tp
@@ -133,3 +134,11 @@ def test_bad_input_is_named(script):
     ]:
         with pytest.raises(dx.ExploreError, match=words):
             dx.run(*arguments, **options)
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_the_command_prints_each_ranks_output_and_has_an_exit_status(script, status, capsys):
+    arguments = ["--nproc-per-node=3", str(script), "--status", str(status)]
+    assert run_command(arguments, dx.run) == status
+    printed = capsys.readouterr()
+    assert "[rank 2] hello 2 3.0" in printed.out and "gets gloo" in printed.err
