@@ -1,11 +1,11 @@
 """The check of what DTensor really does, and the launchers that give it ranks."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from ..capture.sample import Sample
-from ..ops.records import Finding
-from ..ops.run import WRITTEN, Fault, StrideMismatch
+from ..ops.records import CaseData
+from ..ops.reproduction import RunData
+from ..ops.run import WRITTEN, StrideMismatch
 from ..ops.truth.draw import Witness
 from ..placements.notation import Layout, R, Topology
 from .literals import placements_literal, tensor_literal
@@ -35,85 +35,106 @@ if __name__ == "__main__":
 """
 
 
-def _distributed(i: int, layout: Layout, witness: Witness) -> list[str]:
+def _distribute(i: int, layout: Layout, witness: Witness) -> list[str]:
+    """The lines that make the DTensor `d{i}` of the whole tensor `x{i}`."""
     layout = tuple(R if p.kind == "MaskP" else p for p in layout)
     placements = placements_literal(layout)
-    if all(p.kind in ("R", "S") for p in layout):
-        if witness.tensors[i].is_contiguous():
-            return [
-                f"d{i} = distribute_tensor(x{i}.clone(), mesh, {placements}, src_data_rank=None)"
-            ]
-        return [f"d{i} = distribute_tensor(x{i}, mesh, {placements})"]
-    return [
-        "piece = [",
-        *(
-            textwrap.indent(f"{tensor_literal(piece.contiguous())},", "    ")
-            for piece in witness.pieces[i]
-        ),
-        "][mesh.get_rank()]",
-        f"d{i} = DTensor.from_local(piece, mesh, {placements}, shape=x{i}.shape, stride=x{i}.stride())",
-    ]
+    if any(p.kind not in ("R", "S") for p in layout):
+        pieces = [f"{tensor_literal(piece.contiguous())}," for piece in witness.pieces[i]]
+        like = f"shape=x{i}.shape, stride=x{i}.stride()"
+        return [
+            "piece = [",
+            *_indented(pieces),
+            "][mesh.get_rank()]",
+            f"d{i} = DTensor.from_local(piece, mesh, {placements}, {like})",
+        ]
+    if witness.tensors[i].is_contiguous():
+        return [f"d{i} = distribute_tensor(x{i}.clone(), mesh, {placements}, src_data_rank=None)"]
+    return [f"d{i} = distribute_tensor(x{i}, mesh, {placements})"]
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [textwrap.indent(line, "    ") for line in lines]
 
 
 def _within(manager: str, lines: Sequence[str]) -> list[str]:
-    return [f"with {manager}:", *(textwrap.indent(line, "    ") for line in lines)]
+    return [f"with {manager}:", *_indented(lines)]
 
 
-def check_body(
-    sample: Sample,
-    finding: Finding,
-    witness: Witness,
-    fault: Fault | None,
-    strides: StrideMismatch | None,
-    around: str = "",
-    loss_parallel: bool = False,
-) -> list[str]:
-    """The body of `check(mesh)`, up to `got` and `want`; or the whole of it for `strides`.
-    `around` is a context for DTensor's call."""
-    count, run = len(witness.tensors), finding.run
-    lines = [f"x{i} = {tensor_literal(tensor)}" for i, tensor in enumerate(witness.tensors)]
-    for i, layout in enumerate(finding.source):
-        lines += _distributed(i, layout, witness)
-    wanted = run.differentiated if strides or (fault and fault.in_backward) else ()
-    tracked = [i for i in range(count) if i in wanted or (sample.autograd and sample.autograd[i])]
-    lines += [f"x{i}.requires_grad_(), d{i}.requires_grad_()" for i in tracked]
-    # An op may write to a copy of a leaf, but not to the leaf.
-    copied = [i for i in tracked if i in wanted or sample.autograd[i] == "inner"]
-    writes = bool(sample.mutated)
+def _names(prefix: str, positions: Iterable[int]) -> str:
+    return ", ".join(f"{prefix}{int(i)}" for i in positions)
 
-    def names(prefix: str, which: Sequence[int] = range(count), copy: bool = False) -> str:
-        return ", ".join(
-            f"{prefix}{int(i)}{'.clone()' if copy and i in copied else ''}" for i in which
-        )
 
-    call = [f"got = {'parallel_op' if sample.has_reference else 'op'}({names('d', copy=writes)})"]
-    call = _within(around, call) if around else call
-    if run.earlier is not None:
-        # Not `clone`, which may change the placement and with it the cache key.
-        given = (f"copy.deepcopy(d{i})" if writes else f"d{i}" for i in range(count))
-        call.insert(0, f"earlier_call({', '.join(given)})")
-    if wanted:
-        call.append(f"got += gradients(got, [{names('d', wanted)}])")
-    if loss_parallel:
-        # Threads share its handlers, so no rank may leave before all are done.
-        call = _within("loss_parallel()", [*call, "dist.barrier()"])
-    if sample.program.constants and not sample.has_reference:
-        call = _within("implicit_replication()", call)
-    if strides and strides.where == "input":
-        return [*lines, f"for tensor in [{names('d')}]:", "    assert_strides(tensor)"]
-    if strides:
-        call = _within("KeepResults(seen)", call) if strides.where == "step" else call
-        return [
-            *lines,
-            f"seen = [{names('d')}]",
-            *call,
-            "for tensor in seen + got:",
-            "    assert_strides(tensor)",
-        ]
-    lines.append(f"want = op({names('x', copy=writes)})")
-    if wanted:
-        lines.append(f"want += gradients(want, [{names('x', wanted)}])")
-    lines += call
-    if fault and fault.where == WRITTEN:
-        lines.append(f"got, want = [*got, {names('d')}], [*want, {names('x')}]  # written in place")
+class _Lines:
+    """The parts of a check. `x0`, `x1`, ... are the whole inputs, and `d0`, `d1`, ... DTensors."""
+
+    def __init__(self, case: CaseData, data: RunData, with_gradients: bool) -> None:
+        self._case, self._sample, self._witness = case, data.sample, data.witness
+        self.positions = range(len(data.witness.tensors))
+        self._differentiated = case.finding.run.differentiated if with_gradients else ()
+        self._autograd = data.sample.autograd or ("",) * len(self.positions)
+
+    def inputs(self) -> list[str]:
+        tensors = self._witness.tensors
+        lines = [f"x{i} = {tensor_literal(tensor)}" for i, tensor in enumerate(tensors)]
+        for i, layout in enumerate(self._case.finding.source):
+            lines += _distribute(i, layout, self._witness)
+        for i in self.positions:
+            if i in self._differentiated or self._autograd[i]:
+                lines.append(f"x{i}.requires_grad_(), d{i}.requires_grad_()")
+        return lines
+
+    def _arguments(self, prefix: str) -> str:
+        """An op may write to a copy of a leaf, but not to the leaf."""
+        names = []
+        for i in self.positions:
+            is_leaf_here = i in self._differentiated or self._autograd[i] == "inner"
+            copied = is_leaf_here and self._sample.mutated
+            names.append(f"{prefix}{i}.clone()" if copied else f"{prefix}{i}")
+        return ", ".join(names)
+
+    def _gradients(self, result: str, prefix: str) -> list[str]:
+        if not self._differentiated:
+            return []
+        return [f"{result} += gradients({result}, [{_names(prefix, self._differentiated)}])"]
+
+    def plain_call(self) -> list[str]:
+        return [f"want = op({self._arguments('x')})", *self._gradients("want", "x")]
+
+    def distributed_call(self, context: str = "") -> list[str]:
+        sample = self._sample
+        lines = [f"got = {'parallel_op' if sample.has_reference else 'op'}({self._arguments('d')})"]
+        if context:
+            lines = _within(context, lines)
+        if self._case.finding.run.earlier is not None:
+            # Not `clone`, which may change the placement and with it the cache key.
+            given = (f"copy.deepcopy(d{i})" if sample.mutated else f"d{i}" for i in self.positions)
+            lines.insert(0, f"earlier_call({', '.join(given)})")
+        lines += self._gradients("got", "d")
+        if self._case.study.loss_parallel:
+            # Threads share its handlers, so no rank may leave before all are done.
+            lines = _within("loss_parallel()", [*lines, "dist.barrier()"])
+        if sample.program.constants and not sample.has_reference:
+            lines = _within("implicit_replication()", lines)
+        return lines
+
+
+def both_calls(case: CaseData, data: RunData, context: str = "") -> list[str]:
+    """The body of `check(mesh)`, up to `got` and `want`. DTensor's call is made in `context`."""
+    parts = _Lines(case, data, with_gradients=bool(data.fault and data.fault.in_backward))
+    lines = [*parts.inputs(), *parts.plain_call(), *parts.distributed_call(context)]
+    if data.fault and data.fault.where == WRITTEN:
+        ours, theirs = _names("d", parts.positions), _names("x", parts.positions)
+        lines.append(f"got, want = [*got, {ours}], [*want, {theirs}]  # written in place")
     return lines
+
+
+def strides_check(case: CaseData, data: RunData, mismatch: StrideMismatch) -> list[str]:
+    """The body of a `check(mesh)` that holds DTensors' strides to those of their local tensors."""
+    parts = _Lines(case, data, with_gradients=True)
+    lines = [*parts.inputs(), f"seen = [{_names('d', parts.positions)}]"]
+    if mismatch.where != "input":
+        call = parts.distributed_call()
+        lines += _within("KeepResults(seen)", call) if mismatch.where == "step" else call
+        lines.append("seen += got")
+    return [*lines, "for tensor in seen:", "    assert_strides(tensor)"]

@@ -212,7 +212,7 @@ def _counts(frame: pd.DataFrame, kind: Kind) -> str:
 def _pointer(frame: pd.DataFrame) -> str:
     if frame.empty:
         return ""
-    more = "; .dx.browse() and .iloc[0].case.explain() say more" if "case" in frame else ""
+    more = "; .dx.browse() and a row's .case.explain() say more" if "case" in frame else ""
     return f" All {len(frame.columns)} columns are in pd.DataFrame(table){more}."
 
 
