@@ -12,7 +12,7 @@ from dtensor_explore.torchapi import opinfo
 from dtensor_explore.torchapi.repro_helpers import run_ranks
 
 from .helpers import loopback_env, python, rms_norm, row, values
-from .test_plots import words
+from .plots.test_plots import words
 
 aten = torch.ops.aten
 COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all")
@@ -86,7 +86,7 @@ def test_columns_steps_and_picture_tell_one_story():
     steps = found.case.steps()
     assert steps.groupby("phase")["comm_bytes"].sum().to_dict() == {"forward": 96, "backward": 64}
     assert "forward and backward, makes all_gather, all_gather (160 bytes" in found.case.explain()
-    assert {"input 1 before: S(0)", "all_gather", "input 1 after: R"} <= set(
+    assert {"before: S(0)", "all_gather", "after: R"} <= set(
         words(found.case.plot())
     )
 
