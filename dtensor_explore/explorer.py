@@ -10,13 +10,11 @@ import pandas as pd
 import torch
 
 from .capture import user
-from .capture.call import OpCall
 from .errors import ExploreError, front
-from .ops.budget import WORK_PER_CALL, WORK_PER_OPINFO_SAMPLE
+from .ops.budget import work_per_own_sample
 from .ops.options import Options, checked_mesh
-from .ops.subjects import Explored, Subject, explore_opinfo, explore_subjects
-from .placements.notation import parse_pattern
-from .samples.edits import python_call_of
+from .ops.pipeline import Explored, explore_opinfo, explore_subjects
+from .ops.requests import Arguments, own_subjects
 from .samples.names import NamedOp
 from .table import frame
 from .table.summary import left_out
@@ -114,7 +112,7 @@ def explore(
     return frame.build(blocks)
 
 
-def _own_calls(args: Any, kwargs: Any, samples: Any) -> list[tuple[Any, dict[str, Any]]] | None:
+def _own_calls(args: Any, kwargs: Any, samples: Any) -> list[Arguments] | None:
     if kwargs is not None and not (
         isinstance(kwargs, dict) and all(isinstance(k, str) for k in kwargs)
     ):
@@ -142,46 +140,26 @@ def _own_calls(args: Any, kwargs: Any, samples: Any) -> list[tuple[Any, dict[str
 
 
 def _explore_calls(
-    op: Any,
-    reference: Any,
-    calls: list[tuple[Any, dict[str, Any]]],
-    options: Options,
-    default_mesh: bool,
+    op: Any, reference: Any, calls: list[Arguments], options: Options, default_mesh: bool
 ) -> Explored:
     if options.dtype is not None:
         raise ExploreError("dtype= chooses OpInfo's samples. Convert your own tensors with .to().")
     callee = NamedOp(op).function
-    if (own_mesh := user.mesh_of([calls, user.parameters_of(callee)])) is not None:
+    own_mesh = user.mesh_of([calls, user.parameters_of(callee)])
+    if own_mesh is not None:
         if not default_mesh and tuple(own_mesh.shape) != options.mesh:
             raise ExploreError(
                 f"mesh={options.mesh} differs from the mesh {tuple(own_mesh.shape)} of the DTensor "
                 "arguments: leave mesh out."
             )
-        shape, dim_names = checked_mesh(own_mesh)
-        options = dataclasses.replace(
-            options, mesh=shape, mesh_names=options.mesh_names or dim_names
-        )
-    texts = [options.inputs] if isinstance(options.inputs, str) else options.inputs or ()
-    widths = [len(parse_pattern(text, len(options.mesh))) for text in texts]
-    placed = max(*widths, len(widths) if set(widths) == {1} else 0) if widths else None
+        shape, names = checked_mesh(own_mesh)
+        options = dataclasses.replace(options, mesh=shape, mesh_names=options.mesh_names or names)
     count = int(min(len(calls), options.max_samples or math.inf))
-    subjects = []
-    for i, call in enumerate(calls[:count]):
-        if reference is None:
-            sample, fixed = user.from_call(callee, *call, options.device, placed, options.backward)
-        else:
-            sample, fixed = user.with_reference(
-                callee, reference, *call, options.device, options.backward
-            )
-        python_call = None
-        is_python = not (reference or schemas.is_operator(callee))
-        if options.vary and is_python and isinstance(sample.function, OpCall):
-            given = dataclasses.replace(sample.function, tensors=sample.tensors)
-            python_call = python_call_of(sample, given)
-        subjects.append(Subject(i, sample, fixed, python_call=python_call))
-    work = max(WORK_PER_CALL / count, WORK_PER_OPINFO_SAMPLE)
-    blocks, notes = explore_subjects(
-        user.callable_name(callee), subjects, len(calls), options, work
-    )
-    shared = (user.sharing_memory(each.sample, *calls[each.sample_id]) for each in subjects)
-    return Explored(blocks, [*notes, *filter(None, shared)])
+    subjects = own_subjects(callee, reference, calls[:count], options)
+    name, work = user.callable_name(callee), work_per_own_sample(count)
+    explored = explore_subjects(name, subjects, len(calls), options, work)
+    for subject in subjects:
+        warning = user.sharing_memory(subject.sample, *calls[subject.sample_id])
+        if warning:
+            explored.warnings.append(warning)
+    return explored

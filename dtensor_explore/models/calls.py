@@ -19,8 +19,8 @@ from ..cluster.user_lines import current_line
 from ..errors import ExploreError
 from ..explorer import explore
 from ..ops.options import Options
+from ..ops.pipeline import untested_block
 from ..ops.records import Study
-from ..ops.subjects import untested_block
 from ..placements.notation import Layout, Mesh, replicated, show
 from ..table import frame
 from ..torchapi import registry

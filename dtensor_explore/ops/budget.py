@@ -16,8 +16,16 @@ WORK_PER_OPINFO_SAMPLE = 750
 ELEMENTS_PER_OPINFO_SAMPLE = 2**20
 
 
+def work_per_opinfo_sample(count: int) -> float:
+    return min(WORK_PER_OPINFO_SAMPLE, WORK_PER_CALL / min(count, DEFAULT_SAMPLES))
+
+
+def work_per_own_sample(count: int) -> float:
+    return max(WORK_PER_OPINFO_SAMPLE, WORK_PER_CALL / count)
+
+
 def _cost(sample: Sample, options: Options) -> float:
-    """Of one source."""
+    """The work for one source of this sample."""
     traits, tensors, mesh = sample.traits, sample.tensors, options.mesh
     calls = 1 if sample.single else 1 + len(traits.ops)
     calls *= max(1, min(sample.placed, 9) ** 2 // 9)
@@ -32,7 +40,11 @@ def _cost(sample: Sample, options: Options) -> float:
 
 def source_limit(sample: Sample, options: Options, work: float) -> float:
     cost = _cost(sample, options)
-    fewest = 64 if cost <= 21 else 24 if cost <= 100 else 8
+    fewest = 8
+    if cost <= 21:
+        fewest = 64
+    elif cost <= 100:
+        fewest = 24
     return max(fewest, work / cost / (8 if sample.traits.untestable else 1))
 
 

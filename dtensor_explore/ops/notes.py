@@ -6,8 +6,8 @@ from ..errors import describe
 from ..placements.notation import Mesh, replicated
 from ..torchapi import registry, schemas
 from ..torchapi.schemas import Overload
+from .explore_sample import SampleResults
 from .fitting import MalformedRule, fit
-from .investigation import Investigation
 
 
 def _aten_calls(sample: Sample) -> list[AtenCall]:
@@ -70,7 +70,7 @@ def _once_registered(op: Overload, mended: list[str], trial: registry.Override |
     return found
 
 
-def warnings_about(found: Investigation) -> list[str]:
+def warnings_about(found: SampleResults) -> list[str]:
     sample = found.sample
     called = [call.known for call in sample.program.calls]
     named = filter(schemas.is_overload, [*called, getattr(sample.function, "callee", None)])

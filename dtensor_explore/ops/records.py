@@ -109,6 +109,12 @@ class Finding:
         return fault if fault and fault.kind == RULE_RAISES else None
 
     @property
+    def has_fault(self) -> bool:
+        """Whether its run shows a bug, as a refusal does not."""
+        failed = self.dispatch == "wrong" or self.parts_ways
+        return bool(failed or self.run.earlier or self.rule_crash)
+
+    @property
     def parts_ways(self) -> bool:
         """Whether some rank goes on or waits while another does not, which hangs a cluster."""
         return self.dispatch == "diverges" and bool(

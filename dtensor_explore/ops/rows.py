@@ -1,87 +1,109 @@
-"""Which rules of an investigation get a row."""
+"""Which rules of a sample get a row, and the rows themselves."""
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from ..placements.notation import Layouts
-from ..placements.options import simpler
-from .investigation import Investigation
-from .records import Finding, Row
+from ..placements.options import implying_layouts
+from .explore_sample import SampleResults
+from .records import Block, Finding, Row, Study
 from .verdicts import verdict
 from .worth import Worth
 
 MAX_MIXED = 256  # valid mixed rows for one source of a call with several outputs
 
-
-def outputs_of(found: Investigation, finding: Finding) -> tuple[list[Layouts], int]:
-    """The outputs that get a row, and how many valid mixed ones were left out."""
-    source, judged = finding.source, found.judgements.get(finding.source)
-    named = found.named_outputs(source)
-    if found.options.incorrect_only:
-        failed = finding.dispatch == "wrong" or finding.parts_ways or finding.run.earlier
-        failed = failed or finding.rule_crash
-        wanted = named if failed else [*finding.claim.outputs, *found.also.get(source, ())]
-        return list(dict.fromkeys(wanted)), 0
-    first, *rest = found.output_choices(source)
-    shared = set(first).intersection(*rest)
-    agreeing = [(layout,) * (1 + len(rest)) for layout in first if layout in shared]
-    mixed: list[Layouts] = []
-    left_out = 0
-    if rest and judged and not judged.untested:
-        standing = judged.standing
-        if (count := math.prod(map(len, standing))) > MAX_MIXED:
-            standing = [
-                [x for x in kept if not any(s in kept for s in simpler(x))] for kept in standing
-            ]
-        mixed = list(itertools.islice(itertools.product(*standing), MAX_MIXED))
-        left_out = count - len({*mixed, *filter(judged.holds, agreeing + named)})
-    return list(dict.fromkeys(agreeing + mixed + named)), max(0, left_out)
+Outputs = Mapping[Layouts, Collection[Layouts]]  # by source
 
 
-def rows_of(
-    found: Investigation, elsewhere: Mapping[Layouts, Iterable[Layouts]]
-) -> dict[Layouts, list[Row]]:
-    """`elsewhere` has the mixed outputs that other samples give a row. Where this one refutes
-    them they get a row too, or a rule would count only the samples in which it holds."""
-    if untestable := found.sample.traits.untestable:
-        return {
-            source: [
-                Row(
-                    f.result or (),
-                    None,
-                    "",
-                    None if f.result is None else bool(f.claim.outputs),
-                    "untested",
-                    untestable,
-                )
-            ]
-            for source, f in found.findings.items()
-        }
-    worth, rows = Worth(found), {}
+def mixed_outputs(samples: Sequence[SampleResults]) -> dict[str, Outputs]:
+    """By op name, the outputs that get a row in some sample of a call with several outputs.
+
+    Other samples show those too, or a rule would count only the samples in which it holds.
+    """
+    mixed: dict[str, dict[Layouts, dict[Layouts, None]]] = {}
+    for found in samples if len(samples) > 1 else ():
+        if len(found.sample.traits.outputs) < 2 or found.options.incorrect_only:
+            continue
+        for source, finding in found.findings.items() if found.judgements else ():
+            known = mixed.setdefault(found.sample.name, {}).setdefault(source, {})
+            known.update(dict.fromkeys(_outputs_with_a_row(found, finding)[0]))
+    return dict(mixed)
+
+
+def blocks_of(
+    study: Study, found: SampleResults, mixed: Outputs, warnings: Sequence[str]
+) -> list[Block]:
+    """The rows of each source that has any. Equal rows are one object, to save memory."""
+    if found.sample.traits.untestable:
+        by_source = {source: [_untested_row(found, source)] for source in found.findings}
+    else:
+        by_source = _judged_rows(found, mixed)
+    shared: dict[Row, Row] = {}
+    blocks = []
+    for source, rows in by_source.items():
+        for n, row in enumerate(rows):
+            if warnings and not row.reason and row.verdict != "invalid":
+                row = row._replace(reason=warnings[0])
+            rows[n] = shared.setdefault(row, row)
+        if rows:
+            blocks.append(Block(study, found.findings[source], rows))
+    return blocks
+
+
+def _untested_row(found: SampleResults, source: Layouts) -> Row:
+    finding = found.findings[source]
+    claimed = None if finding.result is None else bool(finding.claim.outputs)
+    return Row(finding.result or (), None, "", claimed, "untested", found.sample.traits.untestable)
+
+
+def _judged_rows(found: SampleResults, mixed: Outputs) -> dict[Layouts, list[Row]]:
+    worth = Worth(found)
+    by_source: dict[Layouts, list[Row]] = {}
+    missing = []
     for source, finding in found.findings.items():
         judged = found.judgements.get(source)
-        outputs, left_out = outputs_of(found, finding)
-        if judged and not judged.untested and source in elsewhere:
-            refuted = (o for o in elsewhere[source] if judged.covers(o) and not judged.holds(o))
-            outputs = list(dict.fromkeys([*outputs, *refuted]))
-        rows[source] = [
-            verdict(
-                finding, judged, output, found.confirmations.get((source, output)), worth.implied
-            )
-            for output in outputs
-        ]
-        if left_out:
-            note = f"{left_out:,} more valid mixes of this source's outputs have no row"
-            rows[source] = [
-                r._replace(reason=note) if r.valid and not r.reason else r for r in rows[source]
-            ]
-    missing = [
-        (source, r.output) for source, own in rows.items() for r in own if r.verdict == "missing"
-    ]
+        outputs, left_out = _outputs_with_a_row(found, finding)
+        if judged and not judged.untested and source in mixed:
+            unproven = [o for o in mixed[source] if judged.covers(o) and not judged.holds(o)]
+            outputs = list(dict.fromkeys(outputs + unproven))
+        by_source[source] = []
+        for output in outputs:
+            confirmation = found.confirmations.get((source, output))
+            row = verdict(finding, judged, output, confirmation, worth.implied)
+            if left_out and row.valid and not row.reason:
+                note = f"{left_out:,} more valid mixes of this source's outputs have no row"
+                row = row._replace(reason=note)
+            if row.verdict == "missing":
+                missing.append((source, output))
+            by_source[source].append(row)
     for (source, output), why in worth.idle(missing).items():
-        rows[source] = [
-            r._replace(verdict="implied", reason=why) if r.output == output else r
-            for r in rows[source]
+        rows = by_source[source]
+        n = [row.output for row in rows].index(output)
+        rows[n] = rows[n]._replace(verdict="implied", reason=why)
+    return by_source
+
+
+def _outputs_with_a_row(found: SampleResults, finding: Finding) -> tuple[list[Layouts], int]:
+    """The outputs that get a row, and how many valid mixed ones are left out."""
+    source, judged = finding.source, found.judgements.get(finding.source)
+    named = found.candidates.named(finding)
+    if found.options.incorrect_only:
+        if not finding.has_fault:
+            named = [*finding.claim.outputs, *found.candidates.extra.get(source, ())]
+        return list(dict.fromkeys(named)), 0
+    first, *rest = found.candidates.usual(source)
+    shared = set(first).intersection(*rest)
+    alike = [(layout,) * (1 + len(rest)) for layout in first if layout in shared]
+    if not rest or not judged or judged.untested:
+        return list(dict.fromkeys(alike + named)), 0
+    standing = judged.standing
+    count = math.prod(map(len, standing))
+    if count > MAX_MIXED:
+        standing = [
+            [layout for layout in kept if set(implying_layouts(layout)).isdisjoint(kept)]
+            for kept in standing
         ]
-    return rows
+    mixed = list(itertools.islice(itertools.product(*standing), MAX_MIXED))
+    shown = {*mixed, *filter(judged.holds, alike + named)}
+    return list(dict.fromkeys(alike + mixed + named)), max(0, count - len(shown))

@@ -15,6 +15,7 @@ from ..placements.notation import (
     Pattern,
     Placement,
     R,
+    Rule,
     fit_layout,
     parse_pattern,
     partial,
@@ -24,6 +25,9 @@ from ..placements.notation import (
     unmasked,
 )
 from ..placements.options import allows, is_rare, layouts_for, placements_for
+from .claims import Claims
+
+_SOURCES_OF_A_VARIED_CALL = 32  # on a 1-D mesh
 
 Choices = list[list[Layout]]  # for each input, the layouts that it may have
 Offered = Callable[[Layouts], Iterable[Layouts]]  # the inputs of the rules that DTensor weighs
@@ -187,7 +191,17 @@ def _can_have(tensors: Sequence[Any], layouts: Layouts) -> bool:
     )
 
 
-def taken_as_they_are(
+def choose_for_varied(
+    patterns: Sequence[Pattern], sample: Sample, mesh: Mesh, limit: float, claims: Claims
+) -> list[Layouts]:
+    """A varied call gets few sources, since there are many such calls."""
+    count = int(min(limit, _SOURCES_OF_A_VARIED_CALL / len(mesh) ** 2))
+    if claims.by_rule:
+        return _taken_as_they_are(patterns, sample, mesh, count, claims.offered_inputs)
+    return choose(patterns, sample, mesh, count, lambda _: ())[0]
+
+
+def _taken_as_they_are(
     patterns: Sequence[Pattern], sample: Sample, mesh: Mesh, limit: int, offered_for: Offered
 ) -> list[Layouts]:
     """Where faults can be: the sources that DTensor has a rule for, each of those with one input
@@ -217,7 +231,7 @@ def taken_as_they_are(
     return list(found)[:limit]
 
 
-def suits(rule: tuple[Layouts, Layouts], sample: Sample, mesh: Mesh) -> bool:
+def suits(rule: Rule, sample: Sample, mesh: Mesh) -> bool:
     """Whether the rule can be stated for this call at all."""
     source, output = rule
     metas: list[Any] = [*sample.tensors, *sample.traits.outputs]

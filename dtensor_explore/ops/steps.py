@@ -9,7 +9,7 @@ from ..cluster.observer import Observed, Step, how_it_ended
 from ..errors import Refused, attempt
 from ..placements.notation import Mesh, show_layout
 from ..torchapi import schemas
-from .replay import MOVE, OUTPUT, TENSOR, Compared, Replay
+from .step_replay import MOVE, OUTPUT, TENSOR, Compared, StepReplay
 
 
 class Checked(NamedTuple):
@@ -30,7 +30,7 @@ class Checked(NamedTuple):
 
 
 def check_steps(seen: Observed, mesh: Mesh) -> list[Checked]:
-    rows, replay = _aligned(seen), Replay(mesh)
+    rows, replay = _aligned(seen), StepReplay(mesh)
     checked = []
     for n, ranks in enumerate(rows):
         compared: list[Compared] | Refused = Refused("not every rank makes this call")

@@ -7,13 +7,13 @@ import torch
 from ..capture.copies import same_values
 from ..capture.sample import Sample
 from ..errors import attempt
-from ..placements.notation import Layouts, Mesh, R, show, transfers
-from ..placements.options import simpler
+from ..placements.notation import Layouts, Mesh, R, Rule, show, transfers
+from ..placements.options import implying_layouts
 from ..samples import vary
 from ..samples.edits import call_of, changed_sample
 from ..samples.guesses import is_quantity
 from ..torchapi.convert import forbids
-from .investigation import Investigation, Rule
+from .explore_sample import SampleResults
 from .records import Finding
 from .truth.judge import Truth, as_candidates
 
@@ -35,8 +35,8 @@ def saved_collectives(finding: Finding, output: Layouts) -> list[str] | None:
 class Worth:
     """Tells the `missing` rules of one sample from the `implied` ones."""
 
-    def __init__(self, investigation: Investigation) -> None:
-        self._found, self._sample = investigation, investigation.sample
+    def __init__(self, results: SampleResults) -> None:
+        self._found, self._sample = results, results.sample
         outputs = self._sample.traits.outputs
         self._shapes = [each.shape for each in (*self._sample.tensors, *outputs)]
 
@@ -66,7 +66,11 @@ class Worth:
         if all(unsplit) or any(source[i] != output[k] for k, i in self._sample.traits.overwritten):
             return True
         pairs = zip(output, judged.standing, strict=True)
-        return any(plainer in standing for layout, standing in pairs for plainer in simpler(layout))
+        return any(
+            plainer in standing
+            for layout, standing in pairs
+            for plainer in implying_layouts(layout)
+        )
 
 
 def trivial_rules(sample: Sample, mesh: Mesh, seed: int, rules: Iterable[Rule]) -> dict[Rule, str]:

@@ -14,6 +14,8 @@ MAX_RANKS = 256
 
 
 class Placement(NamedTuple):
+    """Where a tensor's values are along one mesh dim, as a plain value that can be hashed and saved."""
+
     kind: str  # R, S, _S, P, _NormP or MaskP
     dim: int = 0
     op: str = ""
@@ -43,10 +45,13 @@ class Placement(NamedTuple):
 Mesh = tuple[int, ...]
 Layout = tuple[Placement, ...]  # one tensor: a placement per mesh dim
 Layouts = tuple[Layout, ...]  # a source or an output: a layout per tensor
+Rule = tuple[Layouts, Layouts]  # a source and an output
 Pattern = tuple[Layout | None, ...]  # None stands for "*"
 
 
 class Topology(NamedTuple):
+    """A mesh, and what DTensor's cost model is told about it."""
+
     mesh: Mesh
     names: tuple[str, ...] | None = None  # of the mesh's dims
     devices_per_host: int | None = None

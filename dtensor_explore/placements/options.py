@@ -46,8 +46,8 @@ def is_rare(placement: Placement) -> bool:
     return placement.kind not in ("R", "S") and placement.op not in ORDINARY
 
 
-def simpler(layout: Layout) -> Iterator[Layout]:
-    """Layouts that, if they hold, make this one old news."""
+def implying_layouts(layout: Layout) -> Iterator[Layout]:
+    """Layouts whose validity implies this one's, as R implies P(max)."""
     for k, p in enumerate(layout):
         if p.kind == "_S" or (p.kind == "P" and p.op in ("avg", "min", "max")):
             yield (*layout[:k], shard(p.dim) if p.is_shard else R, *layout[k + 1 :])

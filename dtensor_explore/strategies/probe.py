@@ -12,15 +12,16 @@ from ..capture.call import OpCall
 from ..capture.sample import Sample
 from ..ops.claims import Claims
 from ..ops.options import Options
+from ..ops.pipeline import explore_subjects
 from ..ops.records import CaseData
+from ..ops.requests import Subject
 from ..ops.sources import suits
-from ..ops.subjects import Subject, explore_subjects
 from ..ops.truth.judge import Truth, as_candidates, trials_for
 from ..ops.truth.judgement import Judgement
 from ..ops.truth.trials import OWN_VALUES
 from ..ops.worth import trivial_rules
 from ..placements.notation import Layouts, Mesh, R, Topology, partial, shard, show, show_mesh
-from ..placements.options import allows, is_rare, layouts_for, simpler
+from ..placements.options import allows, implying_layouts, is_rare, layouts_for
 from ..torchapi import schemas
 
 _MOST_SOURCES = 200  # of each kind, in the search for a call's rules
@@ -96,7 +97,7 @@ class Probe:
         for source in sources:
             judgement = self._searched[source]
             plainest = [
-                [layout for layout in kept if set(simpler(layout)).isdisjoint(kept)]
+                [layout for layout in kept if set(implying_layouts(layout)).isdisjoint(kept)]
                 for kept in judgement.standing
             ]
             if schemas.returns_list(self.sample.op):  # a strategy gives them all one placement

@@ -21,8 +21,8 @@ from loky.process_executor import TerminatedWorkerError
 from ..capture.sample import refused
 from ..errors import ExploreError, describe
 from ..ops.options import Options
+from ..ops.pipeline import explore_opinfo, untested_block
 from ..ops.records import Block, Study
-from ..ops.subjects import explore_opinfo, untested_block
 from ..progress import Progress
 from ..table import frame
 from ..table.storage import to_bytes

@@ -12,10 +12,12 @@ from ...capture.trace import Trace, record
 from ...cluster.world import World
 from ...errors import Refused
 from ...ops.budget import WORK_PER_OPINFO_SAMPLE
-from ...ops.investigation import Investigation
 from ...ops.options import Options
+from ...ops.pipeline import explore_subjects
+from ...ops.real_run import RealRun
 from ...ops.records import Block
-from ...ops.subjects import Subject, explore_subjects
+from ...ops.requests import Subject
+from ...ops.truth.judge import Truth
 from ...ops.truth.trials import OWN_VALUES
 from ...placements.notation import Layout, Mesh, Topology
 from ...torchapi import registry, schemas
@@ -100,14 +102,11 @@ def _sample(call: ViewCall) -> Sample:
 
 def run(case: ViewCase, world: World) -> str:
     """The outcome of DTensor's real run on a tensor of indices."""
-    found, source = (
-        Investigation(_sample(case.call), Options(mesh=case.mesh), world),
-        (case.source,),
-    )
-    draw = found.truth.draw(OWN_VALUES.name, source)
+    sample, source = _sample(case.call), (case.source,)
+    draw = Truth(sample, case.mesh, 0, [OWN_VALUES]).draw(OWN_VALUES.name, source)
     if isinstance(draw, Refused):
         return UNKNOWN
-    ended = found.real.run(source, draw)
+    ended = RealRun(sample, world).run(source, draw)
     if ended.dispatch == "ok":
         return "gathers" if ended.moved else "passes"
     if ended.dispatch == "raises":

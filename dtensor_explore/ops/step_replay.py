@@ -69,7 +69,7 @@ def _results_on_copies(call: AtenCall, tensors: Tensors) -> Results:
     return _results(_plain_call(call, copies), copies)
 
 
-class Replay:
+class StepReplay:
     """Keeps plain tensors that follow the ranks' own, and are views where those are meant to be."""
 
     def __init__(self, mesh: Mesh) -> None:
