@@ -58,7 +58,7 @@ class Evidence:
         if self.fault and self.finding.run.witness is not None:
             return self.finding.run.witness
         draw = self.trial(self.row.refuted_by or OWN_VALUES.name)
-        if self.row.refuted_by and self.refutation(draw) is None:
+        if self.row.refuted_by and not self.fault and self.refutation(draw) is None:
             # The row was saved by a release whose trials made other pieces.
             judged = self.truth.judge(as_candidates([(self.source, self.row.output)]))
             refutation = judged[self.source].refutation(self.row.output)
