@@ -1,6 +1,7 @@
 """The one exception of the library, and how other exceptions become text."""
 
 import functools
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -33,11 +34,21 @@ def describe(error: BaseException, limit: int = 300) -> str:
     return text if isinstance(error, ExploreError) else f"{type(error).__name__}: {text}"
 
 
+def is_our_bug(error: BaseException) -> bool:
+    """Whether our own code raised it, by a slip of a kind that torch's kernels never report."""
+    if not isinstance(error, (NameError, AttributeError, KeyError, AssertionError)):
+        return False
+    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+    return bool(frame.f_globals.get("__name__", "").startswith(f"{__package__}."))
+
+
 def attempt(function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result | Refused:
-    """For calls that we make up, which the op is free to reject."""
+    """For calls that we make up, which the op is free to reject. A bug of ours is no rejection."""
     try:
         return function(*args, **kwargs)
     except Exception as error:
+        if is_our_bug(error):
+            raise
         return Refused(describe(error))
 
 

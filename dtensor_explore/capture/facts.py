@@ -26,7 +26,7 @@ _STATISTICS = ("running_mean", "running_var")
 class Facts(NamedTuple):
     """What kind of op one overload is."""
 
-    pointwise: bool
+    pointwise: bool  # by torch's own tag
     adds_up: bool  # it only sums its input, so it is exact on small whole numbers
     never_rounds: bool  # though it computes: the last bit of its result is what it is for
     rearranges: bool  # it is a view, or the copying or in-place form of one
@@ -35,13 +35,14 @@ class Facts(NamedTuple):
     bookkeeping: bool  # autograd and tensor literals add it around the calls that matter
     allocates: bool  # without filling the memory
     overwrites: bool  # its first input, without reading it
-    resizes: bool
+    resizes: bool  # and so may leave memory unfilled
     copies: bool  # its result holds its inputs' values as they are
     elementwise: bool  # its kernel is of a kind that is safe on NaN and inf
     batches: bool  # its rule for `torch.vmap` is a plain one, and safe on any shapes
     trusting: bool  # torch's own code is its only caller, so its kernel may check nothing
     backward_kernel: bool  # a backward op that is not made of other ops, which would check
-    unchecked_indices: bool
+    unchecked_indices: bool  # an index out of range is not refused
+    squeezes: bool  # it drops dims of size 1, which a shard may have where the whole does not
 
 
 def _has_a_view_form(stem: str) -> bool:
@@ -75,6 +76,7 @@ def facts_of(op: schemas.Overload) -> Facts:
         batches=op.namespace == "aten" and (simple or bool(_BATCHED.fullmatch(stem))),
         trusting=op.namespace == "aten" and bool(internal) and not simple,
         backward_kernel="backward" in stem and schemas.has_own_cpu_kernel(op),
+        squeezes=bool(re.fullmatch("squeeze(_|_copy)?", stem)),
         unchecked_indices=bool(re.search("backward|unsafe", stem)),
     )
 
@@ -115,6 +117,11 @@ def spells_shape(value: Any, shape: Sequence[int]) -> bool:
         and 0 < len(value) == len(shape)
         and all(type(n) is int and n in (-1, size) for n, size in zip(value, shape, strict=True))
     )
+
+
+def takes_a_shape(name: str) -> bool:
+    """Whether a torch function of this name is told the shape of its result."""
+    return bool(re.search("view|shape|expand|broadcast|new_", name))
 
 
 def size_parameter(op: schemas.Overload, args: Any, kwargs: Any, shape: Sequence[int]) -> str:

@@ -24,6 +24,8 @@ from .known_kernels import demand_of
 
 
 class _Outline(NamedTuple):
+    """Stands for a tensor in a cache key."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -73,17 +75,13 @@ def _forward_of(op: schemas.Overload) -> schemas.Overload | None:
     stem, own = schemas.stem(op), {p.name for p in schemas.parameters(op)}
     plain = re.sub("_backward.*", "", stem)
     packets = (schemas.find_operator(f"aten.{name}") for name in (f"{plain}_forward", plain))
-    fitting = (
-        each
-        for packet in packets
-        if packet is not None and plain != stem
-        for each in schemas.overloads_of(packet)
-        if not schemas.writes_out(each)
-        and all(
-            p.name in own or _filler(p) is not schemas.REQUIRED for p in schemas.parameters(each)
-        )
-    )
-    return next(fitting, None)
+    for packet in packets if plain != stem else ():
+        for each in schemas.overloads_of(packet) if packet is not None else ():
+            others = [p for p in schemas.parameters(each) if p.name not in own]
+            fillable = all(_filler(p) is not schemas.REQUIRED for p in others)
+            if fillable and not schemas.writes_out(each):
+                return each
+    return None
 
 
 def _filler(parameter: schemas.Parameter) -> Any:
@@ -97,12 +95,15 @@ def _filler(parameter: schemas.Parameter) -> Any:
 def _doubt(op: schemas.Overload, arguments: tuple[tuple[str, Any], ...]) -> str | None:
     """Why the shapes do not fit; "" if they were seen to; None if nothing could tell."""
     named = dict(arguments)
-    if isinstance(refusal := _on_meta(op, named), str):
+    refusal = _on_meta(op, named)
+    if isinstance(refusal, str):
         return f"its meta kernel raises {refusal}"
-    if (forward := _forward_of(op)) is None:
+    forward = _forward_of(op)
+    if forward is None:
         return None
     taken = {p.name: named.get(p.name, _filler(p)) for p in schemas.parameters(forward)}
-    if isinstance(made := _on_meta(forward, taken), str):
+    made = _on_meta(forward, taken)
+    if isinstance(made, str):
         return f"{forward} raises {made}"
     if not made:
         return None
@@ -144,6 +145,18 @@ def _rehearse_on_cpu(op: schemas.Overload, args: Any, kwargs: Any) -> None:
         op(*args, **replace(kwargs, torch.device, lambda _: torch.device("cpu")))
 
 
+def _doubt_about_shapes(op: schemas.Overload, args: Any, kwargs: Any) -> str:
+    named, tensors = schemas.named_arguments(op, args, kwargs), tensors_in((args, kwargs))
+    key = (op, tuple((name, _frozen(value)) for name, value in named.items()))
+    doubt = _doubt(*key)
+    if doubt:
+        return doubt
+    unsure = doubt is None or not all(tensor.numel() for tensor in tensors)
+    if unsure and facts_of(op).backward_kernel and tensors[0].is_cpu:
+        _rehearse_in_child(op, args, kwargs, key)
+    return ""
+
+
 def doubt_about(op: schemas.Overload, args: Any, kwargs: Any) -> str:
     """Why the call might crash, or "". It raises for one that is known to."""
     tensors = tensors_in((args, kwargs))
@@ -151,17 +164,10 @@ def doubt_about(op: schemas.Overload, args: Any, kwargs: Any) -> str:
         is_symbolic(t) or t.layout != torch.strided or t.is_nested for t in tensors
     ):
         return ""
-    doubt = ""
-    if applies_to(op):
-        named = schemas.named_arguments(op, args, kwargs)
-        if (demand := demand_of(op)) and not demand[0](schemas.stem(op), named):
-            raise UnsafeCall(f"{op} would corrupt memory: {demand[1]}")
-        if facts_of(op).trusting:
-            key = (op, tuple((name, _frozen(value)) for name, value in named.items()))
-            found = _doubt(*key)
-            doubt, unsure = found or "", found is None or not all(t.numel() for t in tensors)
-            if unsure and not doubt and facts_of(op).backward_kernel and tensors[0].is_cpu:
-                _rehearse_in_child(op, args, kwargs, key)
+    demand = demand_of(op)
+    if demand and not demand.is_met(schemas.stem(op), schemas.named_arguments(op, args, kwargs)):
+        raise UnsafeCall(f"{op} would corrupt memory: {demand.text}")
+    doubt = _doubt_about_shapes(op, args, kwargs) if facts_of(op).trusting else ""
     if not doubt and any(map(on_accelerator, tensors)):
         _rehearse_on_cpu(op, args, kwargs)
     return doubt
@@ -174,6 +180,7 @@ def call_doubted(op: schemas.Overload, args: Any, kwargs: Any, doubt: str, isola
 
 
 def call(op: schemas.Overload, args: Any, kwargs: Any, isolate: bool) -> Any:
+    """Make the call. One in doubt raises, or with `isolate` is made in a child process."""
     try:
         doubt = doubt_about(op, args, kwargs)
     except UnsafeCall as known:

@@ -39,7 +39,8 @@ def _serve(op: schemas.Overload, args: Any, kwargs: Any, pipe: int) -> None:
 def _answer_of_child(op: schemas.Overload, args: Any, kwargs: Any) -> bytes:
     """Empty if it crashes or hangs."""
     reading, writing = os.pipe()
-    if not (child := os.fork()):
+    child = os.fork()
+    if not child:
         try:
             _serve(op, args, kwargs, writing)
         finally:
@@ -58,7 +59,8 @@ def survives(op: schemas.Overload, args: Any, kwargs: Any) -> bool:
 
 
 def call_in_child(op: schemas.Overload, args: Any, kwargs: Any) -> Any:
-    if not (data := _answer_of_child(op, args, kwargs)):
+    data = _answer_of_child(op, args, kwargs)
+    if not data:
         raise UnsafeCall(f"{op} crashes its process")
     result, written, error = torch.load(io.BytesIO(data), weights_only=True)
     if error:

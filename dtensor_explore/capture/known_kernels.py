@@ -4,13 +4,20 @@ import functools
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..torchapi import schemas
 
-Named = dict[str, Any]
+Named = dict[str, Any]  # a call's arguments, by the names in its schema
+
+
+class Demand(NamedTuple):
+    """What a kernel needs of its arguments, and does not check."""
+
+    is_met: Callable[[str, Named], bool]  # gets the op's name too
+    text: str
 
 
 def _within(tensor: torch.Tensor, low: int, high: int) -> bool:
@@ -109,6 +116,8 @@ _GUARDS: dict[str, tuple[Callable[[str, Named], bool], str]] = {
 
 
 @functools.lru_cache(maxsize=4096)
-def demand_of(op: schemas.Overload) -> tuple[Callable[[str, Named], bool], str] | None:
-    name = schemas.stem(op) if op.namespace == "aten" else ""
-    return next((guard for names, guard in _GUARDS.items() if re.fullmatch(names, name)), None)
+def demand_of(op: schemas.Overload) -> Demand | None:
+    for names, (is_met, text) in _GUARDS.items():
+        if op.namespace == "aten" and re.fullmatch(names, schemas.stem(op)):
+            return Demand(is_met, text)
+    return None

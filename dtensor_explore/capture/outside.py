@@ -17,10 +17,12 @@ from .copies import is_dense, same_values, snapshot
 
 
 class _Contents(NamedTuple):
+    """A tensor as it was at one time."""
+
     values: torch.Tensor
     grad: torch.Tensor | None
     grad_values: torch.Tensor | None
-    writes: int | None
+    writes: int | None  # autograd's count of in-place writes
 
 
 def _read(tensor: torch.Tensor) -> _Contents:
@@ -70,8 +72,10 @@ def _memory(tensor: torch.Tensor) -> int:
 
 
 class Outside(NamedTuple):
+    """The state that a function changes though it is no argument. It is false if there is none."""
+
     tensors: tuple[torch.Tensor, ...] = ()
-    settings: tuple[Setting, ...] = ()
+    settings: tuple[Setting, ...] = ()  # for each of those tensors, and then for each optimizer
     values: tuple[Any, ...] = ()  # as they were before the first call
 
     def __bool__(self) -> bool:

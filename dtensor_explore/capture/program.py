@@ -30,6 +30,8 @@ class Ref:
 
 @dataclass(frozen=True)
 class Call:
+    """One torch call of a program, with a `Ref` in the place of each tensor."""
+
     name: str  # such as torch.ops.aten.mm.default or torch.Tensor.view
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -57,9 +59,11 @@ class Call:
 
 @dataclass(frozen=True)
 class Program:
+    """The torch calls that a function made, in order. Calling it makes them again."""
+
     calls: tuple[Call, ...]
     outputs: tuple[Ref, ...]
-    constants: tuple[torch.Tensor, ...] = ()
+    constants: tuple[torch.Tensor, ...] = ()  # tensors that the function took from outside
 
     @functools.cached_property
     def returns_last_result(self) -> bool:
@@ -90,8 +94,13 @@ class Program:
                     )
                 pairs = zip(call.results, leaves(result), strict=False)
                 values.update((ref.number, value) for ref, value in pairs if ref)
+                lacking = [ref for ref in call.results if ref and ref.number not in values]
+                if lacking and not (call is self.calls[-1] and self.returns_last_result):
+                    raise RuntimeError(f"{call.name} gives fewer results than it did before")
         # A piece may give another number of results than the whole did, and that must show.
-        return result if self.returns_last_result else [values[r.number] for r in self.outputs]
+        if self.returns_last_result:
+            return result
+        return [values[ref.number] for ref in self.outputs]
 
 
 def _as_read(result: Any) -> Any:
@@ -178,10 +187,12 @@ class Writer:
         """`arguments` is (args, kwargs) after `refer`."""
         results: list[Ref | None] = []
         for leaf in leaves(result):
-            results.append(Ref(self._count) if isinstance(leaf, torch.Tensor) else None)
-            if ref := results[-1]:
-                self._seen[id(leaf)] = (ref, leaf)
+            if isinstance(leaf, torch.Tensor):
+                results.append(Ref(self._count))
+                self._seen[id(leaf)] = (Ref(self._count), leaf)
                 self._count += 1
+            else:
+                results.append(None)
         many = isinstance(result, (list, tuple))
         self.calls.append(Call(name_of(function), *arguments, tuple(results), many, function, read))
 

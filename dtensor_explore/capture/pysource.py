@@ -20,18 +20,17 @@ def comment(text: str) -> str:
 def _float(value: float) -> str:
     if math.isnan(value):
         return "torch.nan"
-    return repr(value) if math.isfinite(value) else "torch.inf" if value > 0 else "-torch.inf"
+    if math.isinf(value):
+        return "torch.inf" if value > 0 else "-torch.inf"
+    return repr(value)
 
 
 def variable(ref: Ref, inputs: int) -> str:
+    """Constants are c0, c1 and so on, inputs are x0, x1, and results are t0, t1."""
     number = int(ref.number)
-    return (
-        f"c{-1 - number}"
-        if number < 0
-        else f"x{number}"
-        if number < inputs
-        else f"t{number - inputs}"
-    )
+    if number < 0:
+        return f"c{-1 - number}"
+    return f"x{number}" if number < inputs else f"t{number - inputs}"
 
 
 def literal(value: Any, inputs: int = 0) -> str:
@@ -53,11 +52,9 @@ def literal(value: Any, inputs: int = 0) -> str:
         return "slice" + literal((value.start, value.stop, value.step), inputs)
     if isinstance(value, (list, tuple)):
         items = ", ".join(literal(item, inputs) for item in value)
-        return (
-            f"[{items}]"
-            if isinstance(value, list)
-            else f"({items}{',' if len(value) == 1 else ''})"
-        )
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, dict):
         return (
             "{" + ", ".join(f"{literal(k)}: {literal(v, inputs)}" for k, v in value.items()) + "}"

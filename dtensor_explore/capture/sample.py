@@ -36,10 +36,12 @@ def show_tensor(dtype: torch.dtype, shape: Sequence[int]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    name: str
+    """A call that has been run once: its tensors, and a way to make it again on others."""
+
+    name: str  # of the aten op, or else of the function
     args: str  # the non-tensor arguments, as text
     tensors: tuple[torch.Tensor, ...]  # never handed to the op or to the user
-    program: Program
+    program: Program  # the torch calls that it makes
     single: bool = False  # the program is one aten call, whose tensors are all inputs
     autograd: tuple[str, ...] = ()  # for each input "", "leaf" or "inner"; empty if none needs it
     mutated: tuple[int, ...] = ()  # the inputs that the call writes to
@@ -49,7 +51,7 @@ class Sample:
     outside: Outside = _NOTHING  # what `function` changes though it is no input
     has_reference: bool = False  # whether `function` only says what `parallel` is meant to do
     parallel: Function | None = None  # the call that the ranks make, if it needs DTensors
-    known_traits: Traits | None = None
+    known_traits: Traits | None = None  # None in an old saved table, which has to run it again
 
     @functools.cached_property
     def traits(self) -> Traits:
@@ -111,17 +113,14 @@ class Sample:
         try:
             result = (function or self.function or self.program)(prepared)
             # Restoring the state must not change a result that is a view of it.
-            return (
-                replace(result_leaves(result), torch.Tensor, torch.clone)
-                if result is not None
-                else None
-            )
+            if result is None:
+                return None
+            return replace(result_leaves(result), torch.Tensor, torch.clone)
         finally:
             self.outside.restore()
 
     def outputs_of(self, result: Any, inputs: Tensors) -> list[torch.Tensor]:
-        """A call that returns nothing gives the inputs that it writes to."""
-        return [inputs[i] for i in self.mutated] if result is None else outputs_in(result)
+        return _outputs(result, inputs, self.mutated)
 
     def guard(self) -> AbstractContextManager[Any]:
         return Guarded(self.traits.doubted) if self.traits.guarded else nullcontext()
@@ -202,21 +201,16 @@ def _why_untestable(first: Trace, inputs: Tensors, outputs: Tensors, repeats: bo
 def _random_elsewhere(trace: Trace) -> str:
     """An op that drew no random number for these values may for others, as rrelu does below zero."""
     for call in trace.calls:
-        takes_values = (
-            call.args
-            and isinstance(call.args[0], torch.Tensor)
-            and call.args[0].is_floating_point()
-        )
-        if (
-            takes_values
-            and call.args[0].numel()
-            and schemas.has_tag(call.op, "nondeterministic_seeded")
-        ):
-            negative = -1 - call.args[0].detach().abs()
-            args, kwargs = replace((call.args[1:], call.kwargs), torch.Tensor, snapshot)
-            again = functools.partial(call.op, negative, *args, **kwargs)
-            if found := record(again, [negative], Trace()).random:
-                return found
+        if not call.args or not schemas.has_tag(call.op, "nondeterministic_seeded"):
+            continue
+        first = call.args[0]
+        if not (isinstance(first, torch.Tensor) and first.is_floating_point() and first.numel()):
+            continue
+        negative = -1 - first.detach().abs()
+        args, kwargs = replace((call.args[1:], call.kwargs), torch.Tensor, snapshot)
+        again = record(functools.partial(call.op, negative, *args, **kwargs), [negative], Trace())
+        if again.random:
+            return again.random
     return ""
 
 
@@ -238,13 +232,45 @@ def _one_aten_call(trace: Trace, inputs: Tensors, outputs: Tensors) -> Program |
 def _first_run(
     function: Function, inputs: list[torch.Tensor], strict: bool
 ) -> tuple[Trace, Outside]:
-    trace = Trace(lookout=(lookout := Lookout(inputs)), strict=strict)
+    lookout = Lookout(inputs)
+    trace = Trace(lookout=lookout, strict=strict)
     try:
         with lookout.beyond_aten():
             record(lambda: function(inputs), inputs, trace)
     finally:
-        (outside := lookout.changed()).restore()
+        outside = lookout.changed()
+        outside.restore()
     return trace, outside
+
+
+def _second_run(
+    function: Function,
+    fresh: Callable[[], list[torch.Tensor]],
+    mutated: Sequence[int],
+    outside: Outside,
+) -> tuple[list[torch.Tensor], Program | None]:
+    """The outputs again, with other values in fresh memory; and the torch calls that give them,
+    if those can be written down."""
+    inputs = fresh()
+    try:
+        transcript = Transcript(inputs)
+        result = record(
+            lambda: transcript.watch(function, inputs), inputs, Trace(), poison=1
+        ).result
+        outputs = _outputs(result, inputs, mutated)
+        return outputs, transcript.writer.finish(outputs)
+    except TypeError:  # a transform; or a list of tensors that torch misreads under a watcher
+        outside.restore()
+        inputs = fresh()
+        result = record(lambda: function(inputs), inputs, Trace(), poison=1).result
+        return _outputs(result, inputs, mutated), None
+    finally:
+        outside.restore()
+
+
+def _outputs(result: Any, inputs: Tensors, mutated: Sequence[int]) -> list[torch.Tensor]:
+    """A call that returns nothing gives the inputs that it writes to."""
+    return [inputs[i] for i in mutated] if result is None else outputs_in(result)
 
 
 def capture(
@@ -275,29 +301,17 @@ def capture(
         for i, t in enumerate(inputs)
         if schemas.write_count(t) != writes[i] or not same_values(t, tensors[i])
     )
-
-    def outputs_of(result: Any, given: Tensors) -> list[torch.Tensor]:
-        return [given[i] for i in mutated] if result is None else outputs_in(result)
-
-    outputs = outputs_of(first.result, inputs)
-    if (count := sum(t.numel() for t in outputs if is_dense(t))) > MAX_OUTPUT_ELEMENTS:
+    outputs = _outputs(first.result, inputs, mutated)
+    count = sum(t.numel() for t in outputs if is_dense(t))
+    if count > MAX_OUTPUT_ELEMENTS:
         raise too_large(f"The output of {name or 'the call'}", count, MAX_OUTPUT_ELEMENTS)
+    repeated, written = _second_run(function, fresh, mutated, outside)
     whole = whole or first.compiles
-    aten = None if whole else _one_aten_call(first, inputs, outputs)
-    program, again = aten, fresh()
-    try:
-        transcript = Transcript(again)
-        result = record(lambda: transcript.watch(function, again), again, Trace(), 1).result
-        written = transcript.writer.finish(outputs_of(result, again))
-        aten = None if written.reads_values else aten  # its arguments then depend on the data
-        program = aten or (None if written.is_opaque else written)  # then its aten calls serve
-    except TypeError:  # a transform; or a list of tensors that torch misreads under a watcher
-        outside.restore()
-        again = fresh()
-        result = record(lambda: function(again), again, Trace(), 1).result
-    finally:
-        outside.restore()
-    repeated = outputs_of(result, again)
+    aten = None
+    if not whole and not (written and written.reads_values):  # or its arguments depend on the data
+        aten = _one_aten_call(first, inputs, outputs)
+    # A call that takes a function cannot be saved, and then the aten calls serve.
+    program = aten or (written if written and not written.is_opaque else None)
     first.random = first.random or _random_elsewhere(first)
     repeats = len(repeated) == len(outputs) and all(map(same_values, outputs, repeated))
     traits = read_traits(first, inputs, outputs, _why_untestable(first, tensors, outputs, repeats))

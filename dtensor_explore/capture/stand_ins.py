@@ -69,11 +69,11 @@ _MEANINGS: dict[str, Callable[[Named], list[torch.Tensor | None]]] = {
 
 @functools.lru_cache(maxsize=4096)
 def meaning_of(op: schemas.Overload) -> Callable[[Named], list[torch.Tensor | None]] | None:
-    name = schemas.stem(op) if str(op).startswith("aten.") and str(op).endswith(".default") else ""
-    found = next(
-        (meaning for names, meaning in _MEANINGS.items() if re.fullmatch(names, name)), None
-    )
-    return None if found is None or schemas.has_cpu_kernel(op) else found
+    """What computes the op's outputs from its named arguments, if it needs a stand-in."""
+    for names, meaning in _MEANINGS.items():
+        if re.fullmatch(rf"aten\.({names})\.default", str(op)) and not schemas.has_cpu_kernel(op):
+            return meaning
+    return None
 
 
 def _kernel(op: schemas.Overload, meaning: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -91,7 +91,8 @@ def _kernel(op: schemas.Overload, meaning: Any, *args: Any, **kwargs: Any) -> tu
 
 
 def provide(ops: Iterable[schemas.Overload]) -> None:
-    """Call it inside a sandbox."""
+    """Give these ops their stand-ins, for as long as the sandbox is open."""
     for op in ops:
-        if (meaning := meaning_of(op)) and not schemas.has_cpu_kernel(op):
+        meaning = meaning_of(op)
+        if meaning and not schemas.has_cpu_kernel(op):
             lend_cpu_kernel(op, functools.partial(_kernel, op, meaning))

@@ -23,6 +23,8 @@ _MAX_INTERMEDIATE = 2**27
 
 @dataclass
 class AtenCall:
+    """One call that reached the dispatcher, with the objects that it got and gave."""
+
     op: schemas.Overload
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -31,13 +33,15 @@ class AtenCall:
 
 @dataclass
 class Trace:
+    """The aten calls of one run of a function, and what was noticed about them."""
+
     calls: list[AtenCall] = field(default_factory=list)
     result: Any = None
     random: str = ""  # the op that drew random numbers
     uninitialised: str = ""  # the op that allocated memory without filling it
     doubted: bool = False  # whether a call had to be made in a child process
-    compiles: bool = False
-    lookout: Lookout | None = None
+    compiles: bool = False  # whether it called a function under torch.compile
+    lookout: Lookout | None = None  # is told of every tensor that a call meets
     strict: bool = False  # refuse a doubted call, and do not try it in a child process
 
 
@@ -57,7 +61,8 @@ def _check_size(op: schemas.Overload, args: Any, kwargs: Any) -> None:
     ):
         return
     made = guards.outputs_on_meta(op, args, kwargs)
-    if (count := sum(t.numel() for t in made)) > _MAX_INTERMEDIATE:
+    count = sum(t.numel() for t in made)
+    if count > _MAX_INTERMEDIATE:
         raise too_large(f"The result of {op}", count, _MAX_INTERMEDIATE)
 
 
@@ -69,6 +74,8 @@ def _generator_state(device: torch.device) -> torch.Tensor:
 
 
 class _Recorder(Mode):
+    """Makes each aten call safely, and adds it to a trace."""
+
     def __init__(self, trace: Trace, inputs: list[torch.Tensor], poison: int, copy: bool) -> None:
         super().__init__()
         self.trace, self.poison, self.copy = trace, poison, copy
@@ -98,7 +105,8 @@ class _Recorder(Mode):
         size = args[0].numel() if facts.resizes else None
         stand_ins.provide([op])
         _check_size(op, args, kwargs)
-        if doubt := guards.doubt_about(op, args, kwargs):
+        doubt = guards.doubt_about(op, args, kwargs)
+        if doubt:
             self.trace.doubted = True
             call.result = guards.call_doubted(op, args, kwargs, doubt, not self.trace.strict)
         else:
@@ -144,7 +152,8 @@ def record(
     detaches = [
         c for c in trace.calls if c.op is torch.ops.aten.detach.default and id(c.args[0]) in made
     ]
-    if originals := {id(call.result): call.args[0] for call in detaches}:
+    originals = {id(call.result): call.args[0] for call in detaches}
+    if originals:
         trace.result = replace(trace.result, torch.Tensor, lambda t: originals.get(id(t), t))
     trace.calls = [c for c in trace.calls if not facts_of(c.op).bookkeeping] or trace.calls[:1]
     return trace

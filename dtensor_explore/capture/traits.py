@@ -17,26 +17,30 @@ from .trace import AtenCall, Trace, looked_into
 
 
 class Meta(NamedTuple):
+    """The shape and dtype of one output."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 @dataclass(frozen=True)
 class Traits:
+    """What one run of a call reveals about it, and so which trials it can take."""
+
     outputs: tuple[Meta, ...] = ()
-    roles: tuple[str, ...] = ()
+    roles: tuple[str, ...] = ()  # what each input holds: one of `facts.ROLES`
     scalars: tuple[float, ...] = ()  # numbers in the arguments, where behaviour may change
     ignored: tuple[int, ...] = ()  # an index that stands for none, as `ignore_index` does
     overwritten: tuple[tuple[int, int], ...] = ()  # each output that is an `out=` input, and which
     eps: float = 0.0  # of the coarsest floating-point type that the call touches
-    ops: tuple[schemas.Overload, ...] = ()
+    ops: tuple[schemas.Overload, ...] = ()  # its aten calls, in order
     takes_non_finite: bool = False  # whether its kernels are of kinds that are safe on NaN and inf
     ends_in_sizes: bool = False  # whether only its last aten call is told the output's shape
     guarded: bool = False  # whether a kernel needs its inputs checked first
     doubted: bool = False  # whether even the sample's own call fails a general check
     compiles: bool = False  # whether it calls a function under torch.compile
     unread: tuple[str, ...] = ()  # the types of the results that cannot be compared
-    untestable: str = ""
+    untestable: str = ""  # why there is nothing to compare, if so
 
     @property
     def resizable(self) -> bool:
@@ -117,10 +121,13 @@ def read_traits(
     untestable: str,
 ) -> Traits:
     calls = trace.calls
-    inner = calls if untestable else [each for call in calls for each in looked_into(call)]
+    inner = calls
+    if not untestable:
+        inner = [each for call in calls for each in looked_into(call)]
     both = list({id(call): call for call in (*calls, *inner)}.values())
     dtypes = {t.dtype for t in [*inputs, *tensors_in([call.result for call in both])]}
     roles = _roles(both, inputs)
+    told_sizes = [] if untestable else [i for i, call in enumerate(calls) if _takes_sizes(call)]
     return Traits(
         outputs=tuple(Meta(tuple(t.shape), t.dtype) for t in outputs if not t.is_nested),
         roles=roles,
@@ -132,9 +139,7 @@ def read_traits(
         takes_non_finite=all(
             facts_of(c.op).elementwise and not _casts_to_integer(c) for c in inner
         ),
-        ends_in_sizes=not untestable
-        and len(outputs) == 1
-        and [i for i, call in enumerate(calls) if _takes_sizes(call)] == [len(calls) - 1],
+        ends_in_sizes=len(outputs) == 1 and told_sizes == [len(calls) - 1],
         guarded=any(guards.applies_to(call.op) for call in calls)
         or any(map(guards.on_accelerator, inputs)),
         doubted=trace.doubted,

@@ -62,25 +62,25 @@ def callable_name(callee: Any) -> str:
 def _plain(tensor: torch.Tensor, device: str) -> torch.Tensor:
     """A tensor with values. A DTensor's are made up, as fetching them would take a collective."""
     values = local_part(tensor) if is_dtensor(tensor) else tensor
-    whole = not is_dtensor(tensor) or all(p.is_replicate() for p in tensor.placements)  # type: ignore[attr-defined]
-    if whole and not values.is_meta:
-        if not is_dtensor(tensor):
-            return tensor if device == "cpu" else tensor.to(device)
-        made = values.detach()
-    else:
-        generator = torch.Generator().manual_seed(0)
-        pool = values.detach().flatten().cpu() if not values.is_meta else torch.zeros(0)
-        if is_inexact(tensor.dtype):
-            pool = torch.arange(-16, 17) / 4
-        elif not len(pool):
-            pool = torch.arange(2)
-        made = pool[torch.randint(len(pool), tensor.shape, generator=generator)]
+    if not is_dtensor(tensor) and not values.is_meta:
+        return tensor if device == "cpu" else tensor.to(device)
+    replicated = all(p.is_replicate() for p in getattr(tensor, "placements", ()))
+    made = values.detach() if replicated and not values.is_meta else _made_up(tensor, values)
     where = device if values.is_meta or device != "cpu" else values.device
-    return torch.empty_like(
-        torch.empty_strided(tensor.shape, tensor.stride(), device="meta"),
-        dtype=tensor.dtype,
-        device=where,
-    ).copy_(made)
+    like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+    return torch.empty_like(like, dtype=tensor.dtype, device=where).copy_(made)
+
+
+def _made_up(tensor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    """Integers may be indices, so they are drawn from the local tensor if that has any."""
+    if is_inexact(tensor.dtype):
+        pool = torch.arange(-16, 17) / 4
+    elif local.is_meta or not local.numel():
+        pool = torch.arange(2)
+    else:
+        pool = local.detach().flatten().cpu()
+    generator = torch.Generator().manual_seed(0)
+    return pool[torch.randint(len(pool), tensor.shape, generator=generator)]
 
 
 def _check(name: str, tensors: Tensors) -> None:
@@ -92,7 +92,8 @@ def _check(name: str, tensors: Tensors) -> None:
         raise ExploreError(
             f"{name} was given a sparse, nested or quantized tensor: pass dense ones."
         )
-    if (total := sum(t.numel() for t in tensors)) > MAX_ELEMENTS:
+    total = sum(t.numel() for t in tensors)
+    if total > MAX_ELEMENTS:
         raise ExploreError(
             f"The tensors given to {name} hold {total:,} elements, past the size limit of "
             f"{MAX_ELEMENTS:,}. Use smaller ones with the same ranks and the same even or odd sizes."
@@ -111,6 +112,12 @@ def mesh_of(tree: Any) -> Any:
 
 def parameters_of(callee: Any) -> dict[str, torch.Tensor]:
     return dict(callee.named_parameters()) if isinstance(callee, torch.nn.Module) else {}
+
+
+def _autograd_kind(tensor: torch.Tensor) -> str:
+    if not tensor.requires_grad:
+        return ""
+    return "leaf" if tensor.is_leaf else "inner"
 
 
 def _with_state(sample: Sample, call: OpCall, names: list[str], backward: bool) -> Sample:
@@ -176,7 +183,7 @@ def from_call(
     call = OpCall.of(callee, args, kwargs).function
     tensors += parameters.values() if exposed else ()
     fixed = tuple(our_layout(t.placements, t.ndim) if is_dtensor(t) else None for t in tensors)  # type: ignore[attr-defined]
-    autograd = ["" if not t.requires_grad else "leaf" if t.is_leaf else "inner" for t in tensors]
+    autograd = list(map(_autograd_kind, tensors))
     names = list(parameters) if exposed else []
     function = _WithState(call, names) if exposed else call
     text = show_arguments(args, kwargs)

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -139,7 +138,7 @@ class Group(_GroupBase):
         return "simulated"  # told "gloo", DDP's logger looks for the C++ object
 
     def _get_backend(self, device: Any) -> Any:
-        return SimpleNamespace(supports_coalescing=False)
+        return hooks.Imitation(supports_coalescing=False)
 
     def _log(self, name: str, sent: Any) -> None:
         caller = getattr(current, "rank", None)

@@ -5,7 +5,6 @@ import re
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -31,12 +30,13 @@ from ..torchapi.modes import Mode, ModeBesideCompiler, in_backward, is_symbolic
 from ..torchapi.sandbox import quietly
 from ..torchapi.settings import Setting, under_loss_parallel
 from ..torchapi.trees import leaves, numbers_in, replace, tensors_in
+from .rank_log import Move, Observed, Report, Step
 from .wires import BeyondSimulation, Collective
 from .world import Member, World
 
 _Result = TypeVar("_Result")
-# What torch says when it meets a collective or a group feature that our ranks do not have.
-_OUR_LIMITS = ("No backend type associated", "SimpleNamespace", "Backend simulated does not")
+# How torch's C++ refuses a collective that our process group does not define.
+_NO_SUCH_COLLECTIVE = re.compile("No backend type associated with|Backend simulated does not")
 
 
 class Watch(NamedTuple):
@@ -46,67 +46,11 @@ class Watch(NamedTuple):
     detailed: bool = False  # and keep its values, its local calls and what it writes
     cold: bool = False  # first empty DTensor's caches, which belong to each rank's thread
     replicate_plain: bool = False  # treat tensors from outside the call as replicated
-    guarded: bool = False
-    compiles: bool = False
+    guarded: bool = False  # check calls that could crash the process
+    compiles: bool = False  # let torch.compile work, with a cache for each rank
     # An op, and the output of an offered rule to use in place of DTensor's pick.
     prefer: tuple[Any, tuple[Layout | None, ...]] | None = None
     settings: Sequence[Setting] = ()  # of which each rank gets its own values
-
-
-class Move(NamedTuple):
-    """The redistribution of one input."""
-
-    after: Held
-    collectives: Sequence[Collective]
-
-
-@dataclass
-class Step:
-    """One aten call on DTensors, or one redistribution that the code asks for, on one rank."""
-
-    call: AtenCall | None  # with a Ref for each tensor; None for a redistribution
-    inputs: list[Held]
-    target: list[Layout]
-    backward: bool
-    outputs: list[Held] | None = None  # None if it did not finish
-    fused: bool = False  # loss_parallel has one backward call do the work of the next too
-    numbers: list[Any] = field(default_factory=list)
-    collectives: list[Collective] = field(default_factory=list)
-    moves: dict[int, Move] = field(default_factory=dict)
-    # Its inputs and outputs. Tensors are numbered in the order of first sight.
-    given: list[int] = field(default_factory=list)
-    made: list[int] = field(default_factory=list)
-    # The rest only in a detailed run.
-    local_calls: list[AtenCall] = field(default_factory=list)
-    afterwards: dict[int, Held] = field(default_factory=dict)  # its inputs, and views of those
-
-
-@dataclass
-class Report:
-    """What one rank did. `groups` fills as the job goes, so it survives an exception."""
-
-    inputs: list[Held] = field(default_factory=list)
-    input_numbers: list[int] = field(default_factory=list)  # as the steps number their tensors
-    target: list[Layout] = field(default_factory=list)
-    moves: dict[int, Move] = field(default_factory=dict)
-    groups: dict[str, list[Held | None]] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
-    moved: bool = False  # whether anything was redistributed before the outputs were there
-    collectives: list[Collective] = field(default_factory=list)
-    error: str = ""
-    error_site: str = ""
-    rule_site: str = ""  # the line of the user's own rule, if that raised the error
-    stranded: str = ""
-    our_limit: bool = False
-
-
-class Observed(NamedTuple):
-    reports: list[Report]
-    clash: str  # how the ranks' collectives failed to match, if they did
-
-    @property
-    def unfinished(self) -> bool:
-        return bool(self.clash) or any(r.error or r.stranded for r in self.reports)
 
 
 def ours(method: Callable[..., _Result]) -> Callable[..., _Result]:
@@ -129,18 +73,18 @@ def _stays(before: Any, after: Any) -> bool:
 
 
 class Stage:
-    """What a job can do on its rank."""
+    """Watches one rank during one run, and is what the job hands its tensors to."""
 
     def __init__(
         self, member: Member, log: list[Collective], device_type: str, watch: Watch
     ) -> None:
         self.report, self.rank, self.watch = Report(), member.rank.number, watch
         self.mesh, self.log = member.mesh(device_type), log
-        self.masked = False
+        self.masked = False  # whether a tensor has had a MaskP placement
         self.watching = True  # until the job turns to checks of our own
         self._inputs: list[torch.Tensor] = []
         self._step: tuple[Step, list[torch.Tensor]] | None = None
-        self._seen: dict[int, tuple[int, weakref.ref[torch.Tensor]]] = {}
+        self._seen: dict[int, tuple[int, weakref.ref[torch.Tensor]]] = {}  # numbers, by `id`
         self._roots: list[int] = []  # for each tensor's number, that of the one it is a view of
 
     def wrap(self, local: torch.Tensor, layout: Layout, like: torch.Tensor) -> torch.Tensor:
@@ -167,47 +111,52 @@ class Stage:
             self.watching, self.report.collectives = False, list(self.log)
 
     def watch_move(self, move: Callable[[], Any], local: Any, before: Any, after: Any) -> Any:
+        """Make one redistribution, between two specs, and note it where it belongs."""
         if before.placements == after.placements or not self.watching:
             return move()
-        self.report.moved |= not self.report.groups and not _stays(before, after)
+        if not self.report.groups and not _stays(before, after):
+            self.report.moved = True
         if is_symbolic(local):
             return move()
-        target, seen = our_layout(after.placements, after.ndim), len(self.log)
-        watchers = [(self._step[0], self._step[1])] if self._step else []
-        watchers += [] if self.report.groups else [(self.report, self._inputs)]  # type: ignore[list-item]
-        moved = [
-            (record, i)
-            for record, tensors in watchers
-            for i, tensor in enumerate(tensors)
-            if is_dtensor(tensor) and raw_local(tensor) is local
-        ]
-        for record, i in moved:
-            record.target[i] = (
-                target if after.mesh is self.mesh else self._piece(local, after).layout
-            )
-        own = None
-        if self._step is None and self.watch.detailed:
-            own = Step(
-                None,
-                [self._piece(local, before)],
-                [self._piece(local, after).layout],
-                in_backward(),
-            )
-            self.report.steps.append(own)
+        target = our_layout(after.placements, after.ndim)
+        if after.mesh is not self.mesh:
+            target = self._piece(local, after).layout
+        owners = self._inputs_holding(local)
+        for record, i in owners:
+            record.target[i] = target
+        own_step = None
+        if self._step is None and self.watch.detailed:  # the code asks for it, and no aten call
+            own_step = Step(None, [self._piece(local, before)], [target], in_backward())
+            self.report.steps.append(own_step)
+        sent_before = len(self.log)
         result = move()
-        if own or (moved and not masks_of(after) and (self.watch.detailed or not self.watch.steps)):
-            done = Move(self._piece(result, after), self.log[seen:])
-            for record, i in moved:
+        keeps_moves = (self.watch.detailed or not self.watch.steps) and not masks_of(after)
+        if own_step or (owners and keeps_moves):
+            done = Move(self._piece(result, after), self.log[sent_before:])
+            for record, i in owners:
                 record.moves[i] = done
-            if own:
-                own.outputs, own.collectives = [done.after], list(done.collectives)
+            if own_step:
+                own_step.outputs, own_step.collectives = [done.after], list(done.collectives)
         return result
+
+    def _inputs_holding(self, local: torch.Tensor) -> list[tuple[Step | Report, int]]:
+        """Each input of the open step, or of the whole call, that has this local tensor."""
+        records: list[tuple[Step | Report, list[torch.Tensor]]] = [self._step] if self._step else []
+        if not self.report.groups:
+            records.append((self.report, self._inputs))
+        found = []
+        for record, tensors in records:
+            for i, tensor in enumerate(tensors):
+                if is_dtensor(tensor) and raw_local(tensor) is local:
+                    found.append((record, i))
+        return found
 
     @ours
     def _piece(self, local: torch.Tensor, spec: Any) -> Held:
         return hold_piece(local, spec, self.mesh, self.watch.detailed)
 
     def _number(self, tensor: torch.Tensor, root: int | None = None) -> int:
+        """The tensor's number. `root` is that of the tensor which it is a view of."""
         known = self._seen.get(id(tensor))
         if known is None or known[1]() is not tensor:
             known = self._seen[id(tensor)] = (len(self._roots), weakref.ref(tensor))
@@ -229,10 +178,8 @@ class Stage:
     @ours
     def close_step(self, step: Step, op: Any, result: Any) -> None:
         made = tensors_in(result)
-        step.outputs, step.numbers = (
-            [self.hold(t) for t in made],
-            [] if made else numbers_in(result),
-        )
+        step.outputs = [self.hold(tensor) for tensor in made]
+        step.numbers = [] if made else numbers_in(result)
         root = step.given[0] if schemas.is_view(op) else None
         step.made = [self._number(tensor, root) for tensor in made]
         if not self.watch.detailed:
@@ -240,8 +187,8 @@ class Stage:
         writes = any(parameter.written for parameter in schemas.parameters(op))
         roots = {self._roots[number] for number in step.given} if writes else ()
         for number, ref in self._seen.values():
-            related = number in step.given or self._roots[number] in roots
-            if related and (tensor := ref()) is not None:
+            tensor = ref()
+            if tensor is not None and (number in step.given or self._roots[number] in roots):
                 step.afterwards[number] = self.hold(tensor)
 
     def step(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -272,6 +219,8 @@ class _LocalCalls(Mode):
 
 
 class _Steps(ModeBesideCompiler):
+    """Makes a step of each aten call on DTensors."""
+
     def __init__(self, stage: Stage) -> None:
         super().__init__()
         self.stage = stage
@@ -298,6 +247,7 @@ def _preferring(op: Any, output: tuple[Layout | None, ...]) -> Callable[..., Any
 
 
 def observe(world: World, job: Callable[[Stage], None], device_type: str, watch: Watch) -> Observed:
+    """Run the job on every rank, and collect what each did."""
     stages: dict[int, Stage] = {}
 
     def perform(member: Member) -> None:
@@ -334,40 +284,21 @@ def observe(world: World, job: Callable[[Stage], None], device_type: str, watch:
         if isinstance(error, (KeyboardInterrupt, SystemExit)):
             raise error
         if error is not None and not rank.stranded:
-            mine = isinstance(error, BeyondSimulation)
-            report.error = str(error) if mine else describe(error)
-            report.rule_site = sites.in_users_rule(error)
-            report.error_site = report.rule_site or sites.of_error(error)
-            report.our_limit = mine or any(limit in report.error for limit in _OUR_LIMITS)
+            _note_error(report, error)
     clash = world.wires.mismatch
     if not clash and not any(r.error or r.stranded for r in reports):
         left = [f"rank {t.rank} starts {t.what}" for t in world.wires.unanswered()]
-        clash = f"{' and '.join(left[:4])}, which no other rank answers" if left else ""
+        if left:
+            clash = f"{' and '.join(left[:4])}, which no other rank answers"
     return Observed(reports, clash)
 
 
-def how_it_ended(seen: Observed, who: str = "DTensor") -> tuple[str, str]:
-    """For a run that some rank did not finish: its outcome, and the reason."""
-    reports = seen.reports
-    if seen.clash:  # first, as its error may surface in our own code, which waits for a tensor
-        return "diverges", seen.clash
-    if limited := [report.error for report in reports if report.our_limit]:
-        return "skipped", f"the simulated ranks cannot run this: {limited[0]}"
-    if all(report.error for report in reports):
-        # One error everywhere is a refusal. Different ones mean that the ranks have parted ways.
-        first, *others = dict.fromkeys(re.sub("0x[0-9a-f]+", "0x", r.error) for r in reports)
-        if others:
-            return "diverges", f"every rank raises, but not alike: {first}, against {others[0]}"
-        return "raises", f"{who} raises {first}"
-    if raising := [(rank, r.error) for rank, r in enumerate(reports) if r.error]:
-        waiting = next((f"waits in {r.stranded}" for r in reports if r.stranded), "carries on")
-        return "diverges", "while another rank {}, rank {} raises {}".format(waiting, *raising[0])
-    fates: dict[str, list[str]] = {}
-    for rank, report in enumerate(reports):
-        fate = f"forever in {report.stranded}" if report.stranded else ""
-        fates.setdefault(fate, []).append(str(rank))
-    return "diverges", "; ".join(
-        f"rank {' and '.join(ranks[:8])}{' and more' if ranks[8:] else ''} "
-        + (f"waits {fate}" if fate else "has finished")
-        for fate, ranks in sorted(fates.items(), reverse=True)
+def _note_error(report: Report, error: BaseException) -> None:
+    report.error = str(error) if isinstance(error, BeyondSimulation) else describe(error)
+    report.rule_site = sites.in_users_rule(error)
+    report.error_site = report.rule_site or sites.of_error(error)
+    lacks_attribute = isinstance(error, AttributeError) and isinstance(error.obj, hooks.Imitation)
+    lacks_collective = isinstance(error, RuntimeError) and _NO_SUCH_COLLECTIVE.match(str(error))
+    report.our_limit = bool(
+        isinstance(error, BeyondSimulation) or lacks_attribute or lacks_collective
     )

@@ -12,7 +12,8 @@ from ..placements.notation import Layout, Mesh, R, Topology, show_layout
 from ..placements.pieces import assemble, to_array
 from ..torchapi import hooks
 from ..torchapi.sandbox import sandbox
-from .observer import Move, Observed, Stage, Watch, how_it_ended, observe
+from .observer import Stage, Watch, observe
+from .rank_log import Move, Observed, how_it_ended
 from .world import open_world
 
 

@@ -27,6 +27,8 @@ def _always() -> bool:
 
 
 class Rank:
+    """One rank's thread, which runs a job whenever it has the turn."""
+
     def __init__(self, number: int, team: "Team") -> None:
         self.number, self._team = number, team
         self.turn: SimpleQueue[None] = SimpleQueue()
@@ -73,6 +75,8 @@ class Rank:
 
 
 class Team:
+    """Passes the turn among the ranks' threads."""
+
     def __init__(self, count: int) -> None:
         self.closing = self.abandoned = False
         self._settings: Sequence[Setting] = ()
@@ -100,7 +104,8 @@ class Team:
         while True:
             # An interrupt without a signal, as on Windows, is only seen between waits.
             with suppress(Empty):
-                if error := self._idle.get(timeout=0.2):
+                error = self._idle.get(timeout=0.2)
+                if error is not None:
                     raise error
                 return
             interrupts.raise_if_seen()

@@ -26,19 +26,19 @@ class Member:
         self.table = hooks.GroupTable()
         self.unwaited: dict[int, Work] = {}
         self.stage: Any = None  # the observer's, during a run
-        self.made_groups = False
+        self.made_groups = False  # whether the job has made a group or a mesh of its own
         self._meshes: dict[str, Any] = {}
         shape = world.topology.mesh
         numbers = np.arange(math.prod(shape)).reshape(shape)
         at: Any = np.unravel_index(rank.number, shape)
         everyone = self._group("world", tuple(numbers.ravel().tolist()))
         lines = [numbers[(*at[:dim], slice(None), *at[dim + 1 :])] for dim in range(len(shape))]
-        self._dim_groups = [
-            everyone
-            if len(line) == numbers.size
-            else self._group(f"dim{dim}", tuple(line.tolist()))
-            for dim, line in enumerate(lines)
-        ]
+        self._dim_groups = []
+        for dim, line in enumerate(lines):
+            if len(line) == numbers.size:
+                self._dim_groups.append(everyone)
+            else:
+                self._dim_groups.append(self._group(f"dim{dim}", tuple(line.tolist())))
 
     def _group(self, name: str, members: tuple[int, ...]) -> Group:
         group = Group(name, self.rank, members, self._world.wires, self.unwaited)
@@ -70,7 +70,7 @@ class Member:
 
 
 class World:
-    """Threads start on the first run and end with the `open_world` block."""
+    """The ranks of one mesh. Their threads start on the first run, and end with `open_world`."""
 
     def __init__(self, topology: Topology, stack: ExitStack) -> None:
         self.topology, self.mesh, self._stack = topology, topology.mesh, stack
@@ -114,8 +114,10 @@ def _member() -> Member | None:
 
 
 def _around_move(move: Callable[[], Any], local: Any, before: Any, after: Any) -> Any:
-    stage = (member := _member()) and member.stage
-    return stage.watch_move(move, local, before, after) if stage else move()
+    member = _member()
+    if member is None or member.stage is None:
+        return move()
+    return member.stage.watch_move(move, local, before, after)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""One rank's view of a tensor, and whether all the ranks' views amount to an expected one."""
+"""What one rank holds of a tensor, read off a DTensor or a plain tensor."""
 
 import itertools
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ class Submesh(NamedTuple):
 
 
 class Held(NamedTuple):
+    """What one rank holds of a tensor, and what the DTensor says about the whole."""
+
     local: torch.Tensor
     layout: Layout  # over the world's mesh
     shape: tuple[int, ...]
@@ -29,16 +31,15 @@ class Held(NamedTuple):
     local_stride: tuple[int, ...]
     dtype: torch.dtype
     submesh: Submesh | None = None
-    placed: bool = True  # False for a plain tensor, which is taken for a replica
 
     @property
     def order_differs(self) -> bool:
         """Whether the DTensor reports a stride order that its local tensor lacks."""
         if self.stride == self.local_stride or len(self.stride) != len(self.local_stride):
             return False
-        dims = (
-            [d for d, size in enumerate(self.local.shape) if size > 1] if self.local.numel() else []
-        )
+        if not self.local.numel():
+            return False
+        dims = [d for d, size in enumerate(self.local.shape) if size > 1]
         return any(
             (self.stride[a] - self.stride[b]) * (self.local_stride[a] - self.local_stride[b]) < 0
             for a, b in itertools.combinations(dims, 2)
@@ -64,10 +65,8 @@ def hold_piece(local: torch.Tensor, spec: Any, own_mesh: Any, copy: bool) -> Hel
         submesh = None
         if spec.mesh is not own_mesh:
             ranks = tuple(spec.mesh.mesh.flatten().tolist())
-            if (tuple(spec.mesh.shape), ranks) != (
-                tuple(own_mesh.shape),
-                tuple(range(own_mesh.size())),
-            ):
+            in_order = ranks == tuple(range(own_mesh.size()))
+            if not in_order or tuple(spec.mesh.shape) != tuple(own_mesh.shape):
                 submesh = Submesh(tuple(spec.mesh.shape), ranks, layout)
                 layout = _over_world(submesh, tuple(own_mesh.shape))
     stride = local.stride() if local.layout == torch.strided else ()
@@ -76,6 +75,7 @@ def hold_piece(local: torch.Tensor, spec: Any, own_mesh: Any, copy: bool) -> Hel
 
 
 def hold(tensor: torch.Tensor, own_mesh: Any, copy: bool) -> Held:
+    """A plain tensor is taken for a replica. `copy` keeps the values from later writes."""
     if is_dtensor(tensor):
         held = hold_piece(raw_local(tensor), spec_of(tensor), own_mesh, copy)
         told = (tensor.shape, tensor.stride(), tensor.dtype)  # the wrapper's word counts
@@ -87,7 +87,7 @@ def hold(tensor: torch.Tensor, own_mesh: Any, copy: bool) -> Held:
         values = plain.detach().clone() if copy else plain.detach()
     stride = plain.stride() if plain.layout == torch.strided else ()
     layout = replicated(tuple(own_mesh.shape))
-    return Held(values, layout, tuple(plain.shape), stride, stride, plain.dtype, placed=False)
+    return Held(values, layout, tuple(plain.shape), stride, stride, plain.dtype)
 
 
 def meshes_of(ranks: Sequence[Held], mesh: Mesh) -> list[tuple[list[Held], Layout, Mesh]]:

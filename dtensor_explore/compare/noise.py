@@ -3,17 +3,18 @@
 import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..errors import describe
+from ..errors import Refused, attempt
 from ..placements.pieces import Array, to_array
 from .disturb import Disturb
 
 PROBES = 8  # the margins of a comparison are safe from this many on
 
-Results = Mapping[Hashable, torch.Tensor]
+Results = Mapping[Any, torch.Tensor]  # by any key that can be hashed
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,10 @@ class NoiseMeter:
 
     def _probe(self) -> None:
         mode = Disturb(self._done, self._coarsest)
-        try:
-            with mode:
-                results = self._run()
-        except Exception as error:  # the user's code, or an op whose domain ends here
-            why = f"within a rounding error of these values, the reference raises {describe(error)}"
+        with mode:
+            results = attempt(self._run)
+        if isinstance(results, Refused):  # as where an op's domain ends at these values
+            why = f"within a rounding error of these values, the reference raises {results.why}"
             self._unmeasured = dict.fromkeys(self._reference, why)
             self._rounds = True
             return

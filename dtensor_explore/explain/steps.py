@@ -7,7 +7,7 @@ import torch
 
 from ..capture.sample import show_tensor
 from ..capture.trace import AtenCall
-from ..cluster.observer import Step
+from ..cluster.rank_log import Step
 from ..cluster.wires import most_bytes
 from ..ops.evidence import evidence_for
 from ..ops.records import CaseData

@@ -10,7 +10,7 @@ import torch
 
 from ..capture import stand_ins
 from ..capture.sample import Sample, capture
-from ..cluster.observer import Observed
+from ..cluster.rank_log import Observed
 from ..cluster.world import open_world
 from ..compare.arrays import Comparison
 from ..errors import ExploreError, Refused, describe
@@ -29,7 +29,7 @@ from .truth.trials import OWN_VALUES
 
 
 class Evidence:
-    """Use it inside a sandbox."""
+    """Remakes the data of one row from its seed, and runs them again. Get one from `evidence_for`."""
 
     def __init__(self, case: CaseData, fault: Fault | None) -> None:
         """`fault` is that of the real run whose data to remake; None for the rule on plain pieces."""
@@ -47,9 +47,10 @@ class Evidence:
         return Truth(self.sample, self.mesh, self.study.options.seed)
 
     def trial(self, name: str) -> Draw:
-        if why := self.sample.traits.untestable:
-            raise ExploreError(f"This row has no data to show: {why}.")
-        if isinstance(draw := self.truth.draw(name, self.source), Refused):
+        if self.sample.traits.untestable:
+            raise ExploreError(f"This row has no data to show: {self.sample.traits.untestable}.")
+        draw = self.truth.draw(name, self.source)
+        if isinstance(draw, Refused):
             raise ExploreError(f"The op rejects the data of the trial {name!r}: {draw.why}")
         return draw
 
@@ -84,7 +85,8 @@ class Evidence:
 
     def bare_outputs(self, draw: Draw) -> list[list[torch.Tensor] | Exception]:
         """What the op gives on each rank's pieces, without DTensor."""
-        if why := self.truth.unsafe(self.source):
+        why = self.truth.unsafe(self.source)
+        if why:
             raise ExploreError(f"This row has no local results: {why}.")
         outputs: list[list[torch.Tensor] | Exception] = []
         for rank, pieces in enumerate(draw.by_rank(self.source)):
@@ -107,12 +109,13 @@ class Evidence:
     def local_outputs(self) -> list[list[torch.Tensor] | Exception]:
         if not (self.fault and self.finding.dispatch == "wrong"):
             return self.bare_outputs(self.draw)
-        return [
-            [held.local for held in report.groups[OUTPUT] if held]
-            if OUTPUT in report.groups
-            else RuntimeError(report.error or f"waits forever in {report.stranded}")
-            for report in self.observed(self.draw)[1].reports
-        ]
+        outputs: list[list[torch.Tensor] | Exception] = []
+        for report in self.observed(self.draw)[1].reports:
+            if OUTPUT in report.groups:
+                outputs.append([held.local for held in report.groups[OUTPUT] if held])
+            else:
+                outputs.append(RuntimeError(report.error or f"waits forever in {report.stranded}"))
+        return outputs
 
     @contextmanager
     def runner(self, draw: Draw) -> Iterator[tuple[RealRun, How]]:
@@ -128,7 +131,8 @@ class Evidence:
 
     def observed(self, draw: Draw, detailed: bool = False) -> tuple[ExpectedGroups, Observed]:
         with self.runner(draw) as (real, how):
-            if isinstance(reference := real.reference(draw, how.backward), Refused):
+            reference = real.reference(draw, how.backward)
+            if isinstance(reference, Refused):
                 raise ExploreError(f"{self.sample.name} no longer runs: {reference.why}")
             seen = real.observe(self.source, draw, how._replace(detailed=detailed))
             return expected_groups(reference), seen
@@ -150,11 +154,9 @@ def evidence_for(case: CaseData) -> Iterator[Evidence]:
     """The row's data, inside a sandbox with the rules that were in use when it was made."""
     if not case.finding.source:
         raise ExploreError(f"This row has no placements to show: {case.row.reason}.")
-    context = (
-        loss_parallel if case.study.loss_parallel and not under_loss_parallel() else nullcontext
-    )
+    enters_loss_parallel = case.study.loss_parallel and not under_loss_parallel()
+    context = loss_parallel if enters_loss_parallel else nullcontext
+    functions = [call.known for call in case.study.sample.program.calls]
     with sandbox(), registry.overridden(case.study.overrides), context():
-        stand_ins.provide(
-            filter(schemas.is_overload, (call.known for call in case.study.sample.program.calls))
-        )
+        stand_ins.provide(filter(schemas.is_overload, functions))
         yield Evidence(case, case.run_fault)

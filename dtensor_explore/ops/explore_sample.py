@@ -67,7 +67,7 @@ def explore_sample(
 
     for source, run in inferred.items():
         findings[source] = runner.settle_inferred(findings[source], run, judgements)
-    confirmations = {}
+    confirmations: dict[Rule, Run] = {}
     for source in sources:
         findings[source], runs = runner.confirm_false_rules(findings[source], judgements)
         confirmations |= runs

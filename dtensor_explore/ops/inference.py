@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 
 from ..capture.sample import Sample
-from ..cluster.observer import Observed
+from ..cluster.rank_log import Observed
 from ..cluster.wires import Collective, most_bytes
 from ..compare.arrays import Expected
 from ..compare.pieces import compare_held
@@ -36,16 +36,15 @@ def is_open_to_inference(sample: Sample, path: str, options: Options) -> bool:
 
 
 class Precedents:
+    """The moves and the targets that real runs of one sample have shown to be right."""
+
     def __init__(self, sample: Sample, mesh: Mesh) -> None:
         self._sample, self._mesh = sample, mesh
         self._moves: dict[tuple[int, Layout, Layout], list[Sequence[Collective]]] = {}  # by rank
         self._targets: dict[Layouts, Run] = {}
 
     def learn(self, source: Layouts, draw: Draw, claim: Claim, run: Run, seen: Observed) -> None:
-        as_claimed = run.target is not None and (run.target, run.result) == (
-            claim.target,
-            claim.result,
-        )
+        as_claimed = (run.target, run.result) == (claim.target, claim.result)
         if not (run.dispatch == run.strides == "ok" and as_claimed and run.target):
             return
         for i, (before, after) in enumerate(zip(source, run.target, strict=True)):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from ..capture.program import Ref
-from ..cluster.observer import Step
+from ..cluster.rank_log import Step
 from ..placements.notation import Layouts, Topology
 from ..placements.pieces import local_shapes
 from ..torchapi import registry, sites
@@ -46,41 +46,46 @@ def _leaves_a_keyword(step: Step, topology: Topology) -> bool:
     return bool(used) and all(offer.inputs != target for offer in used)
 
 
-def blame(fault: Fault, checked: Sequence[Checked], topology: Topology) -> Fault:
+def _blame_first_bad_step(fault: Fault, checked: Sequence[Checked], topology: Topology) -> Fault:
     """The fault with its site, if some step shows it."""
     first = next((each for each in checked if each.is_bad), None)
     if first is None:
         return fault
-    step = checked[first.copy_at].ranks[0] if first.copy_at is not None else first.ranks[0]
-    pattern = pattern_of(step.target, [held.layout for held in step.outputs or ()])
-    if first.bad_move is not None or step.call is None:
-        i = first.bad_move or 0
-        changes = {
-            pair
-            for pair in zip(step.inputs[i].layout, step.target[i], strict=True)
-            if pair[0] != pair[1]
-        }
-        one_dim = len(changes) == 1 and not any(
-            p.is_shard for p in step.inputs[i].layout if len(step.target[i]) > 1
-        )
-        site, pattern = sites.of_move(*changes.pop()) if one_dim else sites.of_redistribution(), ""
-    elif step.call.op is torch.ops.aten._local_scalar_dense.default:
-        site, pattern = sites.of_reading(), ""
-    elif first.resizes_out:
-        site, pattern = sites.of_out_tensors(), ""
-    elif first.status != "wrong" and fault.site:
-        site = Site(fault.site, fault.site)
-        rule = sites.of_rule(step.call.op)
-        if registry.path_of(step.call.op) == "handler":
-            site = Site(fault.site, rule.home)
-    elif step.inputs[0].submesh is None and _leaves_a_keyword(step, topology):
-        site, pattern = sites.of_keywords(), ""
-    else:
+    step = (first if first.copy_at is None else checked[first.copy_at]).ranks[0]
+    raised_in_dtensor = first.status != "wrong" and bool(fault.site)
+    site, pattern = _site_outside_the_rule(first, step, topology, raised_in_dtensor), ""
+    if site is None:
+        assert step.call is not None
         site = sites.of_rule(step.call.op)
+        pattern = pattern_of(step.target, [held.layout for held in step.outputs or ()])
+        if raised_in_dtensor:  # the line that raised says more
+            is_handler = registry.path_of(step.call.op) == "handler"
+            site = Site(fault.site, site.home if is_handler else fault.site)
     op = str(step.call.op) if step.call else "redistribute"
     return dataclasses.replace(
         fault, site=site.line, op=op, home=site.home, pattern=pattern, empty_shard=first.empty_shard
     )
+
+
+def _site_outside_the_rule(
+    bad: Checked, step: Step, topology: Topology, raised_in_dtensor: bool
+) -> Site | None:
+    """Where a step goes wrong in what the dispatcher does around the op's own rule."""
+    if bad.bad_move is not None or step.call is None:
+        before, after = step.inputs[bad.bad_move or 0].layout, step.target[bad.bad_move or 0]
+        changes = {(old, new) for old, new in zip(before, after, strict=True) if old != new}
+        # On several mesh dims, a shard makes the move take further steps.
+        is_direct = len(changes) == 1 and (len(before) == 1 or not any(p.is_shard for p in before))
+        return sites.of_move(*changes.pop()) if is_direct else sites.of_redistribution()
+    if step.call.op is torch.ops.aten._local_scalar_dense.default:
+        return sites.of_reading()
+    if bad.resizes_out:
+        return sites.of_out_tensors()
+    if raised_in_dtensor or step.inputs[0].submesh is not None:
+        return None
+    if _leaves_a_keyword(step, topology):
+        return sites.of_keywords()
+    return None
 
 
 def _hangs_on_rounding(real: RealRun, source: Layouts, draw: Draw, how: How) -> bool:
@@ -99,39 +104,42 @@ def _hangs_on_rounding(real: RealRun, source: Layouts, draw: Draw, how: How) -> 
 
 
 def located(real: RealRun, source: Layouts, draw: Draw, how: How, run: Run) -> Run:
+    """The run, with the op and the line behind its fault where those can be seen."""
     fault, sample = run.fault, real.sample
     if fault is None:
         return run
     if fault.where == GATHERED:
         site = fault.site or sites.of_redistribution().line
         fault = dataclasses.replace(fault, site=site, home=site, op="redistribute")
-    elif sample.single and not (
-        run.moved or fault.in_backward or fault.site or tensors_in(sample.aten_arguments()[1])
-    ):
-        # There is one step and it moves nothing, so there is no need to look.
-        rule = sites.of_rule(sample.op)
-        held = (
-            local_shapes(tuple(t.shape), x, real.mesh) or ()
-            for t, x in zip(sample.tensors, source, strict=True)
-        )
-        fault = dataclasses.replace(
-            fault,
-            site=rule.line,
-            home=rule.home,
-            op=str(sample.op),
-            pattern=pattern_of(source, run.result or ()),
-            empty_shard=any(0 in shape for shapes in held for shape in shapes),
-        )
-    else:
-        checked = steps_of(real, source, draw, how)[1]
-        fault = blame(fault, checked, real.world.topology)
-        unexplained = not fault.op and fault.kind in ("values", "replicas")
-        if unexplained and _hangs_on_rounding(real, source, draw, how):
-            why = "these values leave the answer open: the calls differ only in their rounding"
-            return dataclasses.replace(run, dispatch="skipped", reason=why, fault=None)
-        if not fault.op and sample.parallel is not None and not sample.traits.compiles:
-            site = sites.of_function(getattr(sample.parallel, "callee", None))
-            fault = dataclasses.replace(
-                fault, site=fault.site or site, home=site, users=not fault.site
-            )
+        return dataclasses.replace(run, fault=fault)
+    if sample.single and not (run.moved or fault.in_backward or fault.site):
+        has_keyword_tensors = bool(tensors_in(sample.aten_arguments()[1]))
+        if not has_keyword_tensors:  # there is one step and it moves nothing: no need to look
+            return dataclasses.replace(run, fault=_blame_the_rule(fault, real, source, run))
+    fault = _blame_first_bad_step(fault, steps_of(real, source, draw, how)[1], real.world.topology)
+    if fault.op:
+        return dataclasses.replace(run, fault=fault)
+    if fault.kind in ("values", "replicas") and _hangs_on_rounding(real, source, draw, how):
+        why = "these values leave the answer open: the calls differ only in their rounding"
+        return dataclasses.replace(run, dispatch="skipped", reason=why, fault=None)
+    if sample.parallel is not None and not sample.traits.compiles:
+        # No call of DTensor's goes wrong, which leaves the function itself.
+        site = sites.of_function(getattr(sample.parallel, "callee", None))
+        fault = dataclasses.replace(fault, site=fault.site or site, home=site, users=not fault.site)
     return dataclasses.replace(run, fault=fault)
+
+
+def _blame_the_rule(fault: Fault, real: RealRun, source: Layouts, run: Run) -> Fault:
+    sample, rule = real.sample, sites.of_rule(real.sample.op)
+    empty_shard = False
+    for tensor, layout in zip(sample.tensors, source, strict=True):
+        shapes = local_shapes(tuple(tensor.shape), layout, real.mesh) or ()
+        empty_shard = empty_shard or any(0 in shape for shape in shapes)
+    return dataclasses.replace(
+        fault,
+        site=rule.line,
+        home=rule.home,
+        op=str(sample.op),
+        pattern=pattern_of(source, run.result or ()),
+        empty_shard=empty_shard,
+    )

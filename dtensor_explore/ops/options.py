@@ -24,7 +24,7 @@ MAX_VARY = 10_000
 
 @dataclass(frozen=True)
 class Options:
-    """Plain values only, so that they can be saved and sent to a worker."""
+    """The options of `explore` and of a sweep, as plain values that can be saved and sent."""
 
     mesh: Mesh = (2,)
     inputs: tuple[str, ...] | str | None = None
@@ -36,7 +36,7 @@ class Options:
     backward: bool = False
     seed: int = 0
     composites: str = "whole"  # or "skip", or "split" to explore their aten calls too
-    incorrect_only: bool = False
+    incorrect_only: bool = False  # give rows only to claimed rules and to faults
     vary: int = 0
     mesh_names: tuple[str, ...] | None = None
     devices_per_host: int | None = None
@@ -56,7 +56,8 @@ class Options:
     @classmethod
     def checked(cls, **given: Any) -> "Options":
         known = [name for name in cls.__dataclass_fields__ if name not in ("mesh_names", "infer")]
-        if unknown := sorted(given.keys() - known):
+        unknown = sorted(given.keys() - known)
+        if unknown:
             raise ExploreError(
                 f"Unknown option {unknown[0]!r}. The options are {', '.join(known)}."
             )
@@ -140,7 +141,8 @@ def _device(device: Any) -> str:
 
 
 def checked_mesh(mesh: Any) -> tuple[Mesh, tuple[str, ...] | None]:
-    if len(shape := parse_mesh(mesh)) > MAX_MESH_DIMS:
+    shape = parse_mesh(mesh)
+    if len(shape) > MAX_MESH_DIMS:
         raise ExploreError(
             f"mesh={mesh!r} has {len(shape)} dims, past the limit of {MAX_MESH_DIMS}: the layouts to "
             "test grow sevenfold with each. Leave out the dims on which everything is replicated."

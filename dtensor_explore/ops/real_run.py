@@ -9,7 +9,8 @@ import torch
 
 from ..capture.copies import same_values
 from ..capture.sample import Sample, Tensors
-from ..cluster.observer import Observed, Report, Stage, Watch, how_it_ended, observe, ours
+from ..cluster.observer import Stage, Watch, observe, ours
+from ..cluster.rank_log import Observed, Report, how_it_ended
 from ..cluster.wires import most_bytes
 from ..cluster.world import World
 from ..compare.arrays import AGREEMENT, Comparison, Expected, difference

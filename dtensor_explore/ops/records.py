@@ -22,6 +22,8 @@ NO_RUN = Run()
 
 @dataclass(frozen=True, eq=False)
 class Study:
+    """One explored sample, and the circumstances that all its rows share."""
+
     sample: Sample
     origin: str  # what the user asked for, such as an OpInfo name
     sample_id: int
@@ -54,20 +56,20 @@ class Study:
 class Claim:
     """What DTensor says of one source. For a handler or a chain of ops, only a run can tell."""
 
-    path: str
-    target: Layouts | None = None
-    result: Layouts | None = None
+    path: str  # the kind of rule, such as single_dim or decomposition
+    target: Layouts | None = None  # where it redistributes the inputs
+    result: Layouts | None = None  # and the outputs' placements after that
     outputs: tuple[Layouts, ...] = ()  # all that it offers without moving data
-    moved: bool = False
-    refusal: str = ""
-    site: str = ""
+    moved: bool = False  # whether the target is another than the source
+    refusal: str = ""  # why it has no answer
+    site: str = ""  # the rule's line, as path:line
     home: str = ""  # of the code behind the site, which may serve many ops
     rule_raises: bool = False  # whether the refusal is an exception in the user's own rule
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Finding:
-    """One source: DTensor's word and its deed, side by side. Where both speak, the run counts."""
+    """DTensor's claim for one source, and the outcome of running it. Where they differ, the run counts."""
 
     source: Layouts
     claim: Claim
@@ -123,6 +125,8 @@ class Finding:
 
 
 class Row(NamedTuple):
+    """The verdict on one output of a source. The fields are the table's columns of those names."""
+
     output: Layouts
     valid: bool | None
     refuted_by: str
@@ -167,8 +171,6 @@ class CaseData:
             return finding.rule_crash
         if row.verdict == "incorrect" and row.output == finding.result:
             return finding.run.fault
-        return (
-            finding.run.fault
-            if finding.parts_ways and finding.result in (None, row.output)
-            else None
-        )
+        if finding.parts_ways and finding.result in (None, row.output):
+            return finding.run.fault
+        return None

@@ -24,7 +24,9 @@ LABELS = {
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    kind: str  # a Failure's kind, "raises", or "diverges" where some rank does not raise
+    """What goes wrong in a real run, and where in the source."""
+
+    kind: str  # a Comparison's kind, "raises", or "diverges" where some rank does not raise
     where: str  # a group; or "forward", "backward" or "gathered" for a run that stops there
     site: str = ""  # path:line; "" if no step could be blamed
     gap: float = math.inf  # the largest difference in values
@@ -42,21 +44,25 @@ class Fault:
 
 @dataclass(frozen=True, slots=True)
 class StrideMismatch:
+    """A DTensor reports an order of strides that its local tensor does not have."""
+
     where: str  # input, result, or step for an intermediate
     text: str
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Run:
-    dispatch: str = "skipped"
+    """The outcome of one source's real run."""
+
+    dispatch: str = "skipped"  # one of DISPATCHES
     reason: str = ""
     fault: Fault | None = None
     target: Layouts | None = None  # None, as is `result`, unless every rank got its outputs
     result: Layouts | None = None
     moved: bool = False  # whether DTensor redistributes anything, inputs or intermediates
     collectives: tuple[str, ...] = ()
-    comm_bytes: int | None = None
-    strides: str = "skipped"
+    comm_bytes: int | None = None  # what the busiest rank hands to those collectives
+    strides: str = "skipped"  # or "ok" or "mismatch"
     stride_mismatch: StrideMismatch | None = None
     differentiated: tuple[int, ...] = ()  # the inputs whose gradients were compared
     gradients: tuple[Layout | None, ...] = ()  # for each input, where its gradient ends up
@@ -66,6 +72,8 @@ class Run:
 
 
 def pattern_of(inputs: Iterable[Layout], outputs: Iterable[Layout]) -> str:
+    """The kinds of placement that a call works on and gives, as in "S+sum>sum"."""
+
     def kinds(layouts: Iterable[Layout]) -> str:
         alike = {"min": "max", "avg": "sum"}
         found = {"S" if p.is_shard else alike.get(p.op, p.op or p.kind) for x in layouts for p in x}

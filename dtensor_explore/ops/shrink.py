@@ -19,12 +19,16 @@ _READABLE = 512  # elements; a true rule keeps its sample up to this size
 
 
 class _Symptom(NamedTuple):
+    """What a row shows on some data, which smaller data must show too."""
+
     failure: tuple[str, ...] = ()  # empty if all is well
     result: Layouts | None = None
     finite: bool = True  # plain code compares NaN and inf strictly, so a true rule avoids them
 
 
 class _Shrinker:
+    """Looks for other samples and data on which one row has the same symptom."""
+
     def __init__(self, evidence: Evidence, world: World) -> None:
         self.original, self.world = evidence, world
 
@@ -38,7 +42,8 @@ class _Shrinker:
                 () if run.dispatch == "ok" else (run.dispatch, *fault),
                 run.result or evidence.finding.result,
             )
-        if failure := evidence.refutation(draw):
+        failure = evidence.refutation(draw)
+        if failure:
             return _Symptom((failure.kind,))
         return _Symptom(finite=all(np.isfinite(e.array).all() for e in draw.expected))
 
@@ -55,15 +60,12 @@ class _Shrinker:
         """The sample with every dim of this size made smaller. Shards stay even or uneven."""
         evidence = self.original
         shapes = [t.shape for t in sample.tensors] + [meta.shape for meta in sample.traits.outputs]
-        ranks = max(
-            math.prod(
-                n * int(p.factor)
-                for p, n in zip(layout, evidence.mesh, strict=True)
-                if p.is_shard and p.dim == d
-            )
-            for layout, shape in zip((*evidence.source, *evidence.row.output), shapes, strict=False)
-            for d in [*(d for d, n in enumerate(shape) if n == size), -1]
-        )
+        ranks = 1  # the most that a dim of this size is cut into
+        for layout, shape in zip((*evidence.source, *evidence.row.output), shapes, strict=False):
+            for dim in (dim for dim, own in enumerate(shape) if own == size):
+                pairs = zip(layout, evidence.mesh, strict=True)
+                cuts = [n * int(p.factor) for p, n in pairs if p.is_shard and p.dim == dim]
+                ranks = max(ranks, math.prod(cuts))
         for smaller in range(max(2, ranks), min(size, 3 * ranks + 4)):
             if (smaller % ranks == 0) == (size % ranks == 0):
                 for made in vary.with_size(sample, size, smaller):

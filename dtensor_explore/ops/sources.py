@@ -46,9 +46,9 @@ def patterns_for(inputs: tuple[str, ...] | str, count: int, mesh: Mesh) -> list[
         return [(None,) * count]
     if all(len(item) == count for item in items):
         return items
-    given = (
-        len(joined) if len(items) == len(joined) else next(len(i) for i in items if len(i) != count)
-    )
+    given = len(joined)
+    if len(items) != len(joined):
+        given = next(len(item) for item in items if len(item) != count)
     raise ExploreError(
         f"inputs gives {given} placement(s), but the call has {count} tensor(s). "
         "Give one for each tensor, with * for any."
@@ -56,6 +56,7 @@ def patterns_for(inputs: tuple[str, ...] | str, count: int, mesh: Mesh) -> list[
 
 
 def fit_pattern(pattern: Pattern, fixed: Pattern, sample: Sample, mesh: Mesh) -> Pattern:
+    """The asked pattern, checked against the tensors and merged with DTensor arguments' own."""
     fitted: list[Layout | None] = []
     for i, tensor in enumerate(sample.tensors[: sample.placed]):
         what = f"input {i} ({show_tensor(tensor.dtype, tensor.shape)})"

@@ -9,19 +9,19 @@ import numpy as np
 import torch
 
 from ..capture import guards
-from ..capture.copies import keep_strides, overlaps, same_values, snapshot
+from ..capture.copies import is_dense, keep_strides, overlaps, same_values, snapshot
 from ..capture.facts import facts_of
 from ..capture.program import Ref
 from ..capture.sample import Tensors
 from ..capture.trace import AtenCall, Trace, record
-from ..cluster.observer import Step
+from ..cluster.rank_log import Step
 from ..compare.arrays import AGREEMENT, Comparison, Expected, difference
 from ..compare.disturb import eps_of
 from ..compare.held import Held, meshes_of, wholes
 from ..compare.noise import Results, distances
 from ..compare.pieces import compare_held, compare_pieces
 from ..compare.reference import Reference, Summands, largest_summands
-from ..errors import ExploreError
+from ..errors import ExploreError, Refused, attempt
 from ..placements.notation import Mesh, R
 from ..placements.pieces import to_array, to_tensor
 from ..torchapi import schemas
@@ -77,7 +77,7 @@ class StepReplay:
         self._shadows: dict[int, torch.Tensor] = {}  # by the tensor's number
 
     def compare_step(self, ranks: Sequence[Step]) -> list[Compared]:
-        """Give it the steps in order. It raises for one that cannot be replayed."""
+        """Give it the steps in order. One that cannot be replayed is an ExploreError."""
         step = ranks[0]
         if step.fused:
             raise ExploreError("under loss_parallel, one backward call does the work of two")
@@ -97,6 +97,8 @@ class StepReplay:
         return [*compared, *self._compare_call(step.call, ranks, by_input, inputs)]
 
     def _whole(self, ranks: Sequence[Held], is_read: bool) -> torch.Tensor:
+        if not all(is_dense(held.local) for held in ranks):
+            raise ExploreError("an input is sparse, nested or quantized")
         first, found = ranks[0], wholes(ranks, self._mesh)
         if found is None:
             raise ExploreError("an input's local shapes contradict its placement")
@@ -150,8 +152,12 @@ class StepReplay:
     ) -> Iterator[Compared]:
         step, before = ranks[0], list(map(snapshot, inputs))
         shadows = list(map(self._shadow, step.given, inputs))
-        result = _plain_call(call, shadows)
+        result = attempt(_plain_call, call, shadows)
+        if isinstance(result, Refused):
+            raise ExploreError(result.why)
         outputs = tensors_in(result)
+        if not all(map(is_dense, outputs)):
+            raise ExploreError("an output is sparse, nested or quantized")
         if any(len(own.outputs or ()) != len(outputs) for own in ranks):
             text = f"there are {len(step.outputs or ())} outputs, not {len(outputs)}"
             yield Compared(OUTPUT, 0, difference("count", text), ())

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..cluster.observer import Observed, Step, how_it_ended
-from ..errors import Refused, attempt
+from ..cluster.rank_log import Observed, Step, how_it_ended
+from ..errors import ExploreError, Refused
 from ..placements.notation import Mesh, show_layout
 from ..torchapi import schemas
 from .step_replay import MOVE, OUTPUT, TENSOR, Compared, StepReplay
@@ -33,15 +33,22 @@ def check_steps(seen: Observed, mesh: Mesh) -> list[Checked]:
     rows, replay = _aligned(seen), StepReplay(mesh)
     checked = []
     for n, ranks in enumerate(rows):
-        compared: list[Compared] | Refused = Refused("not every rank makes this call")
-        if len(ranks) == len(seen.reports):
-            with torch.no_grad():
-                compared = attempt(replay.compare_step, ranks)
+        compared = _compare(replay, ranks, len(seen.reports))
         pieces = [move.after for step in ranks for move in step.moves.values()]
         pieces += [held for step in ranks for held in step.inputs]
         empty = any(not held.local.numel() and all(held.shape) for held in pieces)
         checked.append(_outcome(seen, ranks, compared, rows[:n])._replace(empty_shard=empty))
     return checked
+
+
+def _compare(replay: StepReplay, ranks: Sequence[Step], count: int) -> list[Compared] | Refused:
+    if len(ranks) < count:
+        return Refused("not every rank makes this call")
+    try:
+        with torch.no_grad():
+            return replay.compare_step(ranks)
+    except ExploreError as error:
+        return Refused(str(error))
 
 
 def _aligned(seen: Observed) -> list[list[Step]]:

@@ -8,18 +8,10 @@ from .run import Run
 from .truth.judgement import Judgement
 
 
-def _extra_work(path: str, run: Run) -> str:
-    if path == "handler":
-        using = f" with {', '.join(dict.fromkeys(run.collectives))}" if run.collectives else ""
-        return f"its handler does extra work{using}"
-    if path == "composite":
-        return "it runs each aten call with the global shapes in mind"
-    return "it rewrites the arguments for each rank"
-
-
 def _of_false_claim(
     finding: Finding, output: Layouts, why: str, run: Run | None
 ) -> tuple[str, str]:
+    """The verdict and reason for a claimed rule that the trials refute, after `run` on their data."""
     if run is None or run.dispatch == "skipped":
         detail = run.reason if run else finding.reason
         return (
@@ -27,10 +19,14 @@ def _of_false_claim(
             f"the claimed rule looks false ({why}), but no run could confirm it: {detail}",
         )
     if run.dispatch == "ok":
-        return "correct", (
-            f"the bare op on the pieces would be wrong, but DTensor gets the counterexample right: "
-            f"{_extra_work(finding.claim.path, run)}"
+        reason = (
+            "the bare op on the pieces would be wrong, but DTensor gets the counterexample right"
         )
+        if finding.claim.path == "handler":
+            reason += ": it has a handler for this op"
+        if run.collectives:
+            reason += f", with {', '.join(dict.fromkeys(run.collectives))}"
+        return "correct", reason
     if output != finding.result:
         return "incorrect", f"DTensor offers this rule, though it picks another here, and {why}"
     return "incorrect", f"DTensor claims this rule, but {why}; {run.reason}"
@@ -62,8 +58,7 @@ def verdict(
         found, reason = _of_false_claim(finding, output, why, confirmation)
     elif claimed or not valid:
         found = "correct" if claimed else "invalid"
-    elif (old_news := implied(finding.source, output)) is None:
-        found = "missing"
     else:
-        found, reason = "implied", old_news or reason
+        why_implied = implied(finding.source, output)
+        found, reason = "missing" if why_implied is None else "implied", why_implied or reason
     return Row(output, valid, refutation.trial if refutation else "", claimed, found, reason)

@@ -37,6 +37,7 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
+    """Its values, with floats at full width."""
     if tensor.dtype == torch.float32:  # the usual case, for which NumPy's cast is quicker
         return tensor.numpy(force=True).astype(np.float64)
     return tensor.to(wide_dtype(tensor.dtype)).numpy(force=True)
@@ -50,7 +51,8 @@ def to_tensor(array: Array, like: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(np.array(array, np.float32, order="C"))
     exact = torch.from_numpy(np.array(array, order="C"))
     made = exact.to(like.dtype)
-    if like.dtype == torch.bfloat16 and (nan := exact.isnan()).any():
+    if like.dtype == torch.bfloat16 and exact.isnan().any():
+        nan = exact.isnan()
         # This cast gives a NaN either sign, by its position, and signbit would see that.
         made.view(torch.int16)[nan] = torch.where(exact.signbit(), -0x40, 0x7FC0)[nan].short()
     return made.to(like.device)
@@ -129,6 +131,7 @@ def split(array: Array, layout: Layout, mesh: Mesh, divide: Divide) -> list[Arra
 
 
 def combine(parts: Sequence[Array], placement: Placement) -> Array:
+    """The whole, from the parts along one mesh dim."""
     if placement.kind == "R":
         return parts[0]
     if placement.is_shard:

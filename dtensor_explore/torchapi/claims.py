@@ -14,6 +14,8 @@ from .trees import leaves, replace, tensors_in
 
 
 class Offer(NamedTuple):
+    """One rule that DTensor weighs: where it wants the inputs, and what it then gives."""
+
     inputs: Layouts
     outputs: tuple[
         Layout | None, ...
@@ -22,7 +24,9 @@ class Offer(NamedTuple):
 
 
 class Answer(NamedTuple):
-    picked: Offer | None
+    """What DTensor's propagation says about one source."""
+
+    picked: Offer | None  # None if it raises `error`
     weighed: Sequence[Offer] = ()
     error: Exception | None = None
     chosen: Offer | None = None  # the weighed offer behind `picked`
@@ -61,7 +65,6 @@ class Propagation:
     def ask(self, source: Layouts) -> Answer:
         schema = self.cache_key(source)
         weighed: list[Any] = []
-
         chosen: list[Any] = []
 
         def listen(strategy: Any, asked: Any) -> Any:
@@ -112,9 +115,9 @@ class Propagation:
 
     def _layout(self, spec: Any, ndim: int) -> Layout:
         key = (spec.placements, ndim)
-        if (layout := self._layouts.get(key)) is None:
-            layout = self._layouts[key] = our_layout(*key)
-        return layout
+        if key not in self._layouts:
+            self._layouts[key] = our_layout(*key)
+        return self._layouts[key]
 
     def _inputs(self, specs: Sequence[Any], source: Layouts) -> Layouts:
         named = tuple(map(self._layout, [s for s in specs if s is not None], self._ndims))

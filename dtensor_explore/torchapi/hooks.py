@@ -29,13 +29,17 @@ class _WorldOfThisThread:
         setattr(self.pick(), name, value)
 
 
+class Imitation(SimpleNamespace):
+    """Stands in for one of torch's objects on a simulated rank, with only some of its attributes."""
+
+
 class GroupTable:
     """What c10d knows of one rank's process groups."""
 
     def __init__(self) -> None:
         tables = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
         more = ("pg_coalesce_state", "tags_to_pg", "pg_flight_recorder_hooks")
-        self.world = SimpleNamespace(**{name: {} for name in (*tables, *more)})
+        self.world = Imitation(**{name: {} for name in (*tables, *more)})
         self.world.default_pg, self.world.group_count = None, 0
 
     def add(self, group: Any) -> None:
@@ -63,15 +67,13 @@ def cluster_patches(member: Callable[[], Any]) -> list[Patch]:
     """`member()` gives the calling thread's rank, or None. That has a `table`, and hears of
     `new_group(name, ranks)` and `new_mesh(mesh)`."""
     c10d, utils = private.c10d, private.collective_utils
-    users_world, make_group, make_mesh = (
-        c10d._world,
-        c10d._new_process_group_helper,
-        private.DeviceMesh.__init__,
-    )
+    users_world, make_group = c10d._world, c10d._new_process_group_helper
+    make_mesh = private.DeviceMesh.__init__
     in_local_mode = utils.local_tensor_mode
 
     def new_group(size: int, rank: Any, ranks: Any, *args: Any, **kwargs: Any) -> Any:
-        if (me := member()) is None:
+        me = member()
+        if me is None:
             return make_group(size, rank, ranks, *args, **kwargs)
         group = me.new_group(args[2], tuple(ranks))
         return (c10d.GroupMember.NON_GROUP_MEMBER if group is None else group), None
@@ -79,10 +81,15 @@ def cluster_patches(member: Callable[[], Any]) -> list[Patch]:
     @functools.wraps(make_mesh)
     def new_mesh(mesh: Any, *args: Any, **kwargs: Any) -> None:
         make_mesh(mesh, *args, **kwargs)
-        if me := member():
+        me = member()
+        if me is not None:
             me.new_mesh(mesh)
 
-    world = _WorldOfThisThread(lambda: me.table.world if (me := member()) else users_world)
+    def world_of_this_thread() -> Any:
+        me = member()
+        return users_world if me is None else me.table.world
+
+    world = _WorldOfThisThread(world_of_this_thread)
     return [
         patched(c10d, "_world", world),
         patched(c10d, "_new_process_group_helper", new_group),

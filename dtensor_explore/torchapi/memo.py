@@ -1,7 +1,8 @@
 """Remembering the pure parts of sharding propagation for the length of one sandbox.
 
 Every source of a sample repeats the same fake-tensor pass, redistribution costs and
-decomposition traces. The keys here hold every argument, unlike DTensor's own.
+decomposition traces. The keys here hold every argument, unlike DTensor's own. Ranks share the
+answers whose keys hold no mesh: an output's shape, and the placements that a decomposition gives.
 """
 
 from collections.abc import Callable, Hashable
@@ -34,6 +35,7 @@ def _call_key(schema: Any) -> Hashable:
 
 
 def _remember(function: Callable[..., Any], key: Callable[..., Hashable]) -> Callable[..., Any]:
+    """The function, with its results and exceptions kept under `key` of its arguments."""
     answers: dict[Hashable, tuple[Any, Exception | None]] = {}
 
     def remembered(*args: Any, **kwargs: Any) -> Any:
@@ -46,9 +48,8 @@ def _remember(function: Callable[..., Any], key: Callable[..., Hashable]) -> Cal
                 known = (function(*args, **kwargs), None)
             except Exception as error:
                 known = (None, error)
-            if not any(
-                hasattr(leaf, "mask_buffer") for leaf in leaves(known[0])
-            ):  # one rank's mask
+            holds_a_mask = any(hasattr(leaf, "mask_buffer") for leaf in leaves(known[0]))
+            if not holds_a_mask:  # a mask belongs to one rank and one call
                 answers[question] = known
         if known[1] is not None:
             raise known[1].with_traceback(None)
@@ -98,11 +99,13 @@ def _quick_spec_init() -> Callable[..., None]:
         usual = type(placements) is tuple and type(tensor_meta) in (private.TensorMeta, NoneType)
         if not usual or torch.compiler.is_compiling():
             init(self, mesh, placements, tensor_meta, *a, **k)
-        elif (seen := known.get(key := (placements, a, *k.items()))) is None:
+            return
+        key = (placements, a, *k.items())
+        if key in known:
+            vars(self).update(known[key], mesh=mesh, placements=placements, tensor_meta=tensor_meta)
+        else:
             init(self, mesh, placements, tensor_meta, *a, **k)
             known[key] = vars(self) | {"mesh": None, "tensor_meta": None}
-        else:
-            vars(self).update(seen, mesh=mesh, placements=placements, tensor_meta=tensor_meta)
 
     return quick
 

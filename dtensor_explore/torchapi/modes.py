@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .trees import tensors_in
-
 unwatched: Any = torch._C._DisableTorchDispatch
 
 
@@ -24,19 +22,6 @@ class ModeBesideCompiler(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
-
-
-class Dtypes(TorchDispatchMode):
-    """Notes the dtypes that the calls compute in."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[torch.dtype] = set()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        self.seen.update(tensor.dtype for tensor in tensors_in(result))
-        return result
 
 
 def is_symbolic(tensor: torch.Tensor) -> bool:

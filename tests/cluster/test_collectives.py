@@ -13,7 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import dtensor_explore as dx
-from dtensor_explore.cluster.observer import Watch, how_it_ended, observe
+from dtensor_explore.cluster.observer import Watch, observe
+from dtensor_explore.cluster.rank_log import how_it_ended
 from dtensor_explore.cluster.world import open_world
 from dtensor_explore.placements.notation import Topology
 from dtensor_explore.torchapi.sandbox import sandbox

@@ -8,13 +8,12 @@ follows from the shapes and the candidate placements.
 import dataclasses
 import functools
 import math
-import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
-from ...capture.facts import size_parameter, spells_shape
+from ...capture.facts import facts_of, size_parameter, spells_shape, takes_a_shape
 from ...capture.program import Call, Program, name_of
 from ...capture.sample import Function, Sample, Tensors
 from ...compare.arrays import Comparison, difference
@@ -40,13 +39,14 @@ class LocalCalls:
         if sample.single:
             stem = schemas.stem(sample.op)
             names = {parameter.name for parameter in schemas.parameters(sample.op)}
-            if re.fullmatch("squeeze(_|_copy)?", stem):
+            if facts_of(sample.op).squeezes:
                 self._plain = self._squeeze(stem)
             elif {"N", "C", "HxW"} <= names:
                 self._plain = self._with_own_extents
 
     def plan(self, output: Layout) -> Hashable:
-        """Candidate outputs with equal plans share their local calls."""
+        """What the ranks must be told for this output: a mask, their sizes, or None for nothing.
+        Candidate outputs with equal plans share their local calls."""
         if output not in self._plans:
             one_output = len(self._sample.traits.outputs) == 1
             self._plans[output] = self._new_plan(output) if one_output else None
@@ -107,6 +107,7 @@ class LocalCalls:
         return Program((*program.calls[:-1], last), program.outputs, program.constants)
 
     def _named(self, **changes: Any) -> Call:
+        """The last call, with these arguments changed."""
         call = self._sample.program.calls[-1]
         names = [parameter.name for parameter in schemas.parameters(call.function)]
         args = tuple(changes.get(name, arg) for name, arg in zip(names, call.args, strict=False))
@@ -114,6 +115,7 @@ class LocalCalls:
         return dataclasses.replace(call, args=args, kwargs=kwargs)
 
     def _resizer(self) -> Callable[[list[int]], Call] | None:
+        """What makes the last call again with other sizes, if those can be found in it."""
         sample = self._sample
         shape = sample.traits.outputs[0].shape
         if not sample.program.returns_last_result:
@@ -123,9 +125,7 @@ class LocalCalls:
             name = size_parameter(sample.op, call.args, call.kwargs, shape)
             return lambda sizes: self._named(**{name: sizes})
         for spelled in (call.args[1:], *call.args[1:2]):  # x.reshape(2, 3), x.reshape((2, 3))
-            if spells_shape(spelled, shape) and re.search(
-                "view|shape|expand|broadcast|new_", call.name
-            ):
+            if spells_shape(spelled, shape) and takes_a_shape(call.name):
                 rest = call.args[1 + len(shape) :] if spelled == call.args[1:] else call.args[2:]
                 return lambda sizes: dataclasses.replace(call, args=(call.args[0], sizes, *rest))
         return None
@@ -148,6 +148,7 @@ class LocalCalls:
         return found
 
     def _with_own_extents(self, tensors: Tensors) -> Any:
+        """Group norm is told the sizes of its input."""
         batch, channels, *rest = self._argument("input", tensors).shape
         return self._ending_in(self._named(N=batch, C=channels, HxW=math.prod(rest)))(tensors)
 

@@ -45,6 +45,11 @@ def _spot(rng: Rng, shape: Shape) -> Array:
     return np.asarray(noise == noise.max())
 
 
+def _large_but_one(rng: Rng, shape: Shape) -> Array:
+    """One zero, and the rest too far from zero for a piece one step away to reach it."""
+    return np.asarray(_between(4, REACH)(rng, shape) * ~_spot(rng, shape))
+
+
 def at_least_one(rng: Rng, shape: Shape, share: float) -> Array:
     """A mask of about this share of the elements, and never of none."""
     dice = np.asarray(rng.random(shape))
@@ -114,6 +119,7 @@ _NAMED = (
     Trial("one positive", lambda rng, shape: _positive(rng, shape) * _spot(rng, shape)),
     Trial("one negative", lambda rng, shape: -_positive(rng, shape) * _spot(rng, shape)),
     Trial("one zero", lambda rng, shape: _positive(rng, shape) * ~_spot(rng, shape)),
+    Trial("one zero, in no other piece", _large_but_one, style=Style(spread=1 / REACH)),
     Trial("ramp", _ramp),
     REPEATED_INDICES,
     Trial("mostly ones", _mostly_one, style=Style(spread=1 / 16)),
