@@ -1,4 +1,4 @@
-"""The command line: a thin front on `sweep` and `coverage`."""
+"""The command line: a thin front on `sweep`, `coverage` and `run`."""
 
 import argparse
 import math
@@ -11,7 +11,9 @@ from typing import Any
 
 import pandas as pd
 
+from .checker import run
 from .errors import ExploreError
+from .models.command import run_command
 from .ops.records import VARIED
 from .placements.notation import show
 from .sweeps.coverage import REGISTRATIONS, registrations
@@ -38,7 +40,8 @@ def _mesh(text: str) -> tuple[int, ...]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dtensor-explore",
-        description="Check DTensor's sharding rules on torch's OpInfo samples.",
+        description="Check DTensor's sharding rules on torch's OpInfo samples. "
+        "To check a torchrun script, see: dtensor-explore run --help",
         epilog="Exit status: 0 when clean, 1 for a fault, 2 for bad usage, 3 if nothing was checked.",
     )
     add = parser.add_argument
@@ -218,7 +221,7 @@ def _unchecked(table: pd.DataFrame) -> dict[str, bool]:
     return {name: bool(why_unchecked(rows)) for name, rows in by_origin(table).items()}
 
 
-def _run(flags: Any) -> int:
+def _sweep_command(flags: Any) -> int:
     if flags.report or flags.report_full:
         _print_registrations(flags.report_full)
         if flags.op is None and not flags.all_registered:
@@ -255,9 +258,10 @@ def _run(flags: Any) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    flags = _parser().parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    flags = None if words[:1] == ["run"] else _parser().parse_args(words)
     try:
-        status = _run(flags)
+        status = run_command(words[1:], run) if flags is None else _sweep_command(flags)
         sys.stdout.flush()
         return status
     except BrokenPipeError:
@@ -268,6 +272,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"dtensor-explore: {error}", file=sys.stderr)
         return BAD_USAGE
     except KeyboardInterrupt:
-        advice = " The same command resumes." if flags.out else ""
+        advice = " The same command resumes." if flags and flags.out else ""
         print(f"Interrupted.{advice}", file=sys.stderr)
         return INTERRUPTED

@@ -18,7 +18,8 @@ from .helpers import python
 
 ROOT = Path(__file__).parent.parent
 FINDINGS = (ROOT / "docs" / "findings.md").read_text()
-LISTED = re.findall(r"`(\S+:\d+)` \| `(dx\.explore.*)`", FINDINGS)
+SITES = re.findall(r"`([\w/.]+):(\d+)`( †)?", FINDINGS)
+CALLS = re.findall(r"`(dx\.explore.*?)`", FINDINGS)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
@@ -39,13 +40,10 @@ def test_the_readme_runs():
     assert len(names["df"]) > 100
 
 
-def test_each_finding_has_a_site():
-    assert len(LISTED) == FINDINGS.count("dx.explore(") > 0
-
-
-@pytest.mark.skipif(not torch.__version__.startswith("2.16."), reason="they are about torch 2.16")
-@pytest.mark.parametrize(("site", "call"), LISTED)
+@pytest.mark.parametrize(("site", "call"), list(zip(SITES, CALLS, strict=True)))
 def test_each_listed_finding_is_found(site, call):
+    """The lines are those of torch 2.16. On 2.13 a fault is in the same file, or is marked."""
+    file, line, only_in_2_16 = site
     names = {
         "dx": dx,
         "torch": torch,
@@ -56,7 +54,11 @@ def test_each_listed_finding_is_found(site, call):
     }
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        assert eval(call, names).dx.faults()["site"].str.endswith(site).any()
+        found = eval(call, names).dx.faults()["site"]
+    if torch.__version__.startswith("2.16."):
+        assert found.str.endswith(f"{file}:{line}").any()
+    else:
+        assert found.str.contains(file, regex=False).any() != bool(only_in_2_16)
 
 
 def test_a_wheel_works_outside_the_checkout(tmp_path):

@@ -4,12 +4,10 @@ import io
 import math
 import multiprocessing
 import os
-import pkgutil
 import signal
 import threading
 import time
 from concurrent import futures
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -26,7 +24,8 @@ from ..ops.records import Block, Study
 from ..progress import Progress
 from ..table import frame
 from ..table.storage import to_bytes
-from ..torchapi import opinfo, schemas
+from ..torchapi import opinfo
+from ..torchapi.carry import Pickler
 from ..torchapi.sandbox import quietly, sandbox
 
 _IDLE_SECONDS = 20  # after which a worker that nobody has closed ends by itself
@@ -70,21 +69,10 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-class _SetupPickler(cloudpickle.Pickler):
-    """`torch.ops` and its operators cannot be pickled, so they travel by name."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if schemas.is_operator(value):
-            return pkgutil.resolve_name, (f"torch:ops.{value}",)
-        if isinstance(value, ModuleType) and value.__name__.startswith("torch."):
-            return pkgutil.resolve_name, (value.__name__.replace(".", ":", 1),)
-        return super().reducer_override(value)
-
-
 def pack_setup(setup: Any) -> bytes:
     buffer = io.BytesIO()
     try:
-        _SetupPickler(buffer).dump(setup)
+        Pickler(buffer).dump(setup)
     except Exception as error:
         raise ExploreError(f"setup cannot be sent to a worker: {describe(error)}") from error
     return buffer.getvalue()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...placements.notation import Mesh
-from ...placements.pieces import Shape
+from ...placements.pieces import Shape, local_shapes
 from ..learner import Class, Predicate
 from .cases import DimGroup, ViewCase
 
@@ -25,6 +25,11 @@ class ShardedDim(NamedTuple):
     @property
     def ranks(self) -> int:
         return math.prod(self.cuts)
+
+    @property
+    def local_sizes(self) -> set[int]:
+        shapes = local_shapes(self.case.call.shape, self.case.source, self.case.mesh)
+        return {shape[self.dim] for shape in shapes or ()}
 
     @property
     def is_merged(self) -> bool:
@@ -123,18 +128,16 @@ _OF_A_SHARDED_DIM: dict[tuple[str, str, float], Callable[[ShardedDim], bool]] = 
     ("is merged with an inner dim", "is merged with no inner dim", 1.1): lambda d: d.has_inner,
     ("is merged or split", "stays whole", 1.2): lambda d: d.is_merged or d.is_split,
     ("is named by an argument", "is named by no argument", 1.2): lambda d: d.is_named,
-    ("is shorter than its ranks", "is as long as its ranks", 1.5): lambda d: d.size < d.ranks,
+    ("leaves a rank one element", "leaves no rank one element", 1.2): lambda d: 1 in d.local_sizes,
+    ("leaves a rank empty", "leaves no rank empty", 1.2): lambda d: 0 in d.local_sizes,
     ("moves", "stays in its position", 1.5): lambda d: d.group.outputs[:1] not in [(), (d.dim,)],
     ("is the first dim", "is not the first dim", 1.6): lambda d: d.dim == 0,
     ("is dim 1", "is not dim 1", 2): lambda d: d.dim == 1,
     ("is the last dim", "is not the last dim", 1.7): lambda d: d.dim == len(d.case.call.shape) - 1,
-    ("has at most one element on a rank", "has several elements on a rank", 2): (
-        lambda d: d.size <= d.ranks
-    ),
 }
 _OF_A_CASE: dict[tuple[str, str, float], Callable[[ViewCase], bool]] = {
     ("an argument is negative", "no argument is negative", 1): lambda c: bool(c.usual_spelling),
-    ("the shape stays", "the shape changes", 1.5): lambda c: c.output_shape == c.call.shape,
+    ("the shape stays", "the shape changes", 1.2): lambda c: c.output_shape == c.call.shape,
     ("the shards line up with an output dim", "the shards cut across the output's dims", 1.5): (
         lambda c: c.free_output is not None
     ),
