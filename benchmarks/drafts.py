@@ -11,6 +11,7 @@ Only the public interface is used, so the script also times an older checkout.
 """
 
 import argparse
+import functools
 import random
 import statistics
 import subprocess
@@ -59,6 +60,10 @@ def arguments(name):
     return [torch.randn(shape, generator=generator) for shape in CUSTOM_SHAPES.get(name, ())]
 
 
+def overload(name):
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
 def drawn(seed):
     """The overloads that OpInfo reaches and that have no rule of their own, in a random order."""
     table = dx.coverage()
@@ -95,7 +100,9 @@ def passes_on_gloo(code, table):
 
 
 def measure(name, options):
-    """None for an op with nothing to draft: its result is random or cannot be compared."""
+    """None for an op with nothing to draft: it takes no tensor, or its result cannot be compared."""
+    if not any("Tensor" in str(each.type) for each in overload(name)._schema.arguments):
+        return None
     before = dx.explore(name, *arguments(name), max_samples=options.max_samples)
     if (before["verdict"] == "untested").all():
         return None

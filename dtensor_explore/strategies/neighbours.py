@@ -70,12 +70,13 @@ class Neighbours:
         return self.accepted(in_turn([alike, *streams]), probe.mesh, _MOST_OF_A_KIND)
 
     def around(self, probe: Probe) -> list[Probe]:
-        """The call with one thing changed: a rank, an argument or a dtype."""
+        """The call with one thing changed: a rank, an argument, its strides or a dtype."""
         call, mesh, rng = probe.call, probe.mesh, self._varier.rng
         found = self.other_ranks(probe)
         if self._is_first(probe, "arguments"):
             found += self.accepted(guesses.edge_arguments(call), mesh, 2 * _MOST_OF_A_KIND)
             found += self.accepted(guesses.other_arguments(call, rng), mesh, _MOST_OF_A_KIND)
+            found += self.accepted(guesses.other_data(call, rng), mesh)
             if is_resizable(call):
                 found += self.accepted(guesses.other_dtypes(call, rng), mesh)
         return found
