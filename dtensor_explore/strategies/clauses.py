@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..capture.call import refs_in
 from ..placements.notation import Placement, R
@@ -23,6 +23,7 @@ from .probe import Probe, Rule
 from .vocabulary import Point, Vocabulary, predicate, variable
 
 _MOST_CANDIDATES = 100  # clauses that are weighed for one rule at one point
+_USES_D = re.compile(r"\bd\b")
 _NO_GUARD = 20  # costs more than any guard
 
 
@@ -48,7 +49,7 @@ class DraftClause:
 
     @functools.cached_property
     def loops(self) -> bool:
-        return bool(re.search(r"\bd\b", " ".join(self.code)))
+        return bool(_USES_D.search(" ".join(self.code)))
 
     @functools.cached_property
     def _both_lists(self) -> str:
@@ -117,7 +118,7 @@ def _dims(vocabulary: Vocabulary, tensor: str) -> list[str]:
     for a, b in itertools.combinations(single, 2):
         dims += [f"{{{a}: {b}, {b}: {a}}}.get(d, d)", f"d - (d > {a}) - (d > {b})"]
     last = f"{tensor}.ndim" if tensor and not vocabulary.has_one_tensor else "ndim"
-    dims += [f"{last} - 1", f"{last} - 2", "0", "1", "2", "d - 1", "d + 1", "ndim - 1 - d"]
+    dims += ["0", f"{last} - 1", "1", f"{last} - 2", "2", "d - 1", "d + 1", "ndim - 1 - d"]
     dims += [f"{last} - 3", f"{last} - 4", "ndim"]
     if not vocabulary.has_one_tensor:
         for other in [variable(p.name) for p in vocabulary.tensors if "List" not in p.type][:3]:
@@ -141,6 +142,7 @@ def _phrases(vocabulary: Vocabulary, parameter: Parameter | None, like: Placemen
         phrases.append(Phrase(f'Partial("{like.op}")' if like.is_partial else "Replicate()"))
     if parameter and not vocabulary.has_one_tensor and not like.is_partial:
         phrases.insert(1, Phrase(f"broadcast({tensor}, d)", "extents[d]"))
+        phrases[8:8] = [Phrase(f"from_end({tensor}, {i})") for i in (-1, -2)]
     if parameter is None:
         return phrases
     # A tensor that is not given gets None, which DTensor passes over.
@@ -149,9 +151,10 @@ def _phrases(vocabulary: Vocabulary, parameter: Parameter | None, like: Placemen
     return [Phrase(vocabulary.unshadowed(template.format(p.code)), p.size) for p in phrases]
 
 
-def _candidates(vocabulary: Vocabulary, point: Point, rule: Rule) -> dict[DraftClause, float]:
+def _candidates(examples: Examples, point: Point, rule: Rule) -> dict[DraftClause, float]:
     """The clauses that give this rule at this point, each with how odd it reads."""
-    call = point.probe.call
+    call, vocabulary = point.probe.call, examples.vocabulary
+    comparable = [each for each in examples.points if (each.d is None) == (point.d is None)]
     slots: list[tuple[Parameter | None, list[Placement]]] = [
         (p, [rule.source[ref.number][0] for ref in refs_in(call.arguments[p.name])])
         for p in vocabulary.tensors
@@ -163,12 +166,14 @@ def _candidates(vocabulary: Vocabulary, point: Point, rule: Rule) -> dict[DraftC
         # For a tensor that this call lacks, any of the rule's placements may be the right one.
         likes = dict.fromkeys(placements or [R, *(layout[0] for layout in rule.source)])
         phrases = dict.fromkeys(p for like in likes for p in _phrases(vocabulary, parameter, like))
-        fitting = []
+        # Phrases that agree on every call so far are as good as the first of them.
+        fitting: dict[tuple[Any, ...], tuple[float, Phrase]] = {}
         for place, phrase in enumerate(phrases):
-            value = point.evaluate(f"[{phrase.code}]")
-            if value is not None and list(filter(None, value)) == placements:
-                fitting.append((math.log1p(place) / 4, phrase))
-        options.append(fitting[: 4 if len(slots) < 7 else 2])
+            code = f"tuple(filter(None, [{phrase.code}]))"
+            if point.evaluate(code) == tuple(placements):
+                values = tuple(each.evaluate(code) for each in comparable)
+                fitting.setdefault(values, (math.log1p(place) / 4, phrase))
+        options.append(list(fitting.values())[: 5 if len(slots) < 6 else 2])
     found = {}
     plainest = heapq.nsmallest(
         _MOST_CANDIDATES, itertools.product(*options), lambda picks: sum(p[0] for p in picks)
@@ -177,7 +182,9 @@ def _candidates(vocabulary: Vocabulary, point: Point, rule: Rule) -> dict[DraftC
         phrases = tuple(phrase for _, phrase in picks)
         count = len(vocabulary.tensors)
         clause = DraftClause(phrases[:count], phrases[count:])
-        if clause.loops == (point.d is not None):
+        shards = [phrase.code for phrase in clause.outputs if "Shard" in phrase.code]
+        follows_d = not (clause.loops and shards) or _USES_D.search(" ".join(shards))
+        if clause.loops == (point.d is not None) and follows_d:
             found[clause] = sum(oddness for oddness, _ in picks)
     return found
 
@@ -211,7 +218,7 @@ def _best_clause(
         (clause, n, oddness)
         for n, point in enumerate(examples.points)
         if point.probe is probe
-        for clause, oddness in _candidates(examples.vocabulary, point, rule).items()
+        for clause, oddness in _candidates(examples, point, rule).items()
     ]
     candidates.sort(key=lambda candidate: candidate[2])
     best, best_score = None, -math.inf

@@ -188,11 +188,12 @@ def _seeds(samples: Sequence[Probe]) -> list[Probe]:
 
 
 def _kind(probe: Probe) -> str:
-    """Equal for calls that differ only in sizes above 1 and in numbers."""
+    """Equal for calls that differ only in sizes above 1 and in numbers other than 0."""
     call = probe.call
     numbers = list(filter(is_quantity, call.plain_parameters))
     modes = [call.arguments[p.name] for p in call.parameters if p not in numbers]
-    return repr(([[n > 1 for n in shape] for shape in probe.shapes], modes))
+    zeros = [call.arguments[p.name] == 0 for p in numbers]
+    return repr(([[n > 1 for n in shape] for shape in probe.shapes], modes, zeros))
 
 
 def _with_even_sizes(probe: Probe) -> list[Probe]:
@@ -249,11 +250,12 @@ def _wanted_rules(
     wanted = []
     for probe in filter(admits, probes):
         rules = [rule for rule in valid[probe] if rule.reduce_ops <= asked_for]
-        trivial = probe.trivial_rules(rules)
-        kept = [r for r in today.get(probe, ()) if partials is None or r.reduce_ops <= asked_for]
-        for rule in dict.fromkeys([*(r for r in rules if r not in trivial), *kept]):
-            if not (uses_rare_placement(rule) or splits_keyword_tensor(probe, rule)):
-                wanted.append((probe, rule))
+        rules += [r for r in today.get(probe, ()) if partials is None or r.reduce_ops <= asked_for]
+        usable = [
+            r for r in rules if not (uses_rare_placement(r) or splits_keyword_tensor(probe, r))
+        ]
+        trivial = probe.trivial_rules(usable)
+        wanted += [(probe, rule) for rule in dict.fromkeys(usable) if rule not in trivial]
     return wanted, today
 
 

@@ -22,6 +22,7 @@ EVERY_POINT = -1
 _NEAR_MISSES = 8  # judged in a round for each predicate, and as many again from all over
 _LONGEST_GUARD = 4
 _ROUNDS = 5  # of new calls; a guard that the last of them refutes is given up
+_MOST_CALLS = 500  # a round that starts with more is the last
 _CALLS_A_ROUND = 30  # at random, beside those that are aimed at a guard
 _FEWEST_SHAPES = 3  # that must pass a guard
 _LUCK = 1e-4  # the chance that a predicate shuts out every failure by luck must be below this
@@ -165,6 +166,7 @@ def find_guards(
     guards = {clause: _fit(clause, points, examples) for clause, points in required.items()}
     admitted = dict.fromkeys(required, 0)  # the points that an unproven guard has newly let in
     for round_ in range(1, _ROUNDS + 1):
+        is_last = round_ == _ROUNDS or len(examples.probes) > _MOST_CALLS
         for clause, new in admitted.items():
             aimed = _aimed_at(clause, guards[clause], required[clause], new, examples, neighbours)
             examples.add(aimed)
@@ -172,7 +174,7 @@ def find_guards(
         examples.judge({c: _worth_judging(c, own, examples) for c, own in guards.items()})
         admitted = {}
         for clause, old in guards.items():
-            if round_ == _ROUNDS:
+            if is_last:
                 guards[clause] = [g for g in old if not examples.passing(clause, [g])[1]]
                 continue
             guards[clause] = _improved(clause, old, required[clause], examples)

@@ -9,7 +9,7 @@ from ..capture.call import OpCall
 from ..capture.sample import Sample
 from ..placements.notation import Mesh
 from ..samples import guesses
-from ..samples.edits import call_of, is_resizable, python_call_of, resized
+from ..samples.edits import call_of, is_resizable, python_call_of, resized, with_shapes
 from ..samples.vary import LONG, Varier, in_turn
 from ..torchapi import schemas
 from .probe import Probe
@@ -19,6 +19,7 @@ from .probe import Probe
 _LADDER = {2: [2], 3: [2, 3], 4: [2, 4], 5: [2, 4], 6: [2, 3], 7: [3], 8: [2], 9: [3], 10: [2]}
 _LADDER |= {12: [2, 4], LONG: [2], LONG + 1: [2]}
 _FULLY_TRIED, _SHARES = 70, 7  # after so many calls, each faces one of so many shares of the trials
+_LARGE = 4000  # elements; such a call is there for its sizes, and faces only the first trials
 _MOST_OF_A_KIND = 24  # calls with other arguments around one call
 
 
@@ -82,7 +83,8 @@ class Neighbours:
         return found
 
     def other_sizes(self, probe: Probe, sizes: Iterable[int]) -> list[Probe]:
-        """The call with each of these sizes in turn at each step of the ladder."""
+        """The call with each of these sizes in turn at each step of the ladder, and changed in
+        one tensor alone."""
         new = [
             size
             for size in sorted(sizes)
@@ -116,6 +118,10 @@ class Neighbours:
         return is_first
 
     def _ladder(self, call: OpCall, size: int) -> Iterator[Probe]:
+        for i, new in itertools.product(range(len(call.tensors)), (size - 2, size + 2)):
+            shapes = call.shapes
+            shapes[i] = [max(2, new) if n == size else n for n in shapes[i]]
+            yield from self.accepted([with_shapes(call, shapes, self._varier.rng)], self._mesh)
         for new, ranks in {size + 1: [2], size + 2: [2], **_LADDER}.items():
             tries = (
                 resized(call, {size: new}, self._varier.rng, follow) for follow in (False, True)
@@ -141,4 +147,6 @@ class Neighbours:
             )
         number = next(self._numbers)
         step = 1 if number < _FULLY_TRIED else _SHARES
-        return Probe(call, sample, mesh, self._seed, slice(number % step, None, step))
+        elements = sum(math.prod(each.shape) for each in (*sample.tensors, *sample.traits.outputs))
+        share = slice(number % step, None, step) if elements < _LARGE else slice(0)
+        return Probe(call, sample, mesh, self._seed, share)

@@ -26,6 +26,7 @@ from ..torchapi import schemas
 
 _MOST_SOURCES = 200  # of each kind, in the search for a call's rules
 _FIRST_TRIALS = 4  # these refute most false rules, so every call gets them
+_MOST_KEPT = 500  # elements
 _MOST_OUTPUTS = 8  # for each source
 
 
@@ -53,6 +54,7 @@ class Probe:
         self._seed, self._share = seed, share
         self.shapes = tuple(tuple(t.shape) for t in sample.tensors)
         self._searched: dict[Layouts, Judgement] = {}  # for every ordinary output
+        self._kept: Truth | None = None
         self._holds: dict[Rule, bool | None] = {}
 
     def __str__(self) -> str:
@@ -60,10 +62,15 @@ class Probe:
         return f"({self.sample.given}){mesh}"
 
     def _truth(self) -> Truth:
-        """It is not kept, as its data would add up over hundreds of calls."""
+        if self._kept:
+            return self._kept
         every = trials_for(self.sample)
         chosen = [*every[:_FIRST_TRIALS], *every[_FIRST_TRIALS:][self._share], OWN_VALUES]
-        return Truth(self.sample, self.mesh, self._seed, list(dict.fromkeys(chosen)))
+        truth = Truth(self.sample, self.mesh, self._seed, list(dict.fromkeys(chosen)))
+        # The few calls that face every trial are judged again and again, so their data are kept.
+        if len(chosen) > len(every) and sum(map(math.prod, self.shapes)) < _MOST_KEPT:
+            self._kept = truth
+        return truth
 
     def holds(self, rule: Rule) -> bool | None:
         """Of a rule that has been judged; None if the trials could not decide."""

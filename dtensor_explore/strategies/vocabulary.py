@@ -27,7 +27,9 @@ from .learner import Predicate
 from .probe import Probe
 
 # What generated code defines. An argument with such a name gets an underscore.
-_OWN_NAMES = "d i t op ndim rules operands extents broadcast world_size fills_ranks reduce_op"
+_OWN_NAMES = (
+    "d i t op ndim rules operands extents broadcast from_end world_size fills_ranks reduce_op"
+)
 _BUILTINS = ("abs", "all", "any", "hasattr", "len", "max", "range", "sum", "tuple")
 _OPPOSITES = {"==": "!=", "<": ">=", ">": "<="}
 _MOST_CHOICES = 6  # of which every subset is a predicate
@@ -138,6 +140,10 @@ class Vocabulary:
             "    i = d - ndim + t.ndim\n"
             "    return Shard(i) if i >= 0 and t.shape[i] == extents[d] else Replicate()\n"
         )
+        found["from_end"] = (
+            "\ndef from_end(t, i):  # shards the dim with this negative index, unless it is broadcast\n"
+            "    return Shard(t.ndim + i) if t.ndim >= -i and t.shape[i] > 1 else Replicate()\n"
+        )
         found["fills_ranks"] = (
             "\ndef fills_ranks(size):  # whether no rank gets an empty shard\n"
             "    return (world_size - 1) * -(-size // world_size) < size\n"
@@ -220,7 +226,7 @@ class Vocabulary:
             yield f"{name}.shape[@ - ndim] == 1", f"{words} is broadcast along the sharded dim", 2
         if not self.has_one_tensor:
             sizes = "len({t.shape[@] for t in operands}) == 1"
-            yield sizes, "the inputs agree in the size of the sharded dim", 1.8
+            yield sizes, "the inputs agree in the size of the sharded dim", 1.6
         for (a, first), (b, second) in itertools.combinations(tensors.items(), 2):
             words = f"{first} and {second} agree in the size of the sharded dim"
             yield f"{a}.shape[@] == {b}.shape[@]", words, 1.7

@@ -191,15 +191,11 @@ def test_a_trial_says_why_registration_would_differ(op, rule, call, says):
     assert any(says in str(each.message) for each in told)
 
 
-@pytest.mark.filterwarnings("ignore:Once registered")
-def test_a_trial_has_the_cache_key_that_registration_would_give():
-    def over_the_other_dim(x, dims):
-        return [WHOLE, ([Shard(0)], [Shard(1 - dims[0])])]
-
-    samples = [(values(4, 4), [0]), (values(4, 4), [1])]
-    with dx.try_rule(aten.mean.dim, over_the_other_dim):
-        found = dx.explore(aten.mean.dim, samples=samples, inputs="S(1)")
-    assert list(found.dx.faults()["kind"]) == ["cache key"]
+def test_a_trial_has_the_cache_key_that_registration_would_give(registries):
+    with dx.try_rule(aten.mean.dim, lambda x, dims: [WHOLE]):
+        on_trial = registries["op_to_schema_info"][aten.mean.dim]
+    register_sharding(aten.mean.dim)(lambda x, dims: [WHOLE])
+    assert on_trial == registries["op_to_schema_info"][aten.mean.dim]
 
 
 def crashes(x):
