@@ -40,6 +40,11 @@ def test_the_readme_runs():
     assert len(names["df"]) > 100
 
 
+def test_the_findings_are_counted():
+    counted = FINDINGS.partition("## Not counted")[0].splitlines()
+    assert f"**{sum('`dx.explore(' in line for line in counted)}** in all" in FINDINGS
+
+
 @pytest.mark.parametrize(("site", "call"), list(zip(SITES, CALLS, strict=True)))
 def test_each_listed_finding_is_found(site, call):
     """The lines are those of torch 2.16. On 2.13 a fault is in the same file, or is marked."""

@@ -141,3 +141,14 @@ def test_without_a_name_it_does_every_op_on_every_mesh():
     classes = dx.views(max_dims=2, max_size=1, mesh=[2, 3])
     assert len(classes.groupby(["op", "mesh"])) == 2 * len(overloads_named(None))
     assert "untested" not in set(classes["outcome"])
+
+
+def test_a_rule_on_trial_that_crashes_is_a_fault():
+    def rule(x, dim):
+        if x.shape[0] == 3:
+            raise KeyError(dim)
+        return [([Replicate()], [Replicate(), None])]
+
+    with dx.try_rule(aten.unsqueeze.default, rule):
+        classes = dx.views("unsqueeze", max_dims=2, max_size=3)
+    assert classes.dx.faults()["site"].str.contains("test_views.py").tolist() == [True]

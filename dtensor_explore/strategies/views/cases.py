@@ -1,7 +1,7 @@
 """One case of a view op, and what becomes of its sharded dims."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...placements.notation import Layout, Mesh, show_layout
@@ -56,6 +56,11 @@ class ViewCase:
         shape, sharded = self.call.shape, sum(p.is_shard for p in self.source)
         elements = math.prod(shape) + math.prod(self.output_shape)
         return elements, len(shape) + len(self.output_shape), sharded
+
+    def respelled(self) -> "ViewCase":
+        """The same case with negative arguments, if it can be written so and is not already."""
+        call = self.call if self.usual_spelling else self.call.respelled()
+        return self if call == self.call else replace(self, call=call, usual_spelling=self.call)
 
     def __str__(self) -> str:
         """The input's shape, the arguments and the source, as in `[6, 4], [2, 12] from S(1)`."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...cluster.world import open_world
+from ...cluster.world import World, open_world
 from ...ops.records import Block, CaseData
 from ...placements.notation import Layout, Mesh, Topology
 from ...torchapi import schemas
@@ -12,7 +12,6 @@ from . import outcomes, vocabulary
 from .calls import Bounds, calls_of
 from .cases import ViewCase
 
-_NO_PASS = ("gathers", "refuses")
 _SHARE_OF_CLAIMS = 0.8  # of the progress bar; the runs have the rest
 
 
@@ -31,71 +30,77 @@ def find_classes(
     op: schemas.Overload, bounds: Bounds, mesh: Mesh, advance: Callable[[float], None]
 ) -> list[ViewClass]:
     """Call it inside a sandbox. `advance` is told of progress, in cases."""
-    listed = []
+    predicted: dict[ViewCase, str] = {}
     for call in calls_of(op, bounds):
-        own = list(outcomes.predict(call, mesh))
-        listed += own
+        own = dict(outcomes.predict(call, mesh))
+        predicted.update(own)
         advance(len(own) * _SHARE_OF_CLAIMS)
-    if not listed:
+    if not predicted:
         return []
-    listed.sort(key=lambda pair: pair[0].size)
-    cases, predicted = [case for case, _ in listed], [outcome for _, outcome in listed]
     predicates = vocabulary.predicates(mesh)
-    seen = _run_some(cases, predicted, _alike(cases, predicted, predicates), advance)
+    seen: dict[ViewCase, str] = {}
+    with open_world(Topology(mesh)) as world:
+        for group in _alike(predicted, predicates):
+            seen.update(_run_some(group, predicted[group[0]], world, advance))
 
-    labels = []
-    for i, case in enumerate(cases):
-        outcome = seen.get(i, predicted[i])
-        needless = outcome in _NO_PASS and case.free_output is not None
-        # To raise because of a false claim is a fault, unlike an honest refusal.
-        false_claim = outcome == "refuses" and predicted[i] == outcomes.UNKNOWN
-        labels.append((outcome, needless, false_claim))
-    found = classify(predicates, cases, labels)
-
+    # A run may have added a case in another spelling that the claims had added already.
+    cases = sorted({str(case): case for case in predicted | seen}.values(), key=lambda c: c.size)
+    found = classify(predicates, cases, [_label(c, predicted.get(c), seen.get(c)) for c in cases])
     blocks = outcomes.explored([cases[each.members[0]] for each in found])
     classes = []
     for each, block in zip(found, blocks, strict=True):
         outcome, needless, _ = each.label
         members = [cases[i] for i in each.members]
         example = _telling_row(block, members[0].free_output if needless else None)
-        ran = sum(i in seen for i in each.members)
-        when = vocabulary.in_words(each)
-        classes.append(ViewClass(when, outcome, needless, members, ran, example))
+        ran = sum(case in seen for case in members)
+        classes.append(
+            ViewClass(vocabulary.in_words(each), outcome, needless, members, ran, example)
+        )
     return classes
 
 
-def _alike(
-    cases: Sequence[ViewCase], predicted: Sequence[str], predicates: Sequence[Predicate]
-) -> list[list[int]]:
+def _alike(predicted: dict[ViewCase, str], predicates: Sequence[Predicate]) -> list[list[ViewCase]]:
     """Groups of cases that neither their prediction nor any predicate tells apart."""
-    groups: dict[tuple[object, ...], list[int]] = {}
-    for i, case in enumerate(cases):
+    groups: dict[tuple[object, ...], list[ViewCase]] = {}
+    for case in sorted(predicted, key=lambda case: case.size):
         answers = [predicate.test(case) for predicate in predicates]
-        groups.setdefault((predicted[i], *answers), []).append(i)
+        groups.setdefault((predicted[case], *answers), []).append(case)
     return list(groups.values())
 
 
 def _run_some(
-    cases: Sequence[ViewCase],
-    predicted: Sequence[str],
-    groups: Sequence[list[int]],
-    advance: Callable[[float], None],
-) -> dict[int, str]:
-    """The outcomes of real runs, by position among the cases.
+    group: Sequence[ViewCase], predicted: str, world: World, advance: Callable[[float], None]
+) -> dict[ViewCase, str]:
+    """The outcomes of real runs: of the smallest case, and of the largest with negative arguments.
 
-    The smallest and largest case of each group are run, and all if one is not as predicted.
+    If either is not as predicted, every case is run; in both spellings if those end differently.
     """
-    seen = {}
-    with open_world(Topology(cases[0].mesh)) as world:
-        for group in groups:
-            ends = dict.fromkeys([group[0], group[-1]])
-            seen.update({i: outcomes.run(cases[i], world) for i in ends})
-            doubted = any(seen[i] != predicted[i] or seen[i] == outcomes.UNKNOWN for i in ends)
-            for i in group:
-                if doubted and i not in seen:
-                    seen[i] = outcomes.run(cases[i], world)
-                advance(1 - _SHARE_OF_CLAIMS)
+    smallest, largest = group[0], group[-1]
+    seen = {smallest: outcomes.run(smallest, world)}
+    negative = outcomes.run(largest.respelled(), world)
+    if seen[smallest] == negative == predicted != outcomes.UNKNOWN:
+        advance(len(group) * (1 - _SHARE_OF_CLAIMS))
+        return {**seen, largest: negative}
+    for case in group:
+        seen[case] = seen.get(case) or outcomes.run(case, world)
+        advance(1 - _SHARE_OF_CLAIMS)
+    if negative != seen[largest]:
+        for case in group:
+            respelled = case.respelled()
+            outcome = outcomes.run(respelled, world)
+            if outcome != seen[case]:
+                seen[respelled] = outcome
+            advance(0)
     return seen
+
+
+def _label(case: ViewCase, predicted: str | None, seen: str | None) -> tuple[str, bool, bool]:
+    """The outcome, whether it is a false negative, and whether a refusal is a fault."""
+    outcome = seen or predicted or outcomes.UNKNOWN
+    # To raise because of a false claim, or in the user's own rule, is unlike an honest refusal.
+    is_fault = outcome == "refuses" and predicted == outcomes.UNKNOWN
+    needless = outcome in ("gathers", "refuses") and case.free_output is not None
+    return outcome, needless, is_fault
 
 
 def _telling_row(block: Block, free_output: Layout | None) -> CaseData:

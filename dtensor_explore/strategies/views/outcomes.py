@@ -1,6 +1,5 @@
 """What DTensor does with each case of a view op: predicted from its claim, or seen in a run."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from ...ops.requests import Subject
 from ...ops.truth.judge import Truth
 from ...ops.truth.trials import OWN_VALUES
 from ...placements.notation import Layout, Mesh, Topology
-from ...torchapi import registry, schemas
+from ...torchapi import registry, schemas, sites
 from ...torchapi.claims import Propagation
 from ...torchapi.real_meta import without_fake_tensors
 from .calls import ViewCall, sources_of
@@ -32,42 +31,43 @@ OUTCOMES = ("wrong", "diverges", "refuses", "gathers", "passes", UNKNOWN)  # the
 
 
 class Claimed(NamedTuple):
-    """What DTensor's rule says of one source."""
+    """What DTensor's rule says of one source. Without a result, only a run can tell."""
 
-    target: Layout | None  # None if the rule raises
-    result: Layout | None
+    target: Layout | None = None
+    result: Layout | None = None
+    refuses: bool = False
 
 
 def _numbered(call: ViewCall) -> torch.Tensor:
     return torch.arange(float(torch.Size(call.shape).numel())).reshape(call.shape)
 
 
-def _claims(call: ViewCall, sources: Sequence[Layout], mesh: Mesh) -> list[Claimed] | None:
-    """DTensor's claim for each source, or None if no one rule decides the call."""
+def _claims(call: ViewCall, sources: Sequence[Layout], mesh: Mesh) -> list[Claimed]:
     tensor = _numbered(call)
     op, args, kwargs = call.op, (tensor, *call.listed_args), {}
-    if schemas.is_composite(op):
+    if schemas.is_composite(op):  # DTensor sees only what it turns into
         inner = record(lambda: op(*args), [tensor], Trace()).calls
         if len(inner) != 1:
-            return None
+            return [Claimed()] * len(sources)
         op, args, kwargs = inner[0].op, inner[0].args, inner[0].kwargs
     if registry.path_of(op) == "handler":
-        return None
-    propagation = Propagation(op, args, kwargs, Topology(mesh))
-    claims = []
-    for source in sources:
-        with without_fake_tensors():
-            picked = propagation.ask((source,)).picked
-        claims.append(
-            Claimed(picked.inputs[0], picked.outputs[0]) if picked else Claimed(None, None)
-        )
+        return [Claimed()] * len(sources)
+    propagation, claims = Propagation(op, args, kwargs, Topology(mesh)), []
+    with without_fake_tensors():
+        for source in sources:
+            answer = propagation.ask((source,))
+            if answer.picked:
+                claims.append(Claimed(answer.picked.inputs[0], answer.picked.outputs[0]))
+            else:  # an exception in the user's own rule is a fault, and no refusal
+                crashes = answer.error is not None and sites.in_users_rule(answer.error)
+                claims.append(Claimed(refuses=not crashes))
     return claims
 
 
 def _predicted(claim: Claimed, source: Layout, truth: ViewTruth, mesh: Mesh) -> str:
-    if claim.target is None:
+    if claim.refuses:
         return "refuses"
-    if claim.result is None or not truth.holds(claim.target, claim.result, mesh):
+    if not (claim.target and claim.result and truth.holds(claim.target, claim.result, mesh)):
         return UNKNOWN  # only a run can tell whether DTensor makes up for a false claim
     return "passes" if claim.target == source else "gathers"
 
@@ -79,21 +79,15 @@ def predict(call: ViewCall, mesh: Mesh) -> Iterator[tuple[ViewCase, str]]:
     the claim then differs.
     """
     truth, sources = ViewTruth(call), sources_of(len(call.shape), mesh)
-    make_case = functools.partial(
-        ViewCase,
-        mesh=mesh,
-        output_shape=truth.output.shape,
-        groups=dim_groups(truth.input, truth.output),
-    )
+    groups = dim_groups(truth.input, truth.output)
     claims, respelled = _claims(call, sources, mesh), call.respelled()
     other_claims = claims if respelled == call else _claims(respelled, sources, mesh)
-    for i, source in enumerate(sources):
+    for source, claim, other in zip(sources, claims, other_claims, strict=True):
         free = truth.output_without_a_move(source, mesh)
-        outcome = _predicted(claims[i], source, truth, mesh) if claims else UNKNOWN
-        yield make_case(call, source, free_output=free), outcome
-        if claims and other_claims and other_claims[i] != claims[i]:
-            case = make_case(respelled, source, free_output=free, usual_spelling=call)
-            yield case, _predicted(other_claims[i], source, truth, mesh)
+        case = ViewCase(call, source, mesh, truth.output.shape, groups, free)
+        yield case, _predicted(claim, source, truth, mesh)
+        if other != claim:
+            yield case.respelled(), _predicted(other, source, truth, mesh)
 
 
 def _sample(call: ViewCall) -> Sample:
