@@ -1,21 +1,28 @@
-"""The rules that DTensor weighs for one source, and why it passes over one of them."""
+"""The rules that DTensor weighs for one source, and why it passes over one of them.
+
+A cost is DTensor's own estimate, in microseconds, of the collectives that bring the inputs there.
+"""
 
 import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import pandas as pd
 
 from ..errors import ExploreError
-from ..ops.claims import Claims
+from ..ops.claims import Claims, answer_for_step
 from ..ops.evidence import evidence_for
 from ..ops.records import CaseData
-from ..placements.notation import Layouts, show, unmasked
+from ..placements.notation import Layouts, Rule, replicated, show, unmasked
+from ..torchapi.claims import Answer, Offer
 
 
 class Candidate(NamedTuple):
+    """One rule that DTensor weighs."""
+
     inputs: Layouts
     output: Layouts
-    cost: float | None
+    cost: float | None  # None where DTensor does not price it
     picked: bool
 
     @property
@@ -23,43 +30,63 @@ class Candidate(NamedTuple):
         return f"{show(self.inputs)} -> {show(self.output)}"
 
 
-def candidates(case: CaseData) -> list[Candidate]:
-    """Cheapest first. They are asked for again, and refused if the answer is no longer the row's."""
+def candidates_table(case: CaseData) -> pd.DataFrame:
+    """For a chain of ops, `step` numbers the inner calls as `steps()` does."""
+    if case.finding.claim.path == "composite":
+        rows = list(_rows_of_a_chain(case))
+    else:
+        name = case.study.sample.name
+        rows = [(0, name, each.rule, each.cost, each.picked) for each in _candidates(case)]
+    table = pd.DataFrame(rows, columns=["step", "op", "rule", "cost", "picked"])
+    return table.astype({"cost": float, "picked": bool}).rename_axis(columns="cost in µs")
+
+
+def _rows_of_a_chain(case: CaseData) -> Iterator[tuple[int, str, str, float | None, bool]]:
+    """A call for which DTensor weighs nothing has one row, with what it did."""
+    whole = replicated(case.study.mesh)
+    with evidence_for(case) as evidence:
+        for number, checked in enumerate(evidence.steps()[1]):
+            step = checked.ranks[0]
+            if step.call is None:  # the user's own redistribution
+                continue
+            answer = answer_for_step(step, case.study.options.topology)
+            if answer.picked:
+                found = _cheapest_first(answer, lambda o: (o.inputs, tuple(x or whole for x in o.outputs)))
+            else:
+                results = tuple(held.layout for held in step.outputs or ())
+                found = [Candidate(tuple(step.target), results, None, step.outputs is not None)]
+            yield from ((number, str(step.call.op), c.rule, c.cost, c.picked) for c in found)
+
+
+def _candidates(case: CaseData) -> list[Candidate]:
+    """Of one aten call. They are asked for again, and refused if the answer is no longer the row's."""
     then, source = case.finding.claim, case.finding.source
-    if then.path in ("handler", "composite"):
-        what = "runs it through a handler" if then.path == "handler" else "sees it as several calls"
+    if then.path == "handler":
         raise ExploreError(
-            f"DTensor {what}, and weighs no rules for it. steps() shows what it does."
+            "DTensor runs it through a handler, and weighs no rules for it. steps() shows what it does."
         )
     if then.refusal:
         raise ExploreError(f"DTensor weighs no rules for this source: {then.refusal}")
     with evidence_for(case) as evidence:
         claims = Claims(evidence.sample, case.study.options.topology)
         now, answer = claims.claim(source), claims.answer(source)
-    if answer.picked is None or (now.target, now.result) not in (
-        (then.target, then.result),
-        (case.finding.target, case.finding.result),
-    ):
+    known = [(then.target, then.result), (case.finding.target, case.finding.result)]
+    if answer.picked is None or (now.target, now.result) not in known:
         raise ExploreError(
             f"DTensor now answers otherwise than for this row, which is from torch "
             f"{case.study.torch_version}. Explore the call again."
         )
-    costs: dict[tuple[Layouts, Layouts], float | None] = {}
-    for offer in sorted(answer.weighed, key=lambda offer: offer.cost or 0):
-        inputs = claims.own_inputs(offer.inputs, source)
-        costs.setdefault(
-            (inputs, claims.own_outputs(offer.outputs)), offer.cost and float(offer.cost)
-        )
+    return _cheapest_first(answer, lambda offer: claims.as_rule(offer, source))
+
+
+def _cheapest_first(answer: Answer, as_rule: Callable[[Offer], Rule]) -> list[Candidate]:
     chosen = answer.chosen or answer.picked
-    pick = (claims.own_inputs(chosen.inputs, source), claims.own_outputs(chosen.outputs))
-    costs.setdefault(pick, chosen.cost)
-    found = [Candidate(*rule, cost, rule == pick) for rule, cost in costs.items()]
+    assert chosen is not None
+    costs: dict[Rule, float | None] = {}
+    for offer in [*sorted(answer.weighed, key=lambda offer: offer.cost or 0), chosen]:
+        costs.setdefault(as_rule(offer), None if offer.cost is None else float(offer.cost))
+    found = [Candidate(*rule, cost, rule == as_rule(chosen)) for rule, cost in costs.items()]
     return sorted(found, key=lambda each: (each.cost or 0, not each.picked))
-
-
-def candidates_table(case: CaseData) -> pd.DataFrame:
-    rows = [(each.rule, each.cost, each.picked) for each in candidates(case)]
-    return pd.DataFrame(rows, columns=["rule", "cost", "picked"]).astype({"cost": float})
 
 
 def _priced(candidate: Candidate) -> str:
@@ -67,17 +94,18 @@ def _priced(candidate: Candidate) -> str:
         return candidate.rule
     if math.isinf(candidate.cost):
         return f"{candidate.rule} at an infinite cost, as DTensor will not make that move"
-    return f"{candidate.rule} at a cost of {candidate.cost:.4g}"
+    return f"{candidate.rule} at a cost of {candidate.cost:.4g} µs"
 
 
 def why_not(case: CaseData) -> str:
     """One sentence on a rule that DTensor does not use for its source."""
-    weighed, source, output = candidates(case), case.finding.source, case.row.output
+    weighed, source, output = _candidates(case), case.finding.source, case.row.output
     pick = next(each for each in weighed if each.picked)
     same = [each for each in weighed if each.output == output]
-    if own := [each for each in same if unmasked(each.inputs) == unmasked(source)]:
-        tie = ", and breaks a tie by their order" if own[0].cost == pick.cost else ""
-        return f"It weighs {_priced(own[0])}, but picks {_priced(pick)}{tie}."
+    for each in same:
+        if unmasked(each.inputs) == unmasked(source):
+            tie = ", and breaks a tie by their order" if each.cost == pick.cost else ""
+            return f"It weighs {_priced(each)}, but picks {_priced(pick)}{tie}."
     if len(weighed) == 1:
         return f"DTensor weighs only {_priced(pick)} for this source."
     lead = f"It is not among the {len(weighed)} rules that DTensor weighs for this source"

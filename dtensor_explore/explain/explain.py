@@ -1,4 +1,4 @@
-"""A row in plain words."""
+"""`case.explain()`: a row in plain words, with a function for each paragraph."""
 
 import re
 
@@ -66,44 +66,37 @@ def _traffic(run: Run) -> str:
 
 def _example(case: CaseData) -> str:
     """One element at which the counterexample shows."""
-    try:
-        with evidence_for(case) as evidence:
-            draw = evidence.draw  # the data that the case holds and plots
-            if evidence.refutation(draw) is None:
-                draw = evidence.trial(case.row.refuted_by)
-            results = evidence.bare_outputs(draw)
-            refutation = evidence.refutation(draw)
-            if refutation is None:
-                return ""
-            text = refutation.text[0].upper() + refutation.text[1:]
-            ranks = [outputs for outputs in results if not isinstance(outputs, Exception)]
-            for k, layout in enumerate(case.row.output if refutation.kind == "values" else ()):
-                pieces, want = [to_array(outputs[k]) for outputs in ranks], draw.expected[k].array
-                failure = evidence.output_failure(draw, pieces, k)
-                if failure is None or failure.kind != "values" or failure.gaps is None:
-                    continue
-                got = assemble(pieces, layout, evidence.mesh)
-                at = np.unravel_index(failure.gaps.argmax(), want.shape)
-                held = ""
-                if all(piece.shape == want.shape for piece in pieces) and len(pieces) <= 8:
-                    held = f"the ranks get {' and '.join(number(p[at]) for p in pieces)}, so "
-                where = f"at {list(map(int, at))} of output {k}" if at else f"for output {k}"
-                other = draw.trial.name != case.row.refuted_by
-                where = (
-                    f'With the data of "{draw.trial.name}", {where}'
-                    if other
-                    else where.capitalize()
-                )
-                return (
-                    f" {where}, {held}{show_layout(layout)} gives {number(got[at])}, "
-                    f"but the unsplit call gives {number(want[at])}."
-                )
-            return f" {text}."
-    except ExploreError as error:
-        return f" Its values cannot be shown here: {error}"
+    with evidence_for(case) as evidence:
+        draw = evidence.draw  # the data that the case holds and plots
+        if evidence.refutation(draw) is None:
+            draw = evidence.trial(case.row.refuted_by)
+        refutation = evidence.refutation(draw)
+        if refutation is None:
+            return ""
+        ranks = [each for each in evidence.bare_outputs(draw) if not isinstance(each, Exception)]
+        for k, layout in enumerate(case.row.output if refutation.kind == "values" else ()):
+            pieces, want = [to_array(outputs[k]) for outputs in ranks], draw.expected[k].array
+            failure = evidence.output_failure(draw, pieces, k)
+            if failure is None or failure.kind != "values" or failure.gaps is None:
+                continue
+            at = np.unravel_index(failure.gaps.argmax(), want.shape)
+            text = f"at {list(map(int, at))} of output {k}, " if at else f"for output {k}, "
+            if draw.trial.name != case.row.refuted_by:
+                text = f'with the data of "{draw.trial.name}", {text}'
+            if all(piece.shape == want.shape for piece in pieces) and len(pieces) <= 8:
+                text += f"the ranks get {' and '.join(number(p[at]) for p in pieces)}, so "
+            got = assemble(pieces, layout, evidence.mesh)[at]
+            text += f"{show_layout(layout)} gives {number(got)}"
+            return _sentence(f"{text}, but the unsplit call gives {number(want[at])}")
+        return _sentence(refutation.text)
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
 
 
 def _truth(case: CaseData) -> str:
+    """What the trials found."""
     row = case.row
     if row.valid is None:
         return f"The rule was not tested: {row.reason}."
@@ -115,13 +108,18 @@ def _truth(case: CaseData) -> str:
             "The rule holds: in every trial, running the op on each rank's pieces and putting "
             f"the results together as {show(row.output)} gave the unsplit result."
         )
-    return (
-        f'The rule is false: the trial "{row.refuted_by}" found a counterexample.{_example(case)}'
-    )
+    try:
+        example = _example(case)
+    except ExploreError as error:
+        example = f"Its values cannot be shown here: {error}"
+    lead = f'The rule is false: the trial "{row.refuted_by}" found a counterexample.'
+    return f"{lead} {example}".rstrip()
 
 
 def _headline(case: CaseData) -> str:
     fault = case.run_fault
+    if case.finding.rule_crash and case.row.verdict == "incorrect":
+        return "your rule raises for this source"
     if fault and fault.users:
         return "the function does not compute what its reference does"
     if fault and case.row.verdict != "incorrect":
@@ -142,6 +140,7 @@ def _view(case: CaseData) -> str:
 
 
 def _claim(case: CaseData) -> str:
+    """What DTensor does with the source."""
     finding, row, path = case.finding, case.row, case.finding.claim.path
     source, result, run = show(case.source), show(finding.result), finding.run
     who = "The function" if case.study.sample.has_reference else "DTensor"
@@ -157,11 +156,9 @@ def _claim(case: CaseData) -> str:
         picked = "" if row.output == finding.result else f", though it picks the output {result}"
         detail = f" Note: {row.reason}." if row.reason and not case.run_fault else ""
         return f"DTensor claims the rule (path: {path}){picked}.{detail}"
-    note = (
-        f" It is not worth adding: {row.reason}."
-        if row.verdict == "implied" and row.reason not in ("", finding.reason)
-        else ""
-    )
+    note = ""
+    if row.verdict == "implied" and row.reason not in ("", finding.reason):
+        note = f" It is not worth adding: {row.reason}."
     if not finding.moved or finding.target is None:
         stays = f"it leaves {source} in place and labels the result {result}"
         return f"{who} does not claim it: {stays}.{note}"
@@ -187,6 +184,7 @@ def _why_not(case: CaseData) -> str:
 
 
 def _site(case: CaseData) -> str:
+    """The code behind a fault or a missing rule, quoted where it is at hand."""
     fault, study = case.run_fault, case.study
     site = case.finding.site if fault or case.finding.claim.refusal else case.finding.claim.site
     if not site or not (fault or case.row.verdict in ("incorrect", "missing")):

@@ -18,18 +18,18 @@ from .trees import replace
 
 @dataclass(eq=False)
 class Override:
-    """A rule on trial."""
+    """A rule that `try_rule` puts in place of DTensor's."""
 
     op: Overload
-    rule: Callable[..., Any]
-    single_dim: bool
-    schema_info: Any = None
-    site: str = ""
+    rule: Callable[..., Any]  # the function to register
+    single_dim: bool  # whether that is in torch's single-dim form, or in register_sharding's
+    schema_info: Any = None  # the RuntimeSchemaInfo that the user gave
+    site: str = ""  # of the user's function, or of the call of try_rule
     given: Any = None  # the rule as the user wrote it
     displaces: str = ""  # the path that DTensor took for the op before
 
 
-active: list[Override] = []
+active: list[Override] = []  # those whose block is open, the innermost last
 _last_scan: list[list[Any]] = [[], []]  # all the registries' entries, and the user's among them
 
 

@@ -14,11 +14,13 @@ REQUIRED = object()
 
 
 class Parameter(NamedTuple):
+    """One argument in an operator's schema."""
+
     name: str
-    type: str
-    default: Any
+    type: str  # as the JIT writes it, such as "Optional[Tensor]" or "List[int]"
+    default: Any  # or REQUIRED
     keyword_only: bool
-    written: bool = False
+    written: bool = False  # whether the op writes to it
     real_type: str = ""  # tells a dtype, a layout and a memory format from an int
 
 
@@ -52,7 +54,7 @@ def is_dispatched(op: Overload) -> bool:
 def overloads_of(op: Any) -> list[Overload]:
     if is_overload(op):
         return [op]
-    return [each for name in op.overloads() if is_dispatched(each := getattr(op, name))]
+    return list(filter(is_dispatched, (getattr(op, name) for name in op.overloads())))
 
 
 def aten_overloads() -> list[Overload]:
@@ -63,6 +65,7 @@ def aten_overloads() -> list[Overload]:
 
 @functools.lru_cache(maxsize=8192)
 def stem(op: Any) -> str:
+    """The op's name without namespace or overload: "add" for aten.add.Tensor."""
     return [*str(op).split("."), ""][1]
 
 

@@ -24,8 +24,14 @@ _LISTED = re.compile(r"\b(?:aten|prims)\.\w+\.\w+")
 
 
 class Site(NamedTuple):
-    line: str = ""  # the one to look at, as path:line
-    home: str = ""  # of the code that makes the rule, which may serve many ops
+    """Where to look for the cause of a fault. Each is written as path:line."""
+
+    line: str = ""  # the line itself, such as the one that lists the op
+    home: str = ""  # the function that makes the rule, which may serve many ops
+
+
+def _only(line: str) -> Site:
+    return Site(line, line)
 
 
 def _at(filename: str, line: int) -> str:
@@ -53,9 +59,8 @@ def _definition(code: CodeType) -> int:
     lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
     if not lines or not lines[0].lstrip().startswith("@"):
         return code.co_firstlineno
-    return code.co_firstlineno + next(
-        (n for n, x in enumerate(lines) if re.match(r"\s*def ", x)), 0
-    )
+    below = (n for n, line in enumerate(lines) if re.match(r"\s*def ", line))
+    return code.co_firstlineno + next(below, 0)
 
 
 def of_function(function: Any) -> str:
@@ -65,6 +70,7 @@ def of_function(function: Any) -> str:
 
 @functools.cache
 def _listings(filename: str) -> dict[str, list[int]]:
+    """For each op that a file names outside comments and conditions, the lines that do."""
     found: dict[str, list[int]] = {}
     for number, line in enumerate(linecache.getlines(filename), 1):
         if not re.search(r"^\s*(#|if |elif )|==", line):
@@ -94,19 +100,21 @@ def _made_from(rule: Any) -> Any:
 
 def of_rule(op: schemas.Overload, path: str = "") -> Site:
     """Of the op's rule on that path, by default on the one that DTensor takes."""
-    if tried := [each.site for each in registry.active if each.op is op]:
-        return Site(tried[-1], tried[-1])
+    for override in reversed(registry.active):
+        if override.op is op:
+            return _only(override.site)
     path = path or registry.path_of(op)
     rule = registry.rule_of(op, path)
-    if rule is None or (code := _code_of(rule)) is None:
+    code = None if rule is None else _code_of(rule)
+    if code is None:
         return Site()
-    if (base := _made_from(rule)) not in (None, op):
-        return of_rule(base)
+    if _made_from(rule) not in (None, op):
+        return of_rule(_made_from(rule))
     own = of_function(rule)
     if path == "decomposition":
         return Site(own, of_function(type(private.decompositions).propagate_strategy))
     if path == "handler" or not code.co_filename.startswith(_DISTRIBUTED):
-        return Site(own, own)
+        return _only(own)
     return Site(_at(code.co_filename, _listing(op, code)), own)
 
 
@@ -118,38 +126,35 @@ def of_move(before: Placement, after: Placement) -> Site:
         owner, name = before, "_to_new_shard_dim" if after.is_shard else "_to_replicate_tensor"
     else:
         owner, name = after, "_replicate_to_shard" if after.is_shard else "_partition_value"
-    line = of_function(getattr(type(torch_placement(owner)), name, private.redistribute_local))
-    return Site(line, line)
+    return _only(of_function(getattr(type(torch_placement(owner)), name, private.redistribute_local)))
 
 
 def of_redistribution() -> Site:
-    line = of_function(private.redistribute_local)
-    return Site(line, line)
+    return _only(of_function(private.redistribute_local))
 
 
 def of_keywords() -> Site:
     """Where the dispatcher moves the positional tensors, and no others."""
-    line = of_function(private.dispatcher.redistribute_local_args)
-    return Site(line, line)
+    return _only(of_function(private.dispatcher.redistribute_local_args))
 
 
 def of_out_tensors() -> Site:
     """Where the dispatcher hands back the `out=` tensors, in the shapes that they came in."""
-    code = private.finish_dispatch.__code__
-    line = _at(code.co_filename, _line_with(code, "out_dt._spec"))
-    return Site(line, line)
+    return _line_with(private.finish_dispatch, "out_dt._spec")
 
 
 def of_reading() -> Site:
     """Where the propagator lets `.item()` through with any placement."""
-    code = private.propagate.__code__
-    line = _at(code.co_filename, _line_with(code, "_local_scalar_dense"))
-    return Site(line, line)
+    return _line_with(private.propagate, "_local_scalar_dense")
 
 
-def _line_with(code: CodeType, word: str) -> int:
-    lines = sorted({line for _, _, line in code.co_lines() if line})
-    return next((n for n in lines if word in linecache.getline(code.co_filename, n)), lines[0])
+def _line_with(function: Any, word: str) -> Site:
+    """The function's first line that holds the word, or else its `def`."""
+    code = function.__code__
+    for number in sorted({line for _, _, line in code.co_lines() if line}):
+        if word in linecache.getline(code.co_filename, number):
+            return _only(_at(code.co_filename, number))
+    return _only(of_function(function))
 
 
 def in_users_rule(error: BaseException) -> str:
@@ -186,11 +191,11 @@ def quote(site: str, most: int = 12) -> str:
     name, _, number = site.rpartition(":")
     filename = str(_TORCH.parent / name) if name.startswith("torch/") else name
     # A site may come from a saved table, which must not make us show any file that it likes.
-    known = ".." not in Path(name).parts and (
-        name.startswith("torch/") or filename in linecache.cache
-    )
-    lines = linecache.getlines(filename) if known and number.isdigit() else []
-    if not 0 < (at := int(number) if lines else 0) <= len(lines):
+    is_known = name.startswith("torch/") or filename in linecache.cache
+    if not (is_known and number.isdigit()) or ".." in Path(name).parts:
+        return ""
+    lines, at = linecache.getlines(filename), int(number)
+    if not 0 < at <= len(lines):
         return ""
     if re.match(r"\s*def ", lines[at - 1]):
         first, last = at, at + min(len(inspect.getblock(lines[at - 1 :])), most) - 1
