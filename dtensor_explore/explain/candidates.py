@@ -51,7 +51,9 @@ def _rows_of_a_chain(case: CaseData) -> Iterator[tuple[int, str, str, float | No
                 continue
             answer = answer_for_step(step, case.study.options.topology)
             if answer.picked:
-                found = _cheapest_first(answer, lambda o: (o.inputs, tuple(x or whole for x in o.outputs)))
+                found = _cheapest_first(
+                    answer, lambda o: (o.inputs, tuple(x or whole for x in o.outputs))
+                )
             else:
                 results = tuple(held.layout for held in step.outputs or ())
                 found = [Candidate(tuple(step.target), results, None, step.outputs is not None)]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from ..capture.call import refs_in
 from ..placements.notation import Placement, R
 from ..placements.options import allows
+from ..samples.guesses import is_quantity
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
 from .guards import EVERY_POINT, MALFORMED, Examples
@@ -71,6 +72,10 @@ class DraftClause:
         for size in dict.fromkeys(phrase.size for phrase in self.inputs if phrase.size):
             found.append(predicate(f"{size} % world_size == 0", "even shards", 1))
             found.append(predicate(f"fills_ranks({size})", "no shard is empty", 1.2))
+            for parameter in filter(is_quantity, vocabulary.plain):
+                if parameter.type == "int":
+                    code = f"{size} % (world_size * {variable(parameter.name)}) == 0"
+                    found.append(predicate(code, "shards fit the argument", 2))
         if not vocabulary.sees_mesh:
             found = [each for each in found if not re.search("world_size|fills_ranks", each.code)]
         return found

@@ -184,6 +184,9 @@ def _seeds(samples: Sequence[Probe]) -> list[Probe]:
         even = _with_even_sizes(probe) if is_large or (is_odd and kind not in kinds) else []
         kinds.add(kind)
         seeds += even if even and is_large else [*even, probe]
+    first = seeds[0]
+    if 1 in leaves(first.shapes):  # a batch of 1 shows no batch rule
+        seeds = _resized(first, [{1: 2}]) + seeds
     return seeds
 
 
@@ -204,6 +207,11 @@ def _with_even_sizes(probe: Probe) -> list[Probe]:
         {n: 2 ** (2 + i) for i, n in enumerate(sizes)},
         {n: 2 * n for n in sizes},
     ]
+    return _resized(probe, choices)
+
+
+def _resized(probe: Probe, choices: Sequence[dict[int, int]]) -> list[Probe]:
+    """The call with the first of these changes of sizes that the op takes, if it takes any."""
     for new in choices if is_resizable(probe.call) else ():
         sample = testable_sample(resized(probe.call, new, random.Random(0), follow=True))
         if sample and sample.single and max(t.numel() for t in sample.tensors) < MOST_ELEMENTS:

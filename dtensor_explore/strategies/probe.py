@@ -155,7 +155,9 @@ class Probe:
         offered: dict[Rule, None] = {}
         for source in sources:
             if all(rule.source != source for rule in offered):  # one answer may serve for many
-                offered |= {Rule(*claims.as_rule(each, source)): None for each in claims.offers(source)}
+                offered |= {
+                    Rule(*claims.as_rule(each, source)): None for each in claims.offers(source)
+                }
         rules = [
             rule
             for rule in offered

@@ -126,7 +126,9 @@ def of_move(before: Placement, after: Placement) -> Site:
         owner, name = before, "_to_new_shard_dim" if after.is_shard else "_to_replicate_tensor"
     else:
         owner, name = after, "_replicate_to_shard" if after.is_shard else "_partition_value"
-    return _only(of_function(getattr(type(torch_placement(owner)), name, private.redistribute_local)))
+    return _only(
+        of_function(getattr(type(torch_placement(owner)), name, private.redistribute_local))
+    )
 
 
 def of_redistribution() -> Site:

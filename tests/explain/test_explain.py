@@ -1,6 +1,5 @@
-"""What DTensor moves, at what price and why, and the tests that we write for torch."""
+"""What a row says of itself: what DTensor moves, at what price, and why."""
 
-import itertools
 import re
 
 import pytest
@@ -8,11 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import dtensor_explore as dx
-from dtensor_explore.torchapi import opinfo
-from dtensor_explore.torchapi.repro_helpers import run_ranks
 
-from .helpers import loopback_env, python, rms_norm, row, values
-from .plots.test_plots import words
+from ..helpers import rms_norm, row, values
+from ..plots.test_plots import words
 
 aten = torch.ops.aten
 COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all")
@@ -20,61 +17,6 @@ COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all")
 
 def case_of(rule, *call, **options):
     return row(dx.explore(*call, inputs=rule.split(" -> ")[0], **options), rule).case
-
-
-def texts(figure):
-    return [text.get_text() for text in figure.axes[0].texts]
-
-
-@pytest.mark.parametrize(
-    ("move", "mesh", "collectives", "size"),
-    [
-        ("S(0) -> R", 4, ["all_gather"], 2 * 8 * 4),
-        ("S(0) -> S(1)", 8, ["all_to_all"], 8 * 4),
-        ("P(max) -> R", 2, ["all_reduce"], 8 * 8 * 4),
-        ("P(sum) -> S(1)", 4, ["reduce_scatter"], 8 * 8 * 4),
-        ("R -> S(0)", 2, [], 0),
-        ("S(0)P(sum) -> S(0)R", (2, 2), ["all_reduce"], 4 * 8 * 4),
-    ],
-)
-def test_place_names_the_collectives_and_their_bytes(move, mesh, collectives, size):
-    shown = texts(dx.place(values(8, 8), move, mesh))
-    assert [text for text in shown if text in COLLECTIVES] == collectives
-    assert f"f32[8,8]; a rank hands {size} bytes to collectives." in shown
-
-
-def test_each_pair_of_placements_keeps_the_tensor():
-    x = values(5, 3)
-    whole = {
-        "R": lambda pieces: pieces[-1],
-        "S(0)": torch.cat,
-        "S(1)": lambda pieces: torch.cat(pieces, 1),
-        "P(sum)": sum,
-        "P(max)": lambda pieces: torch.stack(pieces).amax(0),
-    }
-    for before, after in itertools.product(whole, whole):
-        figure = dx.place(x, f"{before} -> {after}", 4)
-        assert torch.equal(whole[after](figure.locals), x), (before, after)
-        assert not any("wrong" in text for text in texts(figure))
-
-
-def test_uneven_shards_on_a_mesh_of_eight():
-    x = values(5, 3)
-    figure = dx.place(x, "S(0)P(sum) -> S(1)S(0)", {"dp": 2, "tp": 4})
-    assert all(map(torch.equal, figure.locals, dx.place(x, "S(1)S(0)", (2, 4)).locals))
-    shown = " ".join(words(figure))
-    assert all(each in shown for each in ("rank 7 at (1, 3)", "empty", "padding"))
-
-
-def test_a_detour_leaves_alone_the_partial_that_stays():
-    assert "all_reduce" not in texts(dx.place(values(4, 4), "P(sum)S(0) -> P(sum)P(sum)", (2, 2)))
-
-
-def test_a_move_that_dtensor_lacks_is_refused():
-    with pytest.raises(dx.ExploreError, match=r"cannot redistribute R to P\(product\)"):
-        dx.place(values(4), "R -> P(product)")
-    with pytest.raises(dx.ExploreError, match="definite"):
-        dx.place(values(4), "R -> *")
 
 
 def test_columns_steps_and_picture_tell_one_story():
@@ -86,9 +28,7 @@ def test_columns_steps_and_picture_tell_one_story():
     steps = found.case.steps()
     assert steps.groupby("phase")["comm_bytes"].sum().to_dict() == {"forward": 96, "backward": 64}
     assert "forward and backward, makes all_gather, all_gather (160 bytes" in found.case.explain()
-    assert {"before: S(0)", "all_gather", "after: R"} <= set(
-        words(found.case.plot())
-    )
+    assert {"before: S(0)", "all_gather", "after: R"} <= set(words(found.case.plot()))
 
 
 def test_explain_names_only_collectives_that_ran():
@@ -171,49 +111,18 @@ def test_rounding_in_a_wide_result_of_mixed_dtypes_is_no_fault():
     assert set(table["dispatch"]) == {"ok"}
 
 
-def fails_on_threads(code):
-    """The generated method on threads, as torch's own processes take many seconds to start."""
-    opinfo.database()  # imports torch's test tools, and undoes the settings that they change
-    names = {"__name__": "upstream"}
-    exec(code, names)
-    kind = names["DTensorReproTest"]
-    (name,) = (name for name in vars(kind) if name.startswith("test_"))
-    test = kind(name)
-    errors = run_ranks(lambda _: getattr(kind, name).__wrapped__(test), "cpu", (test.world_size,))
-    assert not errors or "AssertionError" in errors[0], errors
-    return bool(errors)
-
-
 @pytest.mark.parametrize(
-    ("rule", "call", "options", "fails"),
+    ("call", "source", "op"),
     [
-        ("S(0), S(0) -> P(avg)", (F.mse_loss, values(4), -values(4)), {}, False),
-        ("S(0), S(0) -> P(avg)", (F.mse_loss, values(4), -values(4)), {"backward": True}, True),
-        ("R -> R", (torch.Tensor.squeeze_, values(4, 1), 1), {}, True),  # only the shape is wrong
-        ("S(0) -> S(0)", (torch.view_copy, values(5, 2), [10]), {"mesh": 3}, True),  # missing
-        ("P(max) -> R", (F.threshold, values(4), 0.0, 2.0), {}, True),  # another row's fault
+        ((F.linear, values(4, 6), values(8, 6)), "P(max), S(0)", "aten.mm.default"),
+        ((torch.matmul, values(2, 4, 6), values(2, 6, 8)), "S(1), S(1)", "aten.bmm.default"),
     ],
 )
-def test_an_upstream_test_ends_as_it_says(rule, call, options, fails):
-    code = case_of(rule, *call, **options).repro("upstream")
-    assert f"the check {'fails' if fails else 'passes'}." in code
-    assert fails_on_threads(code) == fails
-
-
-MEND = """
-from torch.distributed.tensor.experimental import register_sharding
-
-@register_sharding(torch.ops.aten.mse_loss.default)
-def only_replicas(*args):
-    return [([Replicate()], [Replicate(), Replicate()])]
-"""
-
-
-def test_an_upstream_file_fails_until_the_rule_is_right(tmp_path):
-    code = case_of("S(0), S(0) -> P(avg)", F.mse_loss, values(5), -values(5)).repro("upstream")
-    assert fails_on_threads(code)
-    (tmp_path / "test_mended.py").write_text(code.replace("\nclass ", MEND + "\nclass ", 1))
-    env = loopback_env()
-    env.pop("CI", None)  # it makes torch's run_tests write XML, with a package that torch lacks
-    run = python("", "test_mended.py", cwd=tmp_path, env=env)
-    assert re.search(r"^Ran 1 test .*\n\nOK$", run.stderr, re.MULTILINE), run.stderr
+def test_a_chain_has_the_candidates_of_each_inner_call(call, source, op):
+    case = dx.explore(*call, inputs=source).iloc[0].case
+    weighed, steps = case.candidates(), case.steps()
+    picked = weighed[weighed["picked"]]
+    assert picked["op"].tolist() == steps["op"].tolist()
+    assert picked["rule"].tolist() == (steps["target"] + " -> " + steps["result"]).tolist()
+    assert (weighed["op"] == op).sum() > 2
+    assert picked.loc[picked["op"] == op, "cost"].item() > 0
