@@ -16,34 +16,33 @@ from ..placements.notation import show
 from ..torchapi import schemas
 from ..torchapi.trees import replace
 
-_COLUMNS = (
-    "op source target result local_call collectives status first_wrong reason phase comm_bytes"
-)
+_COLUMNS = [
+    *("op", "source", "target", "result", "local_call", "collectives", "status", "first_wrong"),
+    *("reason", "phase", "comm_bytes"),
+]
 
 
-class _Bare(str):
+class _Unquoted(str):
+    """Text that prints without quotes inside a list."""
+
     __repr__ = str.__str__
 
 
 def _show_call(call: AtenCall) -> str:
     args, kwargs = replace(
-        (call.args, call.kwargs), torch.Tensor, lambda t: _Bare(show_tensor(t.dtype, t.shape))
+        (call.args, call.kwargs), torch.Tensor, lambda t: _Unquoted(show_tensor(t.dtype, t.shape))
     )
-    return f"{call.op}({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"
+    given = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
+    return f"{call.op}({', '.join(given)})"
 
 
 def _local_call(step: Step) -> str:
-    """The op itself among all that DTensor ran on local tensors, or else the last thing."""
-    calls = [
-        call
-        for call in step.local_calls
-        if call.op.namespace not in ("_c10d_functional", "_dtensor")
-    ]
-    same = [
-        call for call in calls if step.call and schemas.stem(call.op) == schemas.stem(step.call.op)
-    ]
-    chosen = same or (calls if step.outputs is not None else [])
-    return _show_call(chosen[-1]) if chosen else ""
+    """The op itself among all that DTensor ran on local tensors, or else the last thing it ran."""
+    calls = [c for c in step.local_calls if c.op.namespace not in ("_c10d_functional", "_dtensor")]
+    for call in reversed(calls):
+        if step.call and schemas.stem(call.op) == schemas.stem(step.call.op):
+            return _show_call(call)
+    return _show_call(calls[-1]) if calls and step.outputs is not None else ""
 
 
 def _row(checked: Checked, first_wrong: bool) -> dict[str, Any]:
@@ -69,15 +68,13 @@ def steps_table(case: CaseData) -> tuple[pd.DataFrame, str]:
         run, checked = evidence.steps()
         compiles = evidence.sample.traits.compiles
     first = next((each for each in checked if each.is_bad), None)
-    table = pd.DataFrame([_row(each, each is first) for each in checked], columns=_COLUMNS.split())
-    then, warning = case.finding, ""
-    if then.dispatch not in ("skipped", run.dispatch) and run.dispatch != "skipped":
-        cause = (
-            "The rule that was in use is not part of the table"
-            if case.study.own_rule
-            else f"The row is from torch {case.study.torch_version}, and replays saved calls"
-        )
-        warning = f"This run is {run.dispatch!r} now, and was {then.dispatch!r}. {cause}."
+    table = pd.DataFrame([_row(each, each is first) for each in checked], columns=_COLUMNS)
+    then, warning = case.finding.dispatch, ""
+    if then != run.dispatch and "skipped" not in (then, run.dispatch):
+        cause = f"The row is from torch {case.study.torch_version}, and replays saved calls"
+        if case.study.own_rule:
+            cause = "The rule that was in use is not part of the table"
+        warning = f"This run is {run.dispatch!r} now, and was {then!r}. {cause}."
     elif compiles:
         warning = "The calls inside a compiled function are not among the steps."
     elif run.fault and first is None:

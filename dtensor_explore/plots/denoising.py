@@ -45,17 +45,10 @@ class _Bar:
     def draw(self, axes: Axes, x: float, y: float) -> None:
         kept, gone = self._left * self._scale, self._removed * self._scale
         axes.add_patch(Rectangle((x, y - 0.1), kept, 0.7, facecolor="#7aa9d8", lw=0))
-        axes.add_patch(
-            Rectangle(
-                (x + kept, y - 0.1),
-                gone,
-                0.7,
-                facecolor="#fbe3e1",
-                edgecolor=ALARM,
-                hatch="///",
-                lw=0,
-            )
+        hatched = Rectangle(
+            (x + kept, y - 0.1), gone, 0.7, fc="#fbe3e1", ec=ALARM, hatch="///", lw=0
         )
+        axes.add_patch(hatched)
         write(axes, x + kept + gone + 0.25, y, f"{self._left:,}", weight="bold")
 
 

@@ -137,7 +137,7 @@ class TensorPanel:
     def draw(self, axes: Axes, x: float, y: float) -> None:
         self._head.draw(axes, x, y)
         y += self._head.size[1] + 0.1
-        centred = {"ha": "center", "va": "center"}
+        centred: dict[str, Any] = {"ha": "center", "va": "center"}
         if not self._array.size:
             axes.add_patch(Rectangle((x, y), 2.5, 1, fill=False, linestyle="--", edgecolor=MUTED))
             write(axes, x + 1.25, y + 0.5, "empty", color=MUTED, **centred)

@@ -104,7 +104,7 @@ def _check_arguments(workers: Any, executor: Any, timeout: Any, max_memory: Any)
     if workers is not None and not is_count(workers):
         raise ExploreError(f"workers must be a positive whole number, not {workers!r}.")
     for name, limit in (("timeout", timeout), ("max_memory", max_memory)):
-        if not (isinstance(limit, numbers.Real) and limit > 0):
+        if not (isinstance(limit, numbers.Real) and float(limit) > 0):
             raise ExploreError(f"{name} must be a positive number, not {limit!r}.")
     if executor is not None and not isinstance(executor, futures.Executor):
         raise ExploreError(

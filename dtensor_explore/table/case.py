@@ -1,4 +1,4 @@
-"""The handle in each row."""
+"""`Case`, the object in each row that holds the row's tensors and explains it."""
 
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -75,7 +75,8 @@ class Case(CaseData):
 
     @front
     def candidates(self) -> pd.DataFrame:
-        """The rules that DTensor weighs for this source, with its own costs, cheapest first."""
+        """The rules that DTensor weighs for this source, cheapest first; for a chain of ops, those
+        of each inner call. `cost` is DTensor's own estimate of the collectives, in microseconds."""
         return candidates_table(self)
 
     @front

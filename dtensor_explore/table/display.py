@@ -147,8 +147,7 @@ def _kind_of(frame: pd.DataFrame) -> Kind | None:
     if not frame.columns.is_unique or not set(map(type, frame.get("case", ()))) <= {Case}:
         return None
     for kind in _KINDS:
-        needed = kind.needed.split()
-        if set(needed) <= set(frame.columns):
+        if set(kind.needed.split()) <= set(frame.columns):
             return kind
     return None
 

@@ -23,61 +23,58 @@ def _gradients(block: Block) -> str:
     return ", ".join("-" if layout is None else show_layout(layout) for layout in layouts)
 
 
+def _placed(block: Block, layouts: Layouts | None) -> str:
+    """Without a module's own state, which is replicated and not in the table."""
+    return show((layouts or ())[: block.study.sample.placed])
+
+
+def _flags(values: list[bool | None]) -> Any:
+    is_missing = np.array([value is None for value in values], dtype=bool)
+    return pd.arrays.BooleanArray(np.array(values, dtype=bool), is_missing)
+
+
 def build(blocks: Sequence[Block]) -> pd.DataFrame:
+    """`explore`'s table. A new column is one line here, and one in docs/table.md."""
     rows = [row for block in blocks for row in block.rows]
-    which = np.repeat(np.arange(len(blocks)), [len(block.rows) for block in blocks])
+    block_of_row = np.repeat(np.arange(len(blocks)), [len(block.rows) for block in blocks])
 
-    def by_source(value: Callable[[Any], Any], dtype: Any = object) -> Any:
+    def by_source(value: Callable[[Block], Any], dtype: Any = object) -> Any:
         """Object arrays of text get pandas' own string dtype."""
-        return np.fromiter(map(value, blocks), dtype, len(blocks))[which]
+        return np.fromiter(map(value, blocks), dtype, len(blocks))[block_of_row]
 
-    def placed(block: Block, layouts: Layouts | None) -> str:
-        return show((layouts or ())[: block.study.sample.placed])
-
-    def flags(values: list[bool | None]) -> Any:
-        return pd.arrays.BooleanArray(
-            np.array(values, dtype=bool), np.array([v is None for v in values], dtype=bool)
-        )
-
-    sources = by_source(lambda b: placed(b, b.finding.source))
+    sources = by_source(lambda b: _placed(b, b.finding.source))
     outputs = [show(row.output) for row in rows]
-    sizes = by_source(
-        lambda b: -1 if (size := b.finding.run.comm_bytes) is None else size, np.int64
-    )
-    return Table(
-        {
-            "op": by_source(lambda b: b.study.sample.name),
-            "sample_id": by_source(lambda b: b.study.sample_id, np.int64),
-            "shapes": by_source(lambda b: b.study.sample.shapes),
-            "args": by_source(lambda b: b.study.sample.args),
-            "source": sources,
-            "output": _object_array(outputs),
-            "rule": _object_array(
-                [f"{a} -> {b}" if b else "" for a, b in zip(sources, outputs, strict=True)]
-            ),
-            "valid": flags([row.valid for row in rows]),
-            "refuted_by": _object_array([row.refuted_by for row in rows]),
-            "claimed": flags([row.claimed for row in rows]),
-            "path": by_source(lambda b: b.finding.claim.path),
-            "target": by_source(lambda b: placed(b, b.finding.target)),
-            "result": by_source(lambda b: show(b.finding.result)),
-            "dispatch": by_source(lambda b: b.finding.dispatch),
-            "strides": by_source(lambda b: b.finding.run.strides),
-            "verdict": _object_array([row.verdict for row in rows]),
-            "reason": _object_array([row.reason for row in rows]),
-            "case": _object_array(
-                [Case(b.study, b.finding, row) for b in blocks for row in b.rows]
-            ),
-            "mesh": by_source(lambda b: show_mesh(b.study.mesh)),
-            "site": by_source(lambda b: b.finding.site),
-            "collectives": by_source(lambda b: ", ".join(b.finding.run.collectives)),
-            "comm_bytes": pd.arrays.IntegerArray(sizes, sizes < 0),
-            "gradients": by_source(_gradients),
-            "inferred": by_source(lambda b: b.finding.run.inferred, bool),
-            "made_by": by_source(lambda b: b.study.made_by),
-        },
-        copy=False,
-    )
+    rules = [f"{a} -> {b}" if b else "" for a, b in zip(sources, outputs, strict=True)]
+    sizes = by_source(lambda b: b.finding.run.comm_bytes or 0, np.int64)
+    no_size = by_source(lambda b: b.finding.run.comm_bytes is None, bool)
+    columns = {
+        "op": by_source(lambda b: b.study.sample.name),
+        "sample_id": by_source(lambda b: b.study.sample_id, np.int64),
+        "shapes": by_source(lambda b: b.study.sample.shapes),
+        "args": by_source(lambda b: b.study.sample.args),
+        "source": sources,
+        "output": _object_array(outputs),
+        "rule": _object_array(rules),
+        "valid": _flags([row.valid for row in rows]),
+        "refuted_by": _object_array([row.refuted_by for row in rows]),
+        "claimed": _flags([row.claimed for row in rows]),
+        "path": by_source(lambda b: b.finding.claim.path),
+        "target": by_source(lambda b: _placed(b, b.finding.target)),
+        "result": by_source(lambda b: show(b.finding.result)),
+        "dispatch": by_source(lambda b: b.finding.dispatch),
+        "strides": by_source(lambda b: b.finding.run.strides),
+        "verdict": _object_array([row.verdict for row in rows]),
+        "reason": _object_array([row.reason for row in rows]),
+        "case": _object_array([Case(b.study, b.finding, row) for b in blocks for row in b.rows]),
+        "mesh": by_source(lambda b: show_mesh(b.study.mesh)),
+        "site": by_source(lambda b: b.finding.site),
+        "collectives": by_source(lambda b: ", ".join(b.finding.run.collectives)),
+        "comm_bytes": pd.arrays.IntegerArray(sizes, no_size),
+        "gradients": by_source(_gradients),
+        "inferred": by_source(lambda b: b.finding.run.inferred, bool),
+        "made_by": by_source(lambda b: b.study.made_by),
+    }
+    return Table(columns, copy=False)
 
 
 COLUMNS = tuple(build([]).columns)
@@ -101,14 +98,17 @@ def with_all_columns(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def require(frame: Any, *columns: str) -> None:
+    """Refuse a table that does not have each of these columns exactly once."""
     if not isinstance(frame, pd.DataFrame):
         raise ExploreError(f"Expected a table from dx.explore, not {type(frame).__name__}.")
-    if missing := [name for name in columns if name not in frame.columns]:
+    missing = [name for name in columns if name not in frame.columns]
+    if missing:
         raise ExploreError(
             f"This needs the column(s) {', '.join(missing)} of a table from dx.explore, "
             "which this DataFrame lacks. A merge renames them; dx.diff compares two tables."
         )
-    if twice := [name for name in columns if (frame.columns == name).sum() > 1]:
+    twice = [name for name in columns if (frame.columns == name).sum() > 1]
+    if twice:
         raise ExploreError(
             f"The table has the column(s) {', '.join(twice)} more than once, as tables joined side "
             "by side do. Stack them with pd.concat([a, b]), or compare them with dx.diff(a, b)."

@@ -23,7 +23,7 @@ def prepare() -> None:
 
 
 class _OwnCache:
-    """Dynamo looks up compiled code by its callback's backend, and here that is this object."""
+    """One rank's compile callback. Dynamo caches code by callback, so ranks share none of it."""
 
     def __init__(self, callback: Any, codes: set[CodeType]) -> None:
         self._callback, self._codes = callback, codes

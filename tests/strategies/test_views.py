@@ -152,3 +152,11 @@ def test_a_rule_on_trial_that_crashes_is_a_fault():
     with dx.try_rule(aten.unsqueeze.default, rule):
         classes = dx.views("unsqueeze", max_dims=2, max_size=3)
     assert classes.dx.faults()["site"].str.contains("test_views.py").tolist() == [True]
+
+
+def test_a_squeeze_that_drops_a_locally_short_dim_is_wrong_by_its_runs():
+    with dx.try_rule(aten.squeeze_copy.default, ["S(0) -> S(0)"]):
+        classes = dx.views(aten.squeeze_copy.default, max_dims=1, max_size=6)
+    wrong = classes.dx.filter(outcome="wrong", when="leaves a rank one element")
+    assert {"[2] from S(0)", "[3] from S(0)"} <= set("\n".join(wrong["members"]).splitlines())
+    assert classes.dx.filter(outcome="passes")["cases"].sum() == 3

@@ -48,6 +48,7 @@ class ViewCase:
     output_shape: Shape
     groups: dict[int, DimGroup]  # by input dim
     free_output: Layout | None  # a layout that is right with no move, if there is one
+    lines_up: bool  # whether some layout asks of each rank only elements that it holds
     usual_spelling: ViewCall | None = None  # if `call` is that call with negative numbers
 
     @property

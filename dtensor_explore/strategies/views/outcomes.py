@@ -11,6 +11,7 @@ from ...capture.trace import Trace, record
 from ...cluster.world import World
 from ...errors import Refused
 from ...ops.budget import WORK_PER_OPINFO_SAMPLE
+from ...ops.fitting import MalformedRule
 from ...ops.options import Options
 from ...ops.pipeline import explore_subjects
 from ...ops.real_run import RealRun
@@ -18,6 +19,7 @@ from ...ops.records import Block
 from ...ops.requests import Subject
 from ...ops.truth.judge import Truth
 from ...ops.truth.trials import OWN_VALUES
+from ...placements.at_hand import layouts_at_hand
 from ...placements.notation import Layout, Mesh, Topology
 from ...torchapi import registry, schemas, sites
 from ...torchapi.claims import Propagation
@@ -59,7 +61,8 @@ def _claims(call: ViewCall, sources: Sequence[Layout], mesh: Mesh) -> list[Claim
             if answer.picked:
                 claims.append(Claimed(answer.picked.inputs[0], answer.picked.outputs[0]))
             else:  # an exception in the user's own rule is a fault, and no refusal
-                crashes = answer.error is not None and sites.in_users_rule(answer.error)
+                error = answer.error
+                crashes = error and (isinstance(error, MalformedRule) or sites.in_users_rule(error))
                 claims.append(Claimed(refuses=not crashes))
     return claims
 
@@ -84,7 +87,8 @@ def predict(call: ViewCall, mesh: Mesh) -> Iterator[tuple[ViewCase, str]]:
     other_claims = claims if respelled == call else _claims(respelled, sources, mesh)
     for source, claim, other in zip(sources, claims, other_claims, strict=True):
         free = truth.output_without_a_move(source, mesh)
-        case = ViewCase(call, source, mesh, truth.output.shape, groups, free)
+        lines_up = bool(free) or any(layouts_at_hand(truth.input, truth.output, source, mesh))
+        case = ViewCase(call, source, mesh, truth.output.shape, groups, free, lines_up)
         yield case, _predicted(claim, source, truth, mesh)
         if other != claim:
             yield case.respelled(), _predicted(other, source, truth, mesh)

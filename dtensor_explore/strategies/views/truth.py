@@ -5,13 +5,14 @@ each rank's piece, gives that rank's piece of the output.
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 from ...placements.at_hand import layouts_at_hand, pieces_of
 from ...placements.notation import Layout, Mesh, R
-from ...placements.pieces import Array, local_shapes
+from ...placements.pieces import Array
 from .calls import ViewCall
 
 
@@ -23,36 +24,39 @@ class ViewTruth:
         self.input = np.arange(math.prod(call.shape)).reshape(call.shape)
         self.output = call.apply(torch.from_numpy(self.input)).numpy()
 
-    def holds(self, source: Layout, output: Layout, mesh: Mesh) -> bool:
-        if not all(p == R or p.is_shard for p in (*source, *output)):
-            return False
-        shapes = (
-            local_shapes(self.input.shape, source, mesh),
-            local_shapes(self.output.shape, output, mesh),
-        )
-        if None in shapes:  # it shards a dim that is not there
-            return False
-        pairs = zip(
-            pieces_of(self.input, source, mesh), pieces_of(self.output, output, mesh), strict=True
-        )
-        return all(self._gives(piece, wanted) for piece, wanted in pairs)
-
-    def _gives(self, piece: Array, wanted: Array) -> bool:
-        """Whether the op makes `wanted` of this piece, once it is told the local sizes."""
+    def _local_results(
+        self, source: Layout, output: Layout, mesh: Mesh
+    ) -> Iterator[tuple[Array, Array]]:
+        """For each rank, what the op makes of its piece, and its piece of the output."""
         call = self._call
-        if call.size_argument is not None:
-            first = call.args[0] if call.size_argument else 0  # unflatten names only some sizes
-            sizes = wanted.shape[first : first + len(call.args[-1])]
-            call = call._replace(args=(*call.args[:-1], sizes))
+        wanted = pieces_of(self.output, output, mesh)
+        for piece, own in zip(pieces_of(self.input, source, mesh), wanted, strict=True):
+            if call.size_argument is not None:  # a rank is told the sizes of its own piece
+                first = call.args[0] if call.size_argument else 0  # unflatten names only some
+                sizes = own.shape[first : first + len(call.args[-1])]
+                call = call._replace(args=(*call.args[:-1], sizes))
+            yield call.apply(torch.from_numpy(piece)).numpy(), own
+
+    def holds(self, source: Layout, output: Layout, mesh: Mesh, shapes_too: bool = False) -> bool:
+        """Whether each rank gets the right indices, in order.
+
+        Their shape may still be off: `squeeze()` on a piece also drops a dim that has size 1 only
+        there. DTensor can mend that without a move, and a run shows whether it does.
+        """
+        for layout, array in ((source, self.input), (output, self.output)):
+            if not all(p == R or (p.is_shard and 0 <= p.dim < array.ndim) for p in layout):
+                return False
         try:
-            made = call.apply(torch.from_numpy(piece))
-        except RuntimeError:  # the sizes do not suit this piece
+            return all(
+                np.array_equal(got, want) if shapes_too else np.array_equal(got.flat, want.flat)
+                for got, want in self._local_results(source, output, mesh)
+            )
+        except RuntimeError:  # the sizes do not suit a piece
             return False
-        return np.array_equal(made.numpy(), wanted)
 
     def output_without_a_move(self, source: Layout, mesh: Mesh) -> Layout | None:
         """An output layout that is right as the ranks' pieces stand, a plain one if possible."""
         for output in layouts_at_hand(self.input, self.output, source, mesh):
-            if self.holds(source, output, mesh):
+            if self.holds(source, output, mesh, shapes_too=True):
                 return output
         return None

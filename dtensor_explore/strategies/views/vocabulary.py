@@ -52,14 +52,14 @@ class ShardedDim(NamedTuple):
         return self.is_split and self.case.output_shape[self.group.outputs[0]] % ranks > 0
 
     @property
-    def is_named(self) -> bool:
-        """Whether an argument of the call is this dim."""
+    def named_dims(self) -> list[int]:
+        """The dims that the call's arguments name."""
         call = self.case.usual_spelling or self.case.call
+        dims: list[int] = []
         for position, arg in enumerate(call.args):
-            dims = arg if isinstance(arg, tuple) else (arg,)
-            if position != call.size_argument and self.dim in dims:
-                return True
-        return False
+            if position != call.size_argument:
+                dims += arg if isinstance(arg, tuple) else [arg]
+        return dims
 
     @property
     def is_dropped(self) -> bool:
@@ -127,7 +127,10 @@ _OF_A_SHARDED_DIM: dict[tuple[str, str, float], Callable[[ShardedDim], bool]] = 
     ("is merged into an outer dim", "is merged into no outer dim", 1.1): lambda d: d.has_outer,
     ("is merged with an inner dim", "is merged with no inner dim", 1.1): lambda d: d.has_inner,
     ("is merged or split", "stays whole", 1.2): lambda d: d.is_merged or d.is_split,
-    ("is named by an argument", "is named by no argument", 1.2): lambda d: d.is_named,
+    ("is named by an argument", "is named by no argument", 1.2): lambda d: d.dim in d.named_dims,
+    ("follows a named dim of size 1", "follows no named dim of size 1", 1.6): (
+        lambda d: any(k < d.dim and d.case.call.shape[k] == 1 for k in d.named_dims)
+    ),
     ("leaves a rank one element", "leaves no rank one element", 1.2): lambda d: 1 in d.local_sizes,
     ("leaves a rank empty", "leaves no rank empty", 1.2): lambda d: 0 in d.local_sizes,
     ("moves", "stays in its position", 1.5): lambda d: d.group.outputs[:1] not in [(), (d.dim,)],
@@ -139,7 +142,7 @@ _OF_A_CASE: dict[tuple[str, str, float], Callable[[ViewCase], bool]] = {
     ("an argument is negative", "no argument is negative", 1): lambda c: bool(c.usual_spelling),
     ("the shape stays", "the shape changes", 1.2): lambda c: c.output_shape == c.call.shape,
     ("the shards line up with an output dim", "the shards cut across the output's dims", 1.5): (
-        lambda c: c.free_output is not None
+        lambda c: c.lines_up
     ),
     ("each shard is one slice of the output", "the shards are not slices of the output", 1.7): (
         _has_plain_output
