@@ -96,7 +96,7 @@ class Accessor:
         from .plots.view_classes import plot_classes
 
         if view_classes.is_classes(self._frame):
-            return plot_classes(self._frame)
+            return plot_classes(view_classes.checked(self._frame))
         require(self._frame, "op", "source", "output", "verdict")
         return plot_verdicts(self._frame)
 

@@ -52,7 +52,7 @@ def same_in_any_process(text: str) -> str:
 
 def code_span(text: str, limit: int = 400) -> str:
     """A Markdown code span on one line, inside which any text stays text."""
-    text = shorten(" ".join(text.split()), limit)
+    text = shorten(" ".join(str(text).split()), limit)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 

@@ -80,12 +80,12 @@ def plot_verdicts(frame: pd.DataFrame) -> Picture:
     if frame.empty:
         raise ExploreError("The table has no rows to plot.")
     ops = list(dict.fromkeys(frame["op"]))
-    labels = frame["source"].replace("", "(none)")
+    labels = frame["source"].astype(str).replace("", "(none)")
     if len(ops) > 1:
-        labels = frame["op"] + ": " + labels
+        labels = frame["op"].astype(str) + ": " + labels
     gravity = pd.Index(VERDICTS).get_indexer(frame["verdict"])
     rows = pd.DataFrame({"source": labels.to_numpy(), "gravity": gravity})
-    rows["output"] = frame["output"].replace("", "(none)").to_numpy()
+    rows["output"] = frame["output"].astype(str).replace("", "(none)").to_numpy()
     notes, shown = [], {}
     if rows.duplicated(["source", "output"]).any():
         notes.append("A cell shows the gravest verdict of its samples.")

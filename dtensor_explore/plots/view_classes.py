@@ -26,7 +26,7 @@ class _Bar:
     size = (_LONGEST_BAR + 2.6, 0.8)
 
     def __init__(self, outcome: str, false_negative: bool, cases: int, most: int) -> None:
-        self._colour, self._hatch = _COLOURS.get(outcome, "white"), "////" * false_negative
+        self._colour, self._hatch = _COLOURS.get(outcome, "white"), "////" if false_negative else ""
         self._cases, self._length = cases, max(0.15, _LONGEST_BAR * cases / most)
 
     def draw(self, axes: Axes, x: float, y: float) -> None:
@@ -41,14 +41,14 @@ def plot_classes(frame: pd.DataFrame) -> Picture:
     if frame.empty:
         raise ExploreError("The table has no rows to plot.")
     # Of too many, keep those that call for action, and then the largest.
-    ranked = frame.reset_index(drop=True).assign(fine=lambda rows: rows["outcome"] == "passes")
+    ranked = frame.assign(fine=frame["outcome"] == "passes")
     ranked["faulty"] = ranked["outcome"].isin(["wrong", "diverges"])
     order = ranked.sort_values(
         ["faulty", "false_negative", "fine", "cases"], ascending=[False, False, True, False]
     )
     shown = ranked.loc[sorted(order.index[:_MOST_CLASSES])]
     sections: list[Panel] = []
-    for (op, mesh), rows in shown.groupby(["op", "mesh"], sort=False):
+    for (op, mesh), rows in shown.groupby(["op", "mesh"], sort=False, observed=True):
         lines: list[list[Panel]] = [
             [Words(name, color=MUTED) for name in ("outcome", "cases", "when", "smallest")]
         ]

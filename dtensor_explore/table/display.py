@@ -68,9 +68,9 @@ def _before_and_after(row: Any, name: str) -> str:
 
 
 def _change_line(row: Any) -> Line:
-    cells = {"change": row["change"], "rule": row["rule"] or row["source"]}
+    cells = {"rule": row["rule"] or row["source"]}
     cells |= {name: _before_and_after(row, name) for name in ("verdict", "target", "dispatch")}
-    return Line(_call(row["case"]), cells)
+    return Line(f"{row['change']}: {_call(row['case'])}", cells)
 
 
 def _class_line(row: Any) -> Line:
@@ -147,7 +147,7 @@ def _kind_of(frame: pd.DataFrame) -> Kind | None:
     if not frame.columns.is_unique or not set(map(type, frame.get("case", ()))) <= {Case}:
         return None
     for kind in _KINDS:
-        if set(kind.needed.split()) <= set(frame.columns):
+        if set(kind.needed.split()) <= set(frame.columns) and frame[kind.counted].notna().all():
             return kind
     return None
 
@@ -182,7 +182,8 @@ def _shown(frame: pd.DataFrame, kind: Kind) -> tuple[list[Line], str]:
         row = frame.iloc[position]
         line = kind.line(row)
         added = {str(name): shorten(str(row[name]), 40) for name in frame if name not in ours}
-        cells = {"": str(frame.index[position]), **line.cells, **added}
+        cells = {"": frame.index[position], **line.cells, **added}
+        cells = {name: str(value) for name, value in cells.items()}
         lines.append(Line(line.heading, cells, shorten(str(line.note), _LONGEST_NOTE * 2)))
     return lines, _counts(frame, kind) + which + _pointer(frame)
 

@@ -44,7 +44,7 @@ def unchecked_ops(frame: pd.DataFrame) -> dict[str, str]:
     """The ops of which the table says nothing, each with the reason."""
     rows = with_all_columns(frame)
     require(rows, *_NEEDED)
-    rows = rows[_NEEDED]
+    rows = rows[_NEEDED].reset_index(drop=True)
     reasons = {
         str(op): why_unchecked(own) for op, own in rows.groupby("op", sort=False, observed=True)
     }

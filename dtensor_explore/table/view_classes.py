@@ -28,6 +28,15 @@ def is_diff(frame: pd.DataFrame) -> bool:
     return "outcome_before" in frame
 
 
+def checked(frame: pd.DataFrame) -> pd.DataFrame:
+    """The table with a fresh index, if all of its rows are classes."""
+    columns = ["op", "mesh", "outcome", "false_negative", "cases", "ran", "example", "members"]
+    require(frame, *columns)
+    if frame[columns].isna().any(axis=None):
+        raise ExploreError("Some rows of this table are not classes from dx.views: drop them.")
+    return frame.reset_index(drop=True)
+
+
 def build(classes: Sequence[ViewClass]) -> pd.DataFrame:
     """For each op and mesh the gravest outcome comes first, and then the largest class."""
     rows = []
@@ -59,7 +68,7 @@ def build(classes: Sequence[ViewClass]) -> pd.DataFrame:
 
 
 def summary(frame: pd.DataFrame) -> Markdown:
-    require(frame, "op", "mesh", "false_negative", "cases", "ran", "example")
+    frame = checked(frame)
     if frame.empty:
         return Markdown("The table has no rows.")
     versions = ", ".join(dict.fromkeys(case.study.torch_version for case in cases_of(frame)))
@@ -77,7 +86,7 @@ def summary(frame: pd.DataFrame) -> Markdown:
     ]
     if found:
         lines += [*bullets(f"{len(found):,} fault(s):", found, 20), ""]
-    for (op, mesh), rows in frame.groupby(["op", "mesh"], sort=False):
+    for (op, mesh), rows in frame.groupby(["op", "mesh"], sort=False, observed=True):
         lines += [
             f"{code_span(op)} on a mesh of {mesh}:",
             "",
@@ -97,10 +106,9 @@ def summary(frame: pd.DataFrame) -> Markdown:
 
 
 def _classes_by_case(frame: pd.DataFrame) -> dict[tuple[str, str, str], Any]:
-    require(frame, "op", "mesh", "members")
     return {
         (row.op, row.mesh, member): row
-        for row in frame.itertuples()
+        for row in checked(frame).itertuples()
         for member in row.members.split("\n")
     }
 

@@ -44,3 +44,8 @@ def test_one_op_does_not_speak_for_another():
     assert "**Nothing was checked** of 1 op(s):\n  - `aten.view.default`" in text
     assert "1 source(s) that DTensor refuses" in text
     assert "from `S(0)`" in text
+
+
+def test_a_table_indexed_by_its_ops():
+    table = dx.explore(torch.abs, values(4))
+    assert table.set_index("op", drop=False).dx.summary() == table.dx.summary()
