@@ -8,20 +8,10 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-import torch
+from ..torchapi.installed import OUR_FOLDER, TORCH_FOLDER, is_installed_package, is_users_file
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # The stack of a forked process goes on into its parent's frames, which are not the rank's.
-_WHERE_A_RANK_STARTS = os.path.join(_PACKAGE, "cluster", "rank_process.py")
-
-
-def is_library(filename: str | None) -> bool:
-    """Whether a module's file is Python's, ours or an installed package's, and not the user's."""
-    if not filename or filename.startswith((_PACKAGE, _TORCH, _STANDARD_LIBRARY)):
-        return True
-    return "site-packages" in filename or "dist-packages" in filename
+_WHERE_A_RANK_STARTS = os.path.join(OUR_FOLDER, "cluster", "rank_process.py")
 
 
 def _innermost_user_line(frames: Iterable[tuple[str, int, str]]) -> str:
@@ -30,11 +20,11 @@ def _innermost_user_line(frames: Iterable[tuple[str, int, str]]) -> str:
     for filename, number, function in frames:
         if filename == _WHERE_A_RANK_STARTS and function == "run_job":
             break
-        if filename.startswith((_PACKAGE, _TORCH, "<frozen", "<eval_with_key")):
+        if filename.startswith((OUR_FOLDER, TORCH_FOLDER, "<eval_with_key")):
             continue
-        if not is_library(filename):
+        if is_users_file(filename):
             return f"{filename}:{number}"
-        if "-packages" in filename:
+        if is_installed_package(filename):
             in_library = in_library or f"{filename}:{number}"
     return in_library
 

@@ -80,6 +80,7 @@ class Expected:
     `scale` is the size of the values around it, for a result that is zero but for rounding.
     `summands` is for a result that was itself added up: the total size of what was added.
     `other_meter` measures the same reference on other data that the ranks round at.
+    `of_long_sums` is for a model's tensors, whose elements all round at the size of a typical one.
     """
 
     def __init__(
@@ -90,8 +91,9 @@ class Expected:
         scale: float | Callable[[], float] = 0.0,
         summands: Array | None = None,
         other_meter: NoiseMeter | None = None,
+        of_long_sums: bool = False,
     ) -> None:
-        self.tensor, self.dtype = tensor, tensor.dtype
+        self.tensor, self.dtype, self.of_long_sums = tensor, tensor.dtype, of_long_sums
         self._scale, self.summands = scale, summands
         self._meter, self._other_meter, self._key = meter, other_meter, key
 
@@ -123,6 +125,11 @@ class Expected:
             return math.inf
         moved, eps = self.rough_noise
         return math.inf if is_half_precision(eps) else _GROSS * (moved + eps * size)
+
+    def measure_again(self, probes: int) -> None:
+        """From now on, even a gross difference is weighed against this many probes."""
+        self.noise(probes)
+        vars(self).pop("rough_noise", None)
 
     def noise(self, probes: int | None = None) -> Noise:
         if self._meter is None:
@@ -224,6 +231,12 @@ def compare_arrays(
     want = expected.array if want is None else want
     if got.tobytes() == want.tobytes():
         return AGREEMENT
+    if expected.of_long_sums and want.dtype.kind in "fc" and expected.dtype.itemsize >= 4:
+        # This is far below the ceiling, and spares a right model the cost of measuring noise.
+        sizes = np.abs(want) + 3 * typical(want.ravel()[:: want.size // 4096 + 1])
+        allowance = plain_tolerance(expected.dtype)[0] * np.where(np.isfinite(sizes), sizes, 0.0)
+        if (distances(got, want) <= allowance).all():
+            return Comparison(AGREES, allowed=float(allowance.max()))
     if expected.summands is not None:
         summands = expected.summands + (0.0 if summands is None else summands)
     gross = _gross_difference(got, want, expected, summands)

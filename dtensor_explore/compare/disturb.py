@@ -63,6 +63,13 @@ def _written_by(op: schemas.Overload, args: Any, kwargs: Any) -> list[torch.Tens
     return tensors_in([named[name] for name in names])
 
 
+def _only_copies(op: schemas.Overload, given: Sequence[torch.Tensor], kwargs: Any) -> bool:
+    """`_is_selected` would find this too, but slowly on a model's weights."""
+    dtypes = {tensor.dtype for tensor in given} | ({kwargs.get("dtype")} - {None})
+    copies = facts_of(op).copies or op is torch.ops.aten.copy_.default
+    return copies and len(dtypes) == 1
+
+
 def _counts_exactly(
     op: schemas.Overload, floats: Sequence[torch.Tensor], numbers: Sequence[float], result: Any
 ) -> bool:
@@ -127,7 +134,8 @@ class Disturb(Mode):
             return op(*args, **kwargs)
         given = tensors_in((args, kwargs))
         inherited = max(map(self.eps_reaching, given), default=0.0)
-        if not given or facts_of(op).allocates or facts_of(op).never_rounds:
+        is_exact = facts_of(op).never_rounds or _only_copies(op, given, kwargs)
+        if not given or facts_of(op).allocates or is_exact:
             result, rounded = op(*args, **kwargs), {}
         else:
             result, rounded = self._call(op, args, kwargs, given)

@@ -12,7 +12,7 @@ from ..errors import ExploreError
 from ..placements.notation import R
 from .blame import find_blame
 from .comparing import changed
-from .on_ranks import RankLog, parallelize_indices, train_on_ranks
+from .on_ranks import RankLog, half_precision_on_ranks, parallelize_indices, train_on_ranks
 from .plan import Plan
 from .records import OK, UNCHECKED, WRONG, Record, outcome_of
 from .training import GRADIENT, START
@@ -20,7 +20,6 @@ from .whole import (
     WholeComparison,
     compare_with_whole,
     first_pass,
-    half_precision_on_ranks,
     replicas_with_randomness,
 )
 

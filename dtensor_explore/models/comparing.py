@@ -12,7 +12,7 @@ from ..compare.arrays import Comparison, Expected, plain_tolerance
 from ..compare.noise import PROBES, NoiseMeter, is_half_precision
 from ..placements.pieces import Array, to_tensor
 from .differences import best_factor, describe_difference, is_reordered, largest_value
-from .on_ranks import RankLog
+from .on_ranks import RankLog, half_precision_on_ranks
 from .parameters import ParameterMatcher, pieces_of
 from .pieces import Pieces, Reading, SavedPiece
 from .plan import Plan
@@ -26,27 +26,31 @@ from .training import (
     OUTPUT,
     OUTPUT_GRADIENT,
     PARAMETER,
+    PHASES,
     USED_GRADIENT,
     WRITTEN_INPUT,
     Key,
 )
 
 OF_PARAMETERS = (GRADIENT, USED_GRADIENT, PARAMETER)
-# A few probes are enough to see agreement. A difference must outlast many, as only some of them
-# cross a kink of relu, or send a token to another expert.
-_PROBES_IN_TURN = (2, PROBES, 4 * PROBES)
+_FEW_PROBES, _MANY_PROBES = 2, 3 * PROBES
 
 
 def compare_with_enough_probes(
-    compare: Callable[[], Comparison], meter: NoiseMeter, decides: bool = True
+    compare: Callable[[], Comparison], expected: Expected, meter: NoiseMeter, may_jump: bool
 ) -> Comparison:
-    """`decides` says that a difference here would be what makes the outcome wrong."""
-    for probes in _PROBES_IN_TURN if decides else _PROBES_IN_TURN[:2]:
-        meter.probes = probes
-        found = compare()
-        if found.agrees or (found.is_undecided and probes >= PROBES):
-            break
+    """A few probes are enough to see agreement. `may_jump` says that rounding may have crossed a
+    kink of relu, or sent a token to another expert, which only some of many probes repeat."""
+    meter.probes = _FEW_PROBES
+    found = compare()
     meter.probes = PROBES
+    if not found.agrees:
+        found = compare()
+    if may_jump and found.differs and found.kind == "values":
+        is_half = is_half_precision(expected.noise(1).eps)
+        if is_half or found.gap < expected.largest / 4:
+            expected.measure_again(_MANY_PROBES)
+            found = compare()
     return found
 
 
@@ -79,6 +83,7 @@ class Comparer:
         self._plan, self._matcher, self._step = plan, matcher, step
         self._logs = [log.steps[step] for log in logs]
         self._saved = [log.pieces for log in self._logs]
+        self._in_half_precision = half_precision_on_ranks(logs) is not None
         self._is_wrong = False  # whether some result so far is
 
     def is_result(self, key: Key) -> bool:
@@ -215,13 +220,15 @@ class Comparer:
         def compare() -> Comparison:
             return pieces.compare(reading, expected)
 
-        decides = blank.is_result and not self._is_wrong
+        # In float32, only a gradient is likely to jump. Once a result is wrong, doubt is moot.
+        is_jumpy = PHASES[key.kind] == "backward" or self._in_half_precision
+        may_jump = blank.is_result and is_jumpy and not self._is_wrong
         # An average is nearer than the replicas that it is made of, so a sum must be much nearer.
         reading = min(readings, key=lambda r: gaps[r] * 16 ** len(pieces.summed_dims(r)))
-        found = compare_with_enough_probes(compare, meter, decides)
+        found = compare_with_enough_probes(compare, expected, meter, may_jump)
         if found.differs and min(gaps.values()) < gaps[reading]:
             reading = min(readings, key=gaps.__getitem__)
-            found = compare_with_enough_probes(compare, meter, decides)
+            found = compare_with_enough_probes(compare, expected, meter, may_jump)
         may_be_reordered = self._plan.step and not blank.is_result  # by load balancing, say
         if found.differs and may_be_reordered:
             for other in readings:

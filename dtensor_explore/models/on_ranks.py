@@ -3,6 +3,7 @@
 import functools
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from . import portable
 from .calls import CallRecorder, CheckedCall
 from .pieces import PieceWriter, SavedPiece
 from .plan import Plan
-from .training import Key, Position, Training
+from .training import AT_MODULES, GRADIENT, Key, Position, Training
 
 
 class DropoutMask(NamedTuple):
@@ -56,6 +57,15 @@ class RankLog:
     swapped_parameters: bool = False  # whether the optimizer's are no longer the module's
     masks: list[DropoutMask] = field(default_factory=list)  # if they were watched
     checked_calls: list[CheckedCall] = field(default_factory=list)  # if they were watched
+
+
+def half_precision_on_ranks(logs: Sequence[RankLog]) -> torch.dtype | None:
+    """The coarsest dtype that the ranks compute or send in, if it is coarser than float32."""
+    dtypes = {dtype for log in logs for dtype in log.sent_dtypes}
+    for log in logs:
+        computed = (p for k, p in log.steps[0].pieces.items() if k.kind in (*AT_MODULES, GRADIENT))
+        dtypes |= {piece.dtype for piece in computed if piece is not None}
+    return next((half for half in (torch.bfloat16, torch.float16) if half in dtypes), None)
 
 
 def train_on_ranks(

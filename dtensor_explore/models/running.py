@@ -21,7 +21,6 @@ import torch.distributed as dist
 
 from ..cluster.processes import Launcher
 from ..cluster.rank_process import RankProcess, seed_for
-from ..cluster.user_lines import is_library
 from ..compare.arrays import Expected, compare_arrays
 from ..compare.noise import NoiseMeter, distances
 from ..errors import ExploreError, describe
@@ -29,6 +28,7 @@ from ..placements.notation import Mesh, R
 from ..placements.pieces import to_array, to_tensor
 from ..torchapi import gloo
 from ..torchapi.convert import is_dtensor
+from ..torchapi.installed import is_users_file
 from .calls import CallRecorder, CheckedCall
 from .checking import record_of
 from .comparing import changed, compare_with_enough_probes, with_answer
@@ -125,7 +125,7 @@ def _run_script(path: str, args: Sequence[Any]) -> None:
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     for name in os.listdir(sys.path[0]):  # the parent may hold an older copy, or a namesake
         module = sys.modules.get(name.removesuffix(".py"))
-        if name.endswith(".py") and module and not is_library(getattr(module, "__file__", None)):
+        if name.endswith(".py") and module and is_users_file(getattr(module, "__file__", None)):
             del sys.modules[name.removesuffix(".py")]
     try:
         runpy.run_path(path, run_name="__main__")
@@ -213,7 +213,9 @@ def _compare_tensor(
         why = f"its shape is {list(got.shape)}, not {list(expected.tensor.shape)}"
         return changed(blank, WRONG, why, "shape")
     array = to_array(got)
-    found = compare_with_enough_probes(lambda: compare_arrays(array, expected), meter)
+    found = compare_with_enough_probes(
+        lambda: compare_arrays(array, expected), expected, meter, True
+    )
     gap = float(distances(array, expected.array).max(initial=0))
     return with_answer(blank, found, expected.array, gap, expected.dtype)
 

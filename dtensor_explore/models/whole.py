@@ -25,7 +25,7 @@ from ..torchapi.modes import unwatched
 from ..torchapi.portable import InFloat32
 from .comparing import Comparer, can_be_joined, changed
 from .differences import largest_value
-from .on_ranks import RankLog
+from .on_ranks import RankLog, half_precision_on_ranks
 from .parameters import ParameterMatch, ParameterMatcher, Saved, pieces_of
 from .plan import Plan
 from .records import OK, UNCHECKED, WRONG, Compared, Difference
@@ -249,7 +249,11 @@ class _Lockstep:
         found = {}
         for key, tensor in noted.items():
             scale = float(np.median(of_kind.get(key.kind) or [0]))
-            expected = None if tensor is None else Expected(tensor, meter, key, scale)
+            expected = None
+            if tensor is not None:
+                # A step's update may be far smaller than a typical parameter.
+                is_computed = key.kind in (*AT_MODULES, GRADIENT, USED_GRADIENT)
+                expected = Expected(tensor, meter, key, scale, of_long_sums=is_computed)
             found[key] = comparer.compare(key, expected, meter, key in unchanged)
         return found
 
@@ -316,15 +320,6 @@ class _Lockstep:
             elif before and now and (before.status, now.status) == (OK, WRONG):
                 found[key] = now  # such as a wrong clip, which Adam's scaling would hide
         return found
-
-
-def half_precision_on_ranks(logs: Sequence[RankLog]) -> torch.dtype | None:
-    """The coarsest dtype that the ranks compute or send in, if it is coarser than float32."""
-    dtypes = {dtype for log in logs for dtype in log.sent_dtypes}
-    for log in logs:
-        computed = (p for k, p in log.steps[0].pieces.items() if k.kind in (*AT_MODULES, GRADIENT))
-        dtypes |= {piece.dtype for piece in computed if piece is not None}
-    return next((half for half in (torch.bfloat16, torch.float16) if half in dtypes), None)
 
 
 def _load(training: Training, state: Tensors) -> None:

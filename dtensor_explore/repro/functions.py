@@ -11,10 +11,8 @@ import inspect
 import linecache
 import re
 import sys
-import sysconfig
 import textwrap
 from collections.abc import Mapping
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -25,9 +23,8 @@ from ..capture.pysource import dotted, literal
 from ..errors import ExploreError
 from ..torchapi import schemas
 from ..torchapi.convert import is_dtensor, is_placement, our_layout
+from ..torchapi.installed import is_users_file
 from .literals import placements_literal, tensor_literal
-
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 def _is_installed(value: Any) -> bool:
@@ -36,16 +33,7 @@ def _is_installed(value: Any) -> bool:
     if home is None or home.__name__ == "__main__":
         return False
     found = getattr(home, value.__qualname__, None)
-    return found is value and _lies_among_packages(getattr(home, "__file__", None) or _INSTALLED[0])
-
-
-@functools.cache
-def _lies_among_packages(filename: str) -> bool:
-    """Also where pip put them with --user or --target."""
-    roots = (Path(root) for root in sys.path if root and filename.startswith(root))
-    return filename.startswith(_INSTALLED) or any(
-        any(root.glob("*.dist-info")) and root != Path(filename).parent for root in roots
-    )
+    return found is value and not is_users_file(getattr(home, "__file__", None))
 
 
 def _tree(filename: str, what: str) -> ast.Module:
@@ -259,7 +247,7 @@ class _Writer:
             if isinstance(m, FunctionType)
             and m.__code__.co_qualname.startswith(f"{value.__qualname__}.")  # not a field's default
             and linecache.getlines(m.__code__.co_filename)
-            and not m.__code__.co_filename.startswith(_INSTALLED)
+            and is_users_file(m.__code__.co_filename)
         ]
         space = methods[0].__globals__ if methods else vars(sys.modules[value.__module__])
         tree = _tree(

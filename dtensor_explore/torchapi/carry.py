@@ -10,7 +10,6 @@ import io
 import pickle
 import pkgutil
 import sys
-import sysconfig
 import warnings
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
@@ -22,9 +21,9 @@ from torch._library import custom_ops
 
 from ..errors import ExploreError, describe
 from . import registry, schemas, settings
+from .installed import OUR_FOLDER, TORCH_FOLDER, is_installed_package, is_users_file
 from .private import private
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), *torch.__path__, __file__.rpartition("torchapi")[0])
 _WHY = (
     "This process cannot fork safely, as on macOS or after a backward pass on a machine with a GPU, "
     "so the ranks start from a new interpreter."
@@ -50,12 +49,8 @@ class Pickler(cloudpickle.Pickler):
         if schemas.is_operator(value):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
         if isinstance(value, ModuleType) and value.__name__.startswith("torch."):
-            return _torch_module, (value.__name__,)
+            return pkgutil.resolve_name, (value.__name__,)
         return super().reducer_override(value)
-
-
-def _torch_module(name: str) -> Any:
-    return pkgutil.resolve_name(name)
 
 
 def _kernels(op: Any) -> dict[Any, Any]:
@@ -84,15 +79,12 @@ def _fill_custom_op(op: Any, state: Any) -> None:
         op.register_kernel(device, kernel)
 
 
-def _is_users_file(filename: Any) -> bool:
-    is_installed = isinstance(filename, str) and "-packages" in filename
-    return isinstance(filename, str) and not is_installed and not filename.startswith(_LIBRARIES)
-
-
 def _functions_inside(value: Any, depth: int) -> Iterator[FunctionType]:
     """The functions from outside torch that this is, or that it wraps."""
     inner: list[Any] = []
-    if isinstance(value, FunctionType) and not value.__code__.co_filename.startswith(_LIBRARIES):
+    filename = value.__code__.co_filename if isinstance(value, FunctionType) else ""
+    is_theirs = is_users_file(filename) or is_installed_package(filename)
+    if is_theirs and not filename.startswith((TORCH_FOLDER, OUR_FOLDER)):
         yield value
     elif isinstance(value, FunctionType):
         for cell in value.__closure__ or ():
@@ -132,7 +124,7 @@ def _is_patch(value: Any, home: str) -> bool:
     if type(value) is not FunctionType or value.__globals__.get("__name__") == home:
         return False
     is_generated = value.__code__.co_filename.startswith("<") and value.__module__ != "__main__"
-    return not is_generated and _is_users_file(value.__code__.co_filename)
+    return not is_generated and is_users_file(value.__code__.co_filename)
 
 
 def _changes_to_modules() -> Iterator[tuple[str, str, str, Any]]:
@@ -142,7 +134,7 @@ def _changes_to_modules() -> Iterator[tuple[str, str, str, Any]]:
         space = vars(module) if type(module) is ModuleType else {}
         if name == "__main__" or not space.get("__file__"):
             continue
-        is_users = _is_users_file(space["__file__"])
+        is_users = is_users_file(space["__file__"])
         for attribute, value in list(space.items()):
             if issubclass(type(value), type) and vars(value).get("__module__") == name:
                 for member, each in vars(value).items():
@@ -152,7 +144,7 @@ def _changes_to_modules() -> Iterator[tuple[str, str, str, Any]]:
                 yield name, "", attribute, value
             elif is_users and not attribute.startswith("__"):
                 kind = sys.modules.get(type(value).__module__)
-                is_record = _is_users_file(getattr(kind, "__file__", None)) and not callable(value)
+                is_record = is_users_file(getattr(kind, "__file__", None)) and not callable(value)
                 if type(value) in plain or is_record:
                     yield name, "", attribute, value
 
@@ -175,7 +167,7 @@ def _op_names() -> set[str]:
 
 def pack(job: Any) -> bytes:
     ops = [op for op in custom_ops.OPDEFS.values() if any(_functions_inside(op._init_fn, 0))]
-    ops = [op for op in ops if _is_users_file(op._init_fn.__code__.co_filename)]
+    ops = [op for op in ops if is_users_file(op._init_fn.__code__.co_filename)]
     changes = []
     for module, owner, attribute, value in _changes_to_modules():
         try:
