@@ -170,9 +170,9 @@ class RankProcess:
         os._exit = exit_with_stack  # type: ignore[assignment]
 
     def _show_warning(
-        self, message: Any, category: Any, filename: str, number: int, *rest: Any, **more: Any
+        self, message: Any, category: Any, filename: str, lineno: int, *rest: Any, **more: Any
     ) -> None:
-        self.tell_parent(Warned(str(message), category, filename, number))
+        self.tell_parent(Warned(str(message), category, filename, lineno))
 
     def _watch(self, parent: int) -> None:
         """On a thread of its own: report idleness, and end the process if its parent is gone."""

@@ -9,6 +9,7 @@ from .records import OK, WRONG, Blame, Compared
 from .training import (
     INPUT,
     INPUT_GRADIENT,
+    LOSS,
     OUTPUT,
     OUTPUT_GRADIENT,
     PHASES,
@@ -37,6 +38,7 @@ def find_blame(
     for key, each in by_key.items():
         if key.kind == OUTPUT:
             outputs.setdefault((key.name, key.call), set()).add(each.status)
+    losses = {each.status for key, each in by_key.items() if key.kind == LOSS}
 
     def is_harmless(key: Key) -> bool:
         """Whether a tensor that looks wrong is only laid out in a way that we cannot read."""
@@ -46,7 +48,8 @@ def find_blame(
         call: ModuleCall | None = (key.name, key.call)
         while call is not None and outputs.get(call) != {OK}:
             call = callers.get(call)
-        return call is not None and not by_replicas
+        loss_is_right = losses == {OK} and PHASES[result.key.kind] != "forward"
+        return (call is not None or loss_is_right) and not by_replicas
 
     def is_cause(each: Compared) -> bool:
         if each.status != WRONG:

@@ -49,7 +49,9 @@ def check_plan(plan: Plan, launcher: Launcher) -> Record:
     if too_coarse and not in_float32 and not record.blame:  # it is used inside a module
         in_float32 = _further_run(launcher, plan, {**changes, "in_float32": True})
     if in_float32:
-        changes, record = in_float32.changes, _settled_by(record, in_float32, _FLOAT32)
+        record = _settled_by(record, in_float32, _FLOAT32)
+    if in_float32 and in_float32.compared:  # the next run is then in float32 too
+        changes = dict(in_float32.changes)
     if whole.zeros_hide_gradients and not record.blame:
         filled = _further_run(launcher, plan, {**changes, "fills_zeros": True})
         record = _settled_by(record, filled, _OTHER_VALUES)
@@ -182,8 +184,8 @@ def _with_randomness_kept(
             "Only a CPU mesh has this fault: the draw is made on a DTensor, and on GPUs DTensor "
             "keeps the ranks' generators in step."
         )
-    changed_fields = {"compared": compared, "blame": blame, "changes": changes}
-    record = dataclasses.replace(record, outcome="wrong", keeps_randomness=True, **changed_fields)
+    record = dataclasses.replace(record, outcome="wrong", compared=compared, blame=blame)
+    record = dataclasses.replace(record, changes=changes, keeps_randomness=True)
     return _with_notes(record, *notes)
 
 
@@ -237,7 +239,8 @@ def _with_dtensors_calls_checked(launcher: Launcher, plan: Plan, record: Record)
 
 
 def _unused_mesh_dims(plan: Plan, record: Record) -> list[str]:
-    mesh, used = plan.topology.mesh, set(plan.split)
+    mesh = plan.topology.mesh
+    used: set[int | None] = set(plan.split)
     for announced in record.collectives[0]:
         if announced.position.phase != "parallelize":  # type: ignore[attr-defined]
             places = np.unravel_index(announced.call.members, mesh)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ from .training import (
     USED_GRADIENT,
     WRITTEN_INPUT,
     Key,
+    ModuleCall,
 )
 
 OF_PARAMETERS = (GRADIENT, USED_GRADIENT, PARAMETER)
@@ -78,9 +79,15 @@ class Comparer:
     """Compares the tensors of one step."""
 
     def __init__(
-        self, plan: Plan, logs: Sequence[RankLog], matcher: ParameterMatcher, step: int
+        self,
+        plan: Plan,
+        logs: Sequence[RankLog],
+        matcher: ParameterMatcher,
+        step: int,
+        callers: Mapping[ModuleCall, ModuleCall],
     ) -> None:
-        self._plan, self._matcher, self._step = plan, matcher, step
+        """`callers` are the whole module's, in the order of its calls."""
+        self._plan, self._matcher, self._step, self._callers = plan, matcher, step, callers
         self._logs = [log.steps[step] for log in logs]
         self._saved = [log.pieces for log in self._logs]
         self._in_half_precision = half_precision_on_ranks(logs) is not None
@@ -166,7 +173,8 @@ class Comparer:
         """A step may call a module once for each microbatch, and before that to learn shapes. So
         the last calls are joined along dim 0, as many as make up the whole."""
         calls: dict[int, list[SavedPiece]] = {}
-        for rank, log in enumerate(self._logs):
+        for rank in self._ranks_at_that_end(key):
+            log = self._logs[rank]
             for number in range(log.calls[key.name]):
                 piece = log.pieces.get(key._replace(call=number))
                 if piece is not None:
@@ -178,6 +186,16 @@ class Comparer:
                 if pieces.readings(shape):
                     return pieces
         return None
+
+    def _ranks_at_that_end(self, key: Key) -> list[int]:
+        """Each stage of a pipeline may call the same module, with only its own layers inside. Its
+        input is then that of the first stage, and its output that of the last."""
+        inside = [name for (name, _), caller in self._callers.items() if caller[0] == key.name]
+        everyone = list(range(self._plan.world_size))
+        if not inside:
+            return everyone
+        end = inside[-1] if key.kind in (OUTPUT, OUTPUT_GRADIENT) else inside[0]
+        return [rank for rank in everyone if self._logs[rank].calls[end]] or everyone
 
     def _readings(self, key: Key, pieces: Pieces, expected: Expected) -> list[Reading]:
         shape = expected.tensor.shape

@@ -78,6 +78,12 @@ def _as_shares(
             name = plan.dim_name(pieces.dims[k])
             if key.kind != GRADIENT:
                 mend = f"Reduce it over {name}." if key.kind == OUTPUT else ""
+            elif pieces.dims[k] in plan.split and plan.step:
+                mend = (
+                    f"This gradient is not reduced over {name}. If it is under fully_shard or "
+                    "DistributedDataParallel there, see that the last backward pass runs outside "
+                    "no_sync(), and with set_requires_gradient_sync(True)."
+                )
             elif pieces.dims[k] in plan.split:
                 mend = (
                     "Nothing reduces this gradient over the batch: put the parameter under "

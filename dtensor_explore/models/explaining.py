@@ -148,7 +148,7 @@ def explain_run(title: str, record: Record) -> str:
         lines.append(f"Compared with the reference: {count:,} results of the ranks.")
     elif record.outcome != "inconclusive":
         lines.append("No result was compared, as there is no reference=.")
-    lines += _not_compared(record)
+    lines += [*record.notes, *_not_compared(record)]
     return _paragraphs(
         headline(title, record),
         *_wrong_calls(record),
@@ -275,7 +275,24 @@ def _advice(plan: Plan, record: Record, blame: Blame) -> str:
     shares = _shares_before(plan, record, first, [OUTPUT_GRADIENT, INPUT_GRADIENT])
     if key.kind == GRADIENT and shares:
         return f"{mend} The {subject(shares[-1].key)} is already only a share on each rank.".strip()
+    if key.kind == GRADIENT:
+        return f"{mend} {_how_many_gradients(plan, record, first)}".strip()
     return mend
+
+
+def _how_many_gradients(plan: Plan, record: Record, first: Compared) -> str:
+    of_step = [each for each in record.compared if each.step == first.step]
+    statuses = [each.status for each in of_step if each.key.kind == GRADIENT]
+    text = f"Of {len(statuses):,} gradients, {statuses.count(WRONG):,} are wrong."
+    if statuses.count(WRONG) == 1:
+        return ""
+    between = {each.status for each in of_step if each.key.kind == OUTPUT_GRADIENT}
+    if plan.step and between == {OK} and OK not in statuses and not first.difference.mend:
+        text += (
+            " Those between the modules are right but for their scale, so look at how the step "
+            "scales its loss, and at how it reduces, scales or clips the gradients afterwards."
+        )
+    return text
 
 
 def _forward_advice(plan: Plan, record: Record, first: Compared) -> str:

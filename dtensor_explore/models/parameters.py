@@ -97,33 +97,39 @@ class ParameterMatcher:
 
     def _match_by_elements(self, names_on_ranks: list[str]) -> None:
         flat = np.concatenate([np.zeros(0), *map(_flat_values, self._unique_parameters())])
-        covered, moved = np.zeros(self._count, bool), set()
+        covered, reordered = np.zeros(self._count, bool), set()
         for held in names_on_ranks:
-            values = self._seen_by_each_rank(self._starts, Key(START, held))
-            found = self._origins(held)
-            if found.keys() != values.keys():
-                continue
-            dtype = next(s[Key(START, held)] for s in self._starts if s.get(Key(START, held))).dtype
-            if not all(_holds(values[rank], found[rank], flat, dtype) for rank in found):
-                continue
-            used = np.unique(np.concatenate([each[each >= 0] for each in found.values()] or [[-1]]))
-            covered[used[used >= 0]] = True
+            used = self._elements_held(held, flat)
+            covered[used] = True
             for name, whole in self._whole.items():
-                first, last = np.searchsorted(
-                    used, self._offsets[name] + np.array([0, whole.numel()])
-                )
+                start = self._offsets[name]
+                first, last = np.searchsorted(used, [start, start + whole.numel()])
                 if last > first:
                     self.holders[name].append(held)
             if held in self._whole and not self._keeps_its_order(held):
-                moved.add(held)
+                reordered.add(held)
         for name, whole in self._whole.items():
-            start = self._offsets[name]
-            is_fused = any(held in self.only_on_ranks for held in self.holders[name])
-            by_name = self.matches[name].found_by == "name" and name not in moved and not is_fused
-            if not by_name and covered[start : start + whole.numel()].all():
-                where = f"in {', '.join(self.holders[name][:3])}"
-                match = ParameterMatch(tuple(whole.shape), "elements", where)
-                self.matches[name] = match._replace(offset=start, holders=self.holders[name])
+            start, holders = self._offsets[name], self.holders[name]
+            is_fused = any(held in self.only_on_ranks for held in holders)
+            if self.matches[name].found_by == "name" and name not in reordered and not is_fused:
+                continue
+            if covered[start : start + whole.numel()].all():
+                match = ParameterMatch(
+                    tuple(whole.shape), "elements", f"in {', '.join(holders[:3])}"
+                )
+                self.matches[name] = match._replace(offset=start, holders=holders)
+
+    def _elements_held(self, held: str, flat: Array) -> Array:
+        """The sorted indices of the whole module's elements that one parameter of the ranks holds.
+        There are none unless it really has the values that its indices promise."""
+        key, none = Key(START, held), np.zeros(0, int)
+        values, origins = self._seen_by_each_rank(self._starts, key), self._origins(held)
+        pieces = pieces_of(self._starts, key, self._plan)
+        if pieces is None or origins.keys() != values.keys():
+            return none
+        if not all(_holds(values[r], origins[r], flat, pieces.first.dtype) for r in origins):
+            return none
+        return np.unique(np.concatenate([none, *(each[each >= 0] for each in origins.values())]))
 
     def _unique_parameters(self) -> list[torch.Tensor]:
         by_offset = {self._offsets[name]: p for name, p in self._whole.items() if p.numel()}
@@ -161,7 +167,8 @@ class ParameterMatcher:
     ) -> tuple[Pieces | None, list[int]]:
         """A gradient or a value of a parameter that was found by its elements, as if each rank had
         all of it: what one lacks comes from another. Also the ranks that hold it but have none."""
-        start, arrays, holding = self._offsets[key.name], {}, set()
+        start, holding = self._offsets[key.name], set()
+        arrays: dict[int, list[tuple[Array, Array]]] = {}  # by rank, flat positions and values
         for held in self.holders[key.name]:
             values = self._seen_by_each_rank(saved, key._replace(name=held))
             for rank, origins in self._origins(held).items():
@@ -191,7 +198,8 @@ class ParameterMatcher:
     def replicas_that_part(self, saved: Sequence[Saved], key: Key) -> tuple[int, int] | None:
         """Two ranks that start with the same values of a parameter, but differ in this tensor."""
         starts = self._seen_by_each_rank(self._starts, Key(START, key.name))
-        now, first_with = self._seen_by_each_rank(saved, key), {}  # type: ignore[var-annotated]
+        now = self._seen_by_each_rank(saved, key)
+        first_with: dict[object, int] = {}
         for rank in sorted(starts.keys() & now.keys()):
             # A constant, such as a bias of zeros, may be cut by hand and still look alike.
             place = self._plan.place_beside_the_batch(rank)

@@ -14,7 +14,7 @@ def train(module: Any, modules: Any, inputs: Any, passes: Any, optimizer: Any, s
     """The results of the last step, by kind, name and path. `modules` are by their whole names."""
     parameters = named_state(modules, "parameters")
     stepper = optimizer and optimizer(list(dict.fromkeys(parameters.values())))
-    found = {}  # type: ignore[var-annotated]
+    found = {}
 
     def note(kind: str, value: Any, name: str = "") -> None:
         for path, tensor in named_tensors(value).items():

@@ -7,11 +7,12 @@ import gc
 import io
 import os
 import pickle
-import runpy
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -52,6 +53,7 @@ class _RankResult(NamedTuple):
     pickled: bytes  # what the program returned, with a path in place of each DTensor
     pieces: dict[str, SavedPiece | None]  # of those DTensors, by path
     calls: list[CheckedCall]
+    compiled: bool  # whether torch.compile traced anything
 
 
 def run_program(program: Program, launcher: Launcher) -> Record:
@@ -73,6 +75,11 @@ def run_program(program: Program, launcher: Launcher) -> Record:
         outcome = outcome_of(compared)
     if any(call.status == "wrong" for call in calls):
         outcome = "wrong"
+    if any(each.compiled for each in of_ranks):
+        note = (
+            "Calls inside compiled graphs were not seen. Run without torch.compile to check them."
+        )
+        record = dataclasses.replace(record, notes=[note])
     return dataclasses.replace(
         record, outcome=outcome, compared=compared, calls=calls, results=results
     )
@@ -80,6 +87,7 @@ def run_program(program: Program, launcher: Launcher) -> Record:
 
 def _run_on_rank(program: Program, process: RankProcess) -> _RankResult:
     recorder, result = CallRecorder(process), None
+    traced_before = gloo.compiled_frames()
     with recorder:
         if isinstance(program.main, str):
             _run_script(program.main, program.args)
@@ -100,7 +108,8 @@ def _run_on_rank(program: Program, process: RankProcess) -> _RankResult:
             f"What the program returns cannot be sent back from its rank ({describe(error)}). "
             "Return tensors, numbers and containers of those, such as model.state_dict()."
         ) from None
-    return _RankResult(buffer.getvalue(), pieces, recorder.check_calls())
+    compiled = gloo.compiled_frames() > traced_before
+    return _RankResult(buffer.getvalue(), pieces, recorder.check_calls(), compiled)
 
 
 class _ResultPickler(cloudpickle.Pickler):
@@ -127,8 +136,11 @@ def _run_script(path: str, args: Sequence[Any]) -> None:
         module = sys.modules.get(name.removesuffix(".py"))
         if name.endswith(".py") and module and is_users_file(getattr(module, "__file__", None)):
             del sys.modules[name.removesuffix(".py")]
+    # Unlike runpy, this keeps the script's globals, whose ops and rules its calls are checked with.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = path
     try:
-        runpy.run_path(path, run_name="__main__")
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
     except SystemExit as error:
         if error.code not in (0, None):
             raise
@@ -136,7 +148,9 @@ def _run_script(path: str, args: Sequence[Any]) -> None:
         if not thread.daemon and thread is not threading.current_thread():
             thread.join()
     gloo.run_exit_handlers()
-    gc.collect()  # closes the files that the script left open
+    for each in gc.get_objects():  # the process is killed, and so flushes nothing by itself
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter) and not each.closed:
+            each.flush()
 
 
 class Unassembled:

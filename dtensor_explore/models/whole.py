@@ -138,7 +138,9 @@ def compare_with_whole(
             break  # later steps start from other parameters
         if any(each.key.kind == START for each in compared):
             break  # the whole module lacks weights
-        compared += lockstep.compare_step(Comparer(plan, logs, matcher, step), matcher, step)
+        compared += lockstep.compare_step(
+            Comparer(plan, logs, matcher, step, whole.callers), matcher, step
+        )
     no_gradient = any(c.key.kind == GRADIENT and c.status == OK and not c.largest for c in compared)
     return WholeComparison(
         compared,
@@ -274,12 +276,13 @@ class _Lockstep:
         gradients = {}
         for name, parameter in self.whole.parameters.items():
             found = own.get(Key(GRADIENT, name))
-            theirs = found and comparer.as_ranks_have_it(found, parameter)
-            if theirs is not None and parameter.grad is not None:
-                is_sparse = parameter.grad.is_sparse
-                gradients[name] = (
-                    theirs.sparse_mask(parameter.grad.coalesce()) if is_sparse else theirs
-                )
+            if found is None or parameter.grad is None:
+                continue
+            theirs = comparer.as_ranks_have_it(found, parameter)
+            if theirs is not None and parameter.grad.is_sparse:
+                gradients[name] = theirs.sparse_mask(parameter.grad.coalesce())
+            elif theirs is not None:
+                gradients[name] = theirs
         return gradients
 
     def _optimizer_step(self, training: Training, optimizer: Any, gradients: Tensors) -> Any:

@@ -5,6 +5,7 @@ Code that uses DTensor's own API cannot be traced on plain tensors, so its repro
 
 import ast
 import builtins
+import dataclasses
 import enum
 import functools
 import inspect
@@ -36,8 +37,9 @@ def _is_installed(value: Any) -> bool:
     return found is value and not is_users_file(getattr(home, "__file__", None))
 
 
-def _tree(filename: str, what: str) -> ast.Module:
-    if not (lines := linecache.getlines(filename)):
+def _parsed_file(filename: str, what: str) -> ast.Module:
+    lines = linecache.getlines(filename)
+    if not lines:
         raise ExploreError(
             f"The source of {what} is not at hand. Define it in a file or a notebook cell."
         )
@@ -45,32 +47,28 @@ def _tree(filename: str, what: str) -> ast.Module:
 
 
 def _node_of(code: CodeType) -> Any:
-    spots = [
-        (line, col) for line, _, col, end in code.co_positions() if line and end and col is not None
-    ]
-
-    def matches(node: Any) -> bool:
-        if isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
-            start, end = (
-                (node.body.lineno, node.body.col_offset),
-                (node.end_lineno, node.end_col_offset),
-            )
-            return (
-                node.lineno == code.co_firstlineno
-                and any(start <= spot <= end for spot in spots)
-                and all((node.lineno, node.col_offset) <= spot <= end for spot in spots)
-            )
-        first = (
-            min([node.lineno, *(n.lineno for n in node.decorator_list)])
-            if isinstance(node, ast.FunctionDef)
-            else 0
-        )
-        return first == code.co_firstlineno and node.name == code.co_name
-
-    found = list(filter(matches, ast.walk(_tree(code.co_filename, code.co_name))))
+    """The `def` or `lambda` that this code was compiled from."""
+    found: list[ast.AST] = []
+    for node in ast.walk(_parsed_file(code.co_filename, code.co_name)):
+        if isinstance(node, ast.Lambda) and _is_lambda_of(node, code):
+            found.append(node)
+        elif isinstance(node, ast.FunctionDef):
+            first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+            if (node.name, first_line) == (code.co_name, code.co_firstlineno):
+                found.append(node)
     if not found:
         raise ExploreError(f"The source of {code.co_name} has changed since it was defined.")
     return found[-1]
+
+
+def _is_lambda_of(node: ast.Lambda, code: CodeType) -> bool:
+    """A line may hold several lambdas, so the columns of the code's instructions decide."""
+    if code.co_name != "<lambda>" or node.lineno != code.co_firstlineno:
+        return False
+    spots = [(n, col) for n, _, col, end in code.co_positions() if n and end and col is not None]
+    start, body = (node.lineno, node.col_offset), (node.body.lineno, node.body.col_offset)
+    end = (node.end_lineno, node.end_col_offset)
+    return all(start <= spot <= end for spot in spots) and any(body <= spot for spot in spots)
 
 
 def _without_annotations(node: Any) -> Any:
@@ -84,7 +82,7 @@ def _without_annotations(node: Any) -> Any:
     return node
 
 
-def _cells(function: Any) -> dict[str, Any]:
+def _closure_values(function: Any) -> dict[str, Any]:
     found = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in found if name != "__class__"}
 
@@ -94,7 +92,13 @@ def _global_names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
+def _under_name(statement: str, imported: Any, name: str) -> str:
+    return statement if name == imported.__name__ else f"{statement} as {name}"
+
+
 class _Writer:
+    """Writes the statements that define values, each after those that it needs."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._names: dict[str, Any] = {}
@@ -109,15 +113,14 @@ class _Writer:
             return
         self._names[name] = value
         if isinstance(value, ModuleType):
-            self.lines.append(
-                f"import {value.__name__}" + ("" if name == value.__name__ else f" as {name}")
-                if name != "torch"
-                else ""
-            )
-        elif (expression := self.expression(value)) != name:
+            if name != "torch":
+                self.lines.append(_under_name(f"import {value.__name__}", value, name))
+            return
+        expression = self.expression(value)
+        if expression != name:
             self.lines.append(f"{name} = {expression}")
 
-    def _fresh(self, name: str, value: Any) -> str:
+    def _unused_name(self, name: str, value: Any) -> str:
         while self._names.setdefault(name, value) is not value:
             name += "_"
         self._written[id(value)] = (name, value)
@@ -132,19 +135,12 @@ class _Writer:
             return f"{self.expression(type(value))}(*{self.expression(list(value))})"
         if isinstance(value, (list, tuple, set)):
             items = "".join(f"{self.expression(item)}, " for item in value)
-            return (
-                f"[{items[:-2]}]"
-                if isinstance(value, list)
-                else f"set([{items}])"
-                if isinstance(value, set)
-                else f"({items})"
-            )
+            if isinstance(value, list):
+                return f"[{items.removesuffix(', ')}]"
+            return f"set([{items}])" if isinstance(value, set) else f"({items})"
         if isinstance(value, dict):
-            return (
-                "{"
-                + ", ".join(f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items())
-                + "}"
-            )
+            pairs = [f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items()]
+            return f"{{{', '.join(pairs)}}}"
         if is_placement(value):
             return placements_literal(our_layout([value]))[1:-1]
         if callable(value) and (schemas.is_operator(value) or schemas.is_native_function(value)):
@@ -157,6 +153,9 @@ class _Writer:
             return f"{self.expression(value.__self__)}.{value.__name__}"
         if inspect.isroutine(value) or isinstance(value, type):
             return self._callable(value)
+        if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):  # it has slots
+            fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+            return f"{self.expression(type(value))}(**{self.expression(fields)})"
         if isinstance(value, torch.Tensor) or (
             hasattr(value, "__dict__") and not isinstance(value, ModuleType)
         ):
@@ -169,7 +168,7 @@ class _Writer:
             raise ExploreError(
                 "The code refers to a DTensor from outside, which cannot be written out."
             )
-        name = self._fresh(f"_{type(value).__name__.lower()}", value)
+        name = self._unused_name(f"_{type(value).__name__.lower()}", value)
         if isinstance(value, torch.nn.Parameter):
             made = f"torch.nn.Parameter({tensor_literal(value)}, {value.requires_grad})"
         elif isinstance(value, torch.Tensor):
@@ -189,11 +188,9 @@ class _Writer:
         if value in (vars(builtins).get(value.__name__),):
             return str(value.__name__)
         if _is_installed(value):
-            name = self._fresh(value.__name__, value)
-            self.lines.append(
-                f"from {value.__module__} import {value.__name__}"
-                + ("" if name == value.__name__ else f" as {name}")
-            )
+            name = self._unused_name(value.__name__, value)
+            statement = f"from {value.__module__} import {value.__name__}"
+            self.lines.append(_under_name(statement, value, name))
             return name
         if isinstance(value, type):
             return self._class(value)
@@ -202,7 +199,7 @@ class _Writer:
             return dotted(name_of(value))
         return self._function(value, inner)
 
-    def _needs(self, node: Any, names: set[str], space: Mapping[str, Any]) -> None:
+    def _bind_names_in(self, node: Any, names: set[str], space: Mapping[str, Any]) -> None:
         used = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
         for name in sorted(used & names & space.keys()):
             self._bind(name, space[name])
@@ -217,10 +214,10 @@ class _Writer:
                 f"{inner.__name__} is wrapped in a way that cannot be written out: wrap it inside a function."
             )
         own = "function" if isinstance(node, ast.Lambda) else node.name
-        name, cells = self._fresh(own, value), _cells(inner)
+        name, cells = self._unused_name(own, value), _closure_values(inner)
         for decorator in decorators:
-            self._needs(decorator, set(inner.__globals__), inner.__globals__)
-        self._needs(node, _global_names(inner.__code__) - cells.keys(), inner.__globals__)
+            self._bind_names_in(decorator, set(inner.__globals__), inner.__globals__)
+        self._bind_names_in(node, _global_names(inner.__code__) - cells.keys(), inner.__globals__)
         given = inner.__kwdefaults__ or {}
         node.args.defaults = [ast.Name(self.expression(each)) for each in inner.__defaults__ or ()]
         node.args.kw_defaults = [
@@ -250,7 +247,7 @@ class _Writer:
             and is_users_file(m.__code__.co_filename)
         ]
         space = methods[0].__globals__ if methods else vars(sys.modules[value.__module__])
-        tree = _tree(
+        tree = _parsed_file(
             methods[0].__code__.co_filename if methods else space.get("__file__", ""),
             value.__name__,
         )
@@ -262,19 +259,19 @@ class _Writer:
             and n.name == value.__name__
             and (line is None or n.lineno <= line <= (n.end_lineno or 0))
         ]
-        if not nodes or self._fresh(value.__name__, value) != value.__name__:
+        if not nodes or self._unused_name(value.__name__, value) != value.__name__:
             raise ExploreError(
                 f"The source of {value.__name__} cannot be told from that of another class."
             )
         node = _without_annotations(nodes[-1])
         local = {name for m in methods for name in m.__code__.co_varnames}
-        cells = {name: each for method in methods for name, each in _cells(method).items()}
+        cells = {name: each for method in methods for name, each in _closure_values(method).items()}
         space = {
             **space,
             **{base.__name__: base for base in value.__bases__ if base.__name__ not in space},
             **cells,
         }
-        self._needs(
+        self._bind_names_in(
             node, (space.keys() - local).union(*(_global_names(m.__code__) for m in methods)), space
         )
         self.lines.append(ast.unparse(node))

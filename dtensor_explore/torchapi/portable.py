@@ -52,6 +52,15 @@ class WithoutRandomness(TorchDispatchMode):
 class InFloat32(TorchDispatchMode):
     """Whatever asks for half precision gets float32."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        # FSDP2 asks through this attribute, which no op sees. The patch lasts for the process.
+        own = vars(torch._C.TensorBase)["grad_dtype"]
+        wider = {torch.bfloat16: torch.float32, torch.float16: torch.float32}
+        torch.Tensor.grad_dtype = property(  # type: ignore[assignment]
+            own.__get__, lambda tensor, dtype: own.__set__(tensor, wider.get(dtype, dtype))
+        )
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs and kwargs.get("dtype") in (torch.bfloat16, torch.float16):
             kwargs = {**kwargs, "dtype": torch.float32}
@@ -137,8 +146,8 @@ def attention_as_on_gpus(on_use: Any = None) -> None:
         mesh, mask = q.device_mesh, kwargs.get("attn_mask")
         seed = DTensor.from_local(torch.zeros((), dtype=torch.long), mesh, run_check=False)
         if mask is None:
-            rest = (None, None, q.size(2), k.size(2), p, causal, seed, seed)
-            return flash_backward(*args[:6], *rest, scale=scale)
+            sizes = (None, None, q.size(2), k.size(2))
+            return flash_backward(*args[:6], *sizes, p, causal, seed, seed, scale=scale)
         mask = mask.expand(*q.shape[:-1], k.size(2))
         rest = (out, logsumexp, seed, seed, p, [True, True, True, False], causal)
         return efficient_backward(grad, q, k, v, mask, *rest, scale=scale)[:3]
@@ -166,5 +175,6 @@ def attention_as_on_gpus(on_use: Any = None) -> None:
     library.impl(flash_backward, flash_backward_kernel, "CPU")
     library.impl(efficient, efficient_kernel, "CPU")
     library.impl(efficient_backward, efficient_backward_kernel, "CPU")
-    DTensor._op_dispatcher._custom_op_handlers.update({on_cpu: forward, on_cpu_backward: backward})
+    handlers = vars(DTensor._op_dispatcher)["_custom_op_handlers"]
+    handlers.update({on_cpu: forward, on_cpu_backward: backward})
     vars(attention_as_on_gpus)["library"] = library  # the kernels last as long as it does

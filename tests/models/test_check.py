@@ -477,7 +477,7 @@ def compressed_fsdp(model, mesh):
 def test_gradients_sent_in_half_precision_hide_no_small_fault(compressed):
     report = dx.check(stack(), compressed, X, **DP, optimizer=adam, steps=2)
     assert (report.outcome, set(report.parameters["status"])) == ("ok", {"ok"})
-    assert "a copy in float32" in report.explain()
+    assert "Also compared: a copy in float32" in report.explain()
 
     def off(hook):
         def parallelize(model, mesh):

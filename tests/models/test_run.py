@@ -124,6 +124,34 @@ def test_a_script_that_fails_or_needs_a_gpu(script):
         dx.run(script, "--device", "cuda")
 
 
+OWN_OP = """
+import sys, torch, torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.experimental import register_sharding
+
+@torch.library.custom_op("of_the_script::running_sum", mutates_args=())
+def running_sum(x: torch.Tensor) -> torch.Tensor:
+    return x.cumsum(0)
+
+running_sum.register_fake(lambda x: torch.empty_like(x))
+op = torch.ops.of_the_script.running_sum.default
+register_sharding(op)(lambda x: [([Shard(0)], [Shard(0)])])
+running_sum(distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)]))
+log = open(sys.argv[1], "a")
+log.write("left open")
+sys.exit()
+"""
+
+
+def test_a_false_rule_that_the_script_registers_is_found(tmp_path):
+    (tmp_path / "own.py").write_text(OWN_OP)
+    report = dx.run(tmp_path / "own.py", tmp_path / "log")
+    assert report.outcome == "wrong" and "own.py:13" in report.explain()
+    (case,) = report.calls.dx.faults()["case"]
+    assert case.rule == "S(0) -> S(0)"
+    assert (tmp_path / "log").read_text() == "left open" * 2
+
+
 def test_bad_input_is_named(script):
     for words, arguments, options in [
         ("no script at", ["nowhere.py --lr 1"], {}),

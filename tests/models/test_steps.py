@@ -77,6 +77,19 @@ def test_a_fault_in_a_pipeline_is_located_to_its_module():
     assert report.first_wrong == ("1.up", "forward")
 
 
+def test_stages_that_are_the_root_without_the_other_layers_are_not_taken_for_replicas():
+    def only_own_layers(model, mesh):
+        del model._modules[str(1 - mesh.get_local_rank())]
+        return nn.ModuleList([model])
+
+    def unscaled(model, mesh, x):
+        pipeline(model if mesh is None else nn.Sequential(*model, *model), mesh, x, scale=False)
+
+    report = dx.check(stack(), only_own_layers, X, step=unscaled)
+    assert report.first_wrong == ("1.down", "backward")
+    assert "Of 12 gradients, 12 are wrong" in report.explain()
+
+
 def test_some_rank_must_use_each_parameter():
     def first_stage_only(model, mesh, x):
         mean_square((model if mesh is None else model[0])(x)).backward()
