@@ -7,6 +7,8 @@ import sys
 import torch
 import torch.nn.functional as F
 
+import dtensor_explore as dx
+
 
 def values(*shape, seed=0, dtype=torch.float32):
     """Distinct values of both signs."""
@@ -27,6 +29,24 @@ def rules(table, verdict):
 
 def valid_rules(table):
     return set(table.loc[table["valid"].fillna(False), "rule"])
+
+
+A, B = values(5), values(5, seed=1) / 2  # on two ranks, mse_loss gets the mean of these wrong
+
+
+def run(function, *args, **options):
+    """The row of DTensor's own result, for a call with one source."""
+    table = dx.explore(function, *args, **options)
+    picked = table[table["output"] == table["result"]]
+    return (picked if len(picked) else table).iloc[0]
+
+
+def on_uneven_shards(function, scale=1.0, dtype=torch.float32):
+    return run(function, (A * scale).to(dtype), (B * scale).to(dtype), inputs="S(0), S(0)")
+
+
+def noise(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
 
 
 def loopback_env():

@@ -1,4 +1,4 @@
-"""Rules whose truth follows from mathematics, whatever DTensor says."""
+"""Which rules the trials find true."""
 
 import pytest
 import torch
@@ -6,9 +6,8 @@ import torch.nn.functional as F
 
 import dtensor_explore as dx
 
-from .helpers import has_nan, is_seven, row, rules, valid_rules, values
+from ...helpers import has_nan, is_seven, row, rules, valid_rules, values
 
-aten = torch.ops.aten
 WHOLE = {"R, R -> R", "R, R -> P(avg)", "R, R -> P(min)", "R, R -> P(max)"}
 
 
@@ -239,6 +238,9 @@ def test_cholesky_gets_positive_definite_data():
     assert (torch.linalg.eigvalsh(case.inputs[0]) > 0).all()
 
 
+aten = torch.ops.aten
+
+
 def test_an_index_of_zeros_is_tried_over_its_whole_range():
     weight = values(8, 4)
     zeros, spread = (
@@ -310,30 +312,3 @@ def test_two_mesh_dims():
     assert row(found, "P(avg)S(0) -> P(avg)P(sum)").valid
     assert not row(found, "S(1)S(0) -> P(sum)S(0)").valid
     assert not rules(found, "incorrect")
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("linalg.ldl_solve", {}),
-        ("lu_unpack", {"max_samples": 4}),
-        ("_segment_reduce", {"max_samples": 4}),
-        ("native_batch_norm", {"max_sources": 40}),
-    ],
-)
-def test_kernels_that_trust_their_callers_do_not_crash(name, options):
-    found = table(name, **{"max_samples": 1, **options})
-    assert found["valid"].any()
-
-
-def test_attention_on_empty_shards_does_not_crash():
-    heads = [values(2, 1, 3, 4, seed=seed) for seed in range(3)]
-    found = table(F.scaled_dot_product_attention, *heads, inputs=["R, S(1), S(1)", "S(0), R, R"])
-    assert not found["valid"].any()
-
-
-def test_bad_pivots_are_refused():
-    with pytest.raises(dx.ExploreError, match="pivots"):
-        dx.explore(
-            torch.linalg.ldl_solve, torch.eye(3), torch.tensor([9, 0, 1]).int(), values(3, 2)
-        )

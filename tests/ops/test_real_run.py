@@ -7,7 +7,7 @@ from torch import nn
 
 import dtensor_explore as dx
 
-from .helpers import labelled, row, rules, values
+from ..helpers import labelled, row, rules, values
 
 
 def write_to_a_slice(x):
@@ -208,7 +208,7 @@ def test_explain_tells_the_ways_of_not_using_a_rule_apart():
     assert "no rule at all" in explained("S(0) -> S(0)", labelled, values(4), "a")
     moved = explained("P(avg) -> P(avg)", torch.sum, values(4))
     assert "redistributes first" in moved
-    assert "all_reduce" in moved or "reduce_scatter" in moved
+    assert "all_reduce" in moved
     assert "raises" in explained("S(1) -> S(0)", torch.squeeze, values(2, 1, 4))
 
 

@@ -12,7 +12,7 @@ from dtensor_explore.placements.notation import Placement, parse_pattern, show
 from dtensor_explore.placements.options import placements_for
 from dtensor_explore.placements.partials import Divider, Style, grid_of
 
-from .helpers import values
+from ..helpers import values
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,37 @@
-"""Ops, samples, claims and the table."""
+"""`explore` from its arguments to its table."""
 
-import math
 import pickle
 import random
+import time
 
 import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
-from torch.distributed.tensor._op_schema import OutputSharding
-from torch.distributed.tensor.experimental import register_sharding
 
 import dtensor_explore as dx
 
-from .helpers import labelled, python, row, rules, valid_rules, values
+from .helpers import row, rules, values
 
-aten = torch.ops.aten
+X = values(6, 4)
+
+
+@pytest.mark.parametrize(
+    ("call", "options", "message"),
+    [
+        ((torch.neg, X), {"mesh": (2,) * 7}, "7 dims, past the limit"),
+        ((torch.kron, torch.ones(64, 64), torch.ones(64, 64)), {}, "16,777,216"),
+        ((torch.neg, X), {"vary": 10**6}, "from 0 to 10,000"),
+    ],
+)
+def test_a_call_past_a_limit_is_refused_at_once(call, options, message):
+    start = time.process_time()
+    with pytest.raises(dx.ExploreError, match=message):
+        dx.explore(*call, **options)
+    assert time.process_time() - start < 5
+
+
 COLUMNS = (
     "op sample_id shapes args source output rule valid refuted_by claimed path target result "
     "dispatch strides verdict reason case mesh site collectives comm_bytes gradients inferred "
@@ -26,12 +41,15 @@ COLUMNS = (
 
 def test_the_table_has_the_documented_columns():
     found = dx.explore(torch.sum, values(4, 6), 0)
-    assert type(found) is pd.DataFrame
+    assert isinstance(found, pd.DataFrame)
     assert list(found.columns) == COLUMNS.split()
     assert found.index.equals(pd.RangeIndex(42))
     assert found["valid"].dtype == found["claimed"].dtype == "boolean"
     first = found.iloc[0]
     assert (first.op, first.shapes, first.args) == ("aten.sum.dim_IntList", "f32[4,6]", "dim=[0]")
+
+
+aten = torch.ops.aten
 
 
 @pytest.mark.parametrize(
@@ -132,73 +150,6 @@ def test_a_result_that_is_a_closed_over_tensor():
     assert total.tolist() == [1] * 4
 
 
-def test_source_target_and_result():
-    found = row(dx.explore(torch.abs, values(4, 6)), "P(sum) -> R")
-    assert (found.target, found.result, found.claimed) == ("R", "R", False)
-    summed = dx.explore(torch.sum, values(4, 6))
-    assert row(summed, "P(avg) -> P(avg)").verdict == "missing"
-    assert row(summed, "R -> P(max)").verdict == "implied"
-
-
-def test_every_path(registries):
-    x = values(4, 6)
-    calls = {
-        "single_dim": (torch.add, x, 1),
-        "op_strategy": (aten.view, x, [24]),
-        "decomposition": (F.mse_loss, x, x),
-        "handler": (torch.argmax, x),
-        "composite": (lambda x: x.exp().sum(), x),
-        "none": (labelled, x, "a"),
-    }
-    for path, call in calls.items():
-        assert set(dx.explore(*call, max_sources=2)["path"]) == {path}
-    op = torch.ops.dx_tests.labelled.default
-    registries["op_to_rules"][op] = lambda schema: OutputSharding(schema.args_schema[0])
-    found = dx.explore(labelled, x, "a")
-    assert set(found["path"]) == {"prop_rule"}
-    assert row(found, "S(0) -> S(0)").verdict == "correct"
-    assert row(found, "P(sum) -> P(sum)").verdict == "incorrect"
-
-
-@pytest.mark.parametrize(
-    "name", ["channel_shuffle", "mse_loss", "softmax", "cat", "gather", "fft.rfft"]
-)
-def test_claims_are_what_the_dispatcher_does(name):
-    asked, run = (
-        dx.explore(name, max_samples=2, max_sources=30, dispatch=d) for d in (False, True)
-    )
-    shown = ["rule", "target", "result", "claimed"]
-    pd.testing.assert_frame_equal(asked[shown], run[shown])
-
-
-def test_a_rule_that_raises_hides_nothing(registries):
-    op = torch.ops.dx_tests.labelled.default
-
-    @register_sharding(op)
-    def picky(x, label):
-        if label == "always" or x.placements[0].is_shard(1):
-            raise ValueError("not this one")
-        return [([Replicate()], [Replicate()]), ([Shard(0)], [Shard(0)])]
-
-    found = dx.explore(labelled, values(4, 6), "a")
-    assert row(found, "S(0) -> S(0)").verdict == "correct"
-    assert "ValueError: not this one" in row(found, "S(1) -> S(1)").reason
-    with pytest.warns(UserWarning, match="every source.*not this one"):
-        dx.explore(labelled, values(4, 6), "always")
-
-
-def test_an_error_of_a_rule_that_no_row_meets_is_told(registries):
-    @register_sharding(torch.ops.dx_tests.labelled.default)
-    def wants_shards(x, label):
-        if x.placements[0].is_replicate():
-            raise ValueError("shards only")
-        return [([Shard(0)], [Shard(0)])]
-
-    with pytest.warns(UserWarning, match="not checked.*ValueError: shards only"):
-        found = dx.explore(labelled, values(4, 6), "a", inputs="S(0)")
-    assert row(found, "S(0) -> S(0)").verdict == "correct"
-
-
 @pytest.mark.parametrize(
     ("inputs", "sources"),
     [
@@ -224,29 +175,6 @@ def test_inputs_that_suit_only_some_samples():
 def test_several_samples_of_your_own():
     found = dx.explore(torch.cumsum, samples=[(values(4, 6), 0), (values(4, 6), 1)], inputs="S(0)")
     assert found[found["rule"] == "S(0) -> S(0)"]["valid"].tolist() == [False, True]
-
-
-def test_the_budget_says_what_it_left_out():
-    with pytest.warns(UserWarning, match="left out .* samples; max_samples="):
-        found = dx.explore("max_pool2d", dispatch=False)
-    assert found["sample_id"].nunique() == 32
-    assert found["args"].nunique() >= 16
-    assert "left out" in found.dx.summary()
-    with pytest.warns(UserWarning, match="left out .* sources .* max_sources"):
-        wide = dx.explore(torch.cat, [values(4, 2)] * 12, dispatch=False)
-    assert {", ".join([p] * 12) + f" -> {p}" for p in ("S(1)", "P(sum)")} <= rules(wide, "correct")
-    assert ", ".join(["R"] * 11 + ["P(max)"]) + " -> P(max)" in valid_rules(wide)
-
-
-def test_a_huge_opinfo_sample_is_left_out_unasked():
-    with pytest.warns(UserWarning, match="left out .* samples"):
-        found = dx.explore("grid_sampler_3d", inputs="R, R", dispatch=False)
-    assert max(case.study.sample.tensors[0].numel() for case in found["case"]) < 2**20
-
-
-def test_max_sources_lifts_the_budget():
-    found = dx.explore(torch.mul, values(2), values(2), max_sources=math.inf, dispatch=False)
-    assert found["source"].nunique() == 36
 
 
 def test_tables_repeat_and_survive_pickling():
@@ -295,12 +223,3 @@ def test_inferred_runs_say_so_and_match_the_real_ones(op):
     assert (usual["inferred"].any(), every["inferred"].any()) == (True, False)
     observed = usual.columns.drop(["inferred", "case"])
     pd.testing.assert_frame_equal(usual[observed], every[observed])
-
-
-@pytest.mark.parametrize(
-    "name", ["aten._fused_adam_", "aten.adaptive_max_pool2d_backward.grad_input"]
-)
-def test_kernels_that_trust_their_callers_do_not_end_the_process(name):
-    script = f"import dtensor_explore as dx; print(*dx.explore({name!r}, max_samples=2).verdict)"
-    result = python(script)
-    assert (result.returncode, "invalid" in result.stdout) == (0, True), result.stderr[-500:]

@@ -14,7 +14,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 import dtensor_explore as dx
 
-from .helpers import loopback_env, values
+from ..helpers import loopback_env, values
 from .test_real_run import CALLS
 
 SPREAD = [
@@ -105,8 +105,8 @@ def test_gloo_agrees(mesh, tmp_path):
             )
             rows.append(found)
     (tmp_path / "jobs").write_bytes(cloudpickle.dumps((mesh, jobs)))
-    command = [sys.executable, "-m", "tests.gloo_ranks", tmp_path]
-    root = Path(__file__).parent.parent
+    command = [sys.executable, "-m", "tests.cluster.gloo_ranks", tmp_path]
+    root = Path(__file__).parents[2]
     ranks = [
         subprocess.Popen([*command, str(rank)], cwd=root, env=loopback_env())
         for rank in range(math.prod(mesh))
