@@ -1,7 +1,7 @@
 """Pairing up the collectives that rank processes announce, to see mismatches before gloo hangs."""
 
 from collections import Counter, defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..torchapi.gloo import CollectiveCall
 from .user_lines import at_line
@@ -13,7 +13,7 @@ class Announced(NamedTuple):
     rank: int
     call: CollectiveCall
     line: str  # the user's line that led to it, as path:number; "" if there is none
-    position: object  # how far the rank's job had got, in the job's own terms
+    position: Any  # how far the rank's job had got, in the job's own terms
 
     def __str__(self) -> str:
         return f"{self.call.name}{self.call.signature}{at_line(self.line)}"

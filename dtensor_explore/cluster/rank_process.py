@@ -126,6 +126,7 @@ class RankProcess:
 
     def _set_up(self, on_cpu: bool) -> None:
         gc.freeze()  # or the collector would copy every page of the parent's
+        gc.set_threshold(20_000)
         os.setsid()  # so that the parent can end this process along with those that it starts
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGCHLD):

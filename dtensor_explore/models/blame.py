@@ -56,7 +56,8 @@ def find_blame(
             return False
         if each.is_result:
             return PHASES[each.key.kind] == PHASES[result.key.kind]
-        return PHASES[result.key.kind] != "step" and not is_harmless(each.key)
+        comes_in_time = PHASES[result.key.kind] in ("backward", PHASES[each.key.kind])
+        return comes_in_time and not is_harmless(each.key)
 
     first = next(each for each in by_key.values() if is_cause(each))
     phase = PHASES[first.key.kind]

@@ -54,6 +54,7 @@ class _SeenCall:
     rule: Any  # the handler or rule that DTensor had for the op then
     line: str
     phase: str
+    returns_a_number: bool = False
     count: int = 0
     comm_bytes: int = 0
 
@@ -84,6 +85,7 @@ class CallRecorder(ModeBesideCompiler):
             call.count += 1
             call.comm_bytes += (self._process.sent_bytes - sent_before) // len(calls)
         if len(calls) == 1:
+            calls[0].returns_a_number = isinstance(result, (bool, int, float, complex))
             calls[0].largest_result = max((t.numel() for t in tensors_in(result)), default=0)
         return result
 
@@ -156,7 +158,7 @@ def _check(call: _SeenCall) -> CheckedCall:
     first = rows.iloc[0]
     status = "untested"
     if first["dispatch"] in ("wrong", "diverges") or (rows["verdict"] == "incorrect").any():
-        status, code = "wrong", _explore_call(call.op, args, kwargs, source, call.mesh)
+        status, code = "wrong", _explore_call(call, args, kwargs, source)
     elif first["dispatch"] == "ok":
         status = "ok"
     else:
@@ -170,10 +172,12 @@ def _check(call: _SeenCall) -> CheckedCall:
 def _explored(call: _SeenCall, mesh: Mesh, source: str) -> tuple[pd.DataFrame, Any, bool]:
     """The table, the arguments that it is about, and whether those are smaller than the call's."""
 
+    op = _returning_a_tensor(call.op) if call.returns_a_number else call.op
+
     def explored(arguments: Any) -> pd.DataFrame:
         with warnings.catch_warnings(action="ignore"):  # about our call, not the user's
             args, kwargs = arguments
-            return explore(call.op, *args, kwargs=kwargs, inputs=source, mesh=mesh, dispatch="all")
+            return explore(op, *args, kwargs=kwargs, inputs=source, mesh=mesh, dispatch="all")
 
     smaller = smaller_call(call.arguments, call.largest_result, mesh)
     if smaller is not None:
@@ -189,6 +193,16 @@ def _explored(call: _SeenCall, mesh: Mesh, source: str) -> tuple[pd.DataFrame, A
     return explored(arguments), arguments, False
 
 
+def _returning_a_tensor(op: Any) -> Callable[..., torch.Tensor]:
+    """`explore` compares tensors, and `item()` or `equal()` gives a number."""
+
+    def call(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.tensor(op(*args, **kwargs))
+
+    call.__name__ = str(op)
+    return call
+
+
 def _rows_of_the_result(table: pd.DataFrame) -> pd.DataFrame:
     """Of the rows for all output placements, the one that DTensor gives in this call."""
     rows = table[table["output"] == table["result"]]
@@ -197,7 +211,7 @@ def _rows_of_the_result(table: pd.DataFrame) -> pd.DataFrame:
     return (table if rows.empty else rows).iloc[:1]
 
 
-def _explore_call(op: Any, args: Sequence[Any], kwargs: Any, source: str, mesh: Any) -> str:
+def _explore_call(call: _SeenCall, args: Sequence[Any], kwargs: Any, source: str) -> str:
     def written(value: Any) -> str:
         if isinstance(value, (list, tuple)):
             return f"[{', '.join(map(written, value))}]"
@@ -208,7 +222,10 @@ def _explore_call(op: Any, args: Sequence[Any], kwargs: Any, source: str, mesh: 
             return f"torch.randn({list(value.shape)}{dtype})"
         return f"torch.tensor({value.tolist()}{dtype})"
 
-    words = [dotted(name_of(op)), *map(written, args)]
+    function = dotted(name_of(call.op))
+    if call.returns_a_number:
+        function = f"lambda *args: torch.tensor({function}(*args))"
+    words = [function, *map(written, args)]
     if kwargs:
         words.append(f"kwargs={{{', '.join(f'{k!r}: {written(v)}' for k, v in kwargs.items())}}}")
-    return f"dx.explore({', '.join(words)}, inputs={source!r}, mesh={mesh})"
+    return f"dx.explore({', '.join(words)}, inputs={source!r}, mesh={call.mesh})"

@@ -1,7 +1,7 @@
 """One whole check, from the plan to its record."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from .blame import find_blame
 from .comparing import changed
 from .on_ranks import RankLog, half_precision_on_ranks, parallelize_indices, train_on_ranks
 from .plan import Plan
-from .records import OK, UNCHECKED, WRONG, Record, outcome_of
-from .training import GRADIENT, START
+from .records import OK, UNCHECKED, WRONG, Compared, Record, outcome_of
+from .training import GRADIENT, OUTPUT, START
 from .whole import (
     WholeComparison,
     compare_with_whole,
@@ -49,12 +49,12 @@ def check_plan(plan: Plan, launcher: Launcher) -> Record:
     if too_coarse and not in_float32 and not record.blame:  # it is used inside a module
         in_float32 = _further_run(launcher, plan, {**changes, "in_float32": True})
     if in_float32:
-        record = _settled_by(record, in_float32, _FLOAT32)
+        record = _settled_by(record, in_float32, _FLOAT32, lambda each: each.error > 0)
     if in_float32 and in_float32.compared:  # the next run is then in float32 too
         changes = dict(in_float32.changes)
-    if whole.zeros_hide_gradients and not record.blame:
+    if not record.blame and _zeros_may_hide_a_fault(record, whole.zero_parameters):
         filled = _further_run(launcher, plan, {**changes, "fills_zeros": True})
-        record = _settled_by(record, filled, _OTHER_VALUES)
+        record = _settled_by(record, filled, _OTHER_VALUES, _is_zero_gradient)
     if changes["without_randomness"] and not record.blame:
         record = _with_randomness_kept(launcher, plan, record, whole)
     if record.outcome in ("raises", "diverges"):
@@ -79,7 +79,8 @@ def record_of(run: ProcessRun) -> Record:
     )
     if run.outcome == "ok":
         return record
-    return dataclasses.replace(record, reason=run.reason, stops=[s.position for s in run.ranks])
+    stops = [None if state.returned else state.position for state in run.ranks]
+    return dataclasses.replace(record, reason=run.reason, stops=stops)
 
 
 def _compare(
@@ -116,9 +117,31 @@ def _compare(
         blame=blame,
         parameters=whole.parameters,
         taken_from=whole.taken_from,
+        ties=sorted(whole.ties),
         untied=sorted(pair for pair in whole.ties - logs[0].ties if shared_names >= set(pair)),
     )
     return record, whole
+
+
+def _zeros_may_hide_a_fault(record: Record, zero_parameters: Sequence[str]) -> bool:
+    """A weight of zeros hides a missing reduction of the gradients before it. A bias of zeros hides
+    being added on each rank before a sum; elsewhere its right gradient vouches for its use."""
+    if zero_parameters and any(map(_is_zero_gradient, record.compared)):
+        return True
+    whole_on_ranks = {
+        each.key.name
+        for each in record.compared
+        if (each.key.kind, each.status) == (OUTPUT, OK)
+        and not any(placement.is_partial for placement in each.free_placements.values())
+    }
+    for each in record.collectives[0]:
+        if "reduce" in each.call.name and each.position.phase == "forward":
+            whole_on_ranks.discard(each.position.module)
+    return any(name.rpartition(".")[0] not in whole_on_ranks for name in zero_parameters)
+
+
+def _is_zero_gradient(compared: Compared) -> bool:
+    return (compared.key.kind, compared.status) == (GRADIENT, OK) and not compared.largest
 
 
 def _further_run(launcher: Launcher, plan: Plan, changes: dict[str, Any]) -> Record:
@@ -137,8 +160,11 @@ def _told_in_place_of(record: Record, further: Record, what: str) -> Record:
     return dataclasses.replace(further, collectives=record.collectives, output=record.output)
 
 
-def _settled_by(record: Record, further: Record, what: str) -> Record:
-    """What is wrong in the further run is wrong. What agrees there settles what was undecided."""
+def _settled_by(
+    record: Record, further: Record, what: str, needs_it: Callable[[Compared], bool]
+) -> Record:
+    """What is wrong in the further run is wrong. What agrees there settles what was undecided.
+    `needs_it` tells the results whose agreement in the first run is not enough by itself."""
     if further.blame:
         return _told_in_place_of(record, further, what)
     if record.blame:
@@ -149,13 +175,12 @@ def _settled_by(record: Record, further: Record, what: str) -> Record:
     for each in record.compared:
         other = there.get((each.step, each.key))
         agrees_there = other is not None and other.status == OK
-        is_zero = each.key.kind == GRADIENT and each.status == OK and not each.largest
-        if each.difference.kind in ("undecided", "half precision") and agrees_there:
+        if (each.difference.kind in ("undecided", "half precision") and agrees_there) or (
+            _is_zero_gradient(each) and agrees_there and other and other.largest
+        ):
             each = changed(each, OK, f"it agrees in {what}", "settled")
-        elif is_zero and what == _OTHER_VALUES and (other is None or other.status != OK):
-            each = changed(each, UNCHECKED, "it is zero, which hides a missing reduction")
-        elif is_zero and other is not None and other.largest:
-            each = changed(each, OK, f"it agrees in {what}", "settled")
+        elif not agrees_there and each.is_result and each.status == OK and needs_it(each):
+            each = changed(each, UNCHECKED, f"it takes {what} to tell, which did not")
         compared.append(each)
     note = f"Also compared: {what}."
     if not further.compared:
@@ -242,7 +267,7 @@ def _unused_mesh_dims(plan: Plan, record: Record) -> list[str]:
     mesh = plan.topology.mesh
     used: set[int | None] = set(plan.split)
     for announced in record.collectives[0]:
-        if announced.position.phase != "parallelize":  # type: ignore[attr-defined]
+        if announced.position.phase != "parallelize":
             places = np.unravel_index(announced.call.members, mesh)
             used |= {dim for dim in range(len(mesh)) if np.ptp(places[dim])}
     for each in record.compared:

@@ -258,6 +258,8 @@ class Comparer:
             shares = set(self._plan.split if key.kind == LOSS or not want.ndim else ())
             meant = [r for r in readings if shares.issuperset(pieces.summed_dims(r))]
             nearest = min(meant or readings, key=gaps.__getitem__)
+            if not blank.is_result and gaps[reading] < gaps[nearest] / 4:
+                nearest = reading  # it is a partial sum, though a wrong one
             again = pieces.compare(nearest, expected)
             reading, found = (nearest, again) if again.differs else (reading, found)
         made = dataclasses.replace(

@@ -87,7 +87,7 @@ def _as_shares(
             elif pieces.dims[k] in plan.split:
                 mend = (
                     "Nothing reduces this gradient over the batch: put the parameter under "
-                    f"fully_shard or DistributedDataParallel on {name}."
+                    f"fully_shard or DistributedDataParallel on {name}, and call it through that."
                 )
             elif k >= pieces.free_count:
                 mend = (
@@ -128,11 +128,6 @@ def _as_multiple(key: Key, got: Array, expected: Expected, plan: Plan) -> Differ
             mend = "Something is summed that should be averaged, or that each rank holds in full."
         elif size > 1 and math.isclose(factor, 1 / size, rel_tol=0.02):
             text = f"it is {size} times too small, which is {meaning}"
-            if size == plan.batch_parts and (plan.loss or plan.step) and key.kind == GRADIENT:
-                mend = (
-                    "Data parallelism averages gradients, so if the loss sums over the batch, "
-                    "make it a mean."
-                )
     if key.kind == USED_GRADIENT:
         mend = "If the step clips by a norm, that must count each element once over all ranks."
     return Difference(text, mend, "multiple") if text else None

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..cluster.endings import listed_ranks
 from ..cluster.user_lines import at_line
 from ..placements.notation import R, show_mesh
+from .pieces import SUM
 from .plan import Plan
 from .records import OK, UNCHECKED, WRONG, Blame, Compared, Record
 from .training import (
@@ -88,7 +89,7 @@ def _why_unfinished(record: Record) -> str:
         if stop is not None:
             places.setdefault(_place(stop.module, stop.phase), []).append(rank)
     told = [f"{listed_ranks(own).capitalize()}: last in {place}." for place, own in places.items()]
-    if len(places) == 1:
+    if len(places) == 1 and None not in record.stops:
         told = [f"Every rank was last in {next(iter(places))}."]
     return _paragraphs(text, " ".join([*told, "Nothing was compared."]), *record.notes)
 
@@ -112,11 +113,16 @@ def _not_compared(record: Record) -> list[str]:
 
 def _wrong_calls(record: Record) -> list[str]:
     wrong = [call for call in record.calls if call.status == "wrong"]
-    return [
-        f"DTensor's own {call.op}{at_line(call.line)} differs from the same call on whole tensors: "
-        f"{call.reason.rstrip('.')}. To see the rule:\n  {call.code}"
-        for call in {call.op: call for call in wrong}.values()
-    ][:3]
+    paragraphs = []
+    for call in list({call.op: call for call in wrong}.values())[:3]:
+        text = (
+            f"DTensor's own {call.op}{at_line(call.line)} differs from the same call on whole "
+            f"tensors: {call.reason.rstrip('.')}."
+        )
+        if call.op == "aten._local_scalar_dense.default":
+            text += " `item()` reads the rank's own piece, so call `full_tensor()` first."
+        paragraphs.append(f"{text} To see the rule:\n  {call.code}")
+    return paragraphs
 
 
 def _counted_calls(record: Record) -> str:
@@ -270,6 +276,16 @@ def _advice(plan: Plan, record: Record, blame: Blame) -> str:
                 f"`{pair[0]}` and `{pair[1]}` are one parameter in the whole module, but two on the "
                 "ranks. Tie them again after parallelising."
             )
+    for pair in record.ties:
+        if key.kind == GRADIENT and key.name in pair and plan.step:
+            return (
+                f"`{pair[0]}` and `{pair[1]}` are one parameter, whose gradient is the sum over both "
+                "uses. If different ranks make those, all-reduce it between them."
+            )
+    for each in record.compared:
+        read_as = [each.free_placements.get(dim) for dim in plan.split]
+        if each.key.kind == LOSS and SUM in read_as and first.difference.kind == "multiple":
+            mend = "The loss sums over the batch, but data parallelism averages gradients: make it a mean."
     if key.kind in (INPUT, OUTPUT, LOSS) and not record.keeps_randomness:
         return _forward_advice(plan, record, first) or mend
     shares = _shares_before(plan, record, first, [OUTPUT_GRADIENT, INPUT_GRADIENT])

@@ -112,7 +112,7 @@ def _train(plan: Plan, watch_masks: bool, calls_in: Any, process: RankProcess) -
     with ExitStack() as modes:
         modes.enter_context(InFloat32() if plan.in_float32 else nullcontext())
         training = Training(plan, plan.new_module(), writer.save, mesh, moved_on)
-        if plan.fills_zeros:  # also those that parallelize has made
+        if plan.fills_zeros and plan.on_meta:  # those that parallelize has made
             portable.fill_zero_parameters(training.parameters.values())
         log = RankLog(training.note_start(), list(training.parameters), training.ties())
         optimizer, optimized = training.new_optimizer(), list(training.parameters.values())

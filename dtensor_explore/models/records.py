@@ -79,7 +79,8 @@ class Record:
     parameters: Mapping[str, Any] = field(default_factory=dict)  # a ParameterMatch for each name
     # For each weight on the meta device, the ranks that it was taken from, and how they cut it.
     taken_from: Mapping[str, Any] = field(default_factory=dict)
-    untied: Sequence[tuple[str, str]] = ()  # pairs of parameters that are one only when whole
+    ties: Sequence[tuple[str, str]] = ()  # the whole module's pairs of names for one parameter
+    untied: Sequence[tuple[str, str]] = ()  # those of them that are two on the ranks
     changes: Mapping[str, Any] = field(default_factory=dict)  # to the plan, in the run that is told
     keeps_randomness: bool = False  # it is wrong only in the run that kept its random draws
 

@@ -110,7 +110,7 @@ def _training(plan: Plan, record: Record, steps: int, needs_whole: bool) -> list
     lines += ["whole = new_module()"] if needs_whole else []
     lines += [] if plan.on_meta else whole  # before the plan can have touched anything
     lines += ["module, modules = parallelized(new_module())"]
-    if plan.fills_zeros:
+    if plan.fills_zeros and plan.on_meta:
         lines.append('fill_zero_parameters(named_state(modules, "parameters").values())')
     if record.blame and record.blame.result.key.kind == START:
         state = 'named_state(modules, "parameters") | named_state(modules, "buffers")'

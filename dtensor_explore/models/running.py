@@ -73,6 +73,8 @@ def run_program(program: Program, launcher: Launcher) -> Record:
             raise ExploreError(f"reference must run in a world of one rank, but {alone.reason}")
         (compared,) = alone.values
         outcome = outcome_of(compared)
+    elif calls and all(call.status == "untested" for call in calls):
+        outcome = "inconclusive"
     if any(call.status == "wrong" for call in calls):
         outcome = "wrong"
     if any(each.compiled for each in of_ranks):

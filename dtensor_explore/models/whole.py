@@ -53,7 +53,7 @@ class WholeComparison(NamedTuple):
     callers: dict[ModuleCall, ModuleCall]
     ties: set[tuple[str, str]]  # the whole module's pairs of names for one parameter
     taken_from: dict[str, Any]  # for each weight on the meta device, the ranks and their reading
-    zeros_hide_gradients: bool = False  # some parameters are zero, and some gradients too
+    zero_parameters: list[str]  # those that start as all zeros
 
 
 @contextmanager
@@ -128,10 +128,12 @@ def compare_with_whole(
     matcher = ParameterMatcher(plan, logs, whole.parameters, by_name, indices)
     if matcher.needs_indices and may_ask and not plan.on_meta:
         return None
-    if plan.fills_zeros:  # the plan may have set them to zero again, and the ranks then filled them
-        names = [name for name, match in matcher.matches.items() if match.found_by == "changed"]
-        compared += lockstep.take_weights(names)
-    some_are_zero = any(not p.any() for p in whole.parameters.values() if p.numel())
+    if plan.fills_zeros:  # the plan may have set them to zero again
+        for name, match in matcher.matches.items():
+            pieces = pieces_of([log.start for log in logs], Key(START, name), plan)
+            if match.found_by == "changed" and pieces and not any(a.any() for a in pieces.arrays):
+                whole.parameters[name].detach().zero_()
+    zeros = [name for name, p in whole.parameters.items() if p.numel() and not p.any()]
 
     for step in range(plan.steps):
         if any(each.is_result and each.status == WRONG for each in compared):
@@ -141,14 +143,8 @@ def compare_with_whole(
         compared += lockstep.compare_step(
             Comparer(plan, logs, matcher, step, whole.callers), matcher, step
         )
-    no_gradient = any(c.key.kind == GRADIENT and c.status == OK and not c.largest for c in compared)
     return WholeComparison(
-        compared,
-        matcher.matches,
-        whole.callers,
-        whole.ties(),
-        lockstep.taken_from,
-        some_are_zero and no_gradient,
+        compared, matcher.matches, whole.callers, whole.ties(), lockstep.taken_from, zeros
     )
 
 
@@ -311,7 +307,9 @@ class _Lockstep:
     ) -> dict[Key, Compared | None]:
         noted = self._optimizer_step(self.whole, self._optimizer, self._history[-1][1])
         present: Any = {key: tensor for key, tensor in noted.items() if tensor is not None}
-        meter = NoiseMeter(self._replay_optimizer, present)
+        stored = (log.start.get(Key(START, n)) for log in self._logs for n in log.parameter_names)
+        coarsest = self._coarsest if any(p and p.dtype == self._coarsest for p in stored) else None
+        meter = NoiseMeter(self._replay_optimizer, present, coarsest=coarsest or torch.float64)
         found: dict[Key, Compared | None] = {}
         for key, now in self._compare_all(comparer, noted, meter, set()).items():
             gradient = key._replace(kind=GRADIENT)

@@ -57,6 +57,16 @@ def import_what_ranks_need() -> None:
     with importing():
         for name in _IMPORTED_BY_RANKS:
             importlib.import_module(name)
+    _warm_up()
+
+
+@functools.cache
+def _warm_up() -> None:
+    """The first use of each of these fills tables, which every rank would do again."""
+    dist.BackendConfig(dist.Backend("gloo"))
+    with torch._subclasses.FakeTensorMode():  # DTensor finds shapes with it
+        matrix = torch.empty(2, 2, device="cpu")
+        torch.addmm(matrix, matrix.t(), matrix.view(2, 2)).detach().sum(0)
 
 
 def forget_the_parent() -> None:

@@ -547,3 +547,35 @@ def test_weights_that_start_at_zero_get_a_run_with_other_values():
     report = dx.check(build, only_the_last_layer, X, **DP)
     assert report.first_wrong == ("0.up", "backward")
     assert "other values for the weights that start at zero" in report.explain()
+
+
+@pytest.mark.parametrize("share, outcome", [(1, "wrong"), (0.5, "ok")])
+def test_a_bias_of_zeros_that_each_rank_adds_before_the_sum(share, outcome):
+    def build():
+        layer = seeded(lambda: nn.Linear(8, 8))()
+        nn.init.zeros_(layer.bias)
+        return layer.requires_grad_(False)
+
+    def by_rows(layer, mesh):
+        def forward(x):
+            x, weight = (each.chunk(2, -1)[dist.get_rank()] for each in (x, layer.weight))
+            dist.all_reduce(y := F.linear(x, weight, layer.bias * share))
+            return y
+
+        layer.forward = forward
+
+    assert dx.check(build, by_rows, X).outcome == outcome
+
+
+def test_weights_that_the_plan_stores_in_half_precision_may_round_in_the_step():
+    dx.check(
+        stack(1), lambda m, mesh: fsdp(m.bfloat16(), mesh, mp_policy=BF16), X, **DP, optimizer=adam
+    ).assert_ok()
+
+
+def test_half_precision_is_inconclusive_without_its_copy_in_float32():
+    def insisting(y):
+        assert y.dtype == torch.bfloat16
+
+    report = dx.check(stack(1, torch.bfloat16), hooked("0.down", insisting), X.bfloat16())
+    assert report.outcome == "inconclusive" and "could not be a copy in float32" in report.explain()

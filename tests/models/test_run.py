@@ -70,6 +70,19 @@ def test_a_call_that_cannot_be_checked_is_untested_and_counted():
 
     report = dx.run(program)
     assert list(report.calls["verdict"]) == ["untested"] and "1 untested" in report.explain()
+    assert report.outcome == "inconclusive"
+
+
+def test_item_of_a_partial_sum_is_wrong():
+    def program(placement):
+        return distribute_tensor(torch.arange(4.0), line(), [placement]).sum().item()
+
+    report = dx.run(program, Shard(0))
+    assert (report.outcome, report.results) == ("wrong", [1, 5])
+    assert "full_tensor()" in report.explain()
+    (case,) = report.calls.dx.faults()["case"]
+    assert case.explain() and case.repro()
+    assert dx.run(program, Replicate()).outcome == "ok"
 
 
 def test_nothing_to_compare_with_a_reference_is_inconclusive():
