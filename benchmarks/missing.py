@@ -15,7 +15,7 @@ import dtensor_explore as dx
 from dtensor_explore.ops.evidence import evidence_for
 from dtensor_explore.strategies.conditions import call_to_vary, conditions_of
 from dtensor_explore.strategies.neighbours import Neighbours
-from dtensor_explore.strategies.probe import Rule
+from dtensor_explore.strategies.probe import Probe, Rule
 
 NEW_CALLS, OTHER_SEED = 70, 1000
 
@@ -27,7 +27,8 @@ def grade(case):
         words, met_by = conditions_of(study, [rule])[rule]
         if met_by is None:
             return "false" if words.startswith("it is false") else "no general condition", words, 0
-        new = Neighbours([call_to_vary(study)], study.mesh, OTHER_SEED).varied(NEW_CALLS)
+        own = Probe(call_to_vary(study), study.sample, study.mesh)
+        new = Neighbours([own], OTHER_SEED).varied(NEW_CALLS)
         probes = list(filter(met_by, new))
         for probe in probes:
             probe.judge([rule])

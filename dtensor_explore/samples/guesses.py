@@ -145,6 +145,12 @@ def is_guessable(parameter: Parameter) -> bool:
     return not unknown and parameter.name != "pin_memory"
 
 
+def with_optional_tensors(call: OpCall, rng: Rng) -> Iterator[OpCall]:
+    for parameter in call.plain_parameters:
+        for tensor in _optional_tensors(call, rng) if parameter.type == "Optional[Tensor]" else ():
+            yield call.with_arguments({parameter.name: tensor})
+
+
 def _optional_tensors(call: OpCall, rng: Rng) -> list[torch.Tensor]:
     """Positive weights, in the shape of another tensor or of one of its dims."""
     shapes = [t.shape for t in call.tensors] + [(n,) for t in call.tensors for n in t.shape] + [()]
@@ -209,11 +215,9 @@ def edge_arguments(call: OpCall) -> Iterator[OpCall]:
 def other_kinds(call: OpCall, rng: Rng) -> Iterator[OpCall]:
     """Calls that may need other rules: with the defaults, with each flag, mode and dim, and with
     a tensor more or fewer."""
-    defaults = {
-        p.name: p.default for p in call.plain_parameters if p.default is not schemas.REQUIRED
-    }
+    defaults = {p.name: p.default for p in call.parameters if p.default is not schemas.REQUIRED}
     if is_resizable(call):
-        yield call.with_arguments(defaults)
+        yield _with_arguments(call, defaults)
     for parameter in call.parameters:
         value = call.arguments[parameter.name]
         values: list[Any] = []

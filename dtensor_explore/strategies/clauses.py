@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..capture.call import refs_in
 from ..placements.notation import Placement, R
@@ -25,6 +25,7 @@ from .vocabulary import Point, Vocabulary, predicate, variable
 
 _MOST_CANDIDATES = 100  # clauses that are weighed for one rule at one point
 _USES_D = re.compile(r"\bd\b")
+_MOST_SEARCHES = 30  # rules that are still uncovered after so many are left out
 _NO_GUARD = 20  # costs more than any guard
 
 
@@ -97,8 +98,8 @@ def _checked(
             return None  # DTensor passes over such a rule
     if not all(allows(meta.dtype, p) for meta, p in zip(metas, outputs, strict=True)):
         return MALFORMED
-    if all(placement == R for placement in [*inputs, *outputs]):
-        return None
+    if set(inputs) == {R}:  # the replicated rule is there already, and needs no rival
+        return None if set(outputs) == {R} else MALFORMED
     rule = Rule(tuple((p,) for p in inputs), tuple((p,) for p in outputs))
     return MALFORMED if splits_keyword_tensor(probe, rule) else rule
 
@@ -156,10 +157,18 @@ def _phrases(vocabulary: Vocabulary, parameter: Parameter | None, like: Placemen
     return [Phrase(vocabulary.unshadowed(template.format(p.code)), p.size) for p in phrases]
 
 
+def _values(examples: Examples, code: str, loops: bool) -> int:
+    """Equal for two expressions that have the same value at every point so far."""
+    key = (code, loops, len(examples.points))
+    if key not in examples.digests:
+        points = (point for point in examples.points if (point.d is not None) == loops)
+        examples.digests[key] = hash(tuple(point.evaluate(code) for point in points))
+    return examples.digests[key]
+
+
 def _candidates(examples: Examples, point: Point, rule: Rule) -> dict[DraftClause, float]:
     """The clauses that give this rule at this point, each with how odd it reads."""
     call, vocabulary = point.probe.call, examples.vocabulary
-    comparable = [each for each in examples.points if (each.d is None) == (point.d is None)]
     slots: list[tuple[Parameter | None, list[Placement]]] = [
         (p, [rule.source[ref.number][0] for ref in refs_in(call.arguments[p.name])])
         for p in vocabulary.tensors
@@ -172,11 +181,11 @@ def _candidates(examples: Examples, point: Point, rule: Rule) -> dict[DraftClaus
         likes = dict.fromkeys(placements or [R, *(layout[0] for layout in rule.source)])
         phrases = dict.fromkeys(p for like in likes for p in _phrases(vocabulary, parameter, like))
         # Phrases that agree on every call so far are as good as the first of them.
-        fitting: dict[tuple[Any, ...], tuple[float, Phrase]] = {}
+        fitting: dict[int, tuple[float, Phrase]] = {}
         for place, phrase in enumerate(phrases):
             code = f"tuple(filter(None, [{phrase.code}]))"
             if point.evaluate(code) == tuple(placements):
-                values = tuple(each.evaluate(code) for each in comparable)
+                values = _values(examples, code, point.d is not None)
                 fitting.setdefault(values, (math.log1p(place) / 4, phrase))
         options.append(list(fitting.values())[: 5 if len(slots) < 6 else 2])
     found = {}
@@ -203,9 +212,8 @@ def choose_clauses(
     """
     covered: set[tuple[Probe, Rule]] = set()
     required: dict[DraftClause, list[int]] = {}
-    for probe, rule in wanted:
-        if (probe, rule) in covered:
-            continue
+    uncovered = (offer for offer in wanted if offer not in covered)
+    for probe, rule in itertools.islice(uncovered, _MOST_SEARCHES):
         best = _best_clause(probe, rule, covered, examples)
         if best:
             clause, served = best

@@ -140,7 +140,7 @@ def conditions_of(study: Study, rules: Sequence[Rule]) -> dict[Rule, Condition]:
     clauses = [FixedClause(rule, own) for rule in rules if rule not in found]
     if not clauses:
         return found
-    neighbours = Neighbours([call], study.mesh, seed)
+    neighbours = Neighbours([own], seed)
     taught = [own, *neighbours.other_kinds(own), *neighbours.other_ranks(own)]
     examples = Examples(Vocabulary(taught), taught)
     guards = find_guards({clause: [0] for clause in clauses}, examples, neighbours, _VARIED_CALLS)

@@ -29,7 +29,7 @@ from .guards import Examples, find_guards
 from .header import Offer
 from .learner import Guard
 from .neighbours import Neighbours
-from .probe import Probe, Rule, run_in_dtensor, uses_rare_placement
+from .probe import DraftProbe, Probe, Rule, run_in_dtensor, uses_rare_placement
 from .try_rule import require_usable, try_rule
 from .vocabulary import Vocabulary, variable
 from .when import When
@@ -120,14 +120,14 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
     single_dim = request.single_dim and not schemas.returns_list(op)
     when = None if request.when is None else When(request.when, op, sees_mesh=not single_dim)
     table = [as_aten_call(sample, every_output=True) for sample in table]
-    samples = [Probe(call_of(each), each, (2,)) for each in table if not _why_unusable(each)]
+    samples = [DraftProbe(call_of(each), each, (2,)) for each in table if not _why_unusable(each)]
 
     def admits(probe: Probe) -> bool:
         has_outputs = probe.sample.single and _why_unusable(probe.sample) != "an output is None"
         return has_outputs and (when is None or when.admits(probe))
 
     seeds = _seeds(samples)
-    neighbours = Neighbours([probe.call for probe in seeds[:8]], (2,), 0, admits)
+    neighbours = Neighbours(seeds[:8], 0, admits)
     kinds = _other_kinds(seeds, neighbours, when)
     wanted, today = _wanted_rules(seeds, kinds, request.partials, admits)
     taught = [*filter(admits, seeds), *kinds, *neighbours.varied(_VARIED_TO_LEARN_FROM)]
@@ -215,7 +215,7 @@ def _resized(probe: Probe, choices: Sequence[dict[int, int]]) -> list[Probe]:
     for new in choices if is_resizable(probe.call) else ():
         sample = testable_sample(resized(probe.call, new, random.Random(0), follow=True))
         if sample and sample.single and max(t.numel() for t in sample.tensors) < MOST_ELEMENTS:
-            return [Probe(call_of(sample), sample, probe.mesh)]
+            return [DraftProbe(call_of(sample), sample, probe.mesh)]
     return []
 
 
@@ -240,8 +240,9 @@ def _wanted_rules(
     admits: Callable[[Probe], bool],
 ) -> tuple[list[Offer], dict[Probe, list[Rule]]]:
     """The rules that the draft should give, and the true ones that DTensor claims today."""
-    # Other calls with dims of size 1 would bring rules that hold only for those.
-    full = [p for p in kinds if p.call.ndim and 1 not in leaves(p.shapes)]
+    # Other calls with new scalars, or dims of size 1, would bring rules that hold only for those.
+    scalars = seeds[0].shapes.count(())
+    full = [p for p in kinds if p.shapes.count(()) <= scalars and 1 not in leaves(p.shapes)]
     probes = [probe for probe in (*seeds, *full) if not probe.sample.traits.untestable]
     by_kind = {(_kind(probe), admits(probe)): probe for probe in reversed(probes)}
     typical = [probe for probe in probes if probe in by_kind.values()]

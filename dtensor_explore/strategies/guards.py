@@ -20,10 +20,11 @@ MALFORMED = Rule(
 )  # what a clause gives where its code raises or names a dim that is not there
 EVERY_POINT = -1
 _NEAR_MISSES = 8  # judged in a round for each predicate, and as many again from all over
-_LONGEST_GUARD = 4
+_LONGEST_GUARD = 3  # predicates, beside those that make them safe to ask
 _ROUNDS = 5  # of new calls; a guard that the last of them refutes is given up
 _MOST_CALLS = 500  # a round that starts with more is the last
 _CALLS_A_ROUND = 30  # at random, beside those that are aimed at a guard
+_MUCH = 0.1  # of the points at which a rule holds; leaving out more calls for a second guard
 _FEWEST_SHAPES = 3  # that must pass a guard
 _LUCK = 1e-4  # the chance that a predicate shuts out every failure by luck must be below this
 
@@ -59,6 +60,7 @@ class Examples:
         self.vocabulary = vocabulary
         self.probes: list[Probe] = []
         self.points: list[Point] = []
+        self.digests: dict[tuple[str, bool, int], int] = {}  # of expressions' values, for clauses
         self._answers: dict[Predicate, tuple[Answers, int]] = {}
         self._outcomes: dict[Clause, Outcomes] = {}
         self.add(probes)
@@ -239,12 +241,12 @@ def _is_no_fluke(clause: Clause, guard: Guard, examples: Examples) -> bool:
 
 
 def _fit(clause: Clause, required: Sequence[int], examples: Examples) -> list[Guard]:
-    """A guard for the first required point, one for the next that it leaves out, and so on."""
+    """A guard for the first required point, one for the next that it leaves out, and no more."""
     outcomes = examples.outcomes(clause)
     guards: list[Guard] = []
     covered = failures = 0
     for n in required:
-        if covered >> n & 1 or len(guards) + failures == 3:
+        if covered >> n & 1 or len(guards) == 2 or failures == 2:
             continue
         found = examples.guard_through(clause, n, (outcomes.good | outcomes.unjudged) & ~covered)
         if found is None:
@@ -254,6 +256,12 @@ def _fit(clause: Clause, required: Sequence[int], examples: Examples) -> list[Gu
         guards = [g for g in guards if examples.passing(clause, [g])[0] & outcomes.good & ~found[1]]
         guards.append(found[0])
         covered |= found[1]
+    left = outcomes.good & ~covered
+    if len(guards) == 1 and clause.loops and left.bit_count() > _MUCH * outcomes.good.bit_count():
+        # Other dims may need less, as a batch dim needs no even shards where channels do.
+        found = examples.guard_through(clause, next(examples.at(left))[0], left)
+        if found and len(found[0]) == 1:
+            guards.append(found[0])
     return guards
 
 
@@ -272,7 +280,8 @@ def _aimed_at(
     found = neighbours.around(newcomers[0]) if newcomers else []
     for guard in guards or [()]:
         passing = examples.passing(clause, [guard])[0] & outcomes.good
-        witness = next(examples.points[n].probe for n in required if passing >> n & 1)
+        numbers = [n for n in required if passing >> n & 1] or [n for n, _ in examples.at(passing)]
+        witness = examples.points[numbers[0]].probe
         sizes = {
             shape[placement.dim]
             for n, point in examples.at(passing)

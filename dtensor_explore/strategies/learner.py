@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_PRICE = 0.02  # a predicate of cost 1 must be worth this share of the wanted examples
+_PRICE = 0.03  # a predicate of cost 1 must be worth this share of the wanted examples
 _SPLITS_TO_WEIGH = 8  # at each node of the tree of classes
 
 

@@ -28,12 +28,13 @@ class Neighbours:
 
     def __init__(
         self,
-        calls: Sequence[OpCall],
-        mesh: Mesh,
+        seeds: Sequence[Probe],
         seed: int,
         admits: Callable[[Probe], bool] = lambda _: True,
     ) -> None:
         """Only a 1-D mesh is varied. `admits` says which probes are of interest."""
+        calls, mesh = [probe.call for probe in seeds], seeds[0].mesh
+        self._kind_of_probe = type(seeds[0])
         self._mesh, self._seed, self._admits = mesh, seed, admits
         self._meshes = itertools.cycle([mesh, mesh, (3,), mesh, (4,)] if len(mesh) == 1 else [mesh])
         self._varier = Varier(calls, seed, long_dims=True, random_too=True)
@@ -60,15 +61,16 @@ class Neighbours:
         return self.accepted(kinds, probe.mesh, _MOST_OF_A_KIND)
 
     def other_ranks(self, probe: Probe) -> list[Probe]:
-        """The call with dims more or fewer, and with single dims changed, as in broadcasting."""
+        """The call with dims or tensors more or fewer, and with single dims that broadcast."""
         if not self._is_first(probe, "ranks"):
             return []
         if not is_resizable(probe.call):
             return self.accepted([guesses.batched(probe.call)], probe.mesh)
         changes = (guesses.other_ranks, guesses.parted_sizes)
         streams = [change(probe.call, self._varier.rng, (4, 6)) for change in changes]
+        optional = guesses.with_optional_tensors(probe.call, self._varier.rng)
         alike = guesses.one_shape(probe.call, self._varier.rng)
-        return self.accepted(in_turn([alike, *streams]), probe.mesh, _MOST_OF_A_KIND)
+        return self.accepted(in_turn([alike, optional, *streams]), probe.mesh, _MOST_OF_A_KIND)
 
     def around(self, probe: Probe) -> list[Probe]:
         """The call with one thing changed: a rank, an argument, its strides or a dtype."""
@@ -149,4 +151,4 @@ class Neighbours:
         step = 1 if number < _FULLY_TRIED else _SHARES
         elements = sum(math.prod(each.shape) for each in (*sample.tensors, *sample.traits.outputs))
         share = slice(number % step, None, step) if elements < _LARGE else slice(0)
-        return Probe(call, sample, mesh, self._seed, share)
+        return self._kind_of_probe(call, sample, mesh, self._seed, share)

@@ -3,6 +3,7 @@
 Drafts and conditions reach `ops/` through this file alone.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -21,7 +22,7 @@ from ..ops.truth.judgement import Judgement
 from ..ops.truth.trials import OWN_VALUES
 from ..ops.worth import trivial_rules
 from ..placements.notation import Layouts, Mesh, R, Topology, partial, shard, show, show_mesh
-from ..placements.options import allows, implying_layouts, is_rare, layouts_for
+from ..placements.options import allows, is_rare, layouts_for
 from ..torchapi import schemas
 
 _MOST_SOURCES = 200  # of each kind, in the search for a call's rules
@@ -66,11 +67,14 @@ class Probe:
             return self._kept
         every = trials_for(self.sample)
         chosen = [*every[:_FIRST_TRIALS], *every[_FIRST_TRIALS:][self._share], OWN_VALUES]
-        truth = Truth(self.sample, self.mesh, self._seed, list(dict.fromkeys(chosen)))
+        truth = Truth(self._judged_sample(), self.mesh, self._seed, list(dict.fromkeys(chosen)))
         # The few calls that face every trial are judged again and again, so their data are kept.
         if len(chosen) > len(every) and sum(map(math.prod, self.shapes)) < _MOST_KEPT:
             self._kept = truth
         return truth
+
+    def _judged_sample(self) -> Sample:
+        return self.sample
 
     def holds(self, rule: Rule) -> bool | None:
         """Of a rule that has been judged; None if the trials could not decide."""
@@ -93,6 +97,15 @@ class Probe:
             else:
                 self._holds[rule] = judgement.holds(rule.output) or None
 
+
+class DraftProbe(Probe):
+    """A call of one aten op on a 1-D mesh, whose true rules can be searched for."""
+
+    def _judged_sample(self) -> Sample:
+        """For one aten call, ground truth fits arguments such as squeeze's dims to each rank.
+        DTensor does not do that for a draft, so the call is judged as a function is."""
+        return dataclasses.replace(self.sample, single=False, function=self.sample.program)
+
     def valid_rules(self, sources: Sequence[Layouts]) -> list[Rule]:
         """The true rules from these sources, but for those that a plainer one implies."""
         metas = self.sample.traits.outputs
@@ -103,10 +116,8 @@ class Probe:
         found = []
         for source in sources:
             judgement = self._searched[source]
-            plainest = [
-                [layout for layout in kept if set(implying_layouts(layout)).isdisjoint(kept)]
-                for kept in judgement.standing
-            ]
+            # An output that is replicated may be a partial too, if it is all zero.
+            plainest = [[(R,)] if (R,) in kept else kept for kept in judgement.standing]
             if schemas.returns_list(self.sample.op):  # a strategy gives them all one placement
                 outputs = [(layout,) * len(metas) for layout in plainest[0]]
             else:
@@ -116,7 +127,7 @@ class Probe:
         return [rule for rule in found if self.holds(rule)]
 
     def sharded_sources(self) -> list[Layouts]:
-        """On a 1-D mesh, the sources of shards and replicas that could have a rule: dims that are
+        """The sources of shards and replicas that could have a rule: dims that are
         cut together must be multiples of each other, or where those are too many, equal."""
         ranks = self.mesh[0]
         sizes = sorted({n for shape in self.shapes for n in shape if n >= ranks})
@@ -133,12 +144,12 @@ class Probe:
         return [source for source in found if set(source) != {(R,)}]
 
     def partial_sources(self, reduce_ops: Iterable[str]) -> list[Layouts]:
-        """On a 1-D mesh, the sources in which some inputs are partials of one kind."""
+        """The sources in which some data are partials of one kind."""
         found = []
         for placement in map(partial, reduce_ops):
             choices = [
-                [(R,), (placement,)] if allows(t.dtype, placement) else [(R,)]
-                for t in self.sample.tensors
+                [(R,), (placement,)] if role == "data" and allows(t.dtype, placement) else [(R,)]
+                for t, role in zip(self.sample.tensors, self.sample.traits.roles, strict=True)
             ]
             found += itertools.islice(itertools.product(*choices), 1, _MOST_SOURCES // 4)
         return found

@@ -1,7 +1,9 @@
 """Guarded clauses as the source code of a strategy."""
 
+import ast
 import itertools
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 
 from ..capture.pysource import dotted, literal
@@ -98,10 +100,7 @@ def _appends(clauses: Mapping[DraftClause, Sequence[Guard]], single_dim: bool) -
     """Clauses with one guard share an `if`, and those that differ only in their reduction a `for`."""
     by_condition: dict[str, dict[str, list[str]]] = {}
     for clause, guards in clauses.items():
-        parts = [" and ".join(predicate.code for predicate in guard) for guard in guards]
-        if len(parts) > 1:
-            parts = [f"({part})" if " and " in part else part for part in parts]
-        condition = " or ".join(parts) if all(parts) else ""
+        condition = _condition(guards)
         line = ("rules.append([{}, {}])" if single_dim else "rules.append(([{}], [{}]))").format(
             *clause.code
         )
@@ -122,6 +121,18 @@ def _appends(clauses: Mapping[DraftClause, Sequence[Guard]], single_dim: bool) -
     return lines
 
 
+def _condition(guards: Sequence[Guard]) -> str:
+    """True where any guard holds. What the guards end in alike is written once."""
+    parts, shared = [[predicate.code for predicate in guard] for guard in guards], []
+    while all(parts) and len({part[-1] for part in parts}) == 1:
+        shared.insert(0, parts[0][-1])
+        parts = [part[:-1] for part in parts]
+    if not all(parts):
+        return " and ".join(shared)
+    either = " or ".join(f"({' and '.join(part)})" if part[1:] else part[0] for part in parts)
+    return " and ".join([f"({either})", *shared]) if shared else either
+
+
 def _indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" if line else "" for line in lines]
 
@@ -133,7 +144,7 @@ def _wrapped(line: str) -> list[str]:
         outputs, inputs = re.split(r"(?<=\)\]), (?=\[)", line, maxsplit=1)
         return [f"{outputs},", f"{indent}{' ' * len('rules.append((')}{inputs}"]
     if len(line) > _WIDTH and line.lstrip().startswith("if "):
-        joint = " or " if " or " in line else " and "
+        joint = " or " if " or " in line else " and "  # inside brackets, any break is legal
         first, *rest = line.strip()[3:-1].split(joint)
         lines = [f"{indent}if ({first}"]
         for part in rest:
@@ -141,11 +152,13 @@ def _wrapped(line: str) -> list[str]:
                 lines[-1] += joint + part
             else:
                 lines.append(f"{indent}       {joint}{part}")
-        if len(lines) > 1 and not re.search("[\"']", line):  # a break must not fall in a string
+        strings = ast.walk(ast.parse(line.strip()[3:-1]))
+        if lines[1:] and not any(
+            joint in str(n.value) for n in strings if isinstance(n, ast.Constant)
+        ):
             return [*lines[:-1], f"{lines[-1]}):"]
-    if len(line) > _WIDTH and line.startswith("def "):
-        name, _, parameters = line.removesuffix("):").partition("(")
-        return [f"{name}(", f"    {parameters}", "):"]
+    if len(line) > _WIDTH and line.startswith("def ") and "'" not in line:
+        return textwrap.wrap(line, _WIDTH, subsequent_indent=" " * 8, break_on_hyphens=False)
     return [line]
 
 

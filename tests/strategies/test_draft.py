@@ -117,6 +117,14 @@ def test_partials_are_sum_and_those_kept_today_unless_others_are_asked_for():
     assert "Partial" not in table.dx.draft(partials=[])
 
 
+def test_a_draft_counts_on_no_argument_being_fitted_to_a_rank(registries):
+    """A shard of size 1 would be squeezed, which the whole dim is not."""
+    exec(dx.explore(aten.squeeze_copy.dim, values(4, 6), 1).dx.draft(partials=[]), {})
+    found = dx.explore(aten.squeeze_copy.dim, values(4, 2), 1)
+    assert found.dx.faults().empty
+    assert "S(0) -> S(0)" in rules(found, "correct")
+
+
 def test_a_scalar_named_self(registries):
     exec(dx.explore(torch.pow, 2.0, X, vary=4).dx.draft(), {})
     assert row(dx.explore(torch.pow, 3.0, W), "S(0) -> S(0)").verdict == "correct"
