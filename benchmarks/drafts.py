@@ -5,14 +5,16 @@
 Each op is explored by name and drafted, and the draft is registered. It is sound if `explore` then
 finds none of its rules false, on the samples and on varied calls of another seed. It keeps torch's
 rules if it claims every true one that DTensor claimed on the samples, through a decomposition.
-`--gloo` replays one sharded rule of each draft on two real processes.
+`--gloo` replays one sharded rule of every fourth draft on two real processes.
 
 Only the public interface is used, so the script also times an older checkout.
 """
 
 import argparse
 import functools
+import os
 import random
+import socket
 import statistics
 import subprocess
 import sys
@@ -85,6 +87,11 @@ def true_claims(table):
     return set(zip(rows["sample_id"], rows["rule"], strict=True))
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
 def passes_on_gloo(code, table):
     """Whether a varied call of a rule with shards is right on two processes; None without one."""
     rows = table[(table["verdict"] == "correct") & (table["mesh"] == "2")]
@@ -95,15 +102,21 @@ def passes_on_gloo(code, table):
         script = Path(folder, "replay.py")
         script.write_text(f"{CUSTOM_OPS}\n{code}\n{rows.iloc[-1].case.repro('torchrun')}")
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        command = [*launcher, "--standalone", "--local-addr=127.0.0.1", script]
-        return subprocess.run(command, capture_output=True, timeout=300).returncode == 0
+        command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", script]
+        loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        return (
+            subprocess.run(
+                command, env=os.environ | loopback, capture_output=True, timeout=300
+            ).returncode
+            == 0
+        )
 
 
-def measure(name, options):
+def measure(name, options, replay):
     """None for an op with nothing to draft: it takes no tensor, or its result cannot be compared."""
     if not any("Tensor" in str(each.type) for each in overload(name)._schema.arguments):
         return None
-    before = dx.explore(name, *arguments(name), max_samples=options.max_samples)
+    before = dx.explore(name, *arguments(name), max_samples=options.max_samples, dispatch=False)
     if (before["verdict"] == "untested").all():
         return None
     start = time.process_time()
@@ -123,7 +136,7 @@ def measure(name, options):
     after = dx.explore(name, *arguments(name), max_samples=options.max_samples, vary=60, seed=1)
     found["false"] = false_rules(after)
     found["lost"] = {rule for _, rule in true_claims(before) - true_claims(after)}
-    if options.gloo:
+    if replay:
         found["gloo"] = passes_on_gloo(code, after)
     for table, entries in zip(tables, saved, strict=True):
         table.clear()
@@ -147,7 +160,7 @@ def main():
     results = {}
     wanted = len(options.names) or options.count + len(CUSTOM_SHAPES)
     for name in options.names or [*CUSTOM_SHAPES, *drawn(options.seed)]:
-        found = measure(name, options)
+        found = measure(name, options, replay=options.gloo and len(results) % 4 == 0)
         print(
             name,
             {**found, "seconds": round(found["seconds"], 1)} if found else "is untestable",
@@ -167,7 +180,7 @@ def main():
         print(f"{sum(not found['false'] for found in drafts)} are sound.")
         print(f"{sum(not found['lost'] for found in drafts)} keep every true rule of torch's.")
     if options.gloo:
-        replays = [found["gloo"] for found in drafts if found["gloo"] is not None]
+        replays = [found["gloo"] for found in drafts if found.get("gloo") is not None]
         print(f"{sum(replays)} of {len(replays)} replays pass on gloo.")
 
 

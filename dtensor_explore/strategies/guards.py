@@ -235,6 +235,10 @@ def _is_no_fluke(clause: Clause, guard: Guard, examples: Examples) -> bool:
     for predicate in guard:
         outside = examples.only_just_outside(clause, guard, predicate)
         held, failed = calls(outside & outcomes.good), calls(outside & outcomes.bad)
+        # A choice of dims is let off where the very calls that fail hold for their other dims.
+        failing = {point.probe for _, point in examples.at(outside & outcomes.bad)}
+        if len(failing & {point.probe for _, point in examples.at(inside)}) > 1:
+            continue
         if failed and ((held + 1) / (held + failed + 1)) ** calls(inside) > _LUCK:
             return False
     return examples.shapes_at(inside) >= min(_FEWEST_SHAPES, examples.shapes_at(EVERY_POINT))
