@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from .notation import Layout, Mesh, Placement, R, shard
 from .pieces import Array, Shape, shard_indices
 
@@ -25,14 +27,23 @@ def pieces_of(whole: Array, layout: Layout, mesh: Mesh) -> list[Array]:
     return pieces
 
 
-def _shards_of(pieces: Sequence[Array], shape: Shape) -> Iterator[Placement]:
-    """Each way to shard these pieces of a tensor of this shape, the plain ones first."""
+def _shards_to_try(pieces: Sequence[Array], owned: Array, shape: Shape) -> Iterator[Placement]:
+    """The ways to shard these pieces of an output that may suit, the plain ones first.
+
+    `owned` says for each piece which indices the first of its ranks holds. Under `_S` that rank
+    has one run of elements in each block, so the runs along a dim give the number of blocks.
+    """
     yield from map(shard, range(len(shape)))
     for dim, size in enumerate(shape):
+        counts = set()
+        for piece, own in zip(pieces, owned, strict=True):
+            if piece.size:
+                line = own[np.moveaxis(piece, dim, -1)[(0,) * (piece.ndim - 1)]]
+                runs = int(line[0]) + np.count_nonzero(line[1:] & ~line[:-1])
+                counts |= {int(runs), len(line)}
         # A block for each element is left out: it would put the whole tensor on the first rank.
-        for blocks in range(2, size // 2 + 1):
-            if any(piece.shape[dim] % blocks == 0 for piece in pieces):
-                yield Placement("_S", dim, factor=blocks)
+        for blocks in sorted(count for count in counts if 2 <= count <= size // 2):
+            yield Placement("_S", dim, factor=blocks)
 
 
 def layouts_at_hand(
@@ -52,10 +63,12 @@ def layouts_at_hand(
             yield from extend((*layout, R if given.is_shard else given), held, wanted)
             return
         held = _cut(held, given, ranks)
-        owned = [set(piece.ravel().tolist()) for piece in held]
-        for placement in _shards_of(wanted, indices_out.shape):
+        owned = np.zeros((len(held), indices_in.size), dtype=bool)
+        for own, piece in zip(owned, held, strict=True):
+            own[piece] = True
+        for placement in _shards_to_try(wanted, owned[::ranks], indices_out.shape):
             parts = _cut(wanted, placement, ranks)
-            if all(own.issuperset(part.flat) for own, part in zip(owned, parts, strict=True)):
+            if all(own[part].all() for own, part in zip(owned, parts, strict=True)):
                 yield from extend((*layout, placement), held, parts)
 
     return extend((), [indices_in], [indices_out])

@@ -108,7 +108,7 @@ def plot_verdicts(frame: pd.DataFrame) -> Picture:
     ]
     counts = frame["verdict"].value_counts()
     legend: list[list[Panel]] = [
-        [_Cells([[v]]), _Labels([f"{v} ({counts.get(v, 0):,} rows)"])] for v in VERDICTS
+        [_Cells([[v]]), Words(f"{v} ({counts.get(v, 0):,} rows)")] for v in VERDICTS
     ]
     title = heading(ops[0] if len(ops) == 1 else f"{len(ops):,} ops")
     body = Grid([[Grid(grid, (0.3, 0.25)), Grid(legend, (0.3, 0.15))]], (1.5, 0))

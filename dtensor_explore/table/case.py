@@ -12,6 +12,7 @@ from ..explain.candidates import candidates_table
 from ..explain.steps import steps_table
 from ..ops.evidence import evidence_for
 from ..ops.records import CaseData
+from .display import Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -71,7 +72,7 @@ class Case(CaseData):
         found, warning = steps_table(self)
         if warning:
             warnings.warn(warning, stacklevel=3)
-        return found
+        return Table(found)
 
     @front
     def candidates(self) -> pd.DataFrame:

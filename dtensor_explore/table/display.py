@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..ops.records import VERDICTS
+from ..ops.records import VERDICTS, CaseData
 from ..placements.notation import show
 from ..text import shorten
-from .case import Case
 
 _SHOWN_ROWS = 15  # of a table that is longer than pandas' display.max_rows
 _NOTABLE = ("incorrect", "missing", "correct")
@@ -27,12 +26,12 @@ class Line(NamedTuple):
     note: str = ""  # a sentence under the cells
 
 
-def _call(case: Case) -> str:
+def _call(case: CaseData) -> str:
     sample = case.study.sample
     return shorten(" ".join(f"{sample.name}({sample.given})".split()), _LONGEST_NOTE)
 
 
-def _outcome(case: Case) -> dict[str, str]:
+def _outcome(case: CaseData) -> dict[str, str]:
     return {
         "rule": case.rule if case.row.output else show(case.source),
         "verdict": case.row.verdict,
@@ -60,6 +59,13 @@ def _fault_line(row: Any) -> Line:
         f"{row['kind']}{site}, in {row['rows']:,} row(s) of {row['ops']:,} op(s): {row['reason']}"
     )
     return Line(_call(row["case"]), _outcome(row["case"]), note)
+
+
+def _step_line(row: Any) -> Line:
+    cells = {name: row[name] for name in ("source", "target", "result", "collectives", "status")}
+    heading = f"backward: {row['op']}" if row["phase"] == "backward" else row["op"]
+    mark = "The first to go wrong: " if row["first_wrong"] else ""
+    return Line(heading, cells, mark + row["reason"])
 
 
 def _before_and_after(row: Any, name: str) -> str:
@@ -126,6 +132,13 @@ _KINDS = [
         "sample_id shapes args mesh output result_before result_after reason",
     ),
     Kind(
+        "steps",
+        "status",
+        _step_line,
+        "op source target result local_call collectives status first_wrong reason phase",
+        "comm_bytes",
+    ),
+    Kind(
         "classes",
         "outcome",
         _class_line,
@@ -144,7 +157,9 @@ _KINDS = [
 
 def _kind_of(frame: pd.DataFrame) -> Kind | None:
     """None where pandas should print the table, as it is no longer in one of our forms."""
-    if not frame.columns.is_unique or not set(map(type, frame.get("case", ()))) <= {Case}:
+    if not frame.columns.is_unique:
+        return None
+    if not all(issubclass(kind, CaseData) for kind in set(map(type, frame.get("case", ())))):
         return None
     for kind in _KINDS:
         if set(kind.needed.split()) <= set(frame.columns) and frame[kind.counted].notna().all():

@@ -36,7 +36,8 @@ def test_each_kind_of_table_shows_the_answer_in_80_columns(add):
 
 def test_a_long_table_shows_its_telling_rows_unless_it_was_sorted(add):
     text = repr(add)
-    assert (text.count(" missing "), "f32[]" in text) == (4, False)
+    assert all(rule in text for rule in add.loc[add["verdict"] == "missing", "rule"])
+    assert "f32[]" not in text
     assert f"{(add['verdict'] == 'invalid').sum():,} invalid" in " ".join(text.split())
     backwards = add.sort_values("rule", ascending=False)
     for table in (backwards, backwards.reset_index(drop=True)):
@@ -47,6 +48,13 @@ def test_the_users_own_columns_are_shown(add):
     picked = add[["rule", "path"]].head()
     assert repr(picked) == repr(pd.DataFrame(picked))
     assert "my note" in repr(add.head().assign(note="my note"))
+
+
+def test_steps_show_their_moves():
+    table = dx.explore(lambda x: (x * 2).relu(), values(4), inputs="P(sum)")
+    text = repr(table["case"][0].steps())
+    assert "aten.relu.default" in text
+    assert "P(sum)" in text and "..." not in text
 
 
 def test_text_stays_text():
