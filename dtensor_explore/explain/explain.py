@@ -8,7 +8,7 @@ import torch
 from ..errors import ExploreError
 from ..ops.evidence import evidence_for
 from ..ops.records import CaseData
-from ..ops.run import Run
+from ..ops.run import WRITTEN, Run
 from ..placements.notation import Layouts, Placement, show, show_layout, show_mesh
 from ..placements.pieces import assemble, to_array
 from ..text import Text, number
@@ -104,10 +104,17 @@ def _truth(case: CaseData) -> str:
         found = "holds" if row.valid else f'is false (trial "{row.refuted_by}")'
         return f"As a rule for the reference, run on each rank's pieces, it {found}."
     if row.valid:
-        return (
-            "The rule holds: in every trial, running the op on each rank's pieces and putting "
+        fault = case.run_fault
+        scope = (
+            "The rule holds only for what the call returns"
+            if fault and fault.where == WRITTEN
+            else "The rule holds"
+        )
+        text = (
+            f"{scope}: in every trial, running the op on each rank's pieces and putting "
             f"the results together as {show(row.output)} gave the unsplit result."
         )
+        return f"{text} The fault is in what else the real run does." if fault else text
     try:
         example = _example(case)
     except ExploreError as error:
@@ -151,7 +158,7 @@ def _claim(case: CaseData) -> str:
             return "DTensor was not asked."
         return f"{who} has no result for the source {source}: {finding.reason}."
     if row.claimed and case.study.sample.has_reference:
-        return f"The function redistributes nothing, and gives {result}."
+        return f"The function gives {result} without redistributing a DTensor.{_traffic(run)}"
     if row.claimed:
         picked = "" if row.output == finding.result else f", though it picks the output {result}"
         detail = f" Note: {row.reason}." if row.reason and not case.run_fault else ""
@@ -161,7 +168,7 @@ def _claim(case: CaseData) -> str:
         note = f" It is not worth adding: {row.reason}."
     if not finding.moved or finding.target is None:
         stays = f"it leaves {source} in place and labels the result {result}"
-        return f"{who} does not claim it: {stays}.{note}"
+        return f"{who} does not claim it: {stays}.{_traffic(run) if run.collectives else ''}{note}"
     ran = _traffic(run)
     if case.target == case.source:
         what = "an intermediate result" if finding.target == finding.source else "a parameter"

@@ -38,7 +38,9 @@ class Worth:
     def __init__(self, results: SampleResults) -> None:
         self._found, self._sample = results, results.sample
         outputs = self._sample.traits.outputs
-        self._shapes = [each.shape for each in (*self._sample.tensors, *outputs)]
+        self._shapes = [tuple(t.shape) for t in self._sample.tensors] + [
+            meta.shape for meta in outputs
+        ]
 
     def implied(self, source: Layouts, output: Layouts) -> str | None:
         """None if the rule is worth adding. Otherwise why not, or "" where that is plain to see."""

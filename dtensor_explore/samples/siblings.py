@@ -66,7 +66,9 @@ def adapted(op: Overload, calls: Sequence[OpCall]) -> list[OpCall]:
             continue
         for theirs in aten_calls(calls[i])[0][:1]:
             list_length = 1 + len(found) % 2 if _is_foreach(op) else 0
-            found += filter(None, [attempt(_adapted, op, theirs, list_length)])
+            call = attempt(_adapted, op, theirs, list_length)
+            if call:
+                found.append(call)
         if len(found) == _MOST_CALLS:
             break
     return found

@@ -172,8 +172,11 @@ def meshes(mesh: Mesh) -> Iterator[Mesh]:
 def with_size(sample: Sample, size: int, new: int) -> Iterator[Sample]:
     """The call with every dim of one size changed, if the op takes that."""
     call, rng = call_of(sample), random.Random(0)
-    tries = (resized(call, {size: new}, rng, follow) for follow in (False, True))
-    return itertools.islice(filter(None, map(testable_sample, tries)), 1)
+    for follow in (False, True):
+        made = testable_sample(resized(call, {size: new}, rng, follow))
+        if made:
+            yield made
+            return
 
 
 def grown(sample: Sample) -> Iterator[Sample]:

@@ -18,7 +18,7 @@ from ..placements.options import allows
 from ..samples.guesses import is_quantity
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
-from .guards import EVERY_POINT, MALFORMED, Examples
+from .examples import EVERY_POINT, MALFORMED, Examples
 from .learner import Predicate
 from .probe import Probe, Rule
 from .vocabulary import Point, Vocabulary, predicate, variable
@@ -193,9 +193,9 @@ def _candidates(examples: Examples, point: Point, rule: Rule) -> dict[DraftClaus
         _MOST_CANDIDATES, itertools.product(*options), lambda picks: sum(p[0] for p in picks)
     )
     for picks in plainest:
-        phrases = tuple(phrase for _, phrase in picks)
+        chosen = tuple(phrase for _, phrase in picks)
         count = len(vocabulary.tensors)
-        clause = DraftClause(phrases[:count], phrases[count:])
+        clause = DraftClause(chosen[:count], chosen[count:])
         shards = [phrase.code for phrase in clause.outputs if "Shard" in phrase.code]
         follows_d = not (clause.loops and shards) or _USES_D.search(" ".join(shards))
         if clause.loops == (point.d is not None) and follows_d:

@@ -24,7 +24,8 @@ from ..samples.guesses import is_quantity
 from ..samples.offered import sample_of
 from ..torchapi.sandbox import quietly, sandbox
 from ..torchapi.trees import leaves
-from .guards import Examples, find_guards
+from .examples import Examples
+from .guards import find_guards
 from .learner import Predicate, in_words
 from .neighbours import Neighbours
 from .probe import Probe, Rule

@@ -1,8 +1,6 @@
 """`df.dx.draft()`: a strategy for the true rules of an op, checked before it is returned."""
 
 import functools
-import math
-import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,29 +13,25 @@ from ..ops.records import VARIED, CaseData
 from ..placements.notation import R, show
 from ..placements.options import ORDINARY
 from ..progress import Progress
-from ..samples.edits import MOST_ELEMENTS, call_of, is_resizable, resized, testable_sample
-from ..samples.guesses import is_quantity
+from ..samples.edits import call_of, is_resizable
 from ..text import Code
 from ..torchapi import registry, schemas
 from ..torchapi.imports import imports_for, with_what_it_needs
 from ..torchapi.sandbox import quietly, sandbox
 from ..torchapi.schemas import Overload
-from ..torchapi.trees import leaves
 from . import header, source
 from .clauses import DraftClause, choose_clauses, splits_keyword_tensor
-from .guards import Examples, find_guards
-from .header import Offer
+from .examples import Examples
+from .guards import find_guards
 from .learner import Guard
 from .neighbours import Neighbours
-from .probe import DraftProbe, Probe, Rule, run_in_dtensor, uses_rare_placement
+from .probe import DraftProbe, Offer, Probe, Rule, run_in_dtensor
+from .seeds import other_kinds, seeds_of, wanted_rules
 from .try_rule import require_usable, try_rule
 from .vocabulary import Vocabulary, variable
 from .when import When
 
 FORMS = ("register_sharding", "single_dim")
-_MOST_SEEDS = 32  # samples whose rules are searched
-_MOST_TO_ASK = 16  # kinds of call whose partial rules are searched, and DTensor's own asked for
-_MOST_ELEMENTS = 1000  # of a sample that is searched as it is, and not made smaller first
 _VARIED_TO_LEARN_FROM, _CALLS_AT_RANDOM = 15, 150
 _SOURCES_TO_RUN = 12  # for each sample that runs through DTensor
 Clauses = dict[DraftClause, list[Guard]]
@@ -126,10 +120,10 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
         has_outputs = probe.sample.single and _why_unusable(probe.sample) != "an output is None"
         return has_outputs and (when is None or when.admits(probe))
 
-    seeds = _seeds(samples)
+    seeds = seeds_of(samples)
     neighbours = Neighbours(seeds[:8], 0, admits)
-    kinds = _other_kinds(seeds, neighbours, when)
-    wanted, today = _wanted_rules(seeds, kinds, request.partials, admits)
+    kinds = other_kinds(seeds, neighbours, when)
+    wanted, today = wanted_rules(seeds, kinds, request.partials, admits)
     taught = [*filter(admits, seeds), *kinds, *neighbours.varied(_VARIED_TO_LEARN_FROM)]
     if not taught:
         raise ExploreError(f"No sample of {op} meets when={request.when!r}, nor any call near one.")
@@ -145,8 +139,10 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
     if when:
         when.require_enough(found, examples)
     clauses = _without_needless_guards(found, examples)
-    unguarded = [offer for offer in wanted if offer not in _offers(clauses, examples)]
-    notes = _left_out(unguarded, found, examples, when, any(clauses))
+    offers = _offers(clauses, examples)
+    why = when.why_left_out(found, examples) if when else ""
+    why = why or f"no sound guard was found{' without the mesh' if single_dim else ''}"
+    notes = header.left_out([offer for offer in wanted if offer not in offers], why)
     exits = _exits(examples, when)
     while True:
         code = source.function_source(op, examples.vocabulary, clauses, exits, single_dim)
@@ -169,105 +165,6 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
     )
 
 
-def _seeds(samples: Sequence[Probe]) -> list[Probe]:
-    """The calls whose rules are searched, those with the most dims to shard first: the samples,
-    and for each kind of them one with small, even sizes, on which the most rules hold."""
-    distinct: dict[Any, Probe] = {}
-    for probe in samples:
-        distinct.setdefault((probe.shapes, probe.sample.args), probe)
-    ranked = sorted(distinct.values(), key=lambda probe: -probe.sample.long_dims)
-    seeds, kinds = [], set()
-    for probe in ranked[:_MOST_SEEDS]:
-        kind = _kind(probe)
-        is_large = max(map(math.prod, probe.shapes)) > _MOST_ELEMENTS
-        is_odd = any(n % 2 and n > 1 for shape in probe.shapes for n in shape)
-        even = _with_even_sizes(probe) if is_large or (is_odd and kind not in kinds) else []
-        kinds.add(kind)
-        seeds += even if even and is_large else [*even, probe]
-    first = seeds[0]
-    if 1 in leaves(first.shapes):  # a batch of 1 shows no batch rule
-        seeds = _resized(first, [{1: 2}]) + seeds
-    return seeds
-
-
-def _kind(probe: Probe) -> str:
-    """Equal for calls that differ only in sizes above 1 and in numbers other than 0."""
-    call = probe.call
-    numbers = list(filter(is_quantity, call.plain_parameters))
-    modes = [call.arguments[p.name] for p in call.parameters if p not in numbers]
-    zeros = [call.arguments[p.name] == 0 for p in numbers]
-    return repr(([[n > 1 for n in shape] for shape in probe.shapes], modes, zeros))
-
-
-def _with_even_sizes(probe: Probe) -> list[Probe]:
-    """The call with small, even sizes that are still unlike each other, if the op takes it."""
-    sizes = sorted({n for shape in probe.shapes for n in shape if n > 2})
-    choices = [
-        {n: 4 + 2 * i for i, n in enumerate(sizes)},
-        {n: 2 ** (2 + i) for i, n in enumerate(sizes)},
-        {n: 2 * n for n in sizes},
-    ]
-    return _resized(probe, choices)
-
-
-def _resized(probe: Probe, choices: Sequence[dict[int, int]]) -> list[Probe]:
-    """The call with the first of these changes of sizes that the op takes, if it takes any."""
-    for new in choices if is_resizable(probe.call) else ():
-        sample = testable_sample(resized(probe.call, new, random.Random(0), follow=True))
-        if sample and sample.single and max(t.numel() for t in sample.tensors) < MOST_ELEMENTS:
-            return [DraftProbe(call_of(sample), sample, probe.mesh)]
-    return []
-
-
-def _other_kinds(seeds: Sequence[Probe], neighbours: Neighbours, when: When | None) -> list[Probe]:
-    """Calls that the samples may lack, such as the one with the default arguments."""
-    found = neighbours.other_kinds(seeds[0])
-    resizable = [probe for probe in (seeds[0], *found, *seeds) if is_resizable(probe.call)]
-    for probe in seeds:
-        found += [] if is_resizable(probe.call) else neighbours.other_ranks(probe)
-    for probe in resizable[:1]:
-        found += neighbours.other_kinds(probe) + neighbours.other_ranks(probe)
-        if when:
-            edges = map(probe.call.with_arguments, when.boundary_arguments(probe))
-            found += neighbours.accepted(edges, probe.mesh)
-    return found
-
-
-def _wanted_rules(
-    seeds: Sequence[Probe],
-    kinds: Sequence[Probe],
-    partials: list[str] | None,
-    admits: Callable[[Probe], bool],
-) -> tuple[list[Offer], dict[Probe, list[Rule]]]:
-    """The rules that the draft should give, and the true ones that DTensor claims today."""
-    # Other calls with new scalars, or dims of size 1, would bring rules that hold only for those.
-    scalars = seeds[0].shapes.count(())
-    full = [p for p in kinds if p.shapes.count(()) <= scalars and 1 not in leaves(p.shapes)]
-    probes = [probe for probe in (*seeds, *full) if not probe.sample.traits.untestable]
-    by_kind = {(_kind(probe), admits(probe)): probe for probe in reversed(probes)}
-    typical = [probe for probe in probes if probe in by_kind.values()]
-    has_rule = registry.path_of(seeds[0].sample.op) != "none"
-    valid, today = {}, {}
-    for probe in probes:
-        sources = probe.sharded_sources() if probe in typical or probe in seeds else []
-        if probe in typical[:_MOST_TO_ASK]:
-            sources += probe.partial_sources(ORDINARY if has_rule else partials or ["sum"])
-        valid[probe] = probe.valid_rules(sources)
-        if probe in typical[:_MOST_TO_ASK] or not has_rule:
-            today[probe] = probe.claimed_rules([rule.source for rule in valid[probe]])
-    asked_for = {"sum"} if partials is None else set(partials)
-    wanted = []
-    for probe in filter(admits, probes):
-        rules = [rule for rule in valid[probe] if rule.reduce_ops <= asked_for]
-        rules += [r for r in today.get(probe, ()) if partials is None or r.reduce_ops <= asked_for]
-        usable = [
-            r for r in rules if not (uses_rare_placement(r) or splits_keyword_tensor(probe, r))
-        ]
-        trivial = probe.trivial_rules(usable)
-        wanted += [(probe, rule) for rule in dict.fromkeys(usable) if rule not in trivial]
-    return wanted, today
-
-
 def _offers(clauses: Clauses, examples: Examples) -> set[Offer]:
     return set().union(*(examples.offers(clause, guards) for clause, guards in clauses.items()))
 
@@ -281,32 +178,6 @@ def _without_needless_guards(clauses: Clauses, examples: Examples) -> Clauses:
             offers[key] = own
     kept = {c: [g for g in guards if (c, g) in offers] for c, guards in clauses.items()}
     return {clause: guards for clause, guards in kept.items() if guards}
-
-
-def _left_out(
-    unguarded: Sequence[Offer],
-    found: Clauses,
-    examples: Examples,
-    when: When | None,
-    has_rest: bool,
-) -> list[str]:
-    """One line on the true rules that no guarded clause gives."""
-    for clause, guards in found.items() if when else ():
-        outcomes = examples.outcomes(clause)
-        refuted = [
-            (p.probe, outcomes.rules[n])
-            for n, p in examples.at(outcomes.bad)
-            if n in outcomes.rules
-        ]
-        if refuted and not guards:
-            probe, rule = refuted[-1]
-            why = f"the call {probe.sample.op}{probe} meets the guard, but {rule} is false there"
-            if not has_rest:
-                raise ExploreError(f"when={when.code!r} is refuted: {why}.")
-            return header.left_out(unguarded, why)
-    if not examples.vocabulary.sees_mesh:
-        return header.left_out(unguarded, "no sound guard was found without the mesh")
-    return header.left_out(unguarded, "no sound guard was found")
 
 
 def _exits(examples: Examples, when: When | None) -> list[tuple[str, str]]:
@@ -379,7 +250,7 @@ def _trouble_in_dtensor(
 
 def _samples_without_a_clause(
     table: Sequence[Sample],
-    samples: Sequence[Probe],
+    samples: Sequence[DraftProbe],
     offers: set[Offer],
     wanted: Sequence[Offer],
     admits: Callable[[Probe], bool],

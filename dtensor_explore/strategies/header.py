@@ -3,9 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ..placements.notation import R, partial
-from .probe import Probe, Rule
-
-Offer = tuple[Probe, Rule]  # a rule for one call
+from .probe import Offer, Probe, Rule
 
 
 def checked_on(probes: Sequence[Probe]) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
 
 from ..capture.call import OpCall
 from ..capture.sample import Sample
@@ -21,14 +22,15 @@ _LADDER |= {12: [2, 4], LONG: [2], LONG + 1: [2]}
 _FULLY_TRIED, _SHARES = 70, 7  # after so many calls, each faces one of so many shares of the trials
 _LARGE = 4000  # elements; such a call is there for its sizes, and faces only the first trials
 _MOST_OF_A_KIND = 24  # calls with other arguments around one call
+_Probe = TypeVar("_Probe", bound=Probe)
 
 
-class Neighbours:
+class Neighbours(Generic[_Probe]):
     """Makes probes near some calls of one op. It gives no call twice on one mesh."""
 
     def __init__(
         self,
-        seeds: Sequence[Probe],
+        seeds: Sequence[_Probe],
         seed: int,
         admits: Callable[[Probe], bool] = lambda _: True,
     ) -> None:
@@ -43,24 +45,26 @@ class Neighbours:
         self._streams = [self._varier.one_change(), self._varier.at_random()]
         self._done: set[tuple[Probe, int | str]] = set()  # what has been made of which probe
 
-    def varied(self, count: int) -> list[Probe]:
+    def varied(self, count: int) -> list[_Probe]:
         """Calls that are one change away and several, in turn. The op may take fewer."""
         samples = itertools.islice(in_turn(self._streams), 10 * count)
         probes = filter(self._admits, map(self._probe, samples, self._meshes))
         return list(itertools.islice(probes, count))
 
-    def accepted(self, calls: Iterable[OpCall], mesh: Mesh, most: int | None = None) -> list[Probe]:
+    def accepted(
+        self, calls: Iterable[OpCall], mesh: Mesh, most: int | None = None
+    ) -> list[_Probe]:
         """The guesses that are valid calls, and new."""
         samples = filter(None, map(self._varier.accept, calls))
         probes = filter(self._admits, (self._probe(sample, mesh) for sample in samples))
         return list(itertools.islice(probes, most))
 
-    def other_kinds(self, probe: Probe) -> list[Probe]:
+    def other_kinds(self, probe: Probe) -> list[_Probe]:
         """The call with its defaults, and with other flags, modes, dims and optional tensors."""
         kinds = guesses.other_kinds(probe.call, self._varier.rng)
         return self.accepted(kinds, probe.mesh, _MOST_OF_A_KIND)
 
-    def other_ranks(self, probe: Probe) -> list[Probe]:
+    def other_ranks(self, probe: Probe) -> list[_Probe]:
         """The call with dims or tensors more or fewer, and with single dims that broadcast."""
         if not self._is_first(probe, "ranks"):
             return []
@@ -72,7 +76,7 @@ class Neighbours:
         alike = guesses.one_shape(probe.call, self._varier.rng)
         return self.accepted(in_turn([alike, optional, *streams]), probe.mesh, _MOST_OF_A_KIND)
 
-    def around(self, probe: Probe) -> list[Probe]:
+    def around(self, probe: Probe) -> list[_Probe]:
         """The call with one thing changed: a rank, an argument, its strides or a dtype."""
         call, mesh, rng = probe.call, probe.mesh, self._varier.rng
         found = self.other_ranks(probe)
@@ -84,7 +88,7 @@ class Neighbours:
                 found += self.accepted(guesses.other_dtypes(call, rng), mesh)
         return found
 
-    def other_sizes(self, probe: Probe, sizes: Iterable[int]) -> list[Probe]:
+    def other_sizes(self, probe: Probe, sizes: Iterable[int]) -> list[_Probe]:
         """The call with each of these sizes in turn at each step of the ladder, and changed in
         one tensor alone."""
         new = [
@@ -94,7 +98,7 @@ class Neighbours:
         ]
         return [each for size in new for each in self._ladder(probe.call, size)]
 
-    def between(self, passing: Probe, failing: Probe) -> list[Probe]:
+    def between(self, passing: Probe, failing: Probe) -> list[_Probe]:
         """Calls that have some of each of two. They show which difference makes a rule fail, so
         that no guard shuts the failure out by chance."""
         good, bad = passing.call, failing.call
@@ -119,7 +123,7 @@ class Neighbours:
         self._done.add((probe, change))
         return is_first
 
-    def _ladder(self, call: OpCall, size: int) -> Iterator[Probe]:
+    def _ladder(self, call: OpCall, size: int) -> Iterator[_Probe]:
         for i, new in itertools.product(range(len(call.tensors)), (size - 2, size + 2)):
             shapes = call.shapes
             shapes[i] = [max(2, new) if n == size else n for n in shapes[i]]
@@ -137,10 +141,10 @@ class Neighbours:
                 meshes = [(n,) for n in ranks] if len(self._mesh) == 1 else [self._mesh]
                 yield from self._on_meshes(sample, meshes)
 
-    def _on_meshes(self, sample: Sample, meshes: Iterable[Mesh]) -> list[Probe]:
+    def _on_meshes(self, sample: Sample, meshes: Iterable[Mesh]) -> list[_Probe]:
         return list(filter(self._admits, (self._probe(sample, mesh) for mesh in meshes)))
 
-    def _probe(self, sample: Sample, mesh: Mesh) -> Probe:
+    def _probe(self, sample: Sample, mesh: Mesh) -> _Probe:
         if self._is_aten or not isinstance(sample.function, OpCall):
             call = call_of(sample)
         else:
@@ -149,6 +153,7 @@ class Neighbours:
             )
         number = next(self._numbers)
         step = 1 if number < _FULLY_TRIED else _SHARES
-        elements = sum(math.prod(each.shape) for each in (*sample.tensors, *sample.traits.outputs))
+        elements = sum(t.numel() for t in sample.tensors)
+        elements += sum(math.prod(meta.shape) for meta in sample.traits.outputs)
         share = slice(number % step, None, step) if elements < _LARGE else slice(0)
         return self._kind_of_probe(call, sample, mesh, self._seed, share)

@@ -1,6 +1,6 @@
 """One call on one mesh, with what ground truth and DTensor say of rules for it.
 
-Drafts and conditions reach `ops/` through this file alone.
+The search for clauses and guards reaches `ops/` through this file alone.
 """
 
 import dataclasses
@@ -32,6 +32,8 @@ _MOST_OUTPUTS = 8  # for each source
 
 
 class Rule(NamedTuple):
+    """The layouts of a call's inputs, and those of its outputs."""
+
     source: Layouts
     output: Layouts
 
@@ -98,6 +100,9 @@ class Probe:
                 self._holds[rule] = judgement.holds(rule.output) or None
 
 
+Offer = tuple[Probe, Rule]  # a rule for one call
+
+
 class DraftProbe(Probe):
     """A call of one aten op on a 1-D mesh, whose true rules can be searched for."""
 
@@ -145,7 +150,7 @@ class DraftProbe(Probe):
 
     def partial_sources(self, reduce_ops: Iterable[str]) -> list[Layouts]:
         """The sources in which some data are partials of one kind."""
-        found = []
+        found: list[Layouts] = []
         for placement in map(partial, reduce_ops):
             choices = [
                 [(R,), (placement,)] if role == "data" and allows(t.dtype, placement) else [(R,)]
@@ -156,7 +161,9 @@ class DraftProbe(Probe):
 
     def trivial_rules(self, rules: Sequence[Rule]) -> set[Rule]:
         """Those that hold only as the op has nothing to do on this call."""
-        return set(trivial_rules(self.sample, self.mesh, self._seed, rules))
+        return set(
+            itertools.starmap(Rule, trivial_rules(self.sample, self.mesh, self._seed, rules))
+        )
 
     def claimed_rules(self, sources: Sequence[Layouts]) -> list[Rule]:
         """The true rules that DTensor claims now, from these sources and any that it names."""

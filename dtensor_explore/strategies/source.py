@@ -123,7 +123,8 @@ def _appends(clauses: Mapping[DraftClause, Sequence[Guard]], single_dim: bool) -
 
 def _condition(guards: Sequence[Guard]) -> str:
     """True where any guard holds. What the guards end in alike is written once."""
-    parts, shared = [[predicate.code for predicate in guard] for guard in guards], []
+    parts = [[predicate.code for predicate in guard] for guard in guards]
+    shared: list[str] = []
     while all(parts) and len({part[-1] for part in parts}) == 1:
         shared.insert(0, parts[0][-1])
         parts = [part[:-1] for part in parts]

@@ -264,7 +264,7 @@ class Vocabulary:
             yield f"{a}.ndim == {b}.ndim", f"{both} have as many dims", 1.5
             yield f"{a}.ndim < {b}.ndim", f"{first} has fewer dims than {second}", 1.8
             yield f"{a}.ndim > {b}.ndim", f"{first} has more dims than {second}", 1.8
-            for dim in (0, -1):
+            for dim in ("0", "-1"):
                 yield f"{a}.shape[{dim}] == {b}.shape[{dim}]", f"{both} agree in dim {dim}", 2.2
 
     def _about_arguments(self) -> Iterator[tuple[str, str, float]]:

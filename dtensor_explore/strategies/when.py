@@ -9,7 +9,7 @@ from ..samples.guesses import beside, is_quantity
 from ..torchapi import schemas
 from ..torchapi.imports import names_in
 from .clauses import DraftClause
-from .guards import Examples
+from .examples import Examples
 from .learner import Guard
 from .probe import Probe
 from .vocabulary import arguments_scope, variable
@@ -45,7 +45,7 @@ class When:
         self.code = ast.unparse(tree)
         self._compiled = compile(self.code, "<when>", "eval")
         constants = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
-        numbers = [sign * n for n in constants if type(n) in (int, float) for sign in (1, -1)]
+        numbers = [sign * n for n in constants if isinstance(n, (int, float)) for sign in (1, -1)]
         self._edges = [*constants, *numbers, *(near for n in numbers for near in beside(n))]
 
     def admits(self, probe: Probe) -> bool:
@@ -72,17 +72,32 @@ class When:
         plain = {variable(p.name): p for p in examples.vocabulary.plain}
         authors = {name for name, p in plain.items() if name in self.names or is_quantity(p)}
         for clause, guards in clauses.items():
-            outcomes = examples.outcomes(clause)
             for guard in guards:
                 added = [
                     p for p in guard if names_in(p.code) & authors and "d" not in names_in(p.code)
                 ]
-                others = tuple(p for p in guard if p not in added)
-                refuting = examples.passing(clause, [others])[0] & outcomes.bad
-                for n, point in examples.at(refuting):
-                    if n in outcomes.rules:
-                        raise ExploreError(
-                            f"when={self._text!r} is refuted by the call {self._op}{point.probe}: it "
-                            f"meets the guard, but {outcomes.rules[n]} is false there. No call "
-                            f"refuted it with `and {' and '.join(p.code for p in added)}`."
-                        )
+                why = self._refutation(clause, tuple(p for p in guard if p not in added), examples)
+                if why:
+                    raise ExploreError(
+                        f"when={self._text!r} is refuted by {why}. No call refuted it together "
+                        f"with `{' and '.join(p.code for p in added)}`."
+                    )
+
+    def why_left_out(
+        self, clauses: Mapping[DraftClause, Sequence[Guard]], examples: Examples
+    ) -> str:
+        """A call that refutes the guard for a clause that got none. It raises if none got any."""
+        for clause in (clause for clause, guards in clauses.items() if not guards):
+            why = self._refutation(clause, (), examples)
+            if why and not any(clauses.values()):
+                raise ExploreError(f"when={self._text!r} is refuted by {why}.")
+            if why:
+                return f"your guard is refuted by {why}"
+        return ""
+
+    def _refutation(self, clause: DraftClause, guard: Guard, examples: Examples) -> str:
+        outcomes = examples.outcomes(clause)
+        for n, point in examples.at(examples.passing(clause, [guard])[0] & outcomes.bad):
+            if n in outcomes.rules:
+                return f"the call {self._op}{point.probe}, which meets it: {outcomes.rules[n]} is false there"
+        return ""

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 import dtensor_explore as dx
@@ -126,3 +127,25 @@ def test_a_chain_has_the_candidates_of_each_inner_call(call, source, op):
     assert picked["rule"].tolist() == (steps["target"] + " -> " + steps["result"]).tolist()
     assert (weighed["op"] == op).sum() > 2
     assert picked.loc[picked["op"] == op, "cost"].item() > 0
+
+
+def test_explain_names_the_functions_own_collective():
+    def summed(x):
+        total = x.to_local().sum(0)
+        dist.all_reduce(total)
+        return total
+
+    table = dx.explore(summed, values(4, 2), reference=lambda x: x.sum(0), inputs="S(0)")
+    assert "makes all_reduce" in row(table, "S(0) -> R").case.explain()
+
+
+def test_a_rule_that_spoils_a_written_input_is_not_said_simply_to_hold():
+    @torch.library.custom_op("dx_tests::counting", mutates_args=["total"])
+    def counting(x: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+        total.add_(x.sum(0))
+        return x * 2
+
+    counting.register_fake(lambda x, total: x * 2)
+    with dx.try_rule(counting, "S(0), R -> S(0)"):
+        case = case_of("S(0), R -> S(0)", counting, values(4, 2), torch.zeros(2))
+    assert "holds only for what the call returns" in case.explain()
