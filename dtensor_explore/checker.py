@@ -36,7 +36,8 @@ def check(
 
     Args:
         build: makes the module, with the same weights each time. Every rank calls it. If it builds
-            on the meta device, `parallelize` makes the weights.
+            on the meta device, `parallelize` makes the weights and buffers, and the whole module
+            takes them from the ranks.
         parallelize: takes the module and the rank's DeviceMesh, and returns the parallel module.
         inputs: the module's arguments, whole.
         kwargs: its keyword arguments, whole.
@@ -66,6 +67,9 @@ def run(
     reference: Callable[..., Any] | None = None,
 ) -> RunReport:
     """Run a program on gloo processes, and check each distinct DTensor call that it makes.
+
+    Without `reference`, ok says only that the ranks finished, that their collectives match, and that
+    no DTensor call is wrong. It does not say that the program computes what it is meant to.
 
     Args:
         program: a function, which each rank calls with the process group ready; or the path of a

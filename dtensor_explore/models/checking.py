@@ -101,7 +101,7 @@ def _compare(
     blame = find_blame(whole.compared, whole.callers)
     compared = whole.compared
     if blame is None:
-        why = "the ranks lay it out in a way that cannot be read, though no result is wrong"
+        why = "the ranks cut or order it in a way of their own"
         compared = [changed(c, UNCHECKED, why) if c.status == WRONG else c for c in compared]
     if blame and any(log.swapped_parameters for log in logs):
         note = (

@@ -279,7 +279,7 @@ class Comparer:
     def _missing(self, blank: Compared, expected: Expected, lacking: list[int]) -> Compared | None:
         key = blank.key
         if not blank.is_result:
-            why = "no rank's calls of it make up the whole module's, or it is compiled"
+            why = "it is compiled, or the ranks call it otherwise than the whole module does"
             return changed(blank, UNCHECKED, why) if key.kind == OUTPUT else None
         if key.kind == BUFFER:
             return changed(blank, UNCHECKED, "the ranks have no buffer of this name")

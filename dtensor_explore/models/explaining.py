@@ -98,7 +98,7 @@ def _not_compared(record: Record) -> list[str]:
     by_reason: dict[str, dict[str, None]] = {}
     for each in record.compared:
         if each.status == UNCHECKED and (each.is_result or each.key.kind == OUTPUT):
-            what = "Not compared" if each.is_result else "Not seen inside the model"
+            what = "Not compared" if each.is_result else "Passed over on the way to the results"
             subjects = by_reason.setdefault(f"{what}, as {each.difference.text}", {})
             subjects[subject(each.key)] = None
     lines = [f"{why}: {_some(list(subjects))}." for why, subjects in by_reason.items()]
@@ -137,19 +137,22 @@ def explain_run(title: str, record: Record) -> str:
         return _paragraphs(headline(title, record), _why_unfinished(record))
     wrong = [each for each in record.compared if each.status == WRONG]
     differences = [
-        f"On rank {each.ranks[0]}, the {subject(each.key)} is not the reference's: "
-        f"{each.difference.text}."
+        f"On rank {each.ranks[0]}, the {subject(each.key)} is wrong: {each.difference.text}."
         for each in wrong[:3]
     ]
     if wrong[3:]:
-        differences.append(f"Nor are {len(wrong) - 3:,} more.")
-    lines = ["The program makes no call on DTensors."]
+        differences.append(f"So are {len(wrong) - 3:,} more.")
+    lines = ["The ranks' collectives match. The program makes no call on DTensors."]
     if record.calls:
         lines = [f"Distinct DTensor calls, checked one by one: {_counted_calls(record)}."]
     untested = list(dict.fromkeys(call.op for call in record.calls if call.status == "untested"))
     if untested:
         lines.append(f"Untested, with the reasons in report.calls: {', '.join(untested[:6])}.")
-    if record.compared:
+    if any(each.difference.kind == "replicas" for each in wrong):
+        lines.append(
+            "`from_local` takes a placement on trust, and unseeded ranks draw their own values."
+        )
+    elif record.compared:
         count = sum(each.status != UNCHECKED for each in record.compared)
         lines.append(f"Compared with the reference: {count:,} results of the ranks.")
     elif record.outcome != "inconclusive":
@@ -184,7 +187,11 @@ def _most_bytes(record: Record) -> list[str]:
 def explain_check(plan: Plan, record: Record) -> str:
     title = headline(title_of(plan), record)
     if record.reason:
-        return _paragraphs(title, _why_unfinished(record))
+        hint = ""
+        in_a_pass = any(stop and stop.phase in ("forward", "loss") for stop in record.stops)
+        if record.outcome == "raises" and plan.batch_parts > 1 and in_a_pass:
+            hint = f"Note that split= cuts dim 0 of every input into {plan.batch_parts} parts."
+        return _paragraphs(title, _why_unfinished(record), hint)
     paragraphs = []
     if record.blame:
         faults = _wrong_calls(record)

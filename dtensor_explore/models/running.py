@@ -75,7 +75,9 @@ def run_program(program: Program, launcher: Launcher) -> Record:
         outcome = outcome_of(compared)
     elif calls and all(call.status == "untested" for call in calls):
         outcome = "inconclusive"
-    if any(call.status == "wrong" for call in calls):
+    unlike = _replicas_that_differ(of_ranks, results)
+    if unlike or any(call.status == "wrong" for call in calls):
+        compared = unlike or compared
         outcome = "wrong"
     if any(each.compiled for each in of_ranks):
         note = (
@@ -188,6 +190,25 @@ def _with_whole_tensors(of_ranks: Sequence[_RankResult], rank: int) -> Any:
             return whole(saved)
 
     return Unpickler(io.BytesIO(of_ranks[rank].pickled)).load()
+
+
+def _replicas_that_differ(
+    of_ranks: Sequence[_RankResult], results: Sequence[Any]
+) -> list[Compared]:
+    """Every rank of a DTensor's mesh must see the same whole tensor."""
+    found, tensors = [], list(map(named_tensors, results))
+    for rank, own in enumerate(of_ranks):
+        for path, piece in own.pieces.items():
+            if piece is None or piece.ranks[0] == rank:
+                continue
+            ours, theirs = tensors[rank].get(path), tensors[piece.ranks[0]].get(path)
+            if ours is None or theirs is None or ours.shape != theirs.shape:
+                continue
+            if compare_arrays(to_array(ours), Expected(theirs, of_long_sums=True)).differs:
+                why = f"it is a DTensor whose replica on rank {piece.ranks[0]} has other values"
+                blank = Compared(0, Key(RESULT, "", path), True, OK, ranks=(rank,))
+                found.append(changed(blank, WRONG, why, "replicas"))
+    return found
 
 
 def _compare_with_reference(

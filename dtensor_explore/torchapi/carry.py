@@ -7,12 +7,14 @@ the plain globals of their own modules, and torch's flags. What cannot travel is
 import functools
 import importlib
 import io
+import linecache
+import marshal
 import pickle
 import pkgutil
 import sys
 import warnings
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -46,6 +48,8 @@ class Pickler(cloudpickle.Pickler):
                 None,
                 _fill_custom_op,
             )
+        if isinstance(value, CodeType):  # cloudpickle would drop its file's name
+            return marshal.loads, (marshal.dumps(value),)
         if schemas.is_operator(value):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
         if isinstance(value, ModuleType) and value.__name__.startswith("torch."):
@@ -176,14 +180,17 @@ def pack(job: Any) -> bytes:
             changes.append((module, owner, attribute, error))  # type: ignore[arg-type]
     rules = {str(op): _pickled(rule, f"The rule for {op}") for op, rule in _users_rules().items()}
     flags = settings.read_all(settings.torch_flags())
+    # A notebook's cells are in no file, and so have no time of change.
+    cells = {name: c for name, c in linecache.cache.items() if len(c) == 4 and c[1] is None}
     # The ops come first, as the job may refer to them by name.
     packed = _pickled((ops, job), "Your code, or a custom op,")
-    return pickle.dumps((packed, rules, changes, flags, _op_names(), sys.argv))
+    return pickle.dumps((packed, rules, changes, flags, _op_names(), sys.argv, cells))
 
 
 def unpack(packed: bytes) -> tuple[Any, list[str]]:
     """The job, and the names of ops that the other process has and this one lacks."""
-    job, rules, changes, flags, op_names, sys.argv = pickle.loads(packed)
+    job, rules, changes, flags, op_names, sys.argv, cells = pickle.loads(packed)
+    linecache.cache.update(cells)
     try:
         _, job = pickle.loads(job)
         # Only the modules that the job has imported matter. A patch may import more.

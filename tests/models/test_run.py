@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 
 import dtensor_explore as dx
 from dtensor_explore.models.command import run_command
@@ -83,6 +83,11 @@ def test_item_of_a_partial_sum_is_wrong():
     (case,) = report.calls.dx.faults()["case"]
     assert case.explain() and case.repro()
     assert dx.run(program, Replicate()).outcome == "ok"
+
+
+def test_a_returned_dtensor_whose_replicas_differ_is_wrong():
+    report = dx.run(lambda: DTensor.from_local(X + dist.get_rank(), line(), [Replicate()]))
+    assert report.outcome == "wrong" and "replica on rank 0" in report.explain()
 
 
 def test_nothing_to_compare_with_a_reference_is_inconclusive():
