@@ -17,7 +17,7 @@ from ..placements.notation import Layout, Mesh
 from ..placements.pieces import Array, assemble, local_shapes, replica_pairs, to_array
 from .evidence import Evidence, evidence_for
 from .records import CaseData
-from .run import GATHERED, GRADIENT, LABELS, OUTPUT
+from .run import GATHERED, GRADIENT, LABELS, OUTPUT, WRITTEN
 from .truth.draw import Draw
 from .truth.trials import NAIVE, OWN_VALUES
 from .truth.view_indices import output_indices
@@ -120,7 +120,8 @@ def _real_results(evidence: Evidence, draw: Draw) -> list[tuple[Spread, Expected
     reference, observed = evidence.observed(draw)
     results = []
     for group, wanted in reference.items():
-        if group == GATHERED and not (evidence.fault and evidence.fault.where == GATHERED):
+        is_at_fault = evidence.fault is not None and evidence.fault.where == group
+        if group in (GATHERED, WRITTEN) and not is_at_fault:
             continue
         for k, (position, expected) in enumerate(wanted.items()):
             if not expected:

@@ -193,3 +193,18 @@ def test_a_pickle_names_one_function(table):
     again = pickle.loads(data)
     pd.testing.assert_frame_equal(again, table)
     assert again.dx.summary() == table.dx.summary()
+
+
+TWO_TABLES = """
+import sys, pandas, torch, dtensor_explore as dx
+x = torch.arange(4.0)
+random = dx.explore(torch.Tensor.normal_, x, kwargs={"generator": torch.Generator()}, inputs="R")
+refused = dx.explore(torch.reshape, x, [2, 2], mesh=(2, 2), inputs=["P(min)P(avg)", "P(max)P(sum)"])
+pandas.concat([random, refused]).to_pickle(sys.argv[1])
+"""
+
+
+def test_equal_calls_give_equal_tables_in_two_processes(tmp_path):
+    for seed in "12":
+        python(TWO_TABLES, tmp_path / seed, env={**os.environ, "PYTHONHASHSEED": seed})
+    pd.testing.assert_frame_equal(pd.read_pickle(tmp_path / "1"), pd.read_pickle(tmp_path / "2"))
