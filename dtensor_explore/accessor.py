@@ -9,7 +9,7 @@ import pandas as pd
 
 from .errors import front
 from .table import query, view_classes
-from .table.diff import diff_summary
+from .table.diff_summary import diff_summary
 from .table.faults import faults
 from .table.frame import cases_of, require
 from .table.missing import described_rules

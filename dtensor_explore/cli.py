@@ -19,7 +19,8 @@ from .placements.notation import show
 from .sweeps.coverage import REGISTRATIONS, registrations
 from .sweeps.sweep import sweep
 from .table.case import Case
-from .table.diff import diff, diff_summary
+from .table.diff import diff
+from .table.diff_summary import diff_summary
 from .table.faults import Cause, causes
 from .table.frame import build, by_origin, cases_of
 from .table.storage import load

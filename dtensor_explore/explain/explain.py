@@ -40,8 +40,8 @@ def meaning(placement: Placement) -> str:
             return f"the tensor is the {placement.factor:g}-norm of the ranks' pieces"
         case "MaskP":
             return "each rank looks up only the entries that it holds, and the pieces add up"
-    if verb := _REDUCED.get(placement.op):
-        return f"the ranks' pieces {verb} to the tensor"
+    if placement.op in _REDUCED:
+        return f"the ranks' pieces {_REDUCED[placement.op]} to the tensor"
     return f"the tensor is the elementwise {placement.op} of the ranks' pieces"
 
 
@@ -258,7 +258,8 @@ def explain(case: CaseData) -> Text:
         _why_not(case),
         _run(case),
     ]
-    if mismatch := finding.run.stride_mismatch:
+    mismatch = finding.run.stride_mismatch
+    if mismatch:
         paragraphs.append(
             f"Strides mismatch: {mismatch.text}. That alone changes no value, but a "
             "compiler that trusts the global strides will fail."

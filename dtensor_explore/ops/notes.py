@@ -87,6 +87,7 @@ def warnings_about(found: SampleResults) -> list[str]:
     refuses = all(finding.claim.refusal for finding in found.findings.values())
     if refuses and found.claims.path not in ("none", "decomposition"):
         whole = (replicated(found.mesh),) * len(sample.tensors)
-        if why := found.claims.claim(whole).refusal:
+        why = found.claims.claim(whole).refusal
+        if why:
             notes.append(f"The rule of {sample.op} fails for every source: {why}")
     return [text for text in notes if text]

@@ -101,11 +101,13 @@ def _why_no_draft(op: Overload, samples: Sequence[Sample]) -> str:
     return f"{op} gets no draft, as {reasons[0]}." if all(reasons) else ""
 
 
-def _why_unusable(sample: Sample) -> str:
+def _has_every_output(sample: Sample) -> bool:
     count = len(schemas.return_types(sample.op))
-    if not schemas.returns_list(sample.op) and len(sample.traits.outputs) != count:
-        return sample.traits.untestable or "an output is None"
-    return sample.traits.untestable
+    return schemas.returns_list(sample.op) or len(sample.traits.outputs) == count
+
+
+def _why_unusable(sample: Sample) -> str:
+    return sample.traits.untestable or ("" if _has_every_output(sample) else "an output is None")
 
 
 def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
@@ -117,8 +119,8 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
     samples = [DraftProbe(call_of(each), each, (2,)) for each in table if not _why_unusable(each)]
 
     def admits(probe: Probe) -> bool:
-        has_outputs = probe.sample.single and _why_unusable(probe.sample) != "an output is None"
-        return has_outputs and (when is None or when.admits(probe))
+        is_usable = probe.sample.single and _has_every_output(probe.sample)
+        return is_usable and (when is None or when.admits(probe))
 
     seeds = seeds_of(samples)
     neighbours = Neighbours(seeds[:8], 0, admits)
@@ -130,12 +132,7 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
     others = [probe for probe in samples if probe not in seeds and admits(probe)]
 
     examples = Examples(Vocabulary(taught + others, sees_mesh=not single_dim), taught)
-    for points in choose_clauses(wanted, examples).values():
-        # Only other ranks show whether a clause should count dims from the left or broadcast.
-        examples.add(neighbours.other_ranks(examples.points[points[0]].probe))
-    required = choose_clauses(wanted, examples)
-    examples.add(others)
-    found = find_guards(required, examples, neighbours, _CALLS_AT_RANDOM)
+    found = _guarded_clauses(wanted, examples, others, neighbours)
     if when:
         when.require_enough(found, examples)
     clauses = _without_needless_guards(found, examples)
@@ -157,12 +154,23 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
     lines += _samples_without_a_clause(table, samples, offers, wanted, admits)
     lines += header.in_factors(seeds[0], [rule for probe, rule in offers if probe is seeds[0]])
     if single_dim != request.single_dim:
-        lines.append(
-            "Not every torch takes a list of outputs in single-dim form, so this is the other."
-        )
-    return "\n".join(
-        [*map(comment, dict.fromkeys(lines)), source.registration(op, code, single_dim)]
-    )
+        lines.append("Not every torch takes a list of outputs in single-dim form.")
+    comments = map(comment, dict.fromkeys(lines))
+    return "\n".join([*comments, source.registration(op, code, single_dim)])
+
+
+def _guarded_clauses(
+    wanted: Sequence[Offer],
+    examples: Examples,
+    other_samples: Sequence[Probe],
+    neighbours: Neighbours[DraftProbe],
+) -> Clauses:
+    for points in choose_clauses(wanted, examples).values():
+        # Only other ranks show whether a clause should count dims from the left or broadcast.
+        examples.add(neighbours.other_ranks(examples.points[points[0]].probe))
+    required = choose_clauses(wanted, examples)
+    examples.add(other_samples)
+    return find_guards(required, examples, neighbours, _CALLS_AT_RANDOM)
 
 
 def _offers(clauses: Clauses, examples: Examples) -> set[Offer]:

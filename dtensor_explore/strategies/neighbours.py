@@ -91,12 +91,11 @@ class Neighbours(Generic[_Probe]):
     def other_sizes(self, probe: Probe, sizes: Iterable[int]) -> list[_Probe]:
         """The call with each of these sizes in turn at each step of the ladder, and changed in
         one tensor alone."""
-        new = [
-            size
-            for size in sorted(sizes)
-            if is_resizable(probe.call) and self._is_first(probe, size)
-        ]
-        return [each for size in new for each in self._ladder(probe.call, size)]
+        found: list[_Probe] = []
+        for size in sorted(sizes):
+            if is_resizable(probe.call) and self._is_first(probe, size):
+                found += self._ladder(probe.call, size)
+        return found
 
     def between(self, passing: Probe, failing: Probe) -> list[_Probe]:
         """Calls that have some of each of two. They show which difference makes a rule fail, so
@@ -129,17 +128,15 @@ class Neighbours(Generic[_Probe]):
             shapes[i] = [max(2, new) if n == size else n for n in shapes[i]]
             yield from self.accepted([with_shapes(call, shapes, self._varier.rng)], self._mesh)
         for new, ranks in {size + 1: [2], size + 2: [2], **_LADDER}.items():
-            tries = (
-                resized(call, {size: new}, self._varier.rng, follow) for follow in (False, True)
-            )
-            sample = (
-                call.parent
-                if new == size
-                else next(filter(None, map(self._varier.accept, tries)), None)
-            )
+            sample = call.parent if new == size else self._resized(call, {size: new})
             if sample:
                 meshes = [(n,) for n in ranks] if len(self._mesh) == 1 else [self._mesh]
                 yield from self._on_meshes(sample, meshes)
+
+    def _resized(self, call: OpCall, sizes: dict[int, int]) -> Sample | None:
+        """Arguments that say one of the sizes change with it, if the op needs that."""
+        accept, rng = self._varier.accept, self._varier.rng
+        return accept(resized(call, sizes, rng, False)) or accept(resized(call, sizes, rng, True))
 
     def _on_meshes(self, sample: Sample, meshes: Iterable[Mesh]) -> list[_Probe]:
         return list(filter(self._admits, (self._probe(sample, mesh) for mesh in meshes)))

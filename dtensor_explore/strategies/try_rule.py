@@ -1,6 +1,7 @@
 """`try_rule`: one rule in place of DTensor's, for the length of a block."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -26,8 +27,9 @@ def _reached_overloads(op: Any) -> list[Overload]:
     name = op if isinstance(op, str) else name_of(op)
     operator = NamedOp(op).operator
     if operator is not None:
-        found = [each for each in schemas.overloads_of(operator) if not schemas.is_composite(each)]
-        if found := [each for each in found if each is operator or not schemas.writes_out(each)]:
+        seen = [each for each in schemas.overloads_of(operator) if not schemas.is_composite(each)]
+        found = [each for each in seen if each is operator or not schemas.writes_out(each)]
+        if found:
             return found
     if not (isinstance(op, str) or name.startswith("torch.")):
         raise ExploreError(
@@ -36,17 +38,14 @@ def _reached_overloads(op: Any) -> list[Overload]:
         )
     with sandbox():
         traces = catalog.aten_ops_of(op)
-    if (alone := {ops[0] for ops in traces if len(ops) == 1}) and not schemas.is_overload(op):
+    alone = {ops[0] for ops in traces if len(ops) == 1}
+    if alone and not schemas.is_overload(op):
         return sorted(alone, key=str)
     inner = ", ".join(sorted({str(each) for ops in traces for each in ops}))
     raise ExploreError(
         f"Torch turns {name} into other ops before DTensor sees it, so a rule for it is never "
         f"used. Give op= one of those: {inner}."
     )
-
-
-def _tensor_parameters(op: Overload) -> list[schemas.Parameter]:
-    return [p for p in schemas.parameters(op) if "Tensor" in p.type]
 
 
 def _read_rules(texts: Sequence[str]) -> list[GivenRule]:
@@ -71,22 +70,24 @@ def _read_rules(texts: Sequence[str]) -> list[GivenRule]:
     return rules
 
 
-def _count_complaint(op: Overload, text: str, outputs: int, inputs: int) -> str:
-    """What is wrong with these numbers of placements, as far as the schema tells."""
-    tensors = _tensor_parameters(op)
+def _wrong_count(op: Overload, rules: Sequence[GivenRule]) -> str:
+    """What is wrong with the rules' numbers of placements, as far as the schema tells."""
+    tensors = [p for p in schemas.parameters(op) if "Tensor" in p.type]
     fewest = sum(p.type == "Tensor" for p in tensors)
     if schemas.has_tag(op, "pointwise"):
         fewest = min(fewest, 1)  # a number may stand in for a tensor
-    if inputs < fewest or (inputs > len(tensors) and not any("List" in p.type for p in tensors)):
-        return (
-            f"The rule {text!r} has {inputs} input placement(s), but {op} takes {len(tensors)} "
-            f"tensor(s): {', '.join(p.name for p in tensors)}. Give one for each."
-        )
-    if fixed_output_count(op) not in (None, outputs):
-        return (
-            f"The rule {text!r} has {outputs} output placement(s), but {op} returns "
-            f"{fixed_output_count(op)}. Give one for each."
-        )
+    most = math.inf if any("List" in p.type for p in tensors) else len(tensors)
+    for text, outputs, inputs in rules:
+        if not fewest <= len(inputs) <= most:
+            return (
+                f"The rule {text!r} has {len(inputs)} input placement(s), but {op} takes "
+                f"{len(tensors)} tensor(s): {', '.join(p.name for p in tensors)}. Give one for each."
+            )
+        if fixed_output_count(op) not in (None, len(outputs)):
+            return (
+                f"The rule {text!r} has {len(outputs)} output placement(s), but {op} returns "
+                f"{fixed_output_count(op)}. Give one for each."
+            )
     return ""
 
 
@@ -135,7 +136,7 @@ def _override(op: Overload, rule: Any, schema_info: Any, site: str) -> Override:
 
 
 class _Block(ExitStack):
-    """It can be entered again, as a re-run cell would."""
+    """The block of `try_rule`. It can be entered again, as a cell that is run twice does."""
 
     def __init__(self, overrides: list[Override]) -> None:
         super().__init__()
@@ -167,13 +168,7 @@ def try_rule(op: Any, rule: Any, *, schema_info: Any = None) -> AbstractContextM
     ops = _reached_overloads(op)
     site = sites.of_function(rule) if callable(rule) else sites.of_caller()
     if not callable(rule):
-        complaints = {
-            each: next(
-                filter(None, (_count_complaint(each, t, len(o), len(i)) for t, o, i in rule)), ""
-            )
-            for each in ops
-        }
-        if all(complaints.values()):
-            raise ExploreError(complaints[ops[0]])
-        ops = [each for each in ops if not complaints[each]]
+        if all(_wrong_count(each, rule) for each in ops):
+            raise ExploreError(_wrong_count(ops[0], rule))
+        ops = [each for each in ops if not _wrong_count(each, rule)]
     return _Block([_override(each, rule, schema_info, site) for each in ops])
