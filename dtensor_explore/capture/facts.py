@@ -37,7 +37,8 @@ class Facts(NamedTuple):
     overwrites: bool  # its first input, without reading it
     resizes: bool  # and so may leave memory unfilled
     copies: bool  # its result holds its inputs' values as they are
-    elementwise: bool  # its kernel is of a kind that is safe on NaN and inf
+    elementwise: bool  # it is a view, a pointwise op or a reduction, whose kernel checks its inputs
+    takes_non_finite: bool  # its kernel is of a kind that is safe on NaN and inf
     batches: bool  # its rule for `torch.vmap` is a plain one, and safe on any shapes
     trusting: bool  # torch's own code is its only caller, so its kernel may check nothing
     backward_kernel: bool  # a backward op that is not made of other ops, which would check
@@ -60,6 +61,7 @@ def facts_of(op: schemas.Overload) -> Facts:
     internal = "backward" in stem or (tensors > 1 and re.match("_(?!foreach)|native_", stem))
     # Batch norm's schema does not say that it writes to its statistics.
     written = [p.name for p in schemas.parameters(op) if p.written or p.name in _STATISTICS]
+    elementwise = simple and not stem.startswith(("special_", "istft"))
     return Facts(
         pointwise=schemas.has_tag(op, "pointwise"),
         adds_up=stem in ("sum", "cumsum"),
@@ -72,7 +74,8 @@ def facts_of(op: schemas.Overload) -> Facts:
         overwrites=bool(re.match(r"aten\.(fill|zero|copy)_\.", str(op))),
         resizes=stem.startswith("resize"),
         copies=view or bool(re.match("clone|_to_copy|cat|stack", stem)),
-        elementwise=simple and not stem.startswith(("special_", "istft")),
+        elementwise=elementwise,
+        takes_non_finite=elementwise or bool(_BATCHED.fullmatch(stem)),
         batches=op.namespace == "aten" and (simple or bool(_BATCHED.fullmatch(stem))),
         trusting=op.namespace == "aten" and bool(internal) and not simple,
         backward_kernel="backward" in stem and schemas.has_own_cpu_kernel(op),

@@ -101,10 +101,15 @@ class Sample:
 
     def prepare(self, tensors: Tensors) -> list[torch.Tensor]:
         """Inputs that the call is free to write to and to differentiate."""
-        if not self.mutated and not self.autograd:
+        if self._is_one_aten_op and not self.mutated:
             return list(tensors)
-        own = [snapshot(t) if i in self.mutated else t for i, t in enumerate(tensors)]
+        # A function may write only on some values or shapes, as `cov` does on one observation.
+        own = [t.clone() if t.is_contiguous() else snapshot(t) for t in tensors]
         return with_autograd(own, self.autograd)
+
+    @functools.cached_property
+    def _is_one_aten_op(self) -> bool:
+        return self.single and self.program.calls[0].name.startswith("torch.ops.aten.")
 
     def call(self, prepared: Tensors, function: Function | None = None) -> Any:
         """What the call returns on plain tensors."""
@@ -183,7 +188,8 @@ def _why_untestable(first: Trace, inputs: Tensors, outputs: Tensors, repeats: bo
     if not inputs:
         return "the call takes no tensor, so there is nothing to place"
     if not outputs:
-        return f"the call returns {type(first.result).__name__}, not a tensor"
+        returned = [*result_leaves(first.result), first.result][0]
+        return f"the call returns {type(returned).__name__}, not a tensor"
     if not all(map(is_dense, [*inputs, *outputs])):
         return "sparse, nested and quantized tensors have no placements"
     if any(t.numel() == 0 for t in inputs):

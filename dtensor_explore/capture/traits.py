@@ -12,7 +12,7 @@ import torch
 from ..torchapi import schemas
 from ..torchapi.trees import leaves, tensors_in, unreadable_in
 from . import guards
-from .facts import ROLES, coarsest, facts_of, is_inexact, role_of, size_parameter
+from .facts import ROLES, coarsest, facts_of, is_half, is_inexact, role_of, size_parameter
 from .trace import AtenCall, Trace, looked_into
 
 
@@ -33,6 +33,7 @@ class Traits:
     ignored: tuple[int, ...] = ()  # an index that stands for none, as `ignore_index` does
     overwritten: tuple[tuple[int, int], ...] = ()  # each output that is an `out=` input, and which
     eps: float = 0.0  # of the coarsest floating-point type that the call touches
+    casts_to_half: bool = False  # whether it asks for half precision itself
     ops: tuple[schemas.Overload, ...] = ()  # its aten calls, in order
     takes_non_finite: bool = False  # whether its kernels are of kinds that are safe on NaN and inf
     ends_in_sizes: bool = False  # whether only its last aten call is told the output's shape
@@ -114,6 +115,11 @@ def _casts_to_integer(call: AtenCall) -> bool:
     return dtype not in (None, torch.bool) and not is_inexact(dtype)
 
 
+def _casts_to_half(call: AtenCall) -> bool:
+    dtypes = [leaf for leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, torch.dtype)]
+    return bool(tensors_in(call.args)) and any(map(is_half, dtypes))
+
+
 def read_traits(
     trace: Trace,
     inputs: Sequence[torch.Tensor],
@@ -135,9 +141,10 @@ def read_traits(
         overwritten=_overwritten(calls, inputs, outputs),
         ignored=_ignored(inner),
         eps=coarsest(dtypes, default=0.0),
+        casts_to_half=any(map(_casts_to_half, both)),
         ops=tuple(call.op for call in calls),
         takes_non_finite=all(
-            facts_of(c.op).elementwise and not _casts_to_integer(c) for c in inner
+            facts_of(c.op).takes_non_finite and not _casts_to_integer(c) for c in inner
         ),
         ends_in_sizes=len(outputs) == 1 and told_sizes == [len(calls) - 1],
         guarded=any(guards.applies_to(call.op) for call in calls)

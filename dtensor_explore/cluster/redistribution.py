@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
-from ..compare.arrays import Expected
-from ..compare.pieces import compare_held
+from ..compare.pieces import compare_move
 from ..errors import ExploreError
 from ..placements.notation import Layout, Mesh, R, Topology, show_layout
-from ..placements.pieces import assemble, to_array
 from ..torchapi import hooks
 from ..torchapi.sandbox import sandbox
 from .observer import Stage, Watch, observe
@@ -25,6 +22,7 @@ def redistributed(
     def through(*stops: Layout) -> Observed:
         def job(stage: Stage) -> None:
             tensor = stage.wrap(pieces[stage.rank], layout, whole.detach().contiguous())
+            stage.begin([tensor], [layout])
             for stop in stops:
                 tensor = hooks.redistribute(tensor, stop)
             stage.deliver("after", [tensor])
@@ -48,11 +46,8 @@ def redistributed(
         moves = [
             Move(held, r.collectives) for r in seen.reports for held in r.groups["after"] if held
         ]
-        summands = None
-        if whole.is_floating_point() and any(placement.is_partial for placement in layout):
-            summands = assemble([np.abs(to_array(piece)) for piece in pieces], layout, mesh)
-        expected = Expected(whole.detach(), summands=summands)
-        found = compare_held([move.after for move in moves], expected, mesh)
+        before = [report.inputs[0] for report in seen.reports]
+        found = compare_move(before, [move.after for move in moves], mesh)
         if found.differs:
             remarks.append(f"DTensor gets this move wrong: {found.text}.")
     return moves, "\n".join(remarks)

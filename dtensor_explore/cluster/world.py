@@ -10,7 +10,7 @@ import numpy as np
 from .. import interrupts
 from ..placements.notation import Topology
 from ..torchapi import hooks
-from ..torchapi.convert import device_mesh, mark_mesh, priced_for
+from ..torchapi.convert import device_mesh, has_groups, mark_mesh, priced_for
 from ..torchapi.private import expecting_known_api
 from ..torchapi.settings import Setting
 from .collectives import Group, Work
@@ -26,7 +26,8 @@ class Member:
         self.table = hooks.GroupTable()
         self.unwaited: dict[int, Work] = {}
         self.stage: Any = None  # the observer's, during a run
-        self.made_groups = False  # whether the job has made a group or a mesh of its own
+        self._made_groups = False  # whether the job has made a group of its own
+        self._made_meshes: list[Any] = []
         self._meshes: dict[str, Any] = {}
         shape = world.topology.mesh
         numbers = np.arange(math.prod(shape)).reshape(shape)
@@ -46,27 +47,31 @@ class Member:
         return group
 
     def new_group(self, name: str, members: tuple[int, ...]) -> Group | None:
-        self.made_groups = True
+        self._made_groups = True
         return self._group(name, members) if self.rank.number in members else None
 
     def new_mesh(self, mesh: Any) -> None:
         mark_mesh(mesh, self._world.topology, self.rank.number)
-        self.made_groups = True
+        self._made_meshes.append(mesh)
 
     def mesh(self, device_type: str) -> Any:
         if device_type not in self._meshes:
             topology, number = self._world.topology, self.rank.number
             self._meshes[device_type] = device_mesh(topology, device_type, number, self._dim_groups)
-            self.made_groups = False
+            self._made_meshes.clear()
         return self._meshes[device_type]
 
     def tidy(self) -> None:
         """On the rank's thread, at the end of its job."""
         while self.unwaited:
             self.unwaited.popitem()[1].release()
-        if self.made_groups:  # a flattened mesh stays in its root, and changes later plans
+        # A flattened mesh stays in its root, and changes later plans. One without groups, as
+        # DTensor makes to trace a decomposition, must not cost the caches that a later run meets.
+        if self._made_groups or any(map(has_groups, self._made_meshes)):
             self._meshes.clear()
             hooks.clear_caches()
+        self._made_groups = False
+        self._made_meshes.clear()
 
 
 class World:

@@ -17,7 +17,7 @@ import torch
 from ..capture.facts import is_inexact
 from ..placements.pieces import Array, to_array
 from .disturb import eps_of
-from .noise import Noise, NoiseMeter, distances, is_half_precision, slope_error
+from .noise import Noise, NoiseMeter, distances, is_half_precision, ordinary, slope_error
 
 AGREES, DIFFERS, UNDECIDED = "agrees", "differs", "undecided"
 NON_FINITE = "non-finite"  # the kind of an undecided comparison in which pieces met inf or NaN
@@ -37,6 +37,7 @@ class Comparison(NamedTuple):
     allowed: float = (
         0.0  # for values that differ: the allowance of the element with the largest gap
     )
+    slight: bool = False  # it does not agree, but is within the ceiling and has no bias
 
     @property
     def agrees(self) -> bool:
@@ -120,7 +121,7 @@ class Expected:
     def gross_bound(self, gap: float, summands: float = 0.0) -> float:
         """The gap past which a result differs beyond doubt. For a `gap` too small to come near
         that, it spares the probe and gives inf, as it does in half precision."""
-        size = self.largest + summands
+        size = self.largest + summands + _smallest_normal(self.dtype)
         if not gap > _GROSS * eps_of(self.dtype) * size:
             return math.inf
         moved, eps = self.rough_noise
@@ -165,6 +166,12 @@ def bulk(arrays: Iterable[Array]) -> float:
 def tolerance_for(eps: float) -> float:
     """A relative tolerance that most right results meet, for code that cannot measure noise."""
     return min(4 * eps, 1 / 32) if is_half_precision(eps) else 64 * eps
+
+
+@functools.cache
+def _smallest_normal(dtype: torch.dtype) -> float:
+    """Below this, a rounding step no longer shrinks with the value."""
+    return torch.finfo(dtype).tiny if is_inexact(dtype) else 0.0
 
 
 def _low(sizes: Array) -> float:
@@ -212,6 +219,8 @@ def _gross_difference(
     bound = expected.gross_bound(gap, 0.0 if summands is None else float(summands.max()))
     if not bound < gap < math.inf:
         return None
+    if gap <= math.sqrt(expected.rough_noise[1]) * max(expected.largest, expected.scale):
+        return None  # it may be below the ceiling, which takes a closer look
     return _values_differ(gaps, gaps > bound, np.full(gaps.shape, bound * 32 / _GROSS))
 
 
@@ -221,12 +230,14 @@ def compare_arrays(
     summands: Array | None = None,
     of_partials: bool = False,
     want: Array | None = None,
+    out_of_range: Array | None = None,
 ) -> Comparison:
     """Compare an array of the expected shape with a result of the reference.
 
     `summands` is the total size of the pieces that were added up to give each element.
     `of_partials` says that pieces of partials went into it, which may meet as inf - inf.
     `want` takes the place of the reference's values, to compare two replicas within its noise.
+    `out_of_range` marks the elements of which a piece has left its dtype's range.
     """
     want = expected.array if want is None else want
     if got.tobytes() == want.tobytes():
@@ -239,7 +250,7 @@ def compare_arrays(
             return Comparison(AGREES, allowed=float(allowance.max()))
     if expected.summands is not None:
         summands = expected.summands + (0.0 if summands is None else summands)
-    gross = _gross_difference(got, want, expected, summands)
+    gross = _gross_difference(got, want, expected, summands) if out_of_range is None else None
     if gross is not None:
         return gross
     open_elements = ~plainly_agrees(got, want, expected.dtype)
@@ -248,18 +259,25 @@ def compare_arrays(
     with np.errstate(all="ignore"):
         gaps = np.where(open_elements, distances(got, want), 0.0)
         void = open_elements & both_non_finite(got, want) & of_partials
+        if out_of_range is not None:
+            void |= open_elements & out_of_range
         gaps = np.where(void, 0.0, gaps)
         found = AGREEMENT
         if gaps.any():
-            found = _weigh(got, want, gaps, expected, summands)
+            found = _weigh(got, want, gaps, expected, summands, of_partials)
     if found.agrees and void.any():
-        why = "the reference gives inf or NaN, and pieces of partials may then give the other"
+        why = "the reference or a piece of a partial is inf, NaN or past the range of its dtype"
         return Comparison(UNDECIDED, NON_FINITE, why)
     return found
 
 
 def _weigh(
-    got: Array, want: Array, gaps: Array, expected: Expected, summands: Array | None
+    got: Array,
+    want: Array,
+    gaps: Array,
+    expected: Expected,
+    summands: Array | None,
+    of_partials: bool,
 ) -> Comparison:
     if want.dtype.kind not in "fc":
         return _weigh_exact(gaps, expected.noise())
@@ -275,33 +293,36 @@ def _weigh(
     usual_margin, widest_margin = (4, 16) if half else (8, 32)
     relative = 2 * eps if half else 8 * eps
     own = relative * sizes + 2 * eps * added + plain_tolerance(expected.dtype)[1]
+    subnormal = 4 * eps * _smallest_normal(expected.dtype) if noise.eps else 0.0
+    own += subnormal
     allowance = own + widest_margin * noise.moved
 
     # The reference may be exact by chance, at an element where other sums are not.
     measured = noise.moved[np.isfinite(noise.moved) & (noise.moved > 0)]
     floor = _low(measured) if measured.size else 0.0
-    if noise.eps:
-        floor += torch.finfo(expected.dtype).tiny * eps
-    overflows = np.isinf(gaps) & _may_overflow(got, sizes, noise, expected.dtype)
+    overflows = np.isinf(gaps) & _may_overflow(got, sizes, noise, expected.dtype, of_partials)
     beyond = (gaps > allowance + widest_margin * floor) & ~overflows
-    if beyond.any():
-        return _values_differ(gaps, beyond, allowance)
-
-    slope = abs(slope_error(got, want)) if half else 0.0
-    coherent = eps + 2 * eps * _relative_size(added, sizes)
-    if slope > coherent + 6 * noise.tilt:
-        text = f"its values are off by {slope:.1%} overall, which rounding does not do"
-        return Comparison(DIFFERS, "values", text, gaps)
 
     only_noise = sizes <= allowance
     size = np.maximum(sizes, typical(sizes[~only_noise]))
     size = np.where(only_noise, np.maximum(size, expected.scale), size)
-    unsure = ((gaps > np.minimum(allowance, math.sqrt(eps) * size)) | np.isinf(gaps)) & ~overflows
+    ceiling = math.sqrt(eps) * size + subnormal
+    slope = abs(slope_error(got, want)) if half else 0.0
+    coherent = eps + 2 * eps * _relative_size(added, sizes * ordinary(want))
+    biased = slope > coherent + 6 * noise.tilt
+    slight = not biased and bool((gaps <= ceiling).all())
+    if beyond.any():
+        return _values_differ(gaps, beyond, allowance)._replace(slight=slight)
+    if biased:
+        text = f"its values are off by {slope:.1%} overall, which rounding does not do"
+        return Comparison(DIFFERS, "values", text, gaps)
+
+    unsure = ((gaps > np.minimum(allowance, ceiling)) | np.isinf(gaps)) & ~overflows
     outliers = np.count_nonzero((gaps > own + usual_margin * noise.moved) & ~overflows)
     tilted = slope > min(coherent + 3 * noise.tilt, math.sqrt(eps) / 3)
     if unsure.any() or outliers > _OUTLIERS * gaps.size or tilted:
         why = "rounding alone could make a difference as large as the one that was seen"
-        return Comparison(UNDECIDED, "values", why, np.where(unsure, gaps, 0.0))
+        return Comparison(UNDECIDED, "values", why, gaps, slight=slight)
     if overflows.any():
         return Comparison(UNDECIDED, NON_FINITE, "the values come near the limits of their dtype")
     return Comparison(AGREES, allowed=float(allowance.flat[gaps.argmax()]))
@@ -328,14 +349,17 @@ def _values_differ(gaps: Array, beyond: Array, allowance: Array) -> Comparison:
     )
 
 
-def _may_overflow(got: Array, sizes: Array, noise: Noise, dtype: torch.dtype) -> Array:
+def _may_overflow(
+    got: Array, sizes: Array, noise: Noise, dtype: torch.dtype, of_partials: bool
+) -> Array:
     """By element, whether a sum in another order could pass the largest float on the way."""
-    if not noise.eps:
-        return np.zeros(sizes.shape, bool)
-    largest = torch.finfo(dtype).max
-    if noise.eps == eps_of(torch.float16):
-        largest = torch.finfo(torch.float16).max
-    terms = np.where(np.isfinite(noise.moved), noise.moved / noise.eps, 0.0)
+    in_float16 = dtype == torch.float16 or noise.eps == eps_of(torch.float16)
+    if in_float16 and of_partials:  # its range is so short that pieces leave it on ordinary data
+        return np.ones(sizes.shape, bool)
+    largest = torch.finfo(torch.float16 if in_float16 else dtype).max
+    terms = np.where(np.isfinite(noise.moved), noise.moved / (noise.eps or 1), 0.0)
+    if not of_partials:  # only terms that cancel can be larger than their sum
+        return np.asarray((terms > largest / 16) & (terms > 2 * sizes))
     finite = np.where(np.isfinite(got), np.abs(got), 0.0)
     return np.asarray(np.maximum(np.maximum(sizes, finite), terms) > largest / 64)
 

@@ -26,7 +26,7 @@ from ..torchapi.trees import leaves, replace, tensors_in
 # Float64 has nothing wider in which to see its own rounding, so it counts as 64 times as coarse.
 _FINEST_EPS = 64 * torch.finfo(torch.float64).eps
 _COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor", "fsdp")
-_MASK_FILL = -1000.0  # a tensor's lowest value is taken for a mask's, if it is below this
+MASK_FILL = -1000.0  # a tensor's lowest value is taken for a mask's, if it is below this
 
 
 @functools.cache
@@ -260,7 +260,7 @@ class Disturb(Mode):
         if tensor.is_complex():
             return factors * torch.exp(1j * (factors.flatten().flip(0).view(tensor.shape) - 1))
         lowest = float(tensor.min())
-        if lowest < _MASK_FILL and tensor.numel() > 1:
+        if lowest < MASK_FILL and tensor.numel() > 1:
             factors[tensor == lowest] = 1
         return factors
 

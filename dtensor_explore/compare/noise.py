@@ -27,15 +27,23 @@ class Noise:
     unmeasured: str = ""  # why every element counts as open, if the disturbed reference failed
 
 
+def ordinary(values: Array) -> Array:
+    """By element, whether it is finite, not zero, and not as large as the fill of a mask."""
+    sizes = np.abs(values)
+    usable = np.asarray(np.isfinite(sizes) & (sizes > 0))
+    if not usable.any():
+        return usable
+    return np.asarray(usable & (sizes / 2**10 <= np.quantile(sizes[usable], 0.25)))
+
+
 def slope_error(got: Array, want: Array) -> float:
     """By what fraction `got` is larger than `want` overall. Rounding has no such bias."""
-    sizes = np.abs(want)
-    usable = np.isfinite(sizes) & np.isfinite(got) & (sizes > 0)
+    if want.dtype.kind not in "fc":
+        return 0.0
+    usable = ordinary(want) & np.isfinite(got)
     if not usable.any():
         return 0.0
-    # The fill of a mask must not outweigh everything else.
-    usable &= sizes / 2**10 <= np.quantile(sizes[usable], 0.25)
-    unit = sizes[usable].max()
+    unit = np.abs(want[usable]).max()
     want, got = want[usable] / unit, got[usable] / unit
     return float(np.vdot(want, got - want).real / np.vdot(want, want).real)
 

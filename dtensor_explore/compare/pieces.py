@@ -1,13 +1,14 @@
 """Whether the pieces that ranks hold amount to a result of the reference."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..placements.notation import Layout, Mesh, show_layout
+from ..placements.notation import Layout, Mesh, partial, show_layout
 from ..placements.pieces import (
     Array,
     Shape,
@@ -16,6 +17,7 @@ from ..placements.pieces import (
     local_shapes,
     stacked_layout,
     to_array,
+    to_tensor,
 )
 from .arrays import (
     AGREEMENT,
@@ -28,6 +30,7 @@ from .arrays import (
     plainly_agrees,
     worst,
 )
+from .disturb import eps_of
 from .held import Held, meshes_of
 
 
@@ -102,8 +105,19 @@ def _comparisons(
         found = compare_arrays(whole, expected, summands, of_partials, want=wholes[0][0])
         if found.differs:
             yield replicas_differ(*unequal[0])._replace(gaps=found.gaps, allowed=found.allowed)
+    out_of_range = _out_of_range(pieces, layout, mesh, expected.dtype)
     for whole, summands in wholes:
-        yield compare_arrays(whole, expected, summands, of_partials)
+        yield compare_arrays(whole, expected, summands, of_partials, out_of_range=out_of_range)
+
+
+def _out_of_range(
+    pieces: Sequence[Array], layout: Layout, mesh: Mesh, dtype: torch.dtype
+) -> Array | None:
+    """For a product, the elements with a factor that may have overflowed or underflowed."""
+    if pieces[0].dtype.kind not in "fc" or not any(p.op == "product" for p in layout):
+        return None
+    odd = [np.asarray(~np.isfinite(x) | (np.abs(x) < torch.finfo(dtype).tiny)) for x in pieces]
+    return assemble(odd, tuple(partial("max") if p.is_partial else p for p in layout), mesh)
 
 
 def replicas_differ(a: int, b: int) -> Comparison:
@@ -147,15 +161,32 @@ def screen_rows(
             groups.append(group)
     agrees, may_differ = np.ones(len(want), bool), np.zeros(len(want), bool)
     for group in groups:
-        whole = assemble([pieces[rank] for rank in group], layout, mesh)
+        own = [pieces[rank] for rank in group]
+        whole = assemble(own, layout, mesh)
         if _same(whole, want):
             continue
         apart = ~plainly_agrees(whole, want, dtype)
+        if apart.any() and dtype.itemsize >= 4:
+            apart &= ~_within_rounding_of_summands(own, layout, mesh, want, dtype)
         agrees &= ~apart.reshape(len(want), -1).any(1)
         if of_partials or any(placement.is_partial for placement in layout):
             apart &= ~both_non_finite(whole, want)
         may_differ |= apart.reshape(len(want), -1).any(1)
     return Screened(agrees, may_differ)
+
+
+def _within_rounding_of_summands(
+    pieces: Sequence[Array], layout: Layout, mesh: Mesh, want: Array, dtype: torch.dtype
+) -> Array:
+    """By element of a stack. Pieces that cancel were each rounded at their own size."""
+    whole, summands = put_together(pieces, layout, mesh)
+    if summands is None:
+        return np.zeros(want.shape, bool)
+    sizes = np.abs(want).reshape(len(want), -1)
+    low = np.sort(sizes, 1)[:, sizes.shape[1] // 4].reshape(-1, *[1] * (want.ndim - 1))
+    ceiling = math.sqrt(eps_of(dtype)) * np.maximum(np.abs(want), low)
+    allowed = np.minimum(2 * eps_of(dtype) * summands, ceiling)
+    return np.asarray(np.isfinite(allowed) & (np.abs(whole - want) <= allowed))
 
 
 def compare_held(
@@ -175,3 +206,15 @@ def compare_held(
         compare_pieces([to_array(h.local) for h in members], layout, sizes, expected, of_partials)
         for members, layout, sizes in meshes_of(ranks, mesh)
     )
+
+
+def compare_move(before: Sequence[Held], after: Sequence[Held], mesh: Mesh) -> Comparison:
+    """Compare a tensor after a redistribution with itself before. Only adding pieces up rounds."""
+    members, layout, sizes = meshes_of(before, mesh)[0]
+    pieces = [to_array(held.local) for held in members]
+    misshapen = compare_shapes(tuple(x.shape for x in pieces), before[0].shape, layout, sizes)
+    if misshapen.differs:
+        return misshapen
+    whole, summands = put_together(pieces, layout, sizes)
+    expected = Expected(to_tensor(whole, before[0].local), summands=summands)
+    return compare_held(after, expected, mesh, any(p.is_partial for p in layout))

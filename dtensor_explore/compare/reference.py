@@ -90,7 +90,7 @@ class Reference:
         largest = summands() if is_inexact(self.expected[key].dtype) else {}
         if not largest:
             return found
-        if found.differs and self.is_gross(found.gap, key, largest):
+        if found.differs and not found.slight and self.is_gross(found.gap, key, largest):
             return found
         return compare(self._expected_beside(largest)[key])
 

@@ -13,9 +13,9 @@ from ..cluster.observer import Stage, Watch, observe, ours
 from ..cluster.rank_log import Observed, Report, how_it_ended
 from ..cluster.wires import most_bytes
 from ..cluster.world import World
-from ..compare.arrays import AGREEMENT, Comparison, Expected, difference
+from ..compare.arrays import AGREEMENT, UNDECIDED, Comparison, Expected, difference
 from ..compare.held import Held
-from ..compare.pieces import compare_held
+from ..compare.pieces import compare_held, compare_move
 from ..compare.reference import Reference
 from ..errors import ExploreError, Refused, attempt
 from ..placements.notation import Layout, Layouts, R, show_layout
@@ -48,6 +48,8 @@ from .unsplit import (
 
 # A run that differs is called a bug, so its reference is measured more closely than a trial's.
 _PROBES = 16
+_FLOAT64_NOISE = 1e-12
+_ROUNDS_OTHERWISE = "it loses more digits than its reference, and agrees with it in a wider dtype"
 
 ExpectedGroups = dict[str, dict[int, Expected]]  # by group, then by position
 
@@ -99,6 +101,16 @@ def _stride_mismatch(reports: Sequence[Report]) -> StrideMismatch | None:
     return None
 
 
+def _is_untouched(
+    ranks: Sequence[Held | None], unsplit: Expected, i: int, source: Layouts, draw: Draw
+) -> bool:
+    """Whether neither the unsplit call nor any rank has changed input `i`."""
+    for held, piece in zip(ranks, draw.pieces(i, source[i]), strict=True):
+        if held is None or not same_values(held.local, piece):
+            return False
+    return unsplit.tensor is draw.tensors[i] or same_values(unsplit.tensor, draw.tensors[i])
+
+
 class RealRun:
     """Runs one sample on the ranks of a world, for any source and any trial's data."""
 
@@ -135,6 +147,10 @@ class RealRun:
         run = self._as_observed(seen.reports)
         undecided = None
         for compared in self._comparisons(seen.reports, reference, source, draw):
+            if compared.comparison.slight and self.sample.has_reference:
+                compared = self._in_wider_dtypes(compared, source, draw, how)
+                if compared.comparison.agrees:
+                    run = dataclasses.replace(run, reason=run.reason or _ROUNDS_OTHERWISE)
             if compared.comparison.differs and warm:
                 # It must fail on its own, and not through what an earlier source cached.
                 return self.run_and_observe(source, draw, how._replace(cold=True))
@@ -154,6 +170,30 @@ class RealRun:
         if run.result and GATHERED in seen.reports[0].groups:
             self._gathered.add(run.result)
         return run, seen
+
+    def _in_wider_dtypes(
+        self, narrow: _Compared, source: Layouts, draw: Draw, how: How
+    ) -> _Compared:
+        """Another formula than the reference's may lose more digits than that does. Its difference
+        then all but goes on wider inputs, while a mistake or a cast of its own stays."""
+        witness = draw.witness(source).widened()
+        if witness is None:
+            if narrow.comparison.gap > _FLOAT64_NOISE:
+                return narrow
+            why = "it differs in the last digits of float64, as another formula may"
+            return narrow._replace(comparison=Comparison(UNDECIDED, "values", why))
+        wide = attempt(Draw.of, self.sample, self.mesh, witness)
+        if isinstance(wide, Refused):
+            return narrow
+        reference = self.reference(wide, how.backward)
+        if isinstance(reference, Refused):
+            return narrow
+        seen = self.observe(source, wide, how._replace(detailed=False))
+        for group, position, found in self._comparisons(seen.reports, reference, source, wide):
+            if (group, position) == (narrow.group, narrow.position):
+                vanishes = found.agrees or found.gap < narrow.comparison.gap / 100
+                return narrow._replace(comparison=AGREEMENT) if vanishes else narrow
+        return narrow
 
     def reference(self, draw: Draw, backward: bool) -> Reference | Refused:
         if (draw, backward) not in self._references:
@@ -246,23 +286,18 @@ class RealRun:
                     return
             for k, position in enumerate(wanted):
                 ranks = [report.groups[group][k] for report in reports]
-                if group == WRITTEN and self._is_untouched(ranks, position, source, draw):
+                unwritten = group == WRITTEN and position not in self.sample.mutated
+                if unwritten and _is_untouched(ranks, wanted[position], position, source, draw):
                     continue
-                key = (OUTPUT if group == GATHERED else group, position)
+                if group == GATHERED:
+                    before: Any = [report.groups[OUTPUT][k] for report in reports]
+                    found = compare_move(before, list(filter(None, ranks)), self.mesh)
+                    yield _Compared(group, position, found)
+                    continue
+                key = (group, position)
                 compare = functools.partial(self._compare, ranks, source)
                 found = reference.compare(key, compare, lambda: draw.summands(source))
                 yield _Compared(group, position, found)
-
-    def _is_untouched(
-        self, ranks: Sequence[Held | None], i: int, source: Layouts, draw: Draw
-    ) -> bool:
-        """Whether the call should leave this input alone, and every rank has done so."""
-        if i in self.sample.mutated:
-            return False
-        for held, piece in zip(ranks, draw.pieces(i, source[i]), strict=True):
-            if held is None or not same_values(held.local, piece):
-                return False
-        return True
 
     def _compare(
         self, ranks: Sequence[Held | None], source: Layouts, expected: Expected

@@ -111,6 +111,11 @@ class Finding:
         return fault if fault and fault.kind == RULE_RAISES else None
 
     @property
+    def is_undecided(self) -> bool:
+        """Whether a run was made or tried, and showed neither right nor wrong."""
+        return self.dispatch == "skipped" and bool(self.run.reason)
+
+    @property
     def has_fault(self) -> bool:
         """Whether its run shows a bug, as a refusal does not."""
         failed = self.dispatch == "wrong" or self.parts_ways

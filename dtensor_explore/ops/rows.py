@@ -71,6 +71,9 @@ def _judged_rows(found: SampleResults, mixed: Outputs) -> dict[Layouts, list[Row
         for output in outputs:
             confirmation = found.confirmations.get((source, output))
             row = verdict(finding, judged, output, confirmation, worth.implied)
+            if found.sample.has_reference and output == finding.result and finding.is_undecided:
+                # The trials test only the reference, so the run was the one test of the function.
+                row = row._replace(verdict="untested", reason=finding.run.reason)
             if left_out and row.valid and not row.reason:
                 note = f"{left_out:,} more valid mixes of this source's outputs have no row"
                 row = row._replace(reason=note)

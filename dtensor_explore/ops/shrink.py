@@ -13,7 +13,7 @@ from ..samples import vary
 from .evidence import Evidence
 from .real_run import How, RealRun
 from .truth.draw import Draw
-from .truth.trials import BY_NAME, NAIVE, SIMPLE
+from .truth.trials import NAIVE, SIMPLE, trial_named
 
 _READABLE = 512  # elements; a true rule keeps its sample up to this size
 
@@ -50,7 +50,7 @@ class _Shrinker:
     def search(self, sample: Sample, wanted: _Symptom) -> tuple[Evidence, Draw] | None:
         evidence = self.original.for_sample(sample)
         simple = SIMPLE if evidence.fault or not evidence.row.valid else ()
-        for trial in (*simple, BY_NAME[self.original.witness.trial], NAIVE):
+        for trial in (*simple, trial_named(self.original.witness.trial), NAIVE):
             draw = evidence.truth.draw(trial.name, evidence.source)
             if draw and self.symptom(evidence, draw) == wanted:
                 return evidence, draw

@@ -83,7 +83,7 @@ class SourceRunner:
             )
         if self._options.dispatch or run.dispatch == "wrong":
             return self.with_run(Finding(source, claim), run, draw, how)
-        return Finding(source, claim, Run(reason=run.reason))
+        return Finding(source, claim, Run(reason="" if run.dispatch == "ok" else run.reason))
 
     @functools.cached_property
     def _second_data(self) -> list[Trial]:
@@ -133,6 +133,8 @@ class SourceRunner:
                 run, draw = self._run_on_more(run, draw, source, SECOND_OPINIONS, how)
             confirmations.setdefault((source, output), run)
             worse = _SEVERITY.index(run.dispatch) > _SEVERITY.index(finding.dispatch)
+            if run.dispatch == "ok" and finding.is_undecided:
+                worse = False  # other data do not settle what the sample's own left open
             if picked and (worse or run.dispatch == "wrong"):
                 finding = self.with_run(finding, run, draw, how)
         return finding, confirmations

@@ -19,7 +19,7 @@ from ..compare.arrays import AGREEMENT, Comparison, Expected, difference
 from ..compare.disturb import eps_of
 from ..compare.held import Held, meshes_of, wholes
 from ..compare.noise import Results, distances
-from ..compare.pieces import compare_held, compare_pieces
+from ..compare.pieces import compare_held, compare_move, compare_pieces
 from ..compare.reference import Reference, Summands, largest_summands
 from ..errors import ExploreError, Refused, attempt
 from ..placements.notation import Mesh, R
@@ -133,14 +133,7 @@ class StepReplay:
         after: Sequence[Held],
         whole: torch.Tensor,
     ) -> Compared:
-        """A redistribution rounds only where it adds pieces up."""
-        partial = any(placement.is_partial for placement in before[0].layout)
-        summands = None
-        if partial and eps_of(whole.dtype):
-            sizes = wholes([held._replace(local=held.local.abs()) for held in before], self._mesh)
-            summands = sizes[0] if sizes else None
-        expected = Expected(whole.clone(), summands=summands)
-        comparison = compare_held(after, expected, self._mesh, partial)
+        comparison = compare_move(before, after, self._mesh)
         return Compared(what, position, comparison, whole.shape, self._rounding(after, whole))
 
     def _compare_call(

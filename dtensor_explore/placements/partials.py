@@ -164,7 +164,8 @@ class Divider:
     def _loser(self, x: Array, op: str) -> Array:
         """Values that the reduction discards in favour of x."""
         if op in ("bor", "band"):
-            return x & self._bits(x) if op == "bor" else x | self._bits(x)
+            first, second = self._bits(x), self._bits(x)  # so that most losers differ from x
+            return x & first & second if op == "bor" else x | first | second
         gap = self._steps(x, positive=True) * (1 if op == "min" else -1)
         loses = np.less if op == "max" else np.greater
         if self._bounds is None and self._zero_losers.any():

@@ -65,6 +65,10 @@ def mark_mesh(mesh: Any, topology: Topology, rank: int) -> None:
     mesh._thread_id, mesh._hash = -1 - rank - 1024 * (topology.devices_per_host or 0), None
 
 
+def has_groups(mesh: Any) -> bool:
+    return bool(getattr(mesh, "_dim_group_names", None))
+
+
 def device_mesh(topology: Topology, device_type: str, rank: int, groups: Any = ()) -> Any:
     """One rank's view of the mesh. It needs a group for each dim only if a collective runs."""
     with expecting_known_api():

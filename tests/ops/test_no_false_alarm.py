@@ -126,3 +126,13 @@ def test_floats_made_from_integers_may_cancel_to_zero():
     x = torch.full((16,), 7)
     table = dx.explore(lambda x: (x / 3)[:8] - (x / 3)[8:], x, inputs="P(sum)", mesh=3)
     assert table.dx.faults().empty and set(table["dispatch"]) == {"ok"}
+
+
+def test_a_call_that_writes_only_on_some_shapes_spoils_no_later_run():
+    def total(x):
+        if len(x) == 1:
+            x.zero_()
+        return x.sum()
+
+    table = dx.explore(total, values(2) + 3, inputs="S(0)")
+    assert set(table["dispatch"]) == {"ok"}

@@ -17,9 +17,11 @@ from .trials import FRESH, NON_FINITE, REPEATED_INDICES, Rng, Trial, at_least_on
 Data = list[tuple[Array, float]]  # for each input, its values and their grid
 
 
-def _is_narrow_integer(values: Array) -> bool:
-    """Whether ordinary data of this dtype, such as an image's, reach its limits."""
-    return values.dtype.kind in "iu" and values.itemsize == 1
+def _nears_its_limits(values: Array) -> bool:
+    """Whether these integers use much of their dtype's range, as an image's bytes do."""
+    if values.dtype.kind not in "iu" or values.itemsize > 4:
+        return False
+    return bool(np.abs(values.astype(np.int64)).max() >= np.iinfo(values.dtype).max // 4)
 
 
 @functools.cache
@@ -40,8 +42,8 @@ class Domain:
         self._own = [to_array(tensor) for tensor in sample.tensors]
         self._roles = (*sample.traits.roles[: sample.placed], *["fixed"] * len(sample.state))
         self._has_index = not {"index", "unchecked"}.isdisjoint(self._roles)
-        self._has_narrow_integers = any(
-            role == "data" and _is_narrow_integer(own)
+        self._has_large_integers = any(
+            role == "data" and _nears_its_limits(own)
             for own, role in zip(self._own, self._roles, strict=True)
         )
 
@@ -108,7 +110,7 @@ class Domain:
             return
         if trial.special == "indices" and not self._has_index:
             return
-        if trial.special == "limits" and not self._has_narrow_integers:
+        if trial.special == "limits" and not self._has_large_integers:
             return
         fresh = [self._fresh(i, trial, rng) for i in range(len(self._own))]
         yield fresh
@@ -124,7 +126,7 @@ class Domain:
 
     def _fresh(self, i: int, trial: Trial, rng: Rng) -> tuple[Array, float]:
         own, role, dtype = self._own[i], self._roles[i], self._sample.tensors[i].dtype
-        if role == "fixed" or (role == "sorted" and "fixed" in self._roles):
+        if i in trial.kept or role == "fixed" or (role == "sorted" and "fixed" in self._roles):
             return own, grid_of(own)
         if role in ("index", "unchecked"):
             return self._index(i, trial, rng).astype(own.dtype), 1
@@ -133,16 +135,17 @@ class Domain:
         grid = trial.grid * (trial.first_scale if i == 0 else 1)
         if own.dtype == bool:
             return np.asarray(steps > 0), 1
-        if trial.special == "limits" and _is_narrow_integer(own):
+        if trial.special == "limits" and _nears_its_limits(own):
             limits = np.iinfo(own.dtype)
-            values, grid = rng.integers(limits.min, limits.max, own.shape, endpoint=True), 16
+            values = rng.integers(limits.min, limits.max, own.shape, endpoint=True)
+            grid = 2 ** (limits.bits - 4)
         elif own.dtype.kind in "fc":
             grid = min(grid, _largest_grid(dtype))
             values = steps * grid
             if own.dtype.kind == "c":
                 values = values + 1j * grid * trial.steps(rng, own.shape)
         else:
-            # Elsewhere integers stay small, as wider ones do not overflow on ordinary data.
+            # Elsewhere integers stay small, as the sample's own do not come near overflow.
             grid = min(grid, {1: 0.25, 2: 1}.get(own.itemsize, 32))
             values = np.sign(steps) * np.ceil(np.abs(steps) * max(grid, 0.25))
             values, grid = np.abs(values) if own.dtype.kind == "u" else values, 1

@@ -14,7 +14,15 @@ from ...compare.pieces import compare_pieces, compare_shapes, replicas_differ
 from ...compare.reference import Reference, Summands, largest_summands
 from ...placements.notation import Layout, Layouts, Mesh
 from ...placements.pieces import Array, assemble, replica_pairs
-from .trials import BY_NAME, Trial
+from ...torchapi.trees import replace
+from .trials import Trial, trial_named
+
+_WIDER = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
 
 Splitter = Callable[[int, Layout], list[torch.Tensor]]  # gives each rank's piece of an input
 
@@ -26,6 +34,16 @@ class Witness:
     trial: str
     tensors: tuple[torch.Tensor, ...]
     pieces: tuple[tuple[torch.Tensor, ...], ...]  # by input, then by rank
+
+    def widened(self) -> "Witness | None":
+        """The same values in the next wider dtypes, or None if there are none."""
+        if not any(tensor.dtype in _WIDER for tensor in self.tensors):
+            return None
+
+        def widen(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
+
+        return Witness(self.trial, *replace((self.tensors, self.pieces), torch.Tensor, widen))
 
 
 class Draw:
@@ -49,7 +67,7 @@ class Draw:
     @classmethod
     def of(cls, sample: Sample, mesh: Mesh, witness: Witness) -> "Draw":
         """Runs the unsplit call on saved data, and raises what that raises."""
-        trial, outputs = BY_NAME[witness.trial], sample.run(witness.tensors)
+        trial, outputs = trial_named(witness.trial), sample.run(witness.tensors)
         return cls(
             sample, mesh, trial, witness.tensors, outputs, lambda i, _: list(witness.pieces[i])
         )
@@ -117,7 +135,7 @@ class Draw:
         found = compare_shapes(shapes, want.shape, layout, self.mesh)
         if found is not AGREEMENT:
             return found
-        if want.dtype.kind != "f" or not want.size:
+        if want.dtype.kind != "f" or not want.size or any(p.op == "product" for p in layout):
             return None
         pairs = [(a, b) for a, b in replica_pairs(layout, self.mesh) if pieces[a] is not pieces[b]]
         if pairs:

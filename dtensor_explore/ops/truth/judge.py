@@ -4,10 +4,14 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
+import numpy as np
+
 from ...capture.facts import is_half
-from ...capture.sample import Sample
+from ...capture.sample import Sample, Tensors
+from ...capture.without_half import without_half_precision
 from ...compare.arrays import Comparison, compare_arrays, difference
-from ...errors import Refused
+from ...compare.disturb import MASK_FILL
+from ...errors import Refused, attempt
 from ...placements.notation import Layout, Layouts, Mesh
 from ...placements.pieces import to_array
 from .draw import Draw, norm_inputs
@@ -16,10 +20,11 @@ from .local_call import LocalCalls
 from .screen import takes_stacks
 from .source_trials import SourceTrials
 from .stack import Drawer, Stack
-from .trials import BY_NAME, OWN_VALUES, THREE_ROUNDS, Trial, in_float32, trials
+from .trials import OWN_VALUES, THREE_ROUNDS, Trial, in_float32, keeping, trial_named, trials
 
 _FEW_ELEMENTS = 8  # in a tensor this small, one trial sees few orderings and signs
 _STACKED_ELEMENTS = 2**16  # the most that the rows of one stack hold, inputs and outputs together
+_MOST_MASKS = 3  # that get trials of their own; a call names its masks last
 _FEWEST_ROWS = 4  # tensors that leave room for fewer are not worth stacking
 
 Candidates = Mapping[Layouts, Sequence[Sequence[Layout]]]  # by source, the layouts of each output
@@ -28,10 +33,28 @@ Candidates = Mapping[Layouts, Sequence[Sequence[Layout]]]  # by source, the layo
 def trials_for(sample: Sample) -> list[Trial]:
     """Every trial that the sample's rules may be put to, in order."""
     few = min(tensor.numel() for tensor in sample.tensors) < _FEW_ELEMENTS
-    own = trials(THREE_ROUNDS if few else 2, few)
+    plain = trials(THREE_ROUNDS if few else 2, few)
+    found = list(plain)
+    for kept in _masks(sample):
+        found += [keeping(trial, kept) for trial in plain if trial is not OWN_VALUES]
     if any(is_half(tensor.dtype) for tensor in sample.tensors):
-        return [*own, *map(in_float32, own)]
-    return own
+        found += list(map(in_float32, found))
+    return found
+
+
+def _masks(sample: Sample) -> list[tuple[int, ...]]:
+    """The inputs that may be masks held as numbers: each by itself, and all of them together."""
+    if len(sample.tensors) < 2 or (sample.single and sample.op.namespace == "aten"):
+        return []
+    masks = []
+    for i, (tensor, role) in enumerate(zip(sample.tensors, sample.traits.roles, strict=True)):
+        values = to_array(tensor)
+        if role != "data" or values.dtype.kind not in "fiu":
+            continue
+        if np.isin(values, (0, 1)).all() or ((values == 0) | (values < MASK_FILL)).all():
+            masks.append(i)
+    alone = [(i,) for i in masks[-_MOST_MASKS:]]
+    return [*alone, tuple(masks)] if 1 < len(masks) < len(sample.tensors) else alone
 
 
 class Truth:
@@ -41,7 +64,7 @@ class Truth:
         self, sample: Sample, mesh: Mesh, seed: int, chosen: Sequence[Trial] | None = None
     ) -> None:
         """`chosen` takes the place of the usual trials."""
-        self.sample, self.mesh = sample, mesh
+        self.sample, self.mesh, self._seed = sample, mesh, seed
         self.drawer = Drawer(sample, mesh, seed)
         self.calls = LocalCalls(sample, mesh)
         self._chosen = chosen or trials_for(sample)
@@ -53,10 +76,15 @@ class Truth:
         """Whether the sample is in half precision, and means the same in float32."""
         if not any(is_half(tensor.dtype) for tensor in self.sample.tensors):
             return False
-        own, wide = self._stack([OWN_VALUES], ()), self._stack([in_float32(OWN_VALUES)], ())
-        if not (own.rows and wide.rows):
+        wide = self._stack([in_float32(OWN_VALUES)], ())
+        return bool(wide.rows) and self._gives_the_same(wide.rows[0].outputs)
+
+    def _gives_the_same(self, outputs: Tensors) -> bool:
+        """Whether these outputs, of a wider version of the call, are the sample's but for rounding."""
+        own = self._stack([OWN_VALUES], ())
+        if not own.rows:
             return False
-        for expected, output in zip(own.draw(0).expected, wide.rows[0].outputs, strict=True):
+        for expected, output in zip(own.draw(0).expected, outputs, strict=True):
             if output.shape != expected.tensor.shape:
                 return False
             if compare_arrays(to_array(output.to(expected.dtype)), expected).differs:
@@ -90,11 +118,11 @@ class Truth:
 
     def draw(self, trial: str, source: Layouts) -> Draw | Refused:
         """The data that the named trial uses for this source."""
-        group = [BY_NAME[trial]]
+        group = [trial_named(trial)]
         for candidate in self._groups:
             if any(each.name == trial for each in candidate):
                 group = candidate
-        return self._stack(group, norm_inputs(source)).draw_of(BY_NAME[trial])
+        return self._stack(group, norm_inputs(source)).draw_of(trial_named(trial))
 
     def unsafe(self, source: Layouts) -> str:
         """Why no pieces can be made for this source, or ""."""
@@ -136,7 +164,27 @@ class Truth:
                 tick(1 / len(self._groups) / len(by_norms))
             for source, tally in tallies.items():
                 judgements[source] = tally.judgement(why_no_result)
+        judgements |= self._doubted_without_casts(judgements)
         return {source: judgements[source] for source in candidates}
+
+    def _doubted_without_casts(
+        self, judgements: Mapping[Layouts, Judgement]
+    ) -> dict[Layouts, Judgement]:
+        """A call that casts to half precision itself can hide a false rule from every trial. No
+        run of DTensor could confirm what shows without the casts, so such a rule is undecided."""
+        wide = without_half_precision(self.sample)
+        standing = {
+            s: j.standing for s, j in judgements.items() if all(j.standing) and not j.untested
+        }
+        if wide is None or not standing:
+            return {}
+        outputs = attempt(wide.run, wide.tensors)
+        if isinstance(outputs, Refused) or not self._gives_the_same(outputs):
+            return {}
+        chosen = [trial for trial in self._chosen if not trial.in_float32]
+        again = Truth(wide, self.mesh, self._seed, chosen).judge(standing)
+        why = "rounding in half precision hides that it is false without the call's own casts"
+        return {source: judgements[source].doubting(again[source], why) for source in standing}
 
     def refute(self, draw: Draw, source: Layouts, output: Layouts) -> Comparison | None:
         """How one rule fails on one draw, if it does."""

@@ -51,6 +51,16 @@ class Judgement:
                 return undecided[layout]
         return ""
 
+    def doubting(self, other: "Judgement", why: str) -> "Judgement":
+        """This judgement, with the layouts undecided whose values the other one refutes."""
+        standing, undecided = [], []
+        for k, layouts in enumerate(self.standing):
+            fallen = other.refuted[k]
+            doubted = [x for x in layouts if x in fallen and fallen[x].failure.kind != "raises"]
+            standing.append([layout for layout in layouts if layout not in doubted])
+            undecided.append({**self.undecided[k], **dict.fromkeys(doubted, why)})
+        return Judgement(standing, self.refuted, undecided)
+
     def covers(self, output: Layouts) -> bool:
         """Whether this output was put to the trials."""
         if len(output) != len(self.standing):

@@ -92,6 +92,7 @@ class Trial:
     data_of: str = ""  # the trial whose random numbers it shares
     share: float = 0  # of the elements that are NaN or infinite; 0 for exactly one
     in_float32: bool = False  # whether inputs in half precision are made in float32
+    kept: tuple[int, ...] = ()  # the inputs that keep the sample's own values
 
     @property
     def aims_at_arguments(self) -> bool:
@@ -202,5 +203,20 @@ def in_float32(trial: Trial) -> Trial:
     return replace(trial, name=name, data_of=data_of, in_float32=True)
 
 
-_ALL = (*trials(THREE_ROUNDS), *SECOND_OPINIONS, *SIMPLE)
-BY_NAME = {trial.name: trial for trial in (*_ALL, *map(in_float32, _ALL))}
+@functools.cache
+def keeping(trial: Trial, kept: tuple[int, ...]) -> Trial:
+    """The trial, with the sample's own values in these inputs. Other values in a mask, times its
+    fill, would drown out everything else."""
+    name = f"{trial.name}, keeping input {' and '.join(map(str, kept))}"
+    return replace(trial, name=name, data_of=trial.data_of or trial.name, kept=kept)
+
+
+_PLAIN = {trial.name: trial for trial in (*trials(THREE_ROUNDS), *SECOND_OPINIONS, *SIMPLE)}
+
+
+def trial_named(name: str) -> Trial:
+    """The trial that a row or a saved counterexample names."""
+    if name.endswith(", in float32"):
+        return in_float32(trial_named(name.removesuffix(", in float32")))
+    plain, _, kept = name.partition(", keeping input ")
+    return keeping(_PLAIN[plain], tuple(map(int, kept.split(" and ")))) if kept else _PLAIN[plain]
