@@ -2,10 +2,10 @@
 
 import pandas as pd
 
-from .frame import require, with_all_columns
+from .frame import cases_of, require, with_all_columns
 from .query import where
 
-_NEEDED = ["op", "source", "verdict", "dispatch", "reason"]
+_NEEDED = ["op", "source", "verdict", "dispatch", "reason", "case"]
 
 
 def why_unchecked(frame: pd.DataFrame) -> str:
@@ -28,16 +28,12 @@ def why_unchecked(frame: pd.DataFrame) -> str:
     claim_holds = (rows["dispatch"] == "skipped") & (rows["verdict"] == "correct")
     if (decided & (compared | claim_holds)).any():
         return ""
-    raised = rows["dispatch"] == "raises"
-    if raised.all():
-        return f"every run raised: {_commonest(rows['reason'])}"
+    if (rows["dispatch"] == "raises").all():
+        return f"every run raised: {cases_of(rows.head(1))[0].finding.reason}"
     if not decided.all():
-        return f"untested: {_commonest(rows.loc[~decided, 'reason'])}"
+        reasons = rows.loc[~decided, "reason"].value_counts(dropna=False)
+        return f"untested: {reasons.index[0]}"
     return "no run was compared, and DTensor claims none of these rules"
-
-
-def _commonest(reasons: "pd.Series[str]") -> str:
-    return str(reasons.value_counts(dropna=False).index[0])
 
 
 def unchecked_ops(frame: pd.DataFrame) -> dict[str, str]:
