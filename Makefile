@@ -29,6 +29,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/check.py
+	$(BIN)/python benchmarks/views.py
 
 images: $(READY)
 	$(BIN)/python -m scripts.images

@@ -45,16 +45,16 @@ def validate(op, *args):
 
 
 def timed(function, repeats):
-    """The best time of several, and the function's result."""
+    """The best CPU time of several, and the function's result."""
     best = float("inf")
     for _ in range(repeats):
         debug._clear_sharding_prop_cache()
         _redistribute._gen_transform_infos.cache_clear()
         _redistribute.clear_redistribute_planner_cache()
         gc.collect()
-        start = time.perf_counter()
+        start = time.process_time()
         result = function()
-        best = min(best, time.perf_counter() - start)
+        best = min(best, time.process_time() - start)
     return best, result
 
 
@@ -89,9 +89,6 @@ def main():
     ]
     means = (f"{statistics.geometric_mean(each):.0f}x" for each in zip(*ratios, strict=True))
     print(f"| geometric mean | | | | {' | '.join(means)} |")
-    for call in (calls()["binary"][0], calls()["matrix"][0]):
-        seconds, _ = timed(lambda call=call: dx.explore(*call, vary=100), 1)
-        print(f"{call[0]} with vary=100: {seconds:.1f} s")
     dist.destroy_process_group()
 
 
