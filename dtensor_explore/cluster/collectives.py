@@ -21,6 +21,8 @@ _MOST_POLLS = 10_000
 
 
 class Work(_WorkBase):
+    """The handle of a collective that has started. Waiting on it lets the other ranks run."""
+
     def __init__(self, group: "Group", tickets: Sequence[Ticket], result: Any) -> None:
         super().__init__()
         self._me, self._tickets, self._result = group.me, tickets, result
@@ -118,6 +120,8 @@ def _root(opts: Any) -> int:
 
 
 class Group(_GroupBase):
+    """One rank's side of a process group. Torch calls its methods by name."""
+
     def __init__(
         self, name: str, me: Rank, members: tuple[int, ...], wires: Wires, unwaited: dict[int, Work]
     ) -> None:

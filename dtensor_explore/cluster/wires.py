@@ -27,6 +27,8 @@ class BeyondSimulation(BaseException):
 
 
 class Collective(NamedTuple):
+    """One collective that a rank has made."""
+
     name: str
     size: int  # of this rank's input, in bytes
     members: tuple[int, ...]
@@ -52,6 +54,8 @@ class Ticket:
 
 @dataclass
 class Meeting:
+    """What all the ranks of a group have handed to one collective."""
+
     sent: list[Any]  # by rank in the group
     _totals: dict[str, torch.Tensor] = field(default_factory=dict)
 
@@ -110,7 +114,8 @@ class Wires:
             return
         come = self._open.pop(key)
         tickets = [come[member] for member in members]
-        if len(calls := {each.what: each.rank for each in reversed(tickets)}) == 1:
+        calls = {each.what: each.rank for each in reversed(tickets)}
+        if len(calls) == 1:
             _settle(tickets, Meeting([each.sent for each in tickets]))
             return
         listed = ", but ".join(
@@ -133,9 +138,8 @@ class Wires:
 
     def _pair(self, box: Hashable) -> None:
         for wanted, receipt in list(self._receives[box]):
-            if found := next(
-                (each for each in self._sends[box] if wanted in (None, each[0])), None
-            ):
+            found = next((each for each in self._sends[box] if wanted in (None, each[0])), None)
+            if found:
                 self._receives[box].remove((wanted, receipt))
                 self._sends[box].remove(found)
                 receipt.peer, parcel = found

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from ..capture.pysource import dotted, literal
 from ..capture.sample import refused
 from ..cluster.rank_process import RankProcess
 from ..cluster.user_lines import current_line
-from ..errors import ExploreError
+from ..errors import ExploreError, describe
 from ..explorer import explore
 from ..ops.options import Options
 from ..ops.pipeline import untested_block
@@ -47,6 +47,8 @@ class CheckedCall(NamedTuple):
 
 @dataclass
 class _SeenCall:
+    """One distinct call as a rank first made it, and how often it did."""
+
     op: Any
     arguments: Any  # the args and kwargs, with a TensorArgument for each tensor
     mesh: Mesh | None  # None if its tensors are on different meshes
@@ -68,23 +70,29 @@ class CallRecorder(ModeBesideCompiler):
     def __init__(self, process: RankProcess, is_wanted: Callable[[], bool] = lambda: True) -> None:
         super().__init__()
         self._process, self._is_wanted = process, is_wanted
-        self._seen: dict[str, _SeenCall] = {}
+        self._seen: dict[str, _SeenCall] = {}  # by a text that is the same on every rank
+        self._by_signature: dict[Hashable, list[_SeenCall]] = {}  # the same, but quick to look up
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not has_dtensor(types) or not hasattr(op, "overloadpacket"):
             return op(*args, **kwargs)
-        is_real = not any(is_symbolic(local_values(t)) for t in tensors_in((args, kwargs)))
-        if facts_of(op).bookkeeping or not is_real or not self._is_wanted():
+        if facts_of(op).bookkeeping or not self._is_wanted():
             return op(*args, **kwargs)
-        with unwatched():
-            calls = [self._note(op, part) for part in _one_for_each_tensor(op, args, kwargs)]
+        signature = (op, _signature(args), _signature(list(kwargs.items())))
+        if signature not in self._by_signature:
+            if any(is_symbolic(local_values(t)) for t in tensors_in((args, kwargs))):
+                return op(*args, **kwargs)
+            with unwatched():
+                parts = _one_for_each_tensor(op, args, kwargs)
+                self._by_signature[signature] = [self._note(op, part) for part in parts]
+        calls = self._by_signature[signature]
         sent_before = self._process.sent_bytes
         result = op(*args, **kwargs)
         for call in calls:
             call.count += 1
             call.comm_bytes += (self._process.sent_bytes - sent_before) // len(calls)
-        if len(calls) == 1:
+        if len(calls) == 1 and calls[0].count == 1:
             calls[0].returns_a_number = isinstance(result, (bool, int, float, complex))
             calls[0].largest_result = max((t.numel() for t in tensors_in(result)), default=0)
         return result
@@ -110,8 +118,24 @@ class CallRecorder(ModeBesideCompiler):
                 os.mkdir(claim)
             except FileExistsError:
                 continue
-            checked.append(_check(call))
+            try:
+                checked.append(_check(call))
+            except Exception as error:  # it must not pass for an error of the user's program
+                raise ExploreError(
+                    f"dtensor_explore itself failed while checking a call of {call.op}: "
+                    f"{describe(error)}"
+                ) from error
         return checked
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_signature, value))
+    if is_dtensor(value):
+        return value.device_mesh, value.placements, value.shape, value.stride(), value.dtype
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype
+    return float if isinstance(value, float) else repr(value)
 
 
 def _one_for_each_tensor(op: Any, args: Any, kwargs: Any) -> list[Any]:
@@ -161,6 +185,8 @@ def _check(call: _SeenCall) -> CheckedCall:
         status, code = "wrong", _explore_call(call, args, kwargs, source)
     elif first["dispatch"] == "ok":
         status = "ok"
+        if first["target"] != first["source"]:  # the row's own reason is about making no move
+            rows = rows.assign(reason=f"DTensor first moves the inputs to {first['target']}")
     else:
         rows = rows.assign(verdict="untested")
     reasons = ["; ".join(filter(None, (reason, note))) for reason in rows["reason"]]

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..cluster.endings import ProcessRun, listed_ranks
+from ..cluster.endings import ProcessRun
 from ..cluster.processes import Launcher
 from ..errors import ExploreError
 from ..placements.notation import R
 from .blame import find_blame
 from .comparing import changed
+from .dropout_masks import shards_with_one_mask
 from .on_ranks import RankLog, half_precision_on_ranks, parallelize_indices, train_on_ranks
 from .plan import Plan
 from .records import OK, UNCHECKED, WRONG, Compared, Record, outcome_of
@@ -73,9 +74,11 @@ def _with_notes(record: Record, *notes: str) -> Record:
 
 def record_of(run: ProcessRun) -> Record:
     """What is known without any comparison."""
-    record = Record(run.outcome, [s.collectives for s in run.ranks], [s.output for s in run.ranks])
-    record = dataclasses.replace(
-        record, uses_gpu_attention=any(s.used_gpu_attention for s in run.ranks)
+    record = Record(
+        run.outcome,
+        collectives=[state.collectives for state in run.ranks],
+        output=[state.output for state in run.ranks],
+        uses_gpu_attention=any(state.used_gpu_attention for state in run.ranks),
     )
     if run.outcome == "ok":
         return record
@@ -174,13 +177,13 @@ def _settled_by(
     compared = []
     for each in record.compared:
         other = there.get((each.step, each.key))
-        agrees_there = other is not None and other.status == OK
-        if (each.difference.kind in ("undecided", "half precision") and agrees_there) or (
-            _is_zero_gradient(each) and agrees_there and other and other.largest
-        ):
+        if other is None or other.status != OK:
+            if each.is_result and each.status == OK and needs_it(each):
+                each = changed(each, UNCHECKED, f"only {what} could tell, and it did not")
+        elif each.difference.kind in ("undecided", "half precision"):
             each = changed(each, OK, f"it agrees in {what}", "settled")
-        elif not agrees_there and each.is_result and each.status == OK and needs_it(each):
-            each = changed(each, UNCHECKED, f"it takes {what} to tell, which did not")
+        elif _is_zero_gradient(each) and other.largest:
+            each = changed(each, OK, f"it is zero here, and agrees in {what}", "settled")
         compared.append(each)
     note = f"Also compared: {what}."
     if not further.compared:
@@ -200,7 +203,7 @@ def _with_randomness_kept(
     logs, before = run.values, record.compared
     compared = launcher.run_alone(lambda: replicas_with_randomness(plan, before, logs), _WHOLE)
     notes = ["A second run kept the randomness, to see that replicas still agree."]
-    notes += _shards_with_one_mask(logs)
+    notes += shards_with_one_mask([log.masks for log in logs])
     blame = find_blame(compared, whole.callers, by_replicas=True)
     if blame is None:
         return _with_notes(record, *notes)
@@ -212,29 +215,6 @@ def _with_randomness_kept(
     record = dataclasses.replace(record, outcome="wrong", compared=compared, blame=blame)
     record = dataclasses.replace(record, changes=changes, keeps_randomness=True)
     return _with_notes(record, *notes)
-
-
-def _shards_with_one_mask(logs: Sequence[RankLog]) -> list[str]:
-    """Ranks that drop the same positions of different values train with less randomness."""
-    modules: dict[str, None] = {}
-    ranks, on_dtensors = set(), True
-    for masks in zip(*(log.masks for log in logs), strict=False):
-        first_with: dict[int, int] = {}
-        for rank, mask in enumerate(masks):
-            first = first_with.setdefault(mask.mask, rank)
-            if masks[first].values != mask.values:
-                modules[f"`{mask.module}`" if mask.module else "the root module"] = None
-                ranks |= {first, rank}
-                on_dtensors = on_dtensors and mask.of_dtensor
-    if not modules:
-        return []
-    note = (
-        f"In {', '.join(list(modules)[:3])}{' and more' if len(modules) > 3 else ''}, "
-        f"{listed_ranks(sorted(ranks))} drew the same dropout mask for different shards."
-    )
-    if on_dtensors:
-        return [f"{note} Only a CPU mesh does so: on GPUs, DTensor gives each shard its own."]
-    return [f"{note} Give ranks that hold different data seeds of their own."]
 
 
 def _located_without_compiler(launcher: Launcher, plan: Plan, record: Record) -> Record:

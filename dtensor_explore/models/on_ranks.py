@@ -1,12 +1,11 @@
 """The job of each rank process in a check: parallelise the module, train it, and save its tensors."""
 
 import functools
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,23 +15,13 @@ from ..cluster.endings import ProcessRun
 from ..cluster.processes import Launcher
 from ..cluster.rank_process import RankProcess
 from ..torchapi import gloo
-from ..torchapi.convert import has_dtensor
-from ..torchapi.modes import ModeBesideCompiler, is_symbolic
 from ..torchapi.portable import InFloat32
 from . import portable
 from .calls import CallRecorder, CheckedCall
+from .dropout_masks import DropoutMask, MaskRecorder
 from .pieces import PieceWriter, SavedPiece
 from .plan import Plan
 from .training import AT_MODULES, GRADIENT, Key, Position, Training
-
-
-class DropoutMask(NamedTuple):
-    """One dropout mask that a rank drew."""
-
-    module: str
-    mask: int  # a checksum of it
-    values: int  # a checksum of the values that it was drawn for
-    of_dtensor: bool
 
 
 @dataclass
@@ -117,7 +106,7 @@ def _train(plan: Plan, watch_masks: bool, calls_in: Any, process: RankProcess) -
         log = RankLog(training.note_start(), list(training.parameters), training.ties())
         optimizer, optimized = training.new_optimizer(), list(training.parameters.values())
         process.sent_dtypes.clear()
-        modes.enter_context(_MaskRecorder(process, log.masks) if watch_masks else nullcontext())
+        modes.enter_context(MaskRecorder(process, log.masks) if watch_masks else nullcontext())
         modes.enter_context(recorder if calls_in else nullcontext())
         for step in range(plan.steps):  # noqa: B007  (moved_on reads it)
             pieces = training.run_passes(plan.inputs_of(process.rank))
@@ -129,37 +118,3 @@ def _train(plan: Plan, watch_masks: bool, calls_in: Any, process: RankProcess) -
     log.swapped_parameters = list(map(id, optimized)) != list(map(id, training.parameters.values()))
     log.checked_calls = recorder.check_calls()
     return log
-
-
-class _MaskRecorder(ModeBesideCompiler):
-    """Notes each dropout mask. On the CPU, dropout fills `empty_like(values)` with `bernoulli_`."""
-
-    def __init__(self, process: RankProcess, masks: list[DropoutMask]) -> None:
-        super().__init__()
-        self._process, self._masks = process, masks
-        self._values: Any = None
-        self._of_dtensor = False
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = op.overloadpacket.__name__
-        draws = name in ("bernoulli_", "native_dropout")
-        if has_dtensor(types):
-            self._of_dtensor = draws
-            return NotImplemented  # DTensor then makes the call on its local tensors
-        result = op(*args, **(kwargs or {}))
-        if name in ("empty_like", "native_dropout"):
-            self._values = args[0]
-        if draws and self._values is not None and not is_symbolic(args[0]):
-            mask = (result[1] if name == "native_dropout" else result).bool()
-            # A mask with few zeros or few ones may be equal to another by chance.
-            if min(int(mask.sum()), int((~mask).sum())) >= 4:
-                sums = (_checksum(mask), _checksum(self._values))
-                module = self._process.position.module
-                self._masks.append(DropoutMask(module, *sums, self._of_dtensor))
-            else:
-                self._masks.append(DropoutMask("", self._process.rank, 0, self._of_dtensor))
-        return result
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(tensor.detach().to("cpu", torch.float32).contiguous().numpy().tobytes())

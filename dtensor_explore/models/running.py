@@ -50,6 +50,8 @@ class Program:
 
 
 class _RankResult(NamedTuple):
+    """What one rank sends back."""
+
     pickled: bytes  # what the program returned, with a path in place of each DTensor
     pieces: dict[str, SavedPiece | None]  # of those DTensors, by path
     calls: list[CheckedCall]
@@ -117,6 +119,8 @@ def _run_on_rank(program: Program, process: RankProcess) -> _RankResult:
 
 
 class _ResultPickler(cloudpickle.Pickler):
+    """Leaves DTensors out, and makes other tensors plain."""
+
     paths: dict[int, str]  # of the DTensors, by id
 
     def persistent_id(self, value: Any) -> Any:

@@ -36,10 +36,13 @@ class TensorArgument:
 def tensor_like(argument: TensorArgument) -> torch.Tensor:
     """A whole tensor with values from the sample, and its dims in the same order in memory."""
     values, shape = argument.values, argument.shape
+    generator = torch.Generator().manual_seed(0)
     if values is None or not len(values):
-        values = torch.ones(1) if is_inexact(argument.dtype) else torch.zeros(1)
+        values = torch.zeros(1)
+    if is_inexact(argument.dtype) and bool((values == values[0]).all()):
+        # Zeros or ones, as an optimizer starts with, would show little.
+        values = torch.rand(16, generator=generator) / 2 + 0.25
     if len(values) != argument.numel:
-        generator = torch.Generator().manual_seed(0)
         values = values[torch.randint(len(values), (argument.numel,), generator=generator)]
     values = values.to(argument.dtype).reshape(shape)
     if not argument.stride or 0 in argument.stride:

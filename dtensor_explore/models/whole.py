@@ -139,7 +139,9 @@ def compare_with_whole(
         if any(each.is_result and each.status == WRONG for each in compared):
             break  # later steps start from other parameters
         if any(each.key.kind == START for each in compared):
-            break  # the whole module lacks weights
+            unrun = Compared(0, Key(OUTPUT, ""), True, OK)
+            compared.append(changed(unrun, UNCHECKED, "the whole module could not be run"))
+            break
         compared += lockstep.compare_step(
             Comparer(plan, logs, matcher, step, whole.callers), matcher, step
         )

@@ -110,7 +110,8 @@ def run_ranks(check: Any, device: str, shape: Any, names: Any = None) -> list[st
             threaded.ProcessLocalGroup.exception_handle(error)
 
     def reduce_scatter(group: Any, output: Any, tensor: Any, opts: Any) -> Any:
-        work = group.allreduce([whole := tensor.clone()], opts)  # its own knows only sum and avg
+        whole = tensor.clone()
+        work = group.allreduce([whole], opts)  # its own knows only sum and avg
         output.copy_(whole.chunk(group.size())[group.rank()])
         return work
 
