@@ -45,16 +45,16 @@ def validate(op, *args):
 
 
 def timed(function, repeats):
-    """The best CPU time of several, and the function's result."""
+    """The best time of several, and the function's result."""
     best = float("inf")
     for _ in range(repeats):
         debug._clear_sharding_prop_cache()
         _redistribute._gen_transform_infos.cache_clear()
         _redistribute.clear_redistribute_planner_cache()
         gc.collect()
-        start = time.process_time()
+        start = time.perf_counter()
         result = function()
-        best = min(best, time.process_time() - start)
+        best = min(best, time.perf_counter() - start)
     return best, result
 
 
