@@ -16,6 +16,8 @@ from typing import Any
 
 
 class _State(threading.local):
+    """What the calling thread is doing about interrupts."""
+
     watching = False  # whether a `remembered` block is open
     seen = False  # whether an interrupt has come inside it
     deferring = 0  # how many `deferred` blocks are open

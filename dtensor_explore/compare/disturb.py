@@ -135,8 +135,9 @@ class Disturb(Mode):
         given = tensors_in((args, kwargs))
         inherited = max(map(self.eps_reaching, given), default=0.0)
         is_exact = facts_of(op).never_rounds or _only_copies(op, given, kwargs)
+        rounded: dict[int, float] = {}
         if not given or facts_of(op).allocates or is_exact:
-            result, rounded = op(*args, **kwargs), {}
+            result = op(*args, **kwargs)
         else:
             result, rounded = self._call(op, args, kwargs, given)
         made = [*tensors_in(result), *_written_by(op, args, kwargs)]

@@ -65,6 +65,9 @@ class How(NamedTuple):
     detailed: bool = False  # keep every step's values
 
 
+_USUAL = How()
+
+
 class _Compared(NamedTuple):
     """How one result of the ranks compares with the unsplit call's."""
 
@@ -133,7 +136,7 @@ class RealRun:
         if backward:
             self.differentiable, self._why_no_gradient = differentiable_inputs(sample)
 
-    def run(self, source: Layouts, draw: Draw, how: How = How()) -> Run:  # noqa: B008 (immutable)
+    def run(self, source: Layouts, draw: Draw, how: How = _USUAL) -> Run:
         return self.run_and_observe(source, draw, how)[0]
 
     def run_and_observe(self, source: Layouts, draw: Draw, how: How) -> tuple[Run, Observed | None]:

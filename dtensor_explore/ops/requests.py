@@ -65,7 +65,7 @@ def opinfo_subjects(op: Any, options: Options) -> tuple[list[Subject], int, floa
         subjects.append(Subject(i, sample, made_by=call.made_by, python_call=python_call))
         spent += budget.expected_work(sample, options, work)
     subjects.sort(key=lambda subject: subject.sample_id)
-    inner = []
+    inner: list[Subject] = []
     if options.composites == "split":
         # A refused sample has no ops, and gets its row as it is.
         chains = [s for s in subjects if s.sample.traits.ops and not s.sample.single]

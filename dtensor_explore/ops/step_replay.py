@@ -47,7 +47,7 @@ def _plain_call(call: AtenCall, tensors: Tensors) -> Any:
     may_draw = schemas.has_tag(call.op, "nondeterministic_seeded")
     if not may_draw and not facts_of(call.op).allocates:
         return guards.call(call.op, args, kwargs, isolate=True)
-    trace = record(lambda: call.op(*args, **kwargs), tensors, Trace())
+    trace = record(lambda: call.op(*args, **kwargs), list(tensors), Trace())
     if trace.random or trace.uninitialised:
         raise ExploreError(f"its result is {'random' if trace.random else 'uninitialised memory'}")
     return trace.result

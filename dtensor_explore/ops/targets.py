@@ -58,10 +58,14 @@ def _in_own_dims(layout: Layout, view: _View, shape: Shape) -> Layout:
         return layout
     indices = torch.arange(math.prod(shape), device="cpu").view(shape)
     for call, k in view.calls:
-        own = indices.clone(memory_format=torch.contiguous_format)
-        args, kwargs = replace((call.args, call.kwargs), Ref, lambda _, own=own: own)
-        indices = tensors_in(call.op(*args, **kwargs))[k]
+        indices = _viewed(call, indices)[k]
     return tuple(_own_shard(p, indices, shape) if p.is_shard else p for p in layout)
+
+
+def _viewed(call: AtenCall, indices: torch.Tensor) -> list[torch.Tensor]:
+    own = indices.clone(memory_format=torch.contiguous_format)
+    args, kwargs = replace((call.args, call.kwargs), Ref, lambda _: own)
+    return tensors_in(call.op(*args, **kwargs))
 
 
 def _own_shard(placement: Placement, indices: torch.Tensor, shape: Sequence[int]) -> Placement:

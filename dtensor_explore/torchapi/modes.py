@@ -26,8 +26,8 @@ class ModeBesideCompiler(TorchDispatchMode):
 
 def is_symbolic(tensor: torch.Tensor) -> bool:
     """Whether it has no values, as in DTensor's pass over shapes or under the compiler."""
-    while isinstance(inner := getattr(tensor, "elem", None), torch.Tensor):
-        tensor = inner  # the compiler's wrapper, or a pending collective's
+    while isinstance(getattr(tensor, "elem", None), torch.Tensor):
+        tensor = tensor.elem  # type: ignore[attr-defined]  # a wrapper of the compiler or a collective
     return tensor.is_meta or hasattr(tensor, "fake_mode") or torch._is_functional_tensor(tensor)
 
 

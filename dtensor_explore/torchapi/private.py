@@ -95,6 +95,8 @@ def importing() -> Iterator[None]:
 
 
 class _Private:
+    """Gives each name of the table as an attribute, and imports it when first asked for."""
+
     def __getattr__(self, name: str) -> Any:
         if name not in _NAMES:
             raise AttributeError(name)

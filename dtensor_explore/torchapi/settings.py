@@ -12,6 +12,8 @@ from .private import private
 
 
 class Setting(NamedTuple):
+    """One piece of process-wide state, as the way to read it and the way to write it back."""
+
     read: Callable[[], Any]  # gives a value that later changes leave alone
     write: Callable[[Any], Any]
 

@@ -59,7 +59,9 @@ class Domain:
         bland = any(x.min() >= 0 or x.max() <= 0 for x in data) or any(
             np.array_equal(a, b) for a, b in itertools.combinations(data, 2)
         )
-        return [REPEATED_INDICES] if self._has_index else [FRESH] if bland else []
+        if self._has_index:
+            return [REPEATED_INDICES]
+        return [FRESH] if bland else []
 
     def landmarks(self, trial: Trial) -> tuple[float, ...]:
         """The values that the trial is about, which pieces should take too."""
@@ -125,16 +127,19 @@ class Domain:
         yield own
 
     def _fresh(self, i: int, trial: Trial, rng: Rng) -> tuple[Array, float]:
+        """The trial's values for input `i`, and the step of which they are multiples."""
         own, role, dtype = self._own[i], self._roles[i], self._sample.tensors[i].dtype
         if i in trial.kept or role == "fixed" or (role == "sorted" and "fixed" in self._roles):
             return own, grid_of(own)
         if role in ("index", "unchecked"):
             return self._index(i, trial, rng).astype(own.dtype), 1
         steps = trial.steps(rng, own.shape)
-        steps = steps * 0 if trial.zeroed == ("others" if i else "first") else steps
+        if trial.zeroed == ("others" if i else "first"):
+            steps = steps * 0
         grid = trial.grid * (trial.first_scale if i == 0 else 1)
         if own.dtype == bool:
             return np.asarray(steps > 0), 1
+        values: Array
         if trial.special == "limits" and _nears_its_limits(own):
             limits = np.iinfo(own.dtype)
             values = rng.integers(limits.min, limits.max, own.shape, endpoint=True)
@@ -169,11 +174,13 @@ class Domain:
         return np.where(at_least_one(rng, shape, share), ignored[0], picked)
 
     def _special(self, trial: Trial, rng: Rng, values: Array, dtype: torch.dtype) -> Array:
+        """The values, with NaN, inf or the call's own arguments put in where the trial asks."""
         inexact = dtype.is_floating_point or dtype.is_complex
         if trial.special in NON_FINITE and dtype.is_floating_point:
             dice = np.asarray(rng.random(values.shape))
             return np.where(dice <= (trial.share or dice.min()), float(trial.special), values)
-        if trial.aims_at_arguments and (scalars := self._sample.traits.scalars):
+        scalars = self._sample.traits.scalars
+        if trial.aims_at_arguments and scalars:
             near = _pick(rng, np.array(scalars), values.shape)
             if trial.special == "beside":
                 near = near + values * (1 + np.abs(near) / 64)  # far enough to outlast rounding

@@ -53,7 +53,7 @@ def _masks(sample: Sample) -> list[tuple[int, ...]]:
             continue
         if np.isin(values, (0, 1)).all() or ((values == 0) | (values < MASK_FILL)).all():
             masks.append(i)
-    alone = [(i,) for i in masks[-_MOST_MASKS:]]
+    alone: list[tuple[int, ...]] = [(i,) for i in masks[-_MOST_MASKS:]]
     return [*alone, tuple(masks)] if 1 < len(masks) < len(sample.tensors) else alone
 
 

@@ -44,7 +44,7 @@ class SourceTrials:
         informative = self._stack.informative[rows]
         for k, layout in self._tally.candidates():
             agrees, may_differ = screen.screen(k, layout, self._calls.plan(layout))
-            self._tally.agreed[k, layout] += np.count_nonzero(agrees & informative)
+            self._tally.agreed[k, layout] += int(np.count_nonzero(agrees & informative))
             for at in may_differ.nonzero()[0].tolist():
                 self._judge_row(rows.start + at, k, [layout])
                 if layout in self._tally.refuted[k]:
