@@ -96,6 +96,7 @@ def passes_on_gloo(code, table):
     """Whether a varied call of a rule with shards is right on two processes; None without one."""
     rows = table[(table["verdict"] == "correct") & (table["mesh"] == "2")]
     rows = rows[rows["source"].str.contains("S") & (rows["output"] == rows["result"])]
+    rows = rows[rows["strides"] != "mismatch"]  # the repro of such a row checks only its strides
     if rows.empty:
         return None
     with tempfile.TemporaryDirectory() as folder:
