@@ -68,6 +68,15 @@ def other_ranks(call: OpCall, rng: Rng, choices: Sizes) -> Iterator[OpCall]:
             yield with_shapes(call, shapes, rng)
 
 
+def squeezed(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
+    """One size becomes 1 everywhere, and one tensor then does without that dim."""
+    for size in sorted({n for shape in call.shapes for n in shape}):
+        for i in (i for i, shape in enumerate(call.shapes) if size in shape):
+            shapes = [[1 if n == size else n for n in shape] for shape in call.shapes]
+            shapes[i] = [n for n in call.shapes[i] if n != size]
+            yield with_shapes(call, shapes, rng)
+
+
 def one_shape(call: OpCall, rng: Rng) -> Iterator[OpCall]:
     """Every tensor in the shape of one of them, and the same with a batch dim in front."""
     for shape, batch in itertools.product(call.shapes, ([], [4])):

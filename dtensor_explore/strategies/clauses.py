@@ -69,7 +69,10 @@ class DraftClause:
         return known[key]
 
     def predicates(self, vocabulary: Vocabulary) -> list[Predicate]:
-        found = list(vocabulary.predicates(("d",) if self.loops else ()))
+        return vocabulary.predicates(("d",) if self.loops else ())
+
+    def size_predicates(self, vocabulary: Vocabulary) -> list[Predicate]:
+        found = []
         for size in dict.fromkeys(phrase.size for phrase in self.inputs if phrase.size):
             found.append(predicate(f"{size} % world_size == 0", "even shards", 1))
             found.append(predicate(f"fills_ranks({size})", "no shard is empty", 1.2))
@@ -77,9 +80,7 @@ class DraftClause:
                 if parameter.type == "int":
                     code = f"{size} % (world_size * {variable(parameter.name)}) == 0"
                     found.append(predicate(code, "shards fit the argument", 2))
-        if not vocabulary.sees_mesh:
-            found = [each for each in found if not re.search("world_size|fills_ranks", each.code)]
-        return found
+        return found if vocabulary.sees_mesh else []
 
 
 def _checked(

@@ -56,7 +56,10 @@ class FixedClause:
     def predicates(self, vocabulary: Vocabulary) -> list[Predicate]:
         """Dims are counted in the first input that is sharded."""
         dims = [sorted({str(p.dim) for p in layout if p.is_shard}) for layout in self.rule.source]
-        return [*vocabulary.predicates(tuple(next(filter(None, dims), ()))), *self._own_predicates]
+        return vocabulary.predicates(tuple(next(filter(None, dims), ())))
+
+    def size_predicates(self, vocabulary: Vocabulary) -> list[Predicate]:
+        return self._own_predicates
 
     @functools.cached_property
     def _own_predicates(self) -> list[Predicate]:

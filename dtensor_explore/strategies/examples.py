@@ -30,6 +30,9 @@ class Clause(Protocol):
     def predicates(self, vocabulary: Vocabulary) -> list[Predicate]:
         """What its guard may say."""
 
+    def size_predicates(self, vocabulary: Vocabulary) -> list[Predicate]:
+        """What its guard may say of the sizes of shards, such as that they are even."""
+
 
 @dataclass
 class Outcomes:
@@ -138,9 +141,23 @@ class Examples:
             beyond = [self.answers(each).true for each in outside]
             if all(each & outcomes.bad and not each & outcomes.good for each in beyond):
                 predicates.append(predicate)
-        answers = [self.answers(predicate) for predicate in predicates if predicate.test(point)]
-        return best_guard(answers, wanted, outcomes.bad, outcomes.asked, _LONGEST_GUARD)
+
+        def best_of(allowed: list[Predicate]) -> tuple[Guard, int] | None:
+            answers = [self.answers(predicate) for predicate in allowed if predicate.test(point)]
+            return best_guard(answers, wanted, outcomes.bad, outcomes.asked, _LONGEST_GUARD)
+
+        # Sizes are the last resort, unless the rule fails for this very call with other sizes.
+        sizes_matter = any(
+            _but_for_sizes(p) == _but_for_sizes(point) for _, p in self.at(outcomes.bad)
+        )
+        found = None if sizes_matter else best_of(predicates)
+        return found or best_of(predicates + clause.size_predicates(self.vocabulary))
 
     def shapes_at(self, points: int) -> int:
         """How many different shapes the calls have."""
         return len({point.probe.shapes for _, point in self.at(points)})
+
+
+def _but_for_sizes(point: Point) -> tuple[object, ...]:
+    tensors = point.probe.sample.tensors
+    return point.d, point.probe.sample.args, [(t.ndim, t.dtype) for t in tensors]

@@ -17,8 +17,8 @@ from .probe import Probe
 
 # Sizes for a sharded dim, each with its numbers of ranks. Shards then end inside a window or a
 # stride, are uneven, are empty or are long, with all else as it was, which chance seldom does.
-_LADDER = {2: [2], 3: [2, 3], 4: [2, 4], 5: [2, 4], 6: [2, 3], 7: [3], 8: [2], 9: [3], 10: [2]}
-_LADDER |= {12: [2, 4], LONG: [2], LONG + 1: [2]}
+_LADDER = {2: [2], 3: [2, 3], 4: [2, 4], 5: [2, 4], 6: [2, 3, 4], 7: [3], 8: [2], 9: [3, 4]}
+_LADDER |= {10: [2], 12: [2, 4], LONG: [2], LONG + 1: [2]}
 _FULLY_TRIED, _SHARES = 70, 7  # after so many calls, each faces one of so many shares of the trials
 _LARGE = 4000  # elements; such a call is there for its sizes, and faces only the first trials
 _MOST_OF_A_KIND = 24  # calls with other arguments around one call
@@ -70,7 +70,7 @@ class Neighbours(Generic[_Probe]):
             return []
         if not is_resizable(probe.call):
             return self.accepted([guesses.batched(probe.call)], probe.mesh)
-        changes = (guesses.other_ranks, guesses.parted_sizes)
+        changes = (guesses.other_ranks, guesses.parted_sizes, guesses.squeezed)
         streams = [change(probe.call, self._varier.rng, (4, 6)) for change in changes]
         optional = guesses.with_optional_tensors(probe.call, self._varier.rng)
         alike = guesses.one_shape(probe.call, self._varier.rng)

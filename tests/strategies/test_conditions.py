@@ -140,3 +140,12 @@ def test_shards_and_sums_come_first():
     with dx.try_rule(aten.neg.default, []):
         found = dx.explore(torch.neg, X).dx.rules(recheck=False).query("verdict == 'missing'")
     assert list(found["source"])[:4] == ["S(0)", "S(1)", "P(sum)", "P(avg)"]
+
+
+def _window_sums(x: torch.Tensor, dim: int, k: int) -> torch.Tensor:
+    return x.unfold(dim, k, k).sum(-1)
+
+
+def test_sizes_are_no_condition_where_the_call_holds_for_any():
+    table = dx.explore(custom_op("window_sums", _window_sums), values(4, 8), 1, 2, inputs="S(0)")
+    assert "`dim` is not sharded" in row(table.dx.rules(), "S(0) -> S(0)").condition

@@ -125,6 +125,12 @@ def test_a_draft_counts_on_no_argument_being_fitted_to_a_rank(registries):
     assert "S(0) -> S(0)" in rules(found, "correct")
 
 
+def test_a_guard_can_be_asked_of_a_batch_of_one_with_a_scalar_target(registries):
+    op = aten.multi_margin_loss.default
+    exec(dx.explore(op, X, torch.tensor([0, 2, 1, 5])).dx.draft(partials=[]), {})
+    assert set(dx.explore(op, X[:1], torch.tensor(2), inputs="R, R")["dispatch"]) == {"ok"}
+
+
 def test_a_scalar_named_self(registries):
     exec(dx.explore(torch.pow, 2.0, X, vary=4).dx.draft(), {})
     assert row(dx.explore(torch.pow, 3.0, W), "S(0) -> S(0)").verdict == "correct"
