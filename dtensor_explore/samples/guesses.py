@@ -275,6 +275,7 @@ def other_data(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
     yield call.with_tensors(tied)
     i = rng.randrange(len(call.tensors))
     yield call.with_tensors({i: _strided(call.tensors[i], rng)})
+    yield call.with_tensors(dict(enumerate(map(_with_gaps, call.tensors))))
 
 
 def _strided(tensor: torch.Tensor, rng: Rng) -> torch.Tensor:
@@ -283,4 +284,8 @@ def _strided(tensor: torch.Tensor, rng: Rng) -> torch.Tensor:
         order = rng.sample(range(tensor.ndim), tensor.ndim)
         back = [order.index(d) for d in range(tensor.ndim)]
         return tensor.permute(order).contiguous().permute(back)
+    return _with_gaps(tensor)
+
+
+def _with_gaps(tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack([tensor, tensor], -1)[..., 0]

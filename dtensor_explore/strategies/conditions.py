@@ -71,7 +71,7 @@ class FixedClause:
             Predicate(
                 "even shards of inputs and outputs",
                 lambda p: self._are_even(p, sum(self.rule, ())),
-                1.2,
+                3,
             ),
             Predicate("no dim of size 1", lambda p: 1 not in leaves(p.probe.shapes), 2),
             Predicate(
@@ -88,7 +88,7 @@ class FixedClause:
             if any(type(n) is int and n > 1 for n in leaves(own.call.arguments[parameter.name])):
                 words = f"each shard's size is a multiple of {label(parameter)}"
                 found.append(
-                    Predicate(words, functools.partial(self._fit_steps, parameter.name), 2)
+                    Predicate(words, functools.partial(self._fit_steps, parameter.name), 1.5)
                 )
         return found
 

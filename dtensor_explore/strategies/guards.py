@@ -162,8 +162,8 @@ def _aimed_at(
         # Where shards must fit an argument, it takes another value and another size to tell.
         alike = [p.probe for _, p in examples.at(passing) if p.probe.shapes == witness.shapes]
         steps = [probe for probe in alike if _largest_int(probe) > max(1, _largest_int(witness))]
-        if guard and steps and sizes:
-            found += neighbours.other_sizes(min(steps, key=_largest_int), sizes)
+        for probe in sorted(dict.fromkeys(steps), key=_largest_int)[:2] if guard else ():
+            found += neighbours.other_sizes(probe, sizes)
         for predicate in guard:
             near_misses = examples.only_just_outside(clause, guard, predicate) & outcomes.bad
             failing = list(dict.fromkeys(point.probe for _, point in examples.at(near_misses)))
