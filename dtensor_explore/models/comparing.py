@@ -124,7 +124,9 @@ class Comparer:
         if lacking or pieces is None:
             return self._missing(blank, expected, lacking)
         found = self._compare_pieces(blank, pieces, expected, meter)
-        self._is_wrong = self._is_wrong or (found.is_result and found.status == WRONG)
+        # Under the user's own step the root's output is no result, but in float32 it is as telling.
+        is_telling = found.is_result or (key == Key(OUTPUT, "") and not self._in_half_precision)
+        self._is_wrong = self._is_wrong or (is_telling and found.status == WRONG)
         return None if is_idle and self._plan.step and found.status != OK else found
 
     def _may_cut_in_place(self, key: Key) -> bool:

@@ -48,6 +48,11 @@ class SavedPiece(NamedTuple):
         return torch.from_numpy(raw).view(self.dtype).view(self.shape)
 
 
+@functools.cache
+def _ranks_of(device_mesh: Any) -> tuple[int, ...]:
+    return tuple(device_mesh.mesh.flatten().tolist())
+
+
 class PieceWriter:
     """Appends a rank's tensors to one file, so that no process need hold them all."""
 
@@ -64,7 +69,7 @@ class PieceWriter:
             placed: tuple[Any, ...] = ((self._rank,),)
             if is_dtensor(tensor):
                 mesh = tensor.device_mesh
-                ranks = tuple(mesh.mesh.flatten().tolist())
+                ranks = _ranks_of(mesh)
                 if self._rank not in ranks:
                     return None
                 placed = (ranks, tuple(mesh.shape), our_layout(tensor.placements, tensor.ndim))

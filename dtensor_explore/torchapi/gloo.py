@@ -143,6 +143,8 @@ def use_gloo(
         if dist.get_backend(group) == "gloo":
             announce(_describe(op.name(), arguments, group))
 
+    # DTensor has a cache of its own above this one, which then only costs the making of keys.
+    torch._dynamo.config.fake_tensor_cache_enabled = False
     c10d.rendezvous = rendezvous
     c10d._get_default_timeout = lambda backend: c10d.default_pg_timeout  # it warns of NCCL
     c10d._new_process_group_helper = make_gloo_group
