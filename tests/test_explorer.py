@@ -223,3 +223,8 @@ def test_inferred_runs_say_so_and_match_the_real_ones(op):
     assert (usual["inferred"].any(), every["inferred"].any()) == (True, False)
     observed = usual.columns.drop(["inferred", "case"])
     pd.testing.assert_frame_equal(usual[observed], every[observed])
+
+
+def test_an_in_place_op_on_a_list_is_tested_though_the_sample_leaves_it_unchanged():
+    table = dx.explore(torch._foreach_add_, [values(4)], [torch.zeros(4)], inputs="S(0), S(0)")
+    assert set(table["dispatch"]) == {"ok"}

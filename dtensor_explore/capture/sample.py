@@ -302,10 +302,14 @@ def capture(
     inputs = fresh()
     writes = [schemas.write_count(t) for t in inputs]
     first, outside = _first_run(function, inputs, strict)
+    # An op on a list of tensors counts no write, and may leave these values as they were.
+    declared = {id(t) for c in first.calls for t in schemas.written_tensors(c.op, c.args, c.kwargs)}
     mutated = tuple(
         i
         for i, t in enumerate(inputs)
-        if schemas.write_count(t) != writes[i] or not same_values(t, tensors[i])
+        if id(t) in declared
+        or schemas.write_count(t) != writes[i]
+        or not same_values(t, tensors[i])
     )
     outputs = _outputs(first.result, inputs, mutated)
     count = sum(t.numel() for t in outputs if is_dense(t))

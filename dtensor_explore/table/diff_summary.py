@@ -6,7 +6,7 @@ import pandas as pd
 
 from ..text import Markdown, code_span
 from .diff import SIDES
-from .frame import require
+from .frame import cases_of, require
 
 _MOST_LINES = {"broken": 4, "fixed": 2, "gained": 2, "lost": 2, "moved": 1}  # in this order
 
@@ -15,6 +15,7 @@ def diff_summary(changes: pd.DataFrame) -> Markdown:
     require(changes, "change", "op", "source", "output", "rule", "reason", "case", *SIDES)
     groups: dict[str, dict[tuple[str, str], list[Any]]] = {kind: {} for kind in _MOST_LINES}
     is_unmatched = changes["change"] == "unmatched"
+    cases_of(changes[~is_unmatched])  # refuses a table from CSV, which keeps no cases
     for row in changes[~is_unmatched].itertuples():
         kind, words = _headline(row)
         groups[kind].setdefault((str(row.op), words), []).append(row)
