@@ -17,6 +17,9 @@ def diff_summary(changes: pd.DataFrame) -> Markdown:
     is_unmatched = changes["change"] == "unmatched"
     cases_of(changes[~is_unmatched])  # refuses a table from CSV, which keeps no cases
     for row in changes[~is_unmatched].itertuples():
+        runs = {row.dispatch_before, row.dispatch_after}
+        if row.change in ("target", "dispatch") and runs == {"ok", "wrong"}:
+            continue  # another row of this source counts it as broken or fixed
         kind, words = _headline(row)
         groups[kind].setdefault((str(row.op), words), []).append(row)
     counts = ", ".join(f"{len(own):,} {kind}" for kind, own in groups.items() if own)
