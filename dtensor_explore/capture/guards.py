@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import describe
+from ..errors import Refused, attempt, describe
 from ..torchapi import schemas
 from ..torchapi.convert import has_dtensor
 from ..torchapi.modes import Mode, is_symbolic, unwatched
 from ..torchapi.trees import replace, tensors_in
+from .copies import is_dense
 from .facts import facts_of
 from .isolate import UnsafeCall, call_in_child, survives
 from .known_kernels import demand_of
@@ -60,13 +61,6 @@ def outputs_on_meta(op: schemas.Overload, args: Any, kwargs: Any) -> list[torch.
     }
     made = _on_meta(op, {**named, "device": torch.device("meta")})
     return made if isinstance(made, list) else []
-
-
-def refusal_on_meta(op: schemas.Overload, args: Any, kwargs: Any) -> str:
-    """Why the meta kernel refuses the call; "" if it takes it or cannot tell."""
-    named = schemas.named_arguments(op, args, kwargs)
-    made = _on_meta(op, {name: _frozen(value) for name, value in named.items()})
-    return made if isinstance(made, str) else ""
 
 
 @functools.cache
@@ -192,12 +186,47 @@ def call(op: schemas.Overload, args: Any, kwargs: Any, isolate: bool) -> Any:
     return op(*args, **kwargs)
 
 
+# By op and by the gist of its meta kernel's refusal: whether the real kernel took such a call.
+_kernel_accepts: dict[tuple[schemas.Overload, str], bool] = {}
+
+
+@functools.lru_cache(maxsize=4096)
+def _refusal_on_meta(op: schemas.Overload, arguments: tuple[tuple[str, Any], ...]) -> str:
+    made = _on_meta(op, dict(arguments))
+    return made if isinstance(made, str) else ""
+
+
+def _check_made_up(op: schemas.Overload, args: Any, kwargs: Any) -> None:
+    """On arguments that we made up, any kernel may crash. Its meta kernel is asked first, and a
+    child process shows whether that is right to refuse."""
+    tensors = tensors_in((args, kwargs))
+    if op.namespace != "aten" or facts_of(op).elementwise or applies_to(op):
+        return
+    if not tensors or not all(is_dense(tensor) and tensor.is_cpu for tensor in tensors):
+        return
+    named = schemas.named_arguments(op, args, kwargs)
+    why = _refusal_on_meta(op, tuple((name, _frozen(value)) for name, value in named.items()))
+    if not why:
+        return
+    key = (op, re.sub(r"[-\d, ]+", " ", why))
+    if key not in _kernel_accepts and hasattr(os, "fork"):
+        copies = replace((args, kwargs), torch.Tensor, torch.clone)
+        _kernel_accepts[key] = not isinstance(attempt(call_in_child, op, *copies), Refused)
+    if not _kernel_accepts.get(key):
+        raise UnsafeCall(f"{op}: {why}")
+
+
 class Guarded(Mode):
     """Checks every call on plain tensors, also those that DTensor makes on local ones."""
 
-    def __init__(self, isolate: bool = False) -> None:
+    def __init__(self, isolate: bool = False, made_up: bool = False) -> None:
+        """`isolate` makes a doubted call in a child process. `made_up` doubts every kernel."""
         super().__init__()
-        self._isolate = isolate
+        self._isolate, self._made_up = isolate, made_up
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return NotImplemented if has_dtensor(types) else call(op, args, kwargs or {}, self._isolate)
+        if has_dtensor(types):
+            return NotImplemented
+        if self._made_up and not types:
+            _check_made_up(op, args, kwargs or {})
+        return call(op, args, kwargs or {}, self._isolate)

@@ -10,9 +10,9 @@ from ..cluster.rank_log import Step
 from ..placements.notation import Layouts, Topology
 from ..placements.pieces import local_shapes
 from ..torchapi import registry, sites
-from ..torchapi.claims import Propagation
 from ..torchapi.sites import Site
-from ..torchapi.trees import leaves, replace, tensors_in
+from ..torchapi.trees import leaves, tensors_in
+from .claims import answer_for_step
 from .real_run import How, RealRun
 from .run import GATHERED, Fault, Run, pattern_of
 from .steps import Checked, check_steps
@@ -30,17 +30,8 @@ def _leaves_a_keyword(step: Step, topology: Topology) -> bool:
     call = step.call
     if call is None or not any(isinstance(leaf, Ref) for leaf in leaves(call.kwargs)):
         return False
-
-    def like(ref: Ref) -> torch.Tensor:
-        held = step.inputs[ref.number]
-        return torch.empty_strided(
-            held.shape, held.stride, dtype=held.dtype, device=held.local.device
-        )
-
     count = sum(isinstance(leaf, Ref) for leaf in leaves(call.args))
-    args, kwargs = replace((call.args, call.kwargs), Ref, like)
-    propagation = Propagation(call.op, args, kwargs, topology)
-    offers = propagation.ask(tuple(held.layout for held in step.inputs)).weighed
+    offers = answer_for_step(step, topology).weighed
     target, result = tuple(step.target), tuple(held.layout for held in step.outputs or ())
     used = [o for o in offers if o.inputs[:count] == target[:count] and result in ((), o.outputs)]
     return bool(used) and all(offer.inputs != target for offer in used)
@@ -81,9 +72,7 @@ def _site_outside_the_rule(
         return sites.of_reading()
     if bad.resizes_out:
         return sites.of_out_tensors()
-    if raised_in_dtensor or step.inputs[0].submesh is not None:
-        return None
-    if _leaves_a_keyword(step, topology):
+    if not raised_in_dtensor and _leaves_a_keyword(step, topology):
         return sites.of_keywords()
     return None
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import os
 import random
 import re
 from collections.abc import Mapping, Sequence
@@ -14,14 +13,11 @@ import torch
 
 from ..capture import guards
 from ..capture.call import OpCall
-from ..capture.copies import is_dense
-from ..capture.facts import facts_of, is_inexact, names_a_choice, names_dims
-from ..capture.isolate import UnsafeCall, call_in_child
+from ..capture.facts import is_inexact, names_a_choice, names_dims
 from ..capture.sample import Sample, show_arguments
 from ..errors import Refused, attempt
 from ..torchapi import schemas
-from ..torchapi.modes import Mode
-from ..torchapi.trees import leaves, replace, tensors_in
+from ..torchapi.trees import leaves
 
 Shape = Sequence[int]
 MOST_ELEMENTS = 20_000  # of a call that is made larger
@@ -123,44 +119,6 @@ def resized(call: OpCall, sizes: Mapping[int, int], rng: random.Random, follow: 
     return with_shapes(call, shapes, rng).with_arguments(changes)
 
 
-# By op and by the gist of its meta kernel's refusal: whether the real kernel took such a call.
-_kernel_accepts: dict[tuple[schemas.Overload, str], bool] = {}
-
-
-class MetaKernelGuard(Mode):
-    """Refuses made-up calls that could crash a kernel which takes its arguments on trust.
-
-    The op's meta kernel is asked first, and a child process shows whether it is right to refuse.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._passed: set[str] = set()  # a capture makes each call twice, and meta kernels are slow
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        tensors = tensors_in((args, kwargs))
-        unsure = op.namespace == "aten" and not (facts_of(op).elementwise or guards.applies_to(op))
-        if unsure and tensors and not types and all(is_dense(t) and t.is_cpu for t in tensors):
-            outline = repr(replace((op, args, kwargs), torch.Tensor, lambda t: (t.shape, t.dtype)))
-            if outline not in self._passed:
-                self._check(op, args, kwargs)
-                self._passed.add(outline)
-        return op(*args, **kwargs)
-
-    @staticmethod
-    def _check(op: schemas.Overload, args: Any, kwargs: Any) -> None:
-        why = guards.refusal_on_meta(op, args, kwargs)
-        if not why:
-            return
-        key = (op, re.sub(r"[-\d, ]+", " ", why))
-        if key not in _kernel_accepts and hasattr(os, "fork"):
-            copies = replace((args, kwargs), torch.Tensor, torch.clone)
-            _kernel_accepts[key] = not isinstance(attempt(call_in_child, op, *copies), Refused)
-        if not _kernel_accepts.get(key):
-            raise UnsafeCall(f"{op}: {why}")
-
-
 def _some_results(call: OpCall, slots: Sequence[int], tensors: Sequence[torch.Tensor]) -> Any:
     results = list(leaves(call(tensors)))
     return [results[k] for k in slots]
@@ -176,7 +134,7 @@ def changed_sample(call: OpCall, fit_out: bool = True) -> Sample | Refused:
     if parent.single and call.callee is parent.op and not parent.program.returns_last_result:
         function = functools.partial(_some_results, function, parent.output_slots)
     # Under one more mode, torch.compile would leave its function as it is.
-    with nullcontext() if parent.traits.compiles else MetaKernelGuard():
+    with nullcontext() if parent.traits.compiles else guards.Guarded(made_up=True):
         made = attempt(parent.with_tensors, call.tensors, function)
     if isinstance(made, Refused) or made.traits.untestable:
         return made

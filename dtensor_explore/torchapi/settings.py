@@ -1,7 +1,8 @@
 """State that belongs to a process, and so must be swapped between ranks and given back."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,3 +111,15 @@ def torch_flags() -> list[Setting]:
 
 def set_write_count(tensor: torch.Tensor, count: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+@contextmanager
+def fresh_memory_as_nan() -> Iterator[None]:
+    """Inside the block, torch fills what it allocates with NaN or with the largest integer."""
+    c: Any = torch._C
+    before = c._get_deterministic_algorithms(), c._get_deterministic_algorithms_warn_only()
+    c._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        c._set_deterministic_algorithms(before[0], warn_only=before[1])

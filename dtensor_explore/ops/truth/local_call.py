@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from ...errors import ExploreError, describe
 from ...placements.notation import Layout, Layouts, Mesh
 from ...placements.pieces import Array, held_indices, local_shapes, to_array
 from ...torchapi import schemas
+from ...torchapi.settings import fresh_memory_as_nan
 from .draw import Draw
 
 LocalResults = list[list[Array]] | Comparison  # by output and then by rank, or why there are none
@@ -87,8 +89,11 @@ class LocalCalls:
     def _run(
         self, draw: Draw, function: Function, rank: int, pieces: Tensors
     ) -> list[Array] | Comparison:
+        # On an empty shard some kernels leave their result unfilled, which may be right by chance.
+        is_empty = not all(piece.numel() for piece in pieces)
         try:
-            outputs = self._sample.run(pieces, function)
+            with fresh_memory_as_nan() if is_empty else nullcontext():
+                outputs = self._sample.run(pieces, function)
         except ExploreError:
             raise  # ours, and no verdict on the pieces
         except Exception as error:
