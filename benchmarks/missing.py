@@ -12,7 +12,7 @@ import warnings
 from collections import Counter
 
 import dtensor_explore as dx
-from dtensor_explore.ops.evidence import evidence_for
+from dtensor_explore.ops.case_replay import replay_of
 from dtensor_explore.strategies.conditions import call_to_vary, conditions_of
 from dtensor_explore.strategies.neighbours import Neighbours
 from dtensor_explore.strategies.probe import Probe, Rule
@@ -22,19 +22,21 @@ NEW_CALLS, OTHER_SEED = 70, 1000
 
 def grade(case):
     """The outcome, the condition, and how many new calls met it."""
-    study, rule = case.study, Rule(case.finding.source, case.row.output)
-    with evidence_for(case):
-        words, met_by = conditions_of(study, [rule])[rule]
+    sample_info, rule = case.sample_info, Rule(case.source_result.source, case.row.output)
+    with replay_of(case):
+        words, met_by = conditions_of(sample_info, [rule])[rule]
         if met_by is None:
             return "false" if words.startswith("it is false") else "no general condition", words, 0
-        own = Probe(call_to_vary(study), study.sample, study.mesh)
+        own = Probe(call_to_vary(sample_info), sample_info.sample, sample_info.mesh)
         new = Neighbours([own], OTHER_SEED).varied(NEW_CALLS)
         probes = list(filter(met_by, new))
         for probe in probes:
             probe.judge([rule])
     if any(probe.holds(rule) is False for probe in probes):
         return "fails under its condition", words, len(probes)
-    if all(probe.sample.shapes == study.sample.shapes for probe in probes if probe.holds(rule)):
+    if all(
+        probe.sample.shapes == sample_info.sample.shapes for probe in probes if probe.holds(rule)
+    ):
         return "no other shape met its condition", words, len(probes)
     return "good", words, len(probes)
 
@@ -50,9 +52,12 @@ def main():
     counts, passed_over = Counter(), 0
     print("| op | rule | condition | saves | new calls | outcome |\n|---|---|---|---|---|---|")
     for old in saved.sample(frac=1, random_state=options.seed).itertuples():
-        study = old.case.study
+        sample_info = old.case.sample_info
         again = dx.explore(
-            study.origin, inputs=old.source, mesh=study.mesh, max_samples=study.options.max_samples
+            sample_info.origin,
+            inputs=old.source,
+            mesh=sample_info.mesh,
+            max_samples=sample_info.options.max_samples,
         ).dx.rules(recheck=False)
         again = again[(again["op"] == old.op) & (again["rule"] == old.rule)]
         if list(again["verdict"]) != ["missing"]:

@@ -14,7 +14,7 @@ from .errors import ExploreError, front
 from .models.checking import check_plan
 from .models.plan import checked_plan, checked_topology
 from .models.report import CheckReport, RunReport
-from .models.running import Program, run_program
+from .models.running import UserProgram, run_program
 from .torchapi.sandbox import sandbox
 
 
@@ -93,5 +93,7 @@ def run(
         name = os.path.basename(program)
         if not os.path.isfile(program):
             raise ExploreError(f"There is no script at {program}. Give its arguments separately.")
-    record = launch(functools.partial(run_program, Program(program, args, world_size, reference)))
+    record = launch(
+        functools.partial(run_program, UserProgram(program, args, world_size, reference))
+    )
     return RunReport(f"{name} on {world_size} rank{'s' if world_size > 1 else ''}", record)

@@ -119,19 +119,19 @@ def _print_registrations(list_ops: bool) -> None:
 def _fault_key(case: Case) -> FaultKey:
     """An op and its incorrect rule, or the source on which its ranks diverge."""
     what = case.rule if case.row.verdict == "incorrect" else show(case.source)
-    return case.study.sample.name, what
+    return case.sample_info.sample.name, what
 
 
 def _is_new(cause: Cause, known: set[FaultKey]) -> bool:
     """More varied calls that meet a known fault do not make it new."""
     unknown = [case for case in cause.cases if _fault_key(case) not in known]
-    return len(unknown) == len(cause.cases) or any(c.study.made_by != VARIED for c in unknown)
+    return len(unknown) == len(cause.cases) or any(c.sample_info.made_by != VARIED for c in unknown)
 
 
 def _print_fault(cause: Cause, is_new: bool) -> None:
     case, label = cause.cases[0], "FAULT" if is_new else "FAULT (in the baseline)"
     print(f"{label}: {cause.kind} at {cause.fault.site or 'an unknown site'}")
-    print(f"  {case.study.sample.name}({case.study.sample.given}): {case.rule}")
+    print(f"  {case.sample_info.sample.name}({case.sample_info.sample.given}): {case.rule}")
     print(f"  {cause.reason}\n  {len(cause.cases)} row(s) of {', '.join(cause.op_names)}")
 
 
@@ -191,7 +191,7 @@ def _print_table(table: pd.DataFrame, known: set[FaultKey], flags: Any) -> None:
         for verdict in verdicts:
             _print_rules(rows, verdict, known, flags)
     _print_skipped(by_op, flags)
-    notes = left_out((case.study for case in cases_of(table)), only_unasked=not flags.verbose)
+    notes = left_out((case.sample_info for case in cases_of(table)), only_unasked=not flags.verbose)
     if notes:
         print("\nLeft out", *(f"  {note}" for note in notes), sep="\n")
     _print_totals(by_op)

@@ -13,8 +13,8 @@ from .capture import user
 from .errors import ExploreError, front
 from .ops.budget import work_per_own_sample
 from .ops.options import Options, checked_mesh
-from .ops.pipeline import Explored, explore_opinfo, explore_subjects
-from .ops.requests import Arguments, own_subjects
+from .ops.pipeline import Explored, explore_opinfo, explore_samples
+from .ops.sample_requests import Arguments, own_requests
 from .samples.names import NamedOp
 from .table import frame
 from .table.summary import left_out
@@ -106,7 +106,7 @@ def explore(
             blocks, notes = quietly(
                 lambda: _explore_calls(op, reference, calls, options, mesh is _TWO_RANKS)
             )
-    notes += left_out((block.study for block in blocks), only_unasked=True)
+    notes += left_out((block.sample_info for block in blocks), only_unasked=True)
     for note in dict.fromkeys(notes):
         warnings.warn(note, stacklevel=3)
     return frame.build(blocks)
@@ -155,11 +155,11 @@ def _explore_calls(
         shape, names = checked_mesh(own_mesh)
         options = dataclasses.replace(options, mesh=shape, mesh_names=options.mesh_names or names)
     count = int(min(len(calls), options.max_samples or math.inf))
-    subjects = own_subjects(callee, reference, calls[:count], options)
+    requests = own_requests(callee, reference, calls[:count], options)
     name, work = user.callable_name(callee), work_per_own_sample(count)
-    explored = explore_subjects(name, subjects, len(calls), options, work)
-    for subject in subjects:
-        warning = user.sharing_memory(subject.sample, *calls[subject.sample_id])
+    explored = explore_samples(name, requests, len(calls), options, work)
+    for request in requests:
+        warning = user.sharing_memory(request.sample, *calls[request.sample_id])
         if warning:
             explored.warnings.append(warning)
     return explored

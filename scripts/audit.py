@@ -11,7 +11,7 @@ import sys
 import torch
 
 import dtensor_explore as dx
-from dtensor_explore.ops.truth.judge import Truth
+from dtensor_explore.ops.truth.judge import GroundTruth
 from dtensor_explore.ops.truth.trials import trials
 from dtensor_explore.torchapi import opinfo
 from dtensor_explore.torchapi.sandbox import sandbox
@@ -25,7 +25,7 @@ def report_coverage(table):
         eligible = {
             info.name for info in opinfo.database() if opinfo.supports(info, "cpu", torch.float32)
         }
-    origins = table["case"].map(lambda case: case.study.origin)
+    origins = table["case"].map(lambda case: case.sample_info.origin)
     tested = set(origins[table["verdict"] != "untested"])
     reasons = table[~origins.isin(tested)].groupby(origins)["reason"].agg(set)
     eligible -= {
@@ -48,13 +48,15 @@ def recheck_missing(table):
     cases = missing.drop_duplicates(["op", "rule"])["case"].head(100)
     fallen = 0
     for case in cases:
-        source, output = case.finding.source, case.row.output
+        source, output = case.source_result.source, case.row.output
         with sandbox():
             for seed in SEEDS:
-                truth = Truth(case.study.sample, case.study.mesh, seed, trials(EXTRA_TRIALS))
+                truth = GroundTruth(
+                    case.sample_info.sample, case.sample_info.mesh, seed, trials(EXTRA_TRIALS)
+                )
                 judged = truth.judge({source: [[layout] for layout in output]})
                 if refutation := judged[source].refutation(output):
-                    sample = case.study.sample
+                    sample = case.sample_info.sample
                     print(
                         f"FALLS: {sample.name}({sample.shapes}; {sample.args}): {case.rule}: {refutation}"
                     )

@@ -103,14 +103,14 @@ class Cluster:
         self.ranks = []
 
 
-def findings(table, per_op):
+def source_results(table, per_op):
     """The smallest cases of each op of each cause, no rule twice."""
     from dtensor_explore.table.faults import causes
 
     for cause in causes(table):
         found, taken = {}, Counter()
         for case in cause.cases:
-            op = case.study.sample.name
+            op = case.sample_info.sample.name
             if (op, case.rule) not in found and taken[op] < per_op:
                 found[op, case.rule] = case
                 taken[op] += 1
@@ -127,33 +127,36 @@ def main():
     parser.add_argument("--per-kind", type=int, default=math.inf, metavar="N")
     options = parser.parse_args()
     clusters, counts = {}, Counter()
-    for case in findings(dx.load(options.table), options.per_kind):
-        if case.study.sample.single and meaning_of(case.study.sample.op):  # a CPU raises anyway
-            print(f"needs a GPU: {case.study.sample.name}: {case.rule}")
+    for case in source_results(dx.load(options.table), options.per_kind):
+        if case.sample_info.sample.single and meaning_of(
+            case.sample_info.sample.op
+        ):  # a CPU raises anyway
+            print(f"needs a GPU: {case.sample_info.sample.name}: {case.rule}")
             continue
-        mesh = case.study.mesh
+        mesh = case.sample_info.mesh
         cluster = clusters[mesh] = clusters.get(mesh) or Cluster(mesh)
         try:
             script = repro(case, "torchrun", shrunk=False)
         except dx.ExploreError as error:
             counts["no repro"] += 1
-            print(f"no repro: {case.study.sample.name}: {case.rule}: {error}")
+            print(f"no repro: {case.sample_info.sample.name}: {case.rule}: {error}")
             continue
         errors = [
             error
-            for error in cluster.run(script, case.study.options.topology.names or None)
+            for error in cluster.run(script, case.sample_info.options.topology.names or None)
             if error
         ]
         # Where we saw a wrong result, only the check's own assertion counts as seeing it too.
         asserted = any(error.startswith("AssertionError") for error in errors)
         fault = case.run_fault
         unusable = fault and (fault.kind == "placement" or fault.where == "gathered")
-        agrees = asserted or (errors and (case.finding.dispatch != "wrong" or unusable))
+        agrees = asserted or (errors and (case.source_result.dispatch != "wrong" or unusable))
         outcome = "reproduced" if agrees else "FAILS OTHERWISE" if errors else "FALSE ALARM"
         counts[outcome] += 1
-        sample = case.study.sample
+        sample = case.sample_info.sample
         print(
-            f"{outcome}: {case.study.origin}: {sample.name}: {case.rule}: {errors[:1]}", flush=True
+            f"{outcome}: {case.sample_info.origin}: {sample.name}: {case.rule}: {errors[:1]}",
+            flush=True,
         )
     for cluster in clusters.values():
         cluster.close()

@@ -71,7 +71,7 @@ def _memory(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if plain else id(tensor)
 
 
-class Outside(NamedTuple):
+class OutsideState(NamedTuple):
     """The state that a function changes though it is no argument. It is false if there is none."""
 
     tensors: tuple[torch.Tensor, ...] = ()
@@ -87,7 +87,7 @@ class Outside(NamedTuple):
             setting.write(value._replace(writes=None) if isinstance(value, _Contents) else value)
 
 
-class Lookout:
+class OutsideWatcher:
     """Notes each tensor and optimizer from outside a call as it was at first sight."""
 
     def __init__(self, inputs: list[torch.Tensor]) -> None:
@@ -124,7 +124,7 @@ class Lookout:
         ):
             yield
 
-    def changed(self) -> Outside:
+    def changed(self) -> OutsideState:
         foreign = {id(tensor) for tensor, _ in self._tensors}
         tensors = [(tensor, then) for tensor, then in self._tensors if _has_changed(tensor, then)]
         found = [
@@ -137,4 +137,4 @@ class Lookout:
             if any(id(p) in foreign for group in optimizer.param_groups for p in group["params"])
         ]
         settings, values = zip(*found, strict=True) if found else ((), ())
-        return Outside(tuple(tensor for tensor, _ in tensors), settings, values)
+        return OutsideState(tuple(tensor for tensor, _ in tensors), settings, values)

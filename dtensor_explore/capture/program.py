@@ -29,7 +29,7 @@ class Ref:
 
 
 @dataclass(frozen=True)
-class Call:
+class TorchCall:
     """One torch call of a program, with a `Ref` in the place of each tensor."""
 
     name: str  # such as torch.ops.aten.mm.default or torch.Tensor.view
@@ -61,7 +61,7 @@ class Call:
 class Program:
     """The torch calls that a function made, in order. Calling it makes them again."""
 
-    calls: tuple[Call, ...]
+    calls: tuple[TorchCall, ...]
     outputs: tuple[Ref, ...]
     constants: tuple[torch.Tensor, ...] = ()  # tensors that the function took from outside
 
@@ -157,7 +157,7 @@ class Writer:
         self._seen = {id(tensor): (Ref(i), tensor) for i, tensor in enumerate(inputs)}
         self._count = len(inputs)
         self._constants: list[torch.Tensor] = []
-        self.calls: list[Call] = []
+        self.calls: list[TorchCall] = []
 
     def _ref(self, tensor: torch.Tensor) -> Ref:
         if schemas.is_transformed(tensor):
@@ -194,7 +194,9 @@ class Writer:
             else:
                 results.append(None)
         many = isinstance(result, (list, tuple))
-        self.calls.append(Call(name_of(function), *arguments, tuple(results), many, function, read))
+        self.calls.append(
+            TorchCall(name_of(function), *arguments, tuple(results), many, function, read)
+        )
 
     def finish(self, outputs: Sequence[torch.Tensor]) -> Program:
         refs = tuple(map(self._ref, outputs))

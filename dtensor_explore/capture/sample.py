@@ -15,7 +15,7 @@ from ..torchapi.trees import leaves, outputs_in, replace, result_leaves, tensors
 from .copies import is_dense, same_values, snapshot
 from .facts import is_inexact
 from .guards import Guarded
-from .outside import Lookout, Outside
+from .outside import OutsideState, OutsideWatcher
 from .program import Program, Ref, Transcript, Writer
 from .trace import MAX_OUTPUT_ELEMENTS, Trace, record, too_large
 from .traits import Traits, read_traits
@@ -23,7 +23,7 @@ from .traits import Traits, read_traits
 Tensors = Sequence[torch.Tensor]
 Function = Callable[[Tensors], Any]
 
-_NOTHING = Outside()
+_NOTHING = OutsideState()
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
 
 
@@ -48,7 +48,7 @@ class Sample:
     # The names of the last inputs, which are a module's own: replicated, and not in the table.
     state: tuple[str, ...] = ()
     function: Function | None = None  # the user's own call, which the program only imitates
-    outside: Outside = _NOTHING  # what `function` changes though it is no input
+    outside: OutsideState = _NOTHING  # what `function` changes though it is no input
     has_reference: bool = False  # whether `function` only says what `parallel` is meant to do
     parallel: Function | None = None  # the call that the ranks make, if it needs DTensors
     known_traits: Traits | None = None  # None in an old saved table, which has to run it again
@@ -237,14 +237,14 @@ def _one_aten_call(trace: Trace, inputs: Tensors, outputs: Tensors) -> Program |
 
 def _first_run(
     function: Function, inputs: list[torch.Tensor], strict: bool
-) -> tuple[Trace, Outside]:
-    lookout = Lookout(inputs)
-    trace = Trace(lookout=lookout, strict=strict)
+) -> tuple[Trace, OutsideState]:
+    watcher = OutsideWatcher(inputs)
+    trace = Trace(watcher=watcher, strict=strict)
     try:
-        with lookout.beyond_aten():
+        with watcher.beyond_aten():
             record(lambda: function(inputs), inputs, trace)
     finally:
-        outside = lookout.changed()
+        outside = watcher.changed()
         outside.restore()
     return trace, outside
 
@@ -253,7 +253,7 @@ def _second_run(
     function: Function,
     fresh: Callable[[], list[torch.Tensor]],
     mutated: Sequence[int],
-    outside: Outside,
+    outside: OutsideState,
 ) -> tuple[list[torch.Tensor], Program | None]:
     """The outputs again, with other values in fresh memory; and the torch calls that give them,
     if those can be written down."""

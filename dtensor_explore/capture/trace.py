@@ -15,7 +15,7 @@ from ..torchapi.trees import leaves, replace, tensors_in
 from . import guards, stand_ins
 from .copies import snapshot
 from .facts import facts_of
-from .outside import Lookout
+from .outside import OutsideWatcher
 
 MAX_OUTPUT_ELEMENTS = 2**23
 _MAX_INTERMEDIATE = 2**27
@@ -41,7 +41,7 @@ class Trace:
     uninitialised: str = ""  # the op that allocated memory without filling it
     doubted: bool = False  # whether a call had to be made in a child process
     compiles: bool = False  # whether it called a function under torch.compile
-    lookout: Lookout | None = None  # is told of every tensor that a call meets
+    watcher: OutsideWatcher | None = None  # is told of every tensor that a call meets
     strict: bool = False  # refuse a doubted call, and do not try it in a child process
 
 
@@ -83,7 +83,7 @@ class _Recorder(Mode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        facts, lookout = facts_of(op), self.trace.lookout
+        facts, watcher = facts_of(op), self.trace.watcher
         if has_dtensor(types):
             raise ExploreError(
                 "The callable uses a DTensor from outside or makes one, which would run collectives "
@@ -91,9 +91,9 @@ class _Recorder(Mode):
                 "DTensors, give its plain meaning as reference=; for a parallel model, use dx.check."
             )
         given = [] if op is torch.ops.aten.lift_fresh.default else tensors_in((args, kwargs))
-        if lookout:
+        if watcher:
             for tensor in given:
-                lookout.saw(tensor)
+                watcher.saw(tensor)
         kept = replace((args, kwargs), torch.Tensor, snapshot) if self.copy else (args, kwargs)
         call = AtenCall(op, *kept)
         seeded = schemas.has_tag(op, "nondeterministic_seeded")
@@ -117,8 +117,8 @@ class _Recorder(Mode):
             self.trace.uninitialised = str(op)
             if call.result.layout == torch.strided:
                 call.result.fill_(self.poison)
-        if lookout:
-            lookout.made(tensors_in(call.result), given)
+        if watcher:
+            watcher.made(tensors_in(call.result), given)
         self.trace.calls.append(call)
         return call.result
 

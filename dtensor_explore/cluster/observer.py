@@ -13,7 +13,7 @@ from ..capture import guards
 from ..capture.facts import facts_of
 from ..capture.program import Ref
 from ..capture.trace import AtenCall
-from ..compare.held import Held, hold, hold_piece
+from ..compare.held import LocalPiece, hold, hold_piece
 from ..errors import describe
 from ..placements.notation import Layout
 from ..torchapi import compiler, hooks, schemas, sites
@@ -30,7 +30,7 @@ from ..torchapi.modes import Mode, ModeBesideCompiler, in_backward, is_symbolic
 from ..torchapi.sandbox import quietly
 from ..torchapi.settings import Setting, under_loss_parallel
 from ..torchapi.trees import leaves, numbers_in, replace, tensors_in
-from .rank_log import Move, Observed, Report, Step
+from .rank_log import Move, ObservedRun, RankReport, Step
 from .wires import BeyondSimulation, Collective
 from .world import Member, World
 
@@ -39,7 +39,7 @@ _Result = TypeVar("_Result")
 _NO_SUCH_COLLECTIVE = re.compile("No backend type associated with|Backend simulated does not")
 
 
-class Watch(NamedTuple):
+class ObserveOptions(NamedTuple):
     """How a job is run and watched."""
 
     steps: bool = False  # note each aten call on DTensors
@@ -72,13 +72,13 @@ def _stays(before: Any, after: Any) -> bool:
     return all(old == new or hasattr(new, "mask_buffer") for old, new in pairs)
 
 
-class Stage:
+class RankObserver:
     """Watches one rank during one run, and is what the job hands its tensors to."""
 
     def __init__(
-        self, member: Member, log: list[Collective], device_type: str, watch: Watch
+        self, member: Member, log: list[Collective], device_type: str, options: ObserveOptions
     ) -> None:
-        self.report, self.rank, self.watch = Report(), member.rank.number, watch
+        self.report, self.rank, self.options = RankReport(), member.rank.number, options
         self.mesh, self.log = member.mesh(device_type), log
         self.masked = False  # whether a tensor has had a MaskP placement
         self.watching = True  # until the job turns to checks of our own
@@ -99,9 +99,9 @@ class Stage:
         self.report.target = list(source)
 
     @ours
-    def hold(self, tensor: torch.Tensor, copy: bool = False) -> Held:
+    def hold(self, tensor: torch.Tensor, copy: bool = False) -> LocalPiece:
         self.masked = self.masked or (is_dtensor(tensor) and bool(masks_of(spec_of(tensor))))
-        return hold(tensor, self.mesh, copy or self.watch.detailed)
+        return hold(tensor, self.mesh, copy or self.options.detailed)
 
     def deliver(self, group: str, tensors: Sequence[torch.Tensor | None]) -> None:
         self.report.groups[group] = [t if t is None else self.hold(t) for t in tensors]
@@ -125,12 +125,12 @@ class Stage:
         for record, i in owners:
             record.target[i] = target
         own_step = None
-        if self._step is None and self.watch.detailed:  # the code asks for it, and no aten call
+        if self._step is None and self.options.detailed:  # the code asks for it, and no aten call
             own_step = Step(None, [self._piece(local, before)], [target], in_backward())
             self.report.steps.append(own_step)
         sent_before = len(self.log)
         result = move()
-        keeps_moves = (self.watch.detailed or not self.watch.steps) and not masks_of(after)
+        keeps_moves = (self.options.detailed or not self.options.steps) and not masks_of(after)
         if own_step or (owners and keeps_moves):
             done = Move(self._piece(result, after), self.log[sent_before:])
             for record, i in owners:
@@ -139,9 +139,11 @@ class Stage:
                 own_step.outputs, own_step.collectives = [done.after], list(done.collectives)
         return result
 
-    def _inputs_holding(self, local: torch.Tensor) -> list[tuple[Step | Report, int]]:
+    def _inputs_holding(self, local: torch.Tensor) -> list[tuple[Step | RankReport, int]]:
         """Each input of the open step, or of the whole call, that has this local tensor."""
-        records: list[tuple[Step | Report, list[torch.Tensor]]] = [self._step] if self._step else []
+        records: list[tuple[Step | RankReport, list[torch.Tensor]]] = (
+            [self._step] if self._step else []
+        )
         if not self.report.groups:
             records.append((self.report, self._inputs))
         found = []
@@ -152,8 +154,8 @@ class Stage:
         return found
 
     @ours
-    def _piece(self, local: torch.Tensor, spec: Any) -> Held:
-        return hold_piece(local, spec, self.mesh, self.watch.detailed)
+    def _piece(self, local: torch.Tensor, spec: Any) -> LocalPiece:
+        return hold_piece(local, spec, self.mesh, self.options.detailed)
 
     def _number(self, tensor: torch.Tensor, root: int | None = None) -> int:
         """The tensor's number. `root` is that of the tensor which it is a view of."""
@@ -182,7 +184,7 @@ class Stage:
         step.numbers = [] if made else numbers_in(result)
         root = step.given[0] if schemas.is_view(op) else None
         step.made = [self._number(tensor, root) for tensor in made]
-        if not self.watch.detailed:
+        if not self.options.detailed:
             return
         writes = any(parameter.written for parameter in schemas.parameters(op))
         roots = {self._roots[number] for number in step.given} if writes else ()
@@ -194,7 +196,7 @@ class Stage:
     def step(self, op: Any, args: Any, kwargs: Any) -> Any:
         step, seen = self.open_step(op, args, kwargs), len(self.log)
         try:
-            with _LocalCalls(step.local_calls) if self.watch.detailed else nullcontext():
+            with _LocalCalls(step.local_calls) if self.options.detailed else nullcontext():
                 result = op(*args, **kwargs)
         finally:
             self._step, step.collectives = None, self.log[seen:]
@@ -221,13 +223,13 @@ class _LocalCalls(Mode):
 class _Steps(ModeBesideCompiler):
     """Makes a step of each aten call on DTensors."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, observer: RankObserver) -> None:
         super().__init__()
-        self.stage = stage
+        self.observer = observer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if has_dtensor(types) and self.stage.watching and not facts_of(op).bookkeeping:
-            return self.stage.step(op, args, kwargs or {})
+        if has_dtensor(types) and self.observer.watching and not facts_of(op).bookkeeping:
+            return self.observer.step(op, args, kwargs or {})
         return op(*args, **(kwargs or {}))
 
 
@@ -246,39 +248,45 @@ def _preferring(op: Any, output: tuple[Layout | None, ...]) -> Callable[..., Any
     return select
 
 
-def observe(world: World, job: Callable[[Stage], None], device_type: str, watch: Watch) -> Observed:
+def observe(
+    world: World, job: Callable[[RankObserver], None], device_type: str, options: ObserveOptions
+) -> ObservedRun:
     """Run the job on every rank, and collect what each did."""
-    stages: dict[int, Stage] = {}
+    observers: dict[int, RankObserver] = {}
 
     def perform(member: Member) -> None:
         number = member.rank.number
-        stage = stages[number] = ours(Stage)(member, world.wires.log[number], device_type, watch)
-        if watch.cold:
+        observer = observers[number] = ours(RankObserver)(
+            member, world.wires.log[number], device_type, options
+        )
+        if options.cold:
             hooks.clear_caches()
-        hooks.replicate_plain_tensors(watch.replicate_plain)
-        failed, member.stage = True, stage
+        hooks.replicate_plain_tensors(options.replicate_plain)
+        failed, member.observer = True, observer
         try:
             with ExitStack() as stack:
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 stack.enter_context(compiling())
-                if watch.guarded and not watch.compiles:  # first: the modes above it see DTensors
+                if (
+                    options.guarded and not options.compiles
+                ):  # first: the modes above it see DTensors
                     stack.enter_context(guards.Guarded(isolate=True))
-                if watch.steps or watch.detailed:
-                    stack.enter_context(_Steps(stage))
-                job(stage)
+                if options.steps or options.detailed:
+                    stack.enter_context(_Steps(observer))
+                job(observer)
             failed = False
         finally:
-            member.stage = None
-            stage.stop_watching()
-            if failed or stage.masked or watch.prefer:  # a mask lives in the cached placement
+            member.observer = None
+            observer.stop_watching()
+            if failed or observer.masked or options.prefer:  # a mask lives in the cached placement
                 hooks.clear_caches()
 
     with (
-        hooks.selecting(_preferring(*watch.prefer)) if watch.prefer else nullcontext(),
-        compiler.for_one_run() if watch.compiles else nullcontext(nullcontext) as compiling,
+        hooks.selecting(_preferring(*options.prefer)) if options.prefer else nullcontext(),
+        compiler.for_one_run() if options.compiles else nullcontext(nullcontext) as compiling,
     ):
-        ranks = world.run(lambda member: quietly(lambda: perform(member)), watch.settings)
-    reports = [stages[r.number].report if r.number in stages else Report() for r in ranks]
+        ranks = world.run(lambda member: quietly(lambda: perform(member)), options.settings)
+    reports = [observers[r.number].report if r.number in observers else RankReport() for r in ranks]
     for rank, report in zip(ranks, reports, strict=True):
         report.stranded, error, rank.error = rank.stranded, rank.error, None
         if isinstance(error, (KeyboardInterrupt, SystemExit)):
@@ -290,10 +298,10 @@ def observe(world: World, job: Callable[[Stage], None], device_type: str, watch:
         left = [f"rank {t.rank} starts {t.what}" for t in world.wires.unanswered()]
         if left:
             clash = f"{' and '.join(left[:4])}, which no other rank answers"
-    return Observed(reports, clash)
+    return ObservedRun(reports, clash)
 
 
-def _note_error(report: Report, error: BaseException) -> None:
+def _note_error(report: RankReport, error: BaseException) -> None:
     report.error = str(error) if isinstance(error, BeyondSimulation) else describe(error)
     report.rule_site = sites.in_users_rule(error)
     report.error_site = report.rule_site or sites.of_error(error)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..capture.trace import AtenCall
-from ..compare.held import Held
+from ..compare.held import LocalPiece
 from ..placements.notation import Layout
 from .wires import Collective
 
@@ -14,7 +14,7 @@ from .wires import Collective
 class Move(NamedTuple):
     """The redistribution of one input, on one rank."""
 
-    after: Held
+    after: LocalPiece
     collectives: Sequence[Collective]
 
 
@@ -23,10 +23,10 @@ class Step:
     """One aten call on DTensors, or one redistribution that the code asks for, on one rank."""
 
     call: AtenCall | None  # with a Ref for each tensor; None for a redistribution
-    inputs: list[Held]
+    inputs: list[LocalPiece]
     target: list[Layout]  # where DTensor moves each input
     backward: bool
-    outputs: list[Held] | None = None  # None if it did not finish
+    outputs: list[LocalPiece] | None = None  # None if it did not finish
     fused: bool = False  # loss_parallel has one backward call do the work of the next too
     numbers: list[Any] = field(default_factory=list)  # what a call without outputs returns
     collectives: list[Collective] = field(default_factory=list)
@@ -36,18 +36,20 @@ class Step:
     # The rest is kept only in a detailed run.
     moves: dict[int, Move] = field(default_factory=dict)  # by input
     local_calls: list[AtenCall] = field(default_factory=list)  # what it runs on local tensors
-    afterwards: dict[int, Held] = field(default_factory=dict)  # its inputs, and views of those
+    afterwards: dict[int, LocalPiece] = field(
+        default_factory=dict
+    )  # its inputs, and views of those
 
 
 @dataclass
-class Report:
+class RankReport:
     """What one rank computed and sent. It fills as the job goes, so it survives an exception."""
 
-    inputs: list[Held] = field(default_factory=list)
+    inputs: list[LocalPiece] = field(default_factory=list)
     input_numbers: list[int] = field(default_factory=list)  # as the steps number their tensors
     target: list[Layout] = field(default_factory=list)  # where each input itself was last moved
     moves: dict[int, Move] = field(default_factory=dict)  # those moves, for one aten call
-    groups: dict[str, list[Held | None]] = field(default_factory=dict)  # the results, by kind
+    groups: dict[str, list[LocalPiece | None]] = field(default_factory=dict)  # the results, by kind
     steps: list[Step] = field(default_factory=list)
     moved: bool = False  # whether anything was redistributed before the outputs were there
     collectives: list[Collective] = field(default_factory=list)
@@ -58,10 +60,10 @@ class Report:
     our_limit: bool = False  # whether the error comes from what simulated ranks lack
 
 
-class Observed(NamedTuple):
+class ObservedRun(NamedTuple):
     """One run, on all the ranks."""
 
-    reports: list[Report]
+    reports: list[RankReport]
     clash: str  # how the ranks' collectives failed to match, if they did
 
     @property
@@ -69,7 +71,7 @@ class Observed(NamedTuple):
         return bool(self.clash) or any(r.error or r.stranded for r in self.reports)
 
 
-def how_it_ended(seen: Observed, who: str = "DTensor") -> tuple[str, str]:
+def how_it_ended(seen: ObservedRun, who: str = "DTensor") -> tuple[str, str]:
     """For a run that some rank did not finish: its outcome, and the reason."""
     reports = seen.reports
     if seen.clash:  # first, as its error may surface in our own code, which waits for a tensor
@@ -90,7 +92,7 @@ def how_it_ended(seen: Observed, who: str = "DTensor") -> tuple[str, str]:
     return "diverges", _who_waits(reports)
 
 
-def _who_waits(reports: Sequence[Report]) -> str:
+def _who_waits(reports: Sequence[RankReport]) -> str:
     ranks_by_wait: dict[str, list[str]] = {}
     for rank, report in enumerate(reports):
         ranks_by_wait.setdefault(report.stranded, []).append(str(rank))

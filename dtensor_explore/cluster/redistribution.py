@@ -9,8 +9,8 @@ from ..errors import ExploreError
 from ..placements.notation import Layout, Mesh, R, Topology, show_layout
 from ..torchapi import hooks
 from ..torchapi.sandbox import sandbox
-from .observer import Stage, Watch, observe
-from .rank_log import Move, Observed, how_it_ended
+from .observer import ObserveOptions, RankObserver, observe
+from .rank_log import Move, ObservedRun, how_it_ended
 from .world import open_world
 
 
@@ -19,15 +19,15 @@ def redistributed(
 ) -> tuple[list[Move], str]:
     """Each rank's part in it, and a remark if it is out of the ordinary."""
 
-    def through(*stops: Layout) -> Observed:
-        def job(stage: Stage) -> None:
-            tensor = stage.wrap(pieces[stage.rank], layout, whole.detach().contiguous())
-            stage.begin([tensor], [layout])
+    def through(*stops: Layout) -> ObservedRun:
+        def job(observer: RankObserver) -> None:
+            tensor = observer.wrap(pieces[observer.rank], layout, whole.detach().contiguous())
+            observer.begin([tensor], [layout])
             for stop in stops:
                 tensor = hooks.redistribute(tensor, stop)
-            stage.deliver("after", [tensor])
+            observer.deliver("after", [tensor])
 
-        return observe(world, job, whole.device.type, Watch())
+        return observe(world, job, whole.device.type, ObserveOptions())
 
     move, remarks = f"{show_layout(layout)} to {show_layout(target)}", []
     with sandbox(), open_world(Topology(mesh)) as world:

@@ -29,8 +29,8 @@ def _always() -> bool:
 class Rank:
     """One rank's thread, which runs a job whenever it has the turn."""
 
-    def __init__(self, number: int, team: "Team") -> None:
-        self.number, self._team = number, team
+    def __init__(self, number: int, scheduler: "Scheduler") -> None:
+        self.number, self._scheduler = number, scheduler
         self.turn: SimpleQueue[None] = SimpleQueue()
         self.running = False
         self.assign(None, ())
@@ -46,7 +46,7 @@ class Rank:
     def _serve(self) -> None:
         current.rank = self
         self.turn.get()
-        while not self._team.closing:
+        while not self._scheduler.closing:
             try:
                 self.running = True
                 assert self.job is not None
@@ -59,22 +59,22 @@ class Rank:
             self._pause()
 
     def _pause(self) -> None:
-        if not self._team.closing:
-            self._team.hand_over(self)
+        if not self._scheduler.closing:
+            self._scheduler.hand_over(self)
             self.turn.get()
 
     def wait_until(self, ready: Callable[[], bool], what: str, at_least_once: bool = False) -> None:
         """Called by the rank itself, to let the others run."""
-        if not self._team.abandoned and (at_least_once or not ready()):
+        if not self._scheduler.abandoned and (at_least_once or not ready()):
             self.ready, self.running = ready, False
             self._pause()
             self.running = True
-        if self._team.abandoned and (self._team.closing or self.stranded or not ready()):
+        if self._scheduler.abandoned and (self._scheduler.closing or self.stranded or not ready()):
             self.stranded = self.stranded or what
             raise Stranded(what)
 
 
-class Team:
+class Scheduler:
     """Passes the turn among the ranks' threads."""
 
     def __init__(self, count: int) -> None:

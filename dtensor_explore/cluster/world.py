@@ -14,7 +14,7 @@ from ..torchapi.convert import device_mesh, has_groups, mark_mesh, priced_for
 from ..torchapi.private import expecting_known_api
 from ..torchapi.settings import Setting
 from .collectives import Group, Work
-from .scheduler import Rank, Team, current
+from .scheduler import Rank, Scheduler, current
 from .wires import Wires
 
 
@@ -25,7 +25,7 @@ class Member:
         self._world, self.rank = world, rank
         self.table = hooks.GroupTable()
         self.unwaited: dict[int, Work] = {}
-        self.stage: Any = None  # the observer's, during a run
+        self.observer: Any = None  # the observer's, during a run
         self._made_groups = False  # whether the job has made a group of its own
         self._made_meshes: list[Any] = []
         self._meshes: dict[str, Any] = {}
@@ -81,23 +81,23 @@ class World:
         self.topology, self.mesh, self._stack = topology, topology.mesh, stack
         self.wires = Wires()
         self.members: list[Member] = []
-        self._team: Team | None = None
+        self._scheduler: Scheduler | None = None
         self._runs = 0
 
-    def _start(self) -> Team:
+    def _start(self) -> Scheduler:
         for patch in (*hooks.cluster_patches(_member), *hooks.redistribution_patches(_around_move)):
             self._stack.enter_context(patch)
-        team = Team(math.prod(self.mesh))
-        for rank in team.ranks:
+        scheduler = Scheduler(math.prod(self.mesh))
+        for rank in scheduler.ranks:
             self.members.append(Member(self, rank))
             self._stack.callback(self.members[-1].table.close)
-        self._stack.callback(team.close)
-        return team
+        self._stack.callback(scheduler.close)
+        return scheduler
 
     def run(self, job: Callable[[Member], Any], settings: Sequence[Setting] = ()) -> list[Rank]:
-        if self._team is None:
+        if self._scheduler is None:
             with expecting_known_api(), interrupts.deferred():
-                self._team = self._start()
+                self._scheduler = self._start()
         self.wires.clear()
         self._runs += 1
 
@@ -110,8 +110,8 @@ class World:
                 member.tidy()
 
         with priced_for(self.topology):
-            self._team.run(perform, settings)
-        return self._team.ranks
+            self._scheduler.run(perform, settings)
+        return self._scheduler.ranks
 
 
 def _member() -> Member | None:
@@ -120,9 +120,9 @@ def _member() -> Member | None:
 
 def _around_move(move: Callable[[], Any], local: Any, before: Any, after: Any) -> Any:
     member = _member()
-    if member is None or member.stage is None:
+    if member is None or member.observer is None:
         return move()
-    return member.stage.watch_move(move, local, before, after)
+    return member.observer.watch_move(move, local, before, after)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ class Submesh(NamedTuple):
     layout: Layout
 
 
-class Held(NamedTuple):
+class LocalPiece(NamedTuple):
     """What one rank holds of a tensor, and what the DTensor says about the whole."""
 
     local: torch.Tensor
@@ -55,7 +55,7 @@ def _over_world(submesh: Submesh, mesh: Mesh) -> Layout:
     )
 
 
-def hold_piece(local: torch.Tensor, spec: Any, own_mesh: Any, copy: bool) -> Held:
+def hold_piece(local: torch.Tensor, spec: Any, own_mesh: Any, copy: bool) -> LocalPiece:
     local, layout = waited(local), our_layout(spec.placements, len(spec.shape))
     masks = [mask for mask in masks_of(spec) if mask.data is not None]
     with unwatched():
@@ -71,10 +71,12 @@ def hold_piece(local: torch.Tensor, spec: Any, own_mesh: Any, copy: bool) -> Hel
                 layout = _over_world(submesh, tuple(own_mesh.shape))
     stride = local.stride() if local.layout == torch.strided else ()
     meta = spec.tensor_meta
-    return Held(values, layout, tuple(meta.shape), tuple(meta.stride), stride, meta.dtype, submesh)
+    return LocalPiece(
+        values, layout, tuple(meta.shape), tuple(meta.stride), stride, meta.dtype, submesh
+    )
 
 
-def hold(tensor: torch.Tensor, own_mesh: Any, copy: bool) -> Held:
+def hold(tensor: torch.Tensor, own_mesh: Any, copy: bool) -> LocalPiece:
     """A plain tensor is taken for a replica. `copy` keeps the values from later writes."""
     if is_dtensor(tensor):
         held = hold_piece(raw_local(tensor), spec_of(tensor), own_mesh, copy)
@@ -87,10 +89,12 @@ def hold(tensor: torch.Tensor, own_mesh: Any, copy: bool) -> Held:
         values = plain.detach().clone() if copy else plain.detach()
     stride = plain.stride() if plain.layout == torch.strided else ()
     layout = replicated(tuple(own_mesh.shape))
-    return Held(values, layout, tuple(plain.shape), stride, stride, plain.dtype)
+    return LocalPiece(values, layout, tuple(plain.shape), stride, stride, plain.dtype)
 
 
-def meshes_of(ranks: Sequence[Held], mesh: Mesh) -> list[tuple[list[Held], Layout, Mesh]]:
+def meshes_of(
+    ranks: Sequence[LocalPiece], mesh: Mesh
+) -> list[tuple[list[LocalPiece], Layout, Mesh]]:
     """Each set of ranks that holds the whole tensor between them."""
     if ranks[0].submesh is None:
         return [(list(ranks), ranks[0].layout, mesh)]
@@ -98,7 +102,7 @@ def meshes_of(ranks: Sequence[Held], mesh: Mesh) -> list[tuple[list[Held], Layou
     return [([ranks[r] for r in each.ranks], each.layout, each.shape) for each in found]
 
 
-def wholes(ranks: Sequence[Held], mesh: Mesh) -> list[Array] | None:
+def wholes(ranks: Sequence[LocalPiece], mesh: Mesh) -> list[Array] | None:
     """The tensor that each set of ranks holds; None if the pieces contradict their placement."""
     found = []
     for members, layout, shape in meshes_of(ranks, mesh):

@@ -31,7 +31,7 @@ from .arrays import (
     worst,
 )
 from .disturb import eps_of
-from .held import Held, meshes_of
+from .held import LocalPiece, meshes_of
 
 
 @functools.lru_cache(maxsize=8192)
@@ -190,7 +190,7 @@ def _within_rounding_of_summands(
 
 
 def compare_held(
-    ranks: Sequence[Held], expected: Expected, mesh: Mesh, of_partials: bool = False
+    ranks: Sequence[LocalPiece], expected: Expected, mesh: Mesh, of_partials: bool = False
 ) -> Comparison:
     """Compare what each rank holds of one DTensor, or of one plain tensor, with the reference."""
     shape = tuple(expected.tensor.shape)
@@ -208,7 +208,9 @@ def compare_held(
     )
 
 
-def compare_move(before: Sequence[Held], after: Sequence[Held], mesh: Mesh) -> Comparison:
+def compare_move(
+    before: Sequence[LocalPiece], after: Sequence[LocalPiece], mesh: Mesh
+) -> Comparison:
     """Compare a tensor after a redistribution with itself before. Only adding pieces up rounds."""
     members, layout, sizes = meshes_of(before, mesh)[0]
     pieces = [to_array(held.local) for held in members]

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from ..errors import ExploreError
+from ..ops.case_replay import replay_of
 from ..ops.claims import Claims, answer_for_step
-from ..ops.evidence import evidence_for
 from ..ops.records import CaseData
 from ..placements.notation import Layouts, Rule, replicated, show, unmasked
 from ..torchapi.claims import Answer, Offer
@@ -32,10 +32,10 @@ class Candidate(NamedTuple):
 
 def candidates_table(case: CaseData) -> pd.DataFrame:
     """For a chain of ops, `step` numbers the inner calls as `steps()` does."""
-    if case.finding.claim.path == "composite":
+    if case.source_result.claim.path == "composite":
         rows = list(_rows_of_a_chain(case))
     else:
-        name = case.study.sample.name
+        name = case.sample_info.sample.name
         rows = [(0, name, each.rule, each.cost, each.picked) for each in _candidates(case)]
     table = pd.DataFrame(rows, columns=["step", "op", "rule", "cost", "picked"])
     return table.astype({"cost": float, "picked": bool}).rename_axis(columns="cost in µs")
@@ -43,13 +43,13 @@ def candidates_table(case: CaseData) -> pd.DataFrame:
 
 def _rows_of_a_chain(case: CaseData) -> Iterator[tuple[int, str, str, float | None, bool]]:
     """A call for which DTensor weighs nothing has one row, with what it did."""
-    whole = replicated(case.study.mesh)
-    with evidence_for(case) as evidence:
-        for number, checked in enumerate(evidence.steps()[1]):
+    whole = replicated(case.sample_info.mesh)
+    with replay_of(case) as replay:
+        for number, checked in enumerate(replay.steps()[1]):
             step = checked.ranks[0]
             if step.call is None:  # the user's own redistribution
                 continue
-            answer = answer_for_step(step, case.study.options.topology)
+            answer = answer_for_step(step, case.sample_info.options.topology)
             if answer.picked:
                 found = _cheapest_first(
                     answer, lambda o: (o.inputs, tuple(x or whole for x in o.outputs))
@@ -62,21 +62,21 @@ def _rows_of_a_chain(case: CaseData) -> Iterator[tuple[int, str, str, float | No
 
 def _candidates(case: CaseData) -> list[Candidate]:
     """Of one aten call. They are asked for again, and refused if the answer is no longer the row's."""
-    then, source = case.finding.claim, case.finding.source
+    then, source = case.source_result.claim, case.source_result.source
     if then.path == "handler":
         raise ExploreError(
             "DTensor runs it through a handler, and weighs no rules for it. steps() shows what it does."
         )
     if then.refusal:
         raise ExploreError(f"DTensor weighs no rules for this source: {then.refusal}")
-    with evidence_for(case) as evidence:
-        claims = Claims(evidence.sample, case.study.options.topology)
+    with replay_of(case) as replay:
+        claims = Claims(replay.sample, case.sample_info.options.topology)
         now, answer = claims.claim(source), claims.answer(source)
-    known = [(then.target, then.result), (case.finding.target, case.finding.result)]
+    known = [(then.target, then.result), (case.source_result.target, case.source_result.result)]
     if answer.picked is None or (now.target, now.result) not in known:
         raise ExploreError(
             f"DTensor now answers otherwise than for this row, which is from torch "
-            f"{case.study.torch_version}. Explore the call again."
+            f"{case.sample_info.torch_version}. Explore the call again."
         )
     return _cheapest_first(answer, lambda offer: claims.as_rule(offer, source))
 
@@ -101,7 +101,7 @@ def _priced(candidate: Candidate) -> str:
 
 def why_not(case: CaseData) -> str:
     """One sentence on a rule that DTensor does not use for its source."""
-    weighed, source, output = _candidates(case), case.finding.source, case.row.output
+    weighed, source, output = _candidates(case), case.source_result.source, case.row.output
     pick = next(each for each in weighed if each.picked)
     same = [each for each in weighed if each.output == output]
     for each in same:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ..errors import ExploreError
-from ..ops.evidence import evidence_for
+from ..ops.case_replay import replay_of
 from ..ops.records import CaseData
 from ..ops.run import WRITTEN, Run
 from ..placements.notation import Layouts, Placement, show, show_layout, show_mesh
@@ -66,26 +66,28 @@ def _traffic(run: Run) -> str:
 
 def _example(case: CaseData) -> str:
     """One element at which the counterexample shows."""
-    with evidence_for(case) as evidence:
-        draw = evidence.draw  # the data that the case holds and plots
-        if evidence.refutation(draw) is None:
-            draw = evidence.trial(case.row.refuted_by)
-        refutation = evidence.refutation(draw)
+    with replay_of(case) as replay:
+        trial_data = replay.trial_data  # the data that the case holds and plots
+        if replay.refutation(trial_data) is None:
+            trial_data = replay.trial(case.row.refuted_by)
+        refutation = replay.refutation(trial_data)
         if refutation is None:
             return ""
-        ranks = [each for each in evidence.bare_outputs(draw) if not isinstance(each, Exception)]
+        ranks = [
+            each for each in replay.bare_outputs(trial_data) if not isinstance(each, Exception)
+        ]
         for k, layout in enumerate(case.row.output if refutation.kind == "values" else ()):
-            pieces, want = [to_array(outputs[k]) for outputs in ranks], draw.expected[k].array
-            failure = evidence.output_failure(draw, pieces, k)
+            pieces, want = [to_array(outputs[k]) for outputs in ranks], trial_data.expected[k].array
+            failure = replay.output_failure(trial_data, pieces, k)
             if failure is None or failure.kind != "values" or failure.gaps is None:
                 continue
             at = np.unravel_index(failure.gaps.argmax(), want.shape)
             text = f"at {list(map(int, at))} of output {k}, " if at else f"for output {k}, "
-            if draw.trial.name != case.row.refuted_by:
-                text = f'with the data of "{draw.trial.name}", {text}'
+            if trial_data.trial.name != case.row.refuted_by:
+                text = f'with the data of "{trial_data.trial.name}", {text}'
             if all(piece.shape == want.shape for piece in pieces) and len(pieces) <= 8:
                 text += f"the ranks get {' and '.join(number(p[at]) for p in pieces)}, so "
-            got = assemble(pieces, layout, evidence.mesh)[at]
+            got = assemble(pieces, layout, replay.mesh)[at]
             text += f"{show_layout(layout)} gives {number(got)}"
             return _sentence(f"{text}, but the unsplit call gives {number(want[at])}")
         return _sentence(refutation.text)
@@ -100,7 +102,7 @@ def _truth(case: CaseData) -> str:
     row = case.row
     if row.valid is None:
         return f"The rule was not tested: {row.reason}."
-    if case.study.sample.has_reference:
+    if case.sample_info.sample.has_reference:
         found = "holds" if row.valid else f'is false (trial "{row.refuted_by}")'
         return f"As a rule for the reference, run on each rank's pieces, it {found}."
     if row.valid:
@@ -125,13 +127,13 @@ def _truth(case: CaseData) -> str:
 
 def _headline(case: CaseData) -> str:
     fault = case.run_fault
-    if case.finding.rule_crash and case.row.verdict == "incorrect":
+    if case.source_result.rule_crash and case.row.verdict == "incorrect":
         return "your rule raises for this source"
     if fault and fault.users:
         return "the function does not compute what its reference does"
     if fault and case.row.verdict != "incorrect":
         return f"{_VERDICTS[case.row.verdict]}; but on this source the ranks part ways"
-    if case.row.verdict == "incorrect" and case.study.own_rule:
+    if case.row.verdict == "incorrect" and case.sample_info.own_rule:
         return "DTensor goes wrong here, with your rule in place"
     if case.row.verdict == "correct" and case.row.valid is False:
         return "the bare rule is false, but DTensor does extra work and gets it right"
@@ -140,38 +142,44 @@ def _headline(case: CaseData) -> str:
 
 def _view(case: CaseData) -> str:
     try:
-        with evidence_for(case) as evidence:
-            return describe_view(evidence)
+        with replay_of(case) as replay:
+            return describe_view(replay)
     except ExploreError:  # the paragraph on the rule's truth has said why the call cannot be made
         return ""
 
 
 def _claim(case: CaseData) -> str:
     """What DTensor does with the source."""
-    finding, row, path = case.finding, case.row, case.finding.claim.path
-    source, result, run = show(case.source), show(finding.result), finding.run
-    who = "The function" if case.study.sample.has_reference else "DTensor"
+    source_result, row, path = case.source_result, case.row, case.source_result.claim.path
+    source, result, run = show(case.source), show(source_result.result), source_result.run
+    who = "The function" if case.sample_info.sample.has_reference else "DTensor"
     if path == "none":
-        return f"DTensor has no rule at all for {case.study.sample.name}, so it cannot run the op."
-    if finding.result is None:
-        if not finding.reason:
+        return f"DTensor has no rule at all for {case.sample_info.sample.name}, so it cannot run the op."
+    if source_result.result is None:
+        if not source_result.reason:
             return "DTensor was not asked."
-        return f"{who} has no result for the source {source}: {finding.reason}."
-    if row.claimed and case.study.sample.has_reference:
+        return f"{who} has no result for the source {source}: {source_result.reason}."
+    if row.claimed and case.sample_info.sample.has_reference:
         return f"The function gives {result} without redistributing a DTensor.{_traffic(run)}"
     if row.claimed:
-        picked = "" if row.output == finding.result else f", though it picks the output {result}"
+        picked = (
+            "" if row.output == source_result.result else f", though it picks the output {result}"
+        )
         detail = f" Note: {row.reason}." if row.reason and not case.run_fault else ""
         return f"DTensor claims the rule (path: {path}){picked}.{detail}"
     note = ""
-    if row.verdict == "implied" and row.reason not in ("", finding.reason):
+    if row.verdict == "implied" and row.reason not in ("", source_result.reason):
         note = f" It is not worth adding: {row.reason}."
-    if not finding.moved or finding.target is None:
+    if not source_result.moved or source_result.target is None:
         stays = f"it leaves {source} in place and labels the result {result}"
         return f"{who} does not claim it: {stays}.{_traffic(run) if run.collectives else ''}{note}"
     ran = _traffic(run)
     if case.target == case.source:
-        what = "an intermediate result" if finding.target == finding.source else "a parameter"
+        what = (
+            "an intermediate result"
+            if source_result.target == source_result.source
+            else "a parameter"
+        )
         return f"{who} redistributes {what} (see steps()), and gives {result}.{ran}{note}"
     return (
         f"{who} redistributes first, from the source {source} to the target {show(case.target)}: "
@@ -180,9 +188,13 @@ def _claim(case: CaseData) -> str:
 
 
 def _why_not(case: CaseData) -> str:
-    finding, row = case.finding, case.row
-    used = row.claimed and row.output == finding.result
-    if used or finding.claim.path in ("handler", "composite") or finding.claim.result is None:
+    source_result, row = case.source_result, case.row
+    used = row.claimed and row.output == source_result.result
+    if (
+        used
+        or source_result.claim.path in ("handler", "composite")
+        or source_result.claim.result is None
+    ):
         return ""
     try:
         return f"Why not this rule? {why_not(case)}"
@@ -192,8 +204,12 @@ def _why_not(case: CaseData) -> str:
 
 def _site(case: CaseData) -> str:
     """The code behind a fault or a missing rule, quoted where it is at hand."""
-    fault, study = case.run_fault, case.study
-    site = case.finding.site if fault or case.finding.claim.refusal else case.finding.claim.site
+    fault, sample_info = case.run_fault, case.sample_info
+    site = (
+        case.source_result.site
+        if fault or case.source_result.claim.refusal
+        else case.source_result.claim.site
+    )
     if not site or not (fault or case.row.verdict in ("incorrect", "missing")):
         return ""
     lead = "The rule is at"
@@ -206,18 +222,18 @@ def _site(case: CaseData) -> str:
         lead = f"The first call to go wrong is {fault.op}, and the code behind it is at"
     elif fault:
         lead = "It stops at"
-    elif case.finding.claim.refusal:
+    elif case.source_result.claim.refusal:
         lead = "It refuses at"
-    elif case.finding.claim.path == "decomposition":
+    elif case.source_result.claim.path == "decomposition":
         lead = "The op has no rule of its own: DTensor derives one from the decomposition at"
-    if site.startswith("torch/") and study.torch_version != str(torch.__version__):
-        return f"{lead} {site} in torch {study.torch_version}."
+    if site.startswith("torch/") and sample_info.torch_version != str(torch.__version__):
+        return f"{lead} {site} in torch {sample_info.torch_version}."
     lines = sites.quote(site)
     return f"{lead} {site}:\n{lines}" if lines else f"{lead} {site}."
 
 
 def _run(case: CaseData) -> str:
-    finding, run = case.finding, case.finding.run
+    source_result, run = case.source_result, case.source_result.run
     if run.inferred:
         return (
             "The real run is ok by inference: other runs made each of these moves and this call on "
@@ -229,26 +245,28 @@ def _run(case: CaseData) -> str:
             f"The real run is ok: DTensor's dispatcher gives the right values{also} on every rank."
         )
     if run.dispatch == "skipped":
-        why = f": {run.reason}" if run.reason and finding.result is not None else ""
+        why = f": {run.reason}" if run.reason and source_result.result is not None else ""
         return f"The real run was skipped{why}."
-    if finding.result is None and run.dispatch == "raises":
+    if source_result.result is None and run.dispatch == "raises":
         return ""
     hang = " On a cluster this can hang." if run.dispatch == "diverges" else ""
-    data = f' (data: "{run.witness.trial}")' if run.witness else ""
+    data = f' (data: "{run.split_inputs.trial}")' if run.split_inputs else ""
     state = {"wrong": "is wrong"}.get(run.dispatch, run.dispatch)
-    return f"The real run {state}{data}: {finding.reason.removeprefix('in the real run, ')}.{hang}"
+    return f"The real run {state}{data}: {source_result.reason.removeprefix('in the real run, ')}.{hang}"
 
 
 def explain(case: CaseData) -> Text:
-    study, finding, row = case.study, case.finding, case.row
-    sample = study.sample
+    sample_info, source_result, row = case.sample_info, case.source_result, case.row
+    sample = sample_info.sample
     call = f"{sample.name}({sample.given})"
-    heading = f"{call} on a mesh of {show_mesh(study.mesh)}, torch {study.torch_version}"
-    if study.made_by:
-        heading += f" (sample from: {study.made_by})"
+    heading = (
+        f"{call} on a mesh of {show_mesh(sample_info.mesh)}, torch {sample_info.torch_version}"
+    )
+    if sample_info.made_by:
+        heading += f" (sample from: {sample_info.made_by})"
     if not row.output:
         return Text(f"{heading}\n\nUntested: {row.reason}.")
-    placements = dict.fromkeys(p for layout in (*finding.source, *row.output) for p in layout)
+    placements = dict.fromkeys(p for layout in (*source_result.source, *row.output) for p in layout)
     paragraphs = [
         f"{heading}\n{case.rule} is {row.verdict}: {_headline(case)}.",
         "\n".join(f"  {placement}: {meaning(placement)}." for placement in placements),
@@ -258,7 +276,7 @@ def explain(case: CaseData) -> Text:
         _why_not(case),
         _run(case),
     ]
-    mismatch = finding.run.stride_mismatch
+    mismatch = source_result.run.stride_mismatch
     if mismatch:
         paragraphs.append(
             f"Strides mismatch: {mismatch.text}. That alone changes no value, but a "

@@ -9,9 +9,9 @@ from ..capture.sample import show_tensor
 from ..capture.trace import AtenCall
 from ..cluster.rank_log import Step
 from ..cluster.wires import most_bytes
-from ..ops.evidence import evidence_for
+from ..ops.case_replay import replay_of
 from ..ops.records import CaseData
-from ..ops.steps import Checked
+from ..ops.steps import CheckedStep
 from ..placements.notation import show
 from ..torchapi import schemas
 from ..torchapi.trees import replace
@@ -45,7 +45,7 @@ def _local_call(step: Step) -> str:
     return _show_call(calls[-1]) if calls and step.outputs is not None else ""
 
 
-def _row(checked: Checked, first_wrong: bool) -> dict[str, Any]:
+def _row(checked: CheckedStep, first_wrong: bool) -> dict[str, Any]:
     step = checked.ranks[0]
     return {
         "op": str(step.call.op) if step.call else "redistribute",
@@ -64,15 +64,15 @@ def _row(checked: Checked, first_wrong: bool) -> dict[str, Any]:
 
 def steps_table(case: CaseData) -> tuple[pd.DataFrame, str]:
     """The steps with rank 0's local calls, and a warning if they do not tell the row's story."""
-    with evidence_for(case) as evidence:
-        run, checked = evidence.steps()
-        compiles = evidence.sample.traits.compiles
+    with replay_of(case) as replay:
+        run, checked = replay.steps()
+        compiles = replay.sample.traits.compiles
     first = next((each for each in checked if each.is_bad), None)
     table = pd.DataFrame([_row(each, each is first) for each in checked], columns=_COLUMNS)
-    then, warning = case.finding.dispatch, ""
+    then, warning = case.source_result.dispatch, ""
     if then != run.dispatch and "skipped" not in (then, run.dispatch):
-        cause = f"The row is from torch {case.study.torch_version}, and replays saved calls"
-        if case.study.own_rule:
+        cause = f"The row is from torch {case.sample_info.torch_version}, and replays saved calls"
+        if case.sample_info.own_rule:
             cause = "The rule that was in use is not part of the table"
         warning = f"This run is {run.dispatch!r} now, and was {then!r}. {cause}."
     elif compiles:

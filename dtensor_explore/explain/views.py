@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..ops.evidence import Evidence
+from ..ops.case_replay import CaseReplay
 from ..ops.exhibits import ViewMap, view_map
 from ..placements.notation import Layout, Placement, show_layout
 
 Origins = list[list[int]]  # for each output dim, the input dims that change along it
 
 
-def describe_view(evidence: Evidence) -> str:
+def describe_view(replay: CaseReplay) -> str:
     """Empty for a call that is no view."""
-    view = view_map(evidence)
+    view = view_map(replay)
     if view is None:
         return ""
-    shape, source = tuple(evidence.sample.tensors[0].shape), evidence.source[0]
+    shape, source = tuple(replay.sample.tensors[0].shape), replay.source[0]
     coordinates = np.unravel_index(view.indices, shape) if shape else ()
     origins = [
         [dim for dim, along in enumerate(coordinates) if np.ptp(along, axis=k).any()]
@@ -30,9 +30,9 @@ def describe_view(evidence: Evidence) -> str:
         if not any(dim in dims for dims in origins):
             fate = "adds nothing to any output dim" if size == 1 else "is cut down to one index"
             lines.append(f"input dim {dim} (size {size}) {fate}.")
-    if any(p.is_shard and ranks > 1 for p, ranks in zip(source, evidence.mesh, strict=True)):
+    if any(p.is_shard and ranks > 1 for p, ranks in zip(source, replay.mesh, strict=True)):
         lines.append(_whether_it_passes(view, source, shape, origins))
-    which = "the first output" if len(evidence.sample.traits.outputs) > 1 else "this view"
+    which = "the first output" if len(replay.sample.traits.outputs) > 1 else "this view"
     return "\n  ".join([f"In {which}, {list(shape)} becomes {list(view.indices.shape)}:", *lines])
 
 

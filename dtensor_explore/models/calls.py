@@ -20,7 +20,7 @@ from ..errors import ExploreError, describe
 from ..explorer import explore
 from ..ops.options import Options
 from ..ops.pipeline import untested_block
-from ..ops.records import Study
+from ..ops.records import SampleInfo
 from ..placements.notation import Layout, Mesh, replicated, show
 from ..table import frame
 from ..torchapi import registry
@@ -171,10 +171,10 @@ def _check(call: _SeenCall) -> CheckedCall:
             raise ExploreError("a context such as loss_parallel() had taken the op over")
         table, (args, kwargs), is_smaller = _explored(call, call.mesh, source)
     except ExploreError as error:
-        study = Study(
+        sample_info = SampleInfo(
             refused(str(call.op), "", (), str(error)), str(call.op), 0, Options(call.mesh or (1,))
         )
-        table, is_smaller = frame.build([untested_block(study, str(error))]), False
+        table, is_smaller = frame.build([untested_block(sample_info, str(error))]), False
         table = table.assign(source=source, shapes=", ".join(str(list(t.shape)) for t in given))
     if is_smaller:
         note = f"checked at smaller sizes than {', '.join(str(list(t.shape)) for t in given)}"

@@ -40,7 +40,7 @@ from .training import RESULT, Key, local_values
 
 
 @dataclass(frozen=True)
-class Program:
+class UserProgram:
     """The arguments of `run`."""
 
     main: Callable[..., Any] | str  # a function, or the absolute path of a script
@@ -58,7 +58,7 @@ class _RankResult(NamedTuple):
     compiled: bool  # whether torch.compile traced anything
 
 
-def run_program(program: Program, launcher: Launcher) -> Record:
+def run_program(program: UserProgram, launcher: Launcher) -> Record:
     """Run it on the ranks, check its DTensor calls, and compare its results with the reference's."""
     run = launcher.run_ranks(functools.partial(_run_on_rank, program), program.world_size)
     record = record_of(run)
@@ -91,7 +91,7 @@ def run_program(program: Program, launcher: Launcher) -> Record:
     )
 
 
-def _run_on_rank(program: Program, process: RankProcess) -> _RankResult:
+def _run_on_rank(program: UserProgram, process: RankProcess) -> _RankResult:
     recorder, result = CallRecorder(process), None
     traced_before = gloo.compiled_frames()
     with recorder:
@@ -216,7 +216,7 @@ def _replicas_that_differ(
 
 
 def _compare_with_reference(
-    program: Program, results: Sequence[Any], process: RankProcess
+    program: UserProgram, results: Sequence[Any], process: RankProcess
 ) -> list[Compared]:
     dist.init_process_group("gloo")
 

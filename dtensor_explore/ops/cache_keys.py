@@ -13,11 +13,11 @@ from ..cluster.world import World
 from ..torchapi import schemas
 from ..torchapi.trees import tensors_in
 from .explore_sample import SampleResults
-from .real_run import How
-from .records import Finding
+from .real_run import RunOptions
+from .records import SourceResult
 from .run import STALE_KEY, Run
 from .source_runs import SourceRunner
-from .truth.judge import Truth
+from .truth.judge import GroundTruth
 from .truth.trials import FRESH, NAIVE, OWN_VALUES
 
 
@@ -29,24 +29,28 @@ def with_stale_rules(samples: Sequence[SampleResults], world: World) -> list[Sam
     groups: dict[Hashable, list[SampleResults]] = {}
     for found in samples if len(samples) > 1 else ():
         sample = found.sample
-        if sample.single and found.findings and not sample.traits.untestable:
+        if sample.single and found.source_results and not sample.traits.untestable:
             key = (sample.shapes, sample.slots, found.claims.cache_key())
             groups.setdefault(key, []).append(found)
 
     @functools.cache
     def runner(found: SampleResults) -> SourceRunner:
-        truth = Truth(found.sample, found.mesh, found.options.seed, [OWN_VALUES, FRESH, NAIVE])
+        truth = GroundTruth(
+            found.sample, found.mesh, found.options.seed, [OWN_VALUES, FRESH, NAIVE]
+        )
         return SourceRunner(truth, found.claims, found.options, world)
 
-    findings = {found: dict(found.findings) for found in samples}
+    source_results = {found: dict(found.source_results) for found in samples}
     for group in groups.values():
         for first, second in itertools.permutations(group, 2):
             if not _differing_arguments(first.sample, second.sample):
                 continue
-            for source, finding in findings[second].items():
-                if _could_go_stale(first, second, finding):
-                    findings[second][source] = _after(runner(first), runner(second), finding)
-    return [dataclasses.replace(found, findings=findings[found]) for found in samples]
+            for source, source_result in source_results[second].items():
+                if _could_go_stale(first, second, source_result):
+                    source_results[second][source] = _after(
+                        runner(first), runner(second), source_result
+                    )
+    return [dataclasses.replace(found, source_results=source_results[found]) for found in samples]
 
 
 def _differing_arguments(first: Sample, second: Sample) -> list[str]:
@@ -54,9 +58,9 @@ def _differing_arguments(first: Sample, second: Sample) -> list[str]:
     return [name for name in a if not tensors_in((a[name], b[name])) and a[name] != b[name]]
 
 
-def _could_go_stale(first: SampleResults, second: SampleResults, own: Finding) -> bool:
+def _could_go_stale(first: SampleResults, second: SampleResults, own: SourceResult) -> bool:
     """Whether the source passes in the second call, and the first gets another answer for it."""
-    other = first.findings.get(own.source)
+    other = first.source_results.get(own.source)
     if other is None or not (own.result and other.result):
         return False
     if own.dispatch == "wrong" or own.run.earlier:
@@ -65,24 +69,27 @@ def _could_go_stale(first: SampleResults, second: SampleResults, own: Finding) -
     return not same_outputs or (own.target, own.result) != (other.target, other.result)
 
 
-def _after(first: SourceRunner, second: SourceRunner, finding: Finding) -> Finding:
+def _after(first: SourceRunner, second: SourceRunner, source_result: SourceResult) -> SourceResult:
     """The source's record, with a fault if the second call fails only after the first."""
-    source = finding.source
+    source = source_result.source
     for trial in (OWN_VALUES, FRESH, NAIVE):
-        before, draw = first.truth.draw(trial.name, source), second.truth.draw(trial.name, source)
-        if not before or not draw:
+        before, trial_data = (
+            first.truth.trial_data(trial.name, source),
+            second.truth.trial_data(trial.name, source),
+        )
+        if not before or not trial_data:
             continue
-        if second.real.run(source, draw, How(cold=True)).dispatch != "ok":
+        if second.real.run(source, trial_data, RunOptions(cold=True)).dispatch != "ok":
             break
-        how = How(after=(first.real, before))
-        run = second.real.run(source, draw, how)
+        run_options = RunOptions(after=(first.real, before))
+        run = second.real.run(source, trial_data, run_options)
         if run.fault:
-            run = _blamed_on_the_key(run, first.truth.sample, second.truth.sample, finding)
-            return second.with_run(finding, run, draw, how)
-    return finding
+            run = _blamed_on_the_key(run, first.truth.sample, second.truth.sample, source_result)
+            return second.with_run(source_result, run, trial_data, run_options)
+    return source_result
 
 
-def _blamed_on_the_key(run: Run, first: Sample, second: Sample, finding: Finding) -> Run:
+def _blamed_on_the_key(run: Run, first: Sample, second: Sample, source_result: SourceResult) -> Run:
     assert run.fault is not None
     names = " and ".join(f"`{name}`" for name in _differing_arguments(first, second))
     reason = (
@@ -90,7 +97,7 @@ def _blamed_on_the_key(run: Run, first: Sample, second: Sample, finding: Finding
         f"{first.args or 'the defaults'} it reuses that call's rule, and {run.reason}; "
         "add the argument to the rule's RuntimeSchemaInfo"
     )
-    claim = finding.claim
+    claim = source_result.claim
     fault = dataclasses.replace(
         run.fault, site=claim.site, home=claim.home, op=second.name, pattern=STALE_KEY
     )
@@ -100,7 +107,7 @@ def _blamed_on_the_key(run: Run, first: Sample, second: Sample, finding: Finding
         reason=reason,
         fault=fault,
         earlier=first.program,
-        target=finding.target,
-        result=finding.result,
-        moved=finding.moved,
+        target=source_result.target,
+        result=source_result.result,
+        moved=source_result.moved,
     )

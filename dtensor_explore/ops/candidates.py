@@ -6,7 +6,7 @@ from ..capture.sample import Sample
 from ..placements.notation import Layout, Layouts, Placement, Rule, replicated
 from ..placements.options import is_rare, layouts_for
 from .options import Options
-from .records import Finding
+from .records import SourceResult
 from .truth.view_indices import output_indices, strided_output
 
 
@@ -17,17 +17,17 @@ class Candidates:
         self,
         sample: Sample,
         options: Options,
-        findings: Mapping[Layouts, Finding],
+        source_results: Mapping[Layouts, SourceResult],
         extra_rules: Sequence[Rule],
     ) -> None:
-        self._sample, self._options, self._findings = sample, options, findings
+        self._sample, self._options, self._source_results = sample, options, source_results
         self._usual: dict[frozenset[Placement], list[list[Layout]]] = {}
         self.extra: dict[Layouts, list[Layouts]] = {}  # by source; they get a row, claimed or not
         for source, output in [*extra_rules, *self._strided_rules()]:
             self.extra.setdefault(source, []).append(output)
         # For each output, the placements such as _NormP that DTensor gives it for some source.
         self._rare: list[set[Placement]] = [set() for _ in sample.traits.outputs]
-        named = {x for f in findings.values() for x in (*f.claim.outputs, f.result or ())}
+        named = {x for f in source_results.values() for x in (*f.claim.outputs, f.result or ())}
         for output in named:
             for rare, layout in zip(self._rare, output, strict=False):
                 rare.update(p for p in layout if p.kind not in ("R", "S"))
@@ -41,18 +41,20 @@ class Candidates:
         if indices is None:
             return []
         rules: list[Rule] = []
-        for source in self._findings:
+        for source in self._source_results:
             layout = strided_output(sample, indices, source[0], self._options.mesh)
             if layout is not None:
                 rules.append((source, (layout,)))
         return rules
 
-    def named(self, finding: Finding) -> list[Layouts]:
+    def named(self, source_result: SourceResult) -> list[Layouts]:
         """The outputs that get a row whatever the options."""
-        named = [*finding.claim.outputs, *self.extra.get(finding.source, ())]
-        if finding.result is not None:
-            named.append(finding.result)
-        elif finding.parts_ways or finding.rule_crash:  # a fault needs a row to stand on
+        named = [*source_result.claim.outputs, *self.extra.get(source_result.source, ())]
+        if source_result.result is not None:
+            named.append(source_result.result)
+        elif (
+            source_result.parts_ways or source_result.rule_crash
+        ):  # a fault needs a row to stand on
             named.append((replicated(self._options.mesh),) * len(self._sample.traits.outputs))
         return named
 
@@ -74,15 +76,15 @@ class Candidates:
         """For each source, the layouts of each output. `by_rule` adds the rules that DTensor
         redistributes to, since a source's outcome rests on them."""
         named: dict[Layouts, list[Layouts]] = {}
-        for source, finding in self._findings.items():
-            named.setdefault(source, []).extend(self.named(finding))
-            if by_rule and finding.target is not None and finding.result is not None:
-                named.setdefault(finding.target, []).append(finding.result)
+        for source, source_result in self._source_results.items():
+            named.setdefault(source, []).extend(self.named(source_result))
+            if by_rule and source_result.target is not None and source_result.result is not None:
+                named.setdefault(source_result.target, []).append(source_result.result)
         count = len(self._sample.traits.outputs)
         candidates = {}
         for source, outputs in named.items():
             layouts: list[list[Layout]] = [[] for _ in range(count)]
-            if source in self._findings and not self._options.incorrect_only:
+            if source in self._source_results and not self._options.incorrect_only:
                 layouts = list(map(list, self.usual(source)))
             for output in outputs:
                 for known, layout in zip(

@@ -15,10 +15,10 @@ from ..errors import ExploreError
 from ..placements.at_hand import layouts_at_hand
 from ..placements.notation import Layout, Mesh
 from ..placements.pieces import Array, assemble, local_shapes, replica_pairs, to_array
-from .evidence import Evidence, evidence_for
+from .case_replay import CaseReplay, replay_of
 from .records import CaseData
 from .run import GATHERED, GRADIENT, LABELS, OUTPUT, WRITTEN
-from .truth.draw import Draw
+from .truth.trial_data import TrialData
 from .truth.trials import NAIVE, OWN_VALUES
 from .truth.view_indices import output_indices
 
@@ -64,69 +64,71 @@ class Exhibit(NamedTuple):
 
 
 def exhibit(case: CaseData) -> Exhibit:
-    with evidence_for(case) as evidence:
-        flow = _flow(evidence, evidence.draw, real=bool(evidence.fault))
+    with replay_of(case) as replay:
+        flow = _flow(replay, replay.trial_data, real=bool(replay.fault))
         moved: list[Redistribution] = []
         trouble = ""
-        if case.finding.moved or case.finding.run.collectives:
+        if case.source_result.moved or case.source_result.run.collectives:
             try:
-                moved = _redistributions(evidence)
+                moved = _redistributions(replay)
             except ExploreError as error:
                 trouble = str(error)
-        return Exhibit(_caption(evidence), flow, moved, trouble)
+        return Exhibit(_caption(replay), flow, moved, trouble)
 
 
 def naive_and_refuting(case: CaseData) -> tuple[Flow, Flow]:
     """A false rule on the equal split that lets it pass, and on the data that expose it."""
-    with evidence_for(case) as evidence:
-        naive, refuting = evidence.trial(NAIVE.name), evidence.trial(case.row.refuted_by)
-        return _flow(evidence, naive, real=False), _flow(evidence, refuting, real=False)
+    with replay_of(case) as replay:
+        naive, refuting = replay.trial(NAIVE.name), replay.trial(case.row.refuted_by)
+        return _flow(replay, naive, real=False), _flow(replay, refuting, real=False)
 
 
-def _caption(evidence: Evidence) -> str:
-    sample, trial = evidence.sample, evidence.witness.trial
+def _caption(replay: CaseReplay) -> str:
+    sample, trial = replay.sample, replay.split_inputs.trial
     data = "the sample's values" if trial == OWN_VALUES.name else "a counterexample"
-    if trial != OWN_VALUES.name and any(p.is_partial for each in evidence.source for p in each):
+    if trial != OWN_VALUES.name and any(p.is_partial for each in replay.source for p in each):
         data += f' from the trial "{trial}"'
-    if evidence.fault:
+    if replay.fault:
         caption = f"DTensor's real run, on {data}."
         all_scalars = all(math.prod(meta.shape) == 1 for meta in sample.traits.outputs)
-        if evidence.fault.where == GRADIENT and not all_scalars:
+        if replay.fault.where == GRADIENT and not all_scalars:
             caption += " Gradients are of the outputs weighted by 1, 4, 0, 3, −1, 2, −2, …"
         return caption
-    local = evidence.local_function(0)
+    local = replay.local_function(0)
     if local is sample.program or local is sample.function:
         return f"The bare op on each rank's pieces of {data}."
     return f"The op on each rank's pieces of {data}, with arguments rewritten to suit them."
 
 
-def _bare_results(evidence: Evidence, draw: Draw) -> list[tuple[Spread, Expected]]:
+def _bare_results(replay: CaseReplay, trial_data: TrialData) -> list[tuple[Spread, Expected]]:
     def piece(outputs: Sequence[torch.Tensor] | Exception, k: int) -> Array | str:
         if isinstance(outputs, Exception):
             return f"raises {type(outputs).__name__}: {outputs}"
-        if len(outputs) != len(draw.expected):
-            return f"{len(outputs)} outputs, not {len(draw.expected)}"
+        if len(outputs) != len(trial_data.expected):
+            return f"{len(outputs)} outputs, not {len(trial_data.expected)}"
         return to_array(outputs[k])
 
-    by_rank, results = evidence.bare_outputs(draw), []
-    for k, (expected, layout) in enumerate(zip(draw.expected, evidence.row.output, strict=False)):
-        name = f"output {k}" if len(draw.expected) > 1 else "result"
+    by_rank, results = replay.bare_outputs(trial_data), []
+    for k, (expected, layout) in enumerate(
+        zip(trial_data.expected, replay.row.output, strict=False)
+    ):
+        name = f"output {k}" if len(trial_data.expected) > 1 else "result"
         pieces = [piece(outputs, k) for outputs in by_rank]
         results.append((Spread(name, expected.array, layout, pieces), expected))
     return results
 
 
-def _real_results(evidence: Evidence, draw: Draw) -> list[tuple[Spread, Expected]]:
-    reference, observed = evidence.observed(draw)
+def _real_results(replay: CaseReplay, trial_data: TrialData) -> list[tuple[Spread, Expected]]:
+    reference, observed = replay.observed(trial_data)
     results = []
     for group, wanted in reference.items():
-        is_at_fault = evidence.fault is not None and evidence.fault.where == group
+        is_at_fault = replay.fault is not None and replay.fault.where == group
         if group in (GATHERED, WRITTEN) and not is_at_fault:
             continue
         for k, (position, expected) in enumerate(wanted.items()):
             if not expected:
                 continue
-            layout = evidence.row.output[0]
+            layout = replay.row.output[0]
             pieces: list[Array | str] = []
             for report in observed.reports:
                 delivered = report.groups.get(group, ())
@@ -153,12 +155,12 @@ def _problem(result: Spread, expected: Expected, mesh: Mesh) -> str:
     return found.text if found.differs else ""
 
 
-def _flow(evidence: Evidence, draw: Draw, real: bool) -> Flow:
+def _flow(replay: CaseReplay, trial_data: TrialData, real: bool) -> Flow:
     """`real` asks for DTensor's own run, in place of the bare op on each rank's pieces."""
-    mesh = evidence.mesh
-    results = _real_results(evidence, draw) if real else _bare_results(evidence, draw)
+    mesh = replay.mesh
+    results = _real_results(replay, trial_data) if real else _bare_results(replay, trial_data)
     # The verdict has weighed the rounding, which a picture must not show as a fault.
-    agrees = not real and evidence.refutation(draw) is None
+    agrees = not real and replay.refutation(trial_data) is None
     problems = ["" if agrees else _problem(*each, mesh) for each in results]
     first_wrong = next((k for k, problem in enumerate(problems) if problem), 0)
     result, expected = results[first_wrong]
@@ -172,18 +174,23 @@ def _flow(evidence: Evidence, draw: Draw, real: bool) -> Flow:
         differing = differs(assembled, result.whole)
         for twin, rank in replica_pairs(result.layout, mesh):
             odd[rank] = (pieces[twin], differs(pieces[rank], pieces[twin]))
-    names = [*(f"input {i}" for i in range(evidence.sample.placed)), *evidence.sample.state]
+    names = [*(f"input {i}" for i in range(replay.sample.placed)), *replay.sample.state]
     inputs = [
-        Spread(names[i], to_array(draw.tensors[i]), x, list(map(to_array, draw.pieces(i, x))))
-        for i, x in enumerate(evidence.source)
+        Spread(
+            names[i],
+            to_array(trial_data.tensors[i]),
+            x,
+            list(map(to_array, trial_data.pieces(i, x))),
+        )
+        for i, x in enumerate(replay.source)
     ]
-    problem = problems[first_wrong] or (evidence.row.reason if real else "")
+    problem = problems[first_wrong] or (replay.row.reason if real else "")
     return Flow(mesh, inputs, result, len(results) - 1, assembled, differing, odd, problem)
 
 
-def _redistributions(evidence: Evidence) -> list[Redistribution]:
+def _redistributions(replay: CaseReplay) -> list[Redistribution]:
     """Every move of the real run in order, also of the tensors that arise inside a chain of ops."""
-    reports = evidence.observed(evidence.draw, detailed=True)[1].reports
+    reports = replay.observed(replay.trial_data, detailed=True)[1].reports
     found = []
     for number, ranks in enumerate(zip(*(report.steps for report in reports), strict=False)):
         step, moves = ranks[0], list(map(_moves_of, ranks))
@@ -215,20 +222,20 @@ class ViewMap(NamedTuple):
     passing: list[Layout]  # those that the op on the pieces bears out
 
 
-def view_map(evidence: Evidence) -> ViewMap | None:
+def view_map(replay: CaseReplay) -> ViewMap | None:
     """None for a call that is no view. It is read off indices, not off DTensor's tables."""
-    indices = output_indices(evidence.sample)
+    indices = output_indices(replay.sample)
     if indices is None:
         return None
-    row, shape = evidence.row, evidence.sample.tensors[0].shape
+    row, shape = replay.row, replay.sample.tensors[0].shape
     if row.valid:
         return ViewMap(indices, [row.output[0]], [row.output[0]])
     numbered = np.arange(shape.numel()).reshape(shape)
-    found = layouts_at_hand(numbered, indices, evidence.source[0], evidence.mesh)
+    found = layouts_at_hand(numbered, indices, replay.source[0], replay.mesh)
     at_hand = list(itertools.islice(found, 8))
     passing = [
         layout
         for layout in at_hand
-        if not evidence.truth.refute(evidence.draw, evidence.source, (layout,) * len(row.output))
+        if not replay.truth.refute(replay.trial_data, replay.source, (layout,) * len(row.output))
     ]
     return ViewMap(indices, at_hand, passing)

@@ -9,10 +9,10 @@ from ..placements.notation import Layouts, Mesh, Rule
 from .candidates import Candidates
 from .claims import Claims
 from .options import Options
-from .records import Finding
+from .records import SourceResult
 from .run import Run
 from .source_runs import SourceRunner
-from .truth.judge import Truth
+from .truth.judge import GroundTruth
 from .truth.judgement import Judgement
 
 
@@ -23,7 +23,7 @@ class SampleResults:
     sample: Sample
     options: Options
     claims: Claims
-    findings: dict[Layouts, Finding]  # DTensor's claim and its run
+    source_results: dict[Layouts, SourceResult]  # DTensor's claim and its run
     candidates: Candidates  # the outputs that were put to the trials
     judgements: dict[Layouts, Judgement]  # what the trials found; empty for an untestable sample
     # For each claimed rule that the trials refute, DTensor's run on the counterexample.
@@ -46,30 +46,36 @@ def explore_sample(
 ) -> SampleResults:
     """`extra_rules` get a row whether or not DTensor claims them. `tick` hears of each share of
     the work that is done. Without `run_unclaimed`, only sources with a claimed rule are run."""
-    findings = {source: Finding(source, claims.claim(source)) for source in sources}
+    source_results = {source: SourceResult(source, claims.claim(source)) for source in sources}
     tick(0.2)
     if sample.traits.untestable:
-        candidates = Candidates(sample, options, findings, ())
-        return SampleResults(sample, options, claims, findings, candidates, {}, {})
+        candidates = Candidates(sample, options, source_results, ())
+        return SampleResults(sample, options, claims, source_results, candidates, {}, {})
 
-    truth = Truth(sample, options.mesh, options.seed)
+    truth = GroundTruth(sample, options.mesh, options.seed)
     runner = SourceRunner(truth, claims, options, world)
     to_run = []
-    for finding in findings.values():
+    for source_result in source_results.values():
         # A handler or a chain of ops has no rule to ask, so there only a run tells its claim.
-        if not claims.by_rule or (options.dispatch and (run_unclaimed or finding.claim.outputs)):
-            to_run.append(finding)
+        if not claims.by_rule or (
+            options.dispatch and (run_unclaimed or source_result.claim.outputs)
+        ):
+            to_run.append(source_result)
     ran, inferred = runner.run_or_infer(to_run, lambda share: tick(0.5 * share))
-    findings |= ran
+    source_results |= ran
 
-    candidates = Candidates(sample, options, findings, extra_rules)
+    candidates = Candidates(sample, options, source_results, extra_rules)
     judgements = truth.judge(candidates.to_test(claims.by_rule), lambda share: tick(0.3 * share))
 
     for source, run in inferred.items():
-        findings[source] = runner.settle_inferred(findings[source], run, judgements)
+        source_results[source] = runner.settle_inferred(source_results[source], run, judgements)
     confirmations: dict[Rule, Run] = {}
     for source in sources:
-        findings[source], runs = runner.confirm_false_rules(findings[source], judgements)
+        source_results[source], runs = runner.confirm_false_rules(
+            source_results[source], judgements
+        )
         confirmations |= runs
     claims.forget()
-    return SampleResults(sample, options, claims, findings, candidates, judgements, confirmations)
+    return SampleResults(
+        sample, options, claims, source_results, candidates, judgements, confirmations
+    )

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 
 from ..capture.sample import Sample
-from ..cluster.rank_log import Observed
+from ..cluster.rank_log import ObservedRun
 from ..cluster.wires import Collective, most_bytes
 from ..compare.arrays import Expected
 from ..compare.pieces import compare_held
@@ -18,7 +18,7 @@ from ..torchapi import registry
 from .options import Options
 from .records import Claim
 from .run import Run
-from .truth.draw import Draw
+from .truth.trial_data import TrialData
 
 
 def is_open_to_inference(sample: Sample, path: str, options: Options) -> bool:
@@ -43,7 +43,9 @@ class Precedents:
         self._moves: dict[tuple[int, Layout, Layout], list[Sequence[Collective]]] = {}  # by rank
         self._targets: dict[Layouts, Run] = {}
 
-    def learn(self, source: Layouts, draw: Draw, claim: Claim, run: Run, seen: Observed) -> None:
+    def learn(
+        self, source: Layouts, trial_data: TrialData, claim: Claim, run: Run, seen: ObservedRun
+    ) -> None:
         as_claimed = (run.target, run.result) == (claim.target, claim.result)
         if not (run.dispatch == run.strides == "ok" and as_claimed and run.target):
             return
@@ -55,7 +57,7 @@ class Precedents:
             if (
                 len(moves) == len(seen.reports)
                 and all(held.local.is_contiguous() for held in pieces)
-                and compare_held(pieces, Expected(draw.tensors[i]), self._mesh).agrees
+                and compare_held(pieces, Expected(trial_data.tensors[i]), self._mesh).agrees
             ):
                 self._moves[i, before, after] = [move.collectives for move in moves]
         if all(

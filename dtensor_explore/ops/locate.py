@@ -13,15 +13,19 @@ from ..torchapi import registry, sites
 from ..torchapi.sites import Site
 from ..torchapi.trees import leaves, tensors_in
 from .claims import answer_for_step
-from .real_run import How, RealRun
+from .real_run import RealRun, RunOptions
 from .run import GATHERED, Fault, Run, pattern_of
-from .steps import Checked, check_steps
-from .truth.draw import Draw
+from .steps import CheckedStep, check_steps
+from .truth.trial_data import TrialData
 
 
-def steps_of(real: RealRun, source: Layouts, draw: Draw, how: How) -> tuple[Run, list[Checked]]:
+def steps_of(
+    real: RealRun, source: Layouts, trial_data: TrialData, run_options: RunOptions
+) -> tuple[Run, list[CheckedStep]]:
     """The run made again in detail, and each of its steps checked."""
-    run, seen = real.run_and_observe(source, draw, how._replace(detailed=True, cold=True))
+    run, seen = real.run_and_observe(
+        source, trial_data, run_options._replace(detailed=True, cold=True)
+    )
     return run, check_steps(seen, real.mesh) if seen else []
 
 
@@ -37,7 +41,9 @@ def _leaves_a_keyword(step: Step, topology: Topology) -> bool:
     return bool(used) and all(offer.inputs != target for offer in used)
 
 
-def _blame_first_bad_step(fault: Fault, checked: Sequence[Checked], topology: Topology) -> Fault:
+def _blame_first_bad_step(
+    fault: Fault, checked: Sequence[CheckedStep], topology: Topology
+) -> Fault:
     """The fault with its site, if some step shows it."""
     first = next((each for each in checked if each.is_bad), None)
     if first is None:
@@ -59,7 +65,7 @@ def _blame_first_bad_step(fault: Fault, checked: Sequence[Checked], topology: To
 
 
 def _site_outside_the_rule(
-    bad: Checked, step: Step, topology: Topology, raised_in_dtensor: bool
+    bad: CheckedStep, step: Step, topology: Topology, raised_in_dtensor: bool
 ) -> Site | None:
     """Where a step goes wrong in what the dispatcher does around the op's own rule."""
     if bad.bad_move is not None or step.call is None:
@@ -77,22 +83,28 @@ def _site_outside_the_rule(
     return None
 
 
-def _hangs_on_rounding(real: RealRun, source: Layouts, draw: Draw, how: How) -> bool:
+def _hangs_on_rounding(
+    real: RealRun, source: Layouts, trial_data: TrialData, run_options: RunOptions
+) -> bool:
     """Whether the function's plain calls alone go wrong too, though each is right but for rounding.
     A later call, such as `sign` of a sum that cancels, has then blown that up."""
     sample = real.sample
     if sample.has_reference or sample.traits.compiles or sample.outside:
         return False
     # The recorded calls leave out whatever the function does only to DTensors.
-    calls = sample.program_for(draw.tensors)
+    calls = sample.program_for(trial_data.tensors)
     bare = dataclasses.replace(sample, program=calls, function=None, parallel=None)
-    run, checked = steps_of(RealRun(bare, real.world, how.backward), source, draw, how)
+    run, checked = steps_of(
+        RealRun(bare, real.world, run_options.backward), source, trial_data, run_options
+    )
     if run.dispatch != "wrong" or any(each.status != "ok" for each in checked):
         return False
     return any(each.rounds_otherwise for each in checked)
 
 
-def located(real: RealRun, source: Layouts, draw: Draw, how: How, run: Run) -> Run:
+def located(
+    real: RealRun, source: Layouts, trial_data: TrialData, run_options: RunOptions, run: Run
+) -> Run:
     """The run, with the op and the line behind its fault where those can be seen."""
     fault, sample = run.fault, real.sample
     if fault is None:
@@ -105,10 +117,14 @@ def located(real: RealRun, source: Layouts, draw: Draw, how: How, run: Run) -> R
         has_keyword_tensors = bool(tensors_in(sample.aten_arguments()[1]))
         if not has_keyword_tensors:  # there is one step and it moves nothing: no need to look
             return dataclasses.replace(run, fault=_blame_the_rule(fault, real, source, run))
-    fault = _blame_first_bad_step(fault, steps_of(real, source, draw, how)[1], real.world.topology)
+    fault = _blame_first_bad_step(
+        fault, steps_of(real, source, trial_data, run_options)[1], real.world.topology
+    )
     if fault.op:
         return dataclasses.replace(run, fault=fault)
-    if fault.kind in ("values", "replicas") and _hangs_on_rounding(real, source, draw, how):
+    if fault.kind in ("values", "replicas") and _hangs_on_rounding(
+        real, source, trial_data, run_options
+    ):
         why = "these values leave the answer open: the calls differ only in their rounding"
         return dataclasses.replace(run, dispatch="skipped", reason=why, fault=None)
     if sample.parallel is not None and not sample.traits.compiles:

@@ -84,7 +84,7 @@ def warnings_about(found: SampleResults) -> list[str]:
             f"{sample.name} also returns {' and '.join(sample.traits.unread)}, which is not compared. "
             "Return its tensors in a tuple, a dict or a dataclass."
         )
-    refuses = all(finding.claim.refusal for finding in found.findings.values())
+    refuses = all(source_result.claim.refusal for source_result in found.source_results.values())
     if refuses and found.claims.path not in ("none", "decomposition"):
         whole = (replicated(found.mesh),) * len(sample.tensors)
         why = found.claims.claim(whole).refusal

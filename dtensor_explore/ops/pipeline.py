@@ -16,9 +16,9 @@ from .cache_keys import with_stale_rules
 from .claims import Claims
 from .explore_sample import SampleResults, explore_sample
 from .options import Options
-from .records import VARIED, Block, Claim, Finding, Row, Study
-from .requests import Subject, opinfo_subjects, patterns_of, varied_subjects
+from .records import VARIED, Block, Claim, Row, SampleInfo, SourceResult
 from .rows import blocks_of, mixed_outputs
+from .sample_requests import SampleRequest, opinfo_requests, patterns_of, varied_requests
 
 
 class Explored(NamedTuple):
@@ -40,115 +40,121 @@ class _Job(NamedTuple):
 
 def explore_opinfo(op: Any, options: Options) -> Explored:
     origin = op if isinstance(op, str) else user.callable_name(op)
-    subjects, available, work = opinfo_subjects(op, options)
-    return explore_subjects(origin, subjects, available, options, work)
+    requests, available, work = opinfo_requests(op, options)
+    return explore_samples(origin, requests, available, options, work)
 
 
-def explore_subjects(
-    origin: str, subjects: Sequence[Subject], available: int, options: Options, work: float
+def explore_samples(
+    origin: str, requests: Sequence[SampleRequest], available: int, options: Options, work: float
 ) -> Explored:
     """These samples, of the `available` that exist, and then the varied calls made from them."""
-    with Progress(origin, len(subjects) + options.vary / 2) as progress:
-        job = _Job(origin, (len(subjects), available), options, work, progress)
-        blocks, warnings = _explore(subjects, job)
+    with Progress(origin, len(requests) + options.vary / 2) as progress:
+        job = _Job(origin, (len(requests), available), options, work, progress)
+        blocks, warnings = _explore(requests, job)
         if not options.vary:
             return Explored(blocks, warnings)
-        by_mesh, shortfall = varied_subjects(subjects, available, blocks, options)
+        by_mesh, shortfall = varied_requests(requests, available, blocks, options)
         varied = []
         for mesh, own in by_mesh.items():
             own_options = dataclasses.replace(options, mesh=mesh, incorrect_only=True)
             own_job = job._replace(options=own_options, work=budget.WORK_PER_OPINFO_SAMPLE)
             varied += _explore(own, own_job).blocks
-    varied.sort(key=lambda block: block.study.sample_id)
+    varied.sort(key=lambda block: block.sample_info.sample_id)
     if shortfall:
         warnings.append(f"{origin}: {shortfall}")
     return Explored(blocks + varied, warnings)
 
 
-def _explore(subjects: Sequence[Subject], job: _Job) -> Explored:
+def _explore(requests: Sequence[SampleRequest], job: _Job) -> Explored:
     """The one way from samples to rows, for given and for varied calls."""
-    patterns, why_left_out = _source_patterns(subjects, job.options)
+    patterns, why_left_out = _source_patterns(requests, job.options)
     misfits = _check_rules_on_trial(list(patterns), job.options)
     results, source_counts = {}, {}
     with open_world(job.options.topology) as world:
-        for subject, own in patterns.items():
-            results[subject], source_counts[subject] = _explore_subject(subject, own, job, world)
+        for request, own in patterns.items():
+            results[request], source_counts[request] = _explore_request(request, own, job, world)
         results = dict(zip(results, with_stale_rules(list(results.values()), world), strict=True))
     mixed = mixed_outputs(list(results.values()))
     explored = Explored([], [])
-    for subject in subjects:
-        if subject in why_left_out:
-            explored.blocks.append(untested_block(_study(subject, job), why_left_out[subject]))
+    for request in requests:
+        if request in why_left_out:
+            explored.blocks.append(
+                untested_block(_sample_info(request, job), why_left_out[request])
+            )
             continue
-        found = results[subject]
-        warnings = notes.warnings_about(found) + misfits.get(subject, [])
-        study = _study(subject, job, (len(found.findings), source_counts[subject]))
-        blocks = blocks_of(study, found, mixed.get(found.sample.name, {}), warnings)
+        found = results[request]
+        warnings = notes.warnings_about(found) + misfits.get(request, [])
+        sample_info = _sample_info(
+            request, job, (len(found.source_results), source_counts[request])
+        )
+        blocks = blocks_of(sample_info, found, mixed.get(found.sample.name, {}), warnings)
         if not blocks:
-            why = next((finding.reason for finding in found.findings.values()), "")
+            why = next(
+                (source_result.reason for source_result in found.source_results.values()), ""
+            )
             why = f"only claimed rules were asked for, and there is none: {why}"
-            blocks = [untested_block(study, why)]
+            blocks = [untested_block(sample_info, why)]
         explored.blocks.extend(blocks)
         explored.warnings.extend(warnings)
     return explored
 
 
 def _source_patterns(
-    subjects: Sequence[Subject], options: Options
-) -> tuple[dict[Subject, list[Pattern]], dict[Subject, str]]:
+    requests: Sequence[SampleRequest], options: Options
+) -> tuple[dict[SampleRequest, list[Pattern]], dict[SampleRequest, str]]:
     """The patterns of the sources to explore, and why the other samples get one untested row."""
     patterns, why_left_out = {}, {}
     errors = []
-    for subject in subjects:
-        sample, traits = subject.sample, subject.sample.traits
+    for request in requests:
+        sample, traits = request.sample, request.sample.traits
         # DTensor's claims can be shown for one aten call, also where nothing can be compared.
         has_claims = sample.single and all(tensor.numel() for tensor in sample.tensors)
         one_call = sample.single or (len(traits.ops) == 1 and sample.mutated)
         if traits.untestable and not has_claims:
-            why_left_out[subject] = traits.untestable
+            why_left_out[request] = traits.untestable
         elif options.composites == "skip" and not one_call:
-            why_left_out[subject] = (
+            why_left_out[request] = (
                 f"it is {len(traits.ops)} aten calls, and composites are skipped"
             )
         else:
             try:
-                patterns[subject] = patterns_of(subject, options)
+                patterns[request] = patterns_of(request, options)
             except ExploreError as error:
                 errors.append(error)
-                why_left_out[subject] = f"it does not suit this sample: {error}"
+                why_left_out[request] = f"it does not suit this sample: {error}"
     if errors and not patterns:
         raise errors[0]
     return patterns, why_left_out
 
 
 def _check_rules_on_trial(
-    subjects: Sequence[Subject], options: Options
-) -> dict[Subject, list[str]]:
+    requests: Sequence[SampleRequest], options: Options
+) -> dict[SampleRequest, list[str]]:
     """What does not fit each sample in the user's rules. It raises if one on trial fits none."""
     warnings, on_trial = {}, []
-    for subject in subjects:
-        if subject.made_by == VARIED:
+    for request in requests:
+        if request.made_by == VARIED:
             continue
-        misfits, unchecked = notes.misfits(subject.sample, options.mesh)
-        warnings[subject] = misfits + unchecked
-        if any(override.op in subject.sample.traits.ops for override in registry.active):
+        misfits, unchecked = notes.misfits(request.sample, options.mesh)
+        warnings[request] = misfits + unchecked
+        if any(override.op in request.sample.traits.ops for override in registry.active):
             on_trial.append(misfits)
     if on_trial and all(on_trial):
         raise ExploreError(on_trial[0][0])
     return warnings
 
 
-def _explore_subject(
-    subject: Subject, patterns: list[Pattern], job: _Job, world: World
+def _explore_request(
+    request: SampleRequest, patterns: list[Pattern], job: _Job, world: World
 ) -> tuple[SampleResults, int]:
     """One sample's results, and how many sources it has, explored or not."""
-    sample, options = subject.sample, job.options
+    sample, options = request.sample, job.options
     claims = Claims(sample, options.topology)
     limit = options.max_sources or budget.source_limit(sample, options, job.work)
-    is_varied = subject.made_by == VARIED
+    is_varied = request.made_by == VARIED
     if is_varied:
         chosen = sources.choose_for_varied(patterns, sample, options.mesh, limit, claims)
-        chosen = list(dict.fromkeys([*chosen, *(source for source, _ in subject.extra_rules)]))
+        chosen = list(dict.fromkeys([*chosen, *(source for source, _ in request.extra_rules)]))
         count = len(chosen)
     else:
         chosen, count = sources.choose(patterns, sample, options.mesh, limit, claims.offered_inputs)
@@ -157,7 +163,7 @@ def _explore_subject(
         sample,
         claims,
         chosen,
-        subject.extra_rules,
+        request.extra_rules,
         options,
         world,
         tick=lambda done: job.progress.advance(done * share),
@@ -166,15 +172,17 @@ def _explore_subject(
     return results, count
 
 
-def _study(subject: Subject, job: _Job, source_counts: tuple[int, int] = (0, 0)) -> Study:
-    sample, made_by = subject.sample, subject.made_by
+def _sample_info(
+    request: SampleRequest, job: _Job, source_counts: tuple[int, int] = (0, 0)
+) -> SampleInfo:
+    sample, made_by = request.sample, request.made_by
     stands_in = job.options.device == "cpu" and any(map(stand_ins.meaning_of, sample.traits.ops))
     if stands_in and made_by != VARIED:
         made_by = stand_ins.STAND_IN
-    return Study(
+    return SampleInfo(
         sample,
         job.origin,
-        subject.sample_id,
+        request.sample_id,
         job.options,
         samples=job.sample_counts,
         sources=source_counts,
@@ -185,10 +193,12 @@ def _study(subject: Subject, job: _Job, source_counts: tuple[int, int] = (0, 0))
     )
 
 
-def untested_block(study: Study, reason: str) -> Block:
+def untested_block(sample_info: SampleInfo, reason: str) -> Block:
     """The one row of a sample that has no source to show."""
-    sample = study.sample
+    sample = sample_info.sample
     path = "composite" if sample.traits.ops else "none"
     if sample.single:
         path = registry.path_of(sample.op)
-    return Block(study, Finding((), Claim(path)), [Row((), None, "", None, "untested", reason)])
+    return Block(
+        sample_info, SourceResult((), Claim(path)), [Row((), None, "", None, "untested", reason)]
+    )

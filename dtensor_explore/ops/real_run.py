@@ -9,12 +9,12 @@ import torch
 
 from ..capture.copies import same_values
 from ..capture.sample import Sample, Tensors
-from ..cluster.observer import Stage, Watch, observe, ours
-from ..cluster.rank_log import Observed, Report, how_it_ended
+from ..cluster.observer import ObserveOptions, RankObserver, observe, ours
+from ..cluster.rank_log import ObservedRun, RankReport, how_it_ended
 from ..cluster.wires import most_bytes
 from ..cluster.world import World
 from ..compare.arrays import AGREEMENT, UNDECIDED, Comparison, Expected, difference
-from ..compare.held import Held
+from ..compare.held import LocalPiece
 from ..compare.pieces import compare_held, compare_move
 from ..compare.reference import Reference
 from ..errors import ExploreError, Refused, attempt
@@ -36,7 +36,7 @@ from .run import (
     StrideMismatch,
 )
 from .targets import targets_of
-from .truth.draw import Draw, has_partials
+from .truth.trial_data import TrialData, has_partials
 from .unsplit import (
     cotangent,
     differentiable_inputs,
@@ -54,18 +54,20 @@ _ROUNDS_OTHERWISE = "it loses more digits than its reference, and agrees with it
 ExpectedGroups = dict[str, dict[int, Expected]]  # by group, then by position
 
 
-class How(NamedTuple):
+class RunOptions(NamedTuple):
     """The ways in which one run may differ from the usual."""
 
     backward: bool = False
     cold: bool = False  # empty DTensor's caches first
-    after: "tuple[RealRun, Draw] | None" = None  # a call whose cached rules this one then meets
+    after: "tuple[RealRun, TrialData] | None" = (
+        None  # a call whose cached rules this one then meets
+    )
     # An op, and the output of a rule that DTensor offers for it, to use in place of its pick.
     prefer: tuple[Any, tuple[Layout | None, ...]] | None = None
     detailed: bool = False  # keep every step's values
 
 
-_USUAL = How()
+_USUAL = RunOptions()
 
 
 class _Compared(NamedTuple):
@@ -86,9 +88,11 @@ def expected_groups(reference: Reference) -> ExpectedGroups:
     return groups | {GATHERED: groups[OUTPUT]}
 
 
-def _stride_mismatch(reports: Sequence[Report]) -> StrideMismatch | None:
+def _stride_mismatch(reports: Sequence[RankReport]) -> StrideMismatch | None:
     for rank, report in enumerate(reports):
-        groups: list[tuple[str, str, Sequence[Held | None]]] = [("input", "input", report.inputs)]
+        groups: list[tuple[str, str, Sequence[LocalPiece | None]]] = [
+            ("input", "input", report.inputs)
+        ]
         groups += [("result", LABELS[group], held) for group, held in report.groups.items()]
         for step in report.steps:
             if step.call:
@@ -105,13 +109,19 @@ def _stride_mismatch(reports: Sequence[Report]) -> StrideMismatch | None:
 
 
 def _is_untouched(
-    ranks: Sequence[Held | None], unsplit: Expected, i: int, source: Layouts, draw: Draw
+    ranks: Sequence[LocalPiece | None],
+    unsplit: Expected,
+    i: int,
+    source: Layouts,
+    trial_data: TrialData,
 ) -> bool:
     """Whether neither the unsplit call nor any rank has changed input `i`."""
-    for held, piece in zip(ranks, draw.pieces(i, source[i]), strict=True):
+    for held, piece in zip(ranks, trial_data.pieces(i, source[i]), strict=True):
         if held is None or not same_values(held.local, piece):
             return False
-    return unsplit.tensor is draw.tensors[i] or same_values(unsplit.tensor, draw.tensors[i])
+    return unsplit.tensor is trial_data.tensors[i] or same_values(
+        unsplit.tensor, trial_data.tensors[i]
+    )
 
 
 class RealRun:
@@ -124,7 +134,7 @@ class RealRun:
                 "reference. Explore the function again."
             )
         self.sample, self.world, self.mesh = sample, world, world.mesh
-        self._references: dict[tuple[Draw, bool], Reference | Refused] = {}
+        self._references: dict[tuple[TrialData, bool], Reference | Refused] = {}
         self._gathered: set[Layouts] = set()  # results that full_tensor() was seen to get right
         self._cold = True  # whether the next run empties DTensor's caches
         # One aten call changes no setting, so only the flags of our own modes need swapping.
@@ -136,34 +146,38 @@ class RealRun:
         if backward:
             self.differentiable, self._why_no_gradient = differentiable_inputs(sample)
 
-    def run(self, source: Layouts, draw: Draw, how: How = _USUAL) -> Run:
-        return self.run_and_observe(source, draw, how)[0]
+    def run(self, source: Layouts, trial_data: TrialData, run_options: RunOptions = _USUAL) -> Run:
+        return self.run_and_observe(source, trial_data, run_options)[0]
 
-    def run_and_observe(self, source: Layouts, draw: Draw, how: How) -> tuple[Run, Observed | None]:
+    def run_and_observe(
+        self, source: Layouts, trial_data: TrialData, run_options: RunOptions
+    ) -> tuple[Run, ObservedRun | None]:
         """The outcome of one run, and what the ranks did, if the unsplit call let them start."""
-        how = how._replace(backward=how.backward and bool(self.differentiable))
-        reference = self.reference(draw, how.backward)
+        run_options = run_options._replace(
+            backward=run_options.backward and bool(self.differentiable)
+        )
+        reference = self.reference(trial_data, run_options.backward)
         if isinstance(reference, Refused):
             return Run(reason=f"the unsplit call raises {reference.why}"), None
-        warm = not (self._cold or how.cold or how.after)
-        seen = self.observe(source, draw, how)
+        warm = not (self._cold or run_options.cold or run_options.after)
+        seen = self.observe(source, trial_data, run_options)
         run = self._as_observed(seen.reports)
         undecided = None
-        for compared in self._comparisons(seen.reports, reference, source, draw):
+        for compared in self._comparisons(seen.reports, reference, source, trial_data):
             if compared.comparison.slight and self.sample.has_reference:
-                compared = self._in_wider_dtypes(compared, source, draw, how)
+                compared = self._in_wider_dtypes(compared, source, trial_data, run_options)
                 if compared.comparison.agrees:
                     run = dataclasses.replace(run, reason=run.reason or _ROUNDS_OTHERWISE)
             if compared.comparison.differs and warm:
                 # It must fail on its own, and not through what an earlier source cached.
-                return self.run_and_observe(source, draw, how._replace(cold=True))
+                return self.run_and_observe(source, trial_data, run_options._replace(cold=True))
             if compared.comparison.differs:
                 self._cold = True  # faults come in rows, and a warm run of the next would repeat
-                return self._wrong(run, compared, source, draw), seen
+                return self._wrong(run, compared, source, trial_data), seen
             if compared.comparison.is_undecided:
                 undecided = undecided or compared
         if seen.unfinished:
-            return self._unfinished(run, seen, source, draw, how), seen
+            return self._unfinished(run, seen, source, trial_data, run_options), seen
         if undecided:
             why = (
                 f"these values leave the answer open for {self._label(undecided)}: "
@@ -175,86 +189,92 @@ class RealRun:
         return run, seen
 
     def _in_wider_dtypes(
-        self, narrow: _Compared, source: Layouts, draw: Draw, how: How
+        self, narrow: _Compared, source: Layouts, trial_data: TrialData, run_options: RunOptions
     ) -> _Compared:
         """Another formula than the reference's may lose more digits than that does. Its difference
         then all but goes on wider inputs, while a mistake or a cast of its own stays."""
-        witness = draw.witness(source).widened()
-        if witness is None:
+        split_inputs = trial_data.split_inputs(source).widened()
+        if split_inputs is None:
             if narrow.comparison.gap > _FLOAT64_NOISE:
                 return narrow
             why = "it differs in the last digits of float64, as another formula may"
             return narrow._replace(comparison=Comparison(UNDECIDED, "values", why))
-        wide = attempt(Draw.of, self.sample, self.mesh, witness)
+        wide = attempt(TrialData.of, self.sample, self.mesh, split_inputs)
         if isinstance(wide, Refused):
             return narrow
-        reference = self.reference(wide, how.backward)
+        reference = self.reference(wide, run_options.backward)
         if isinstance(reference, Refused):
             return narrow
-        seen = self.observe(source, wide, how._replace(detailed=False))
+        seen = self.observe(source, wide, run_options._replace(detailed=False))
         for group, position, found in self._comparisons(seen.reports, reference, source, wide):
             if (group, position) == (narrow.group, narrow.position):
                 vanishes = found.agrees or found.gap < narrow.comparison.gap / 100
                 return narrow._replace(comparison=AGREEMENT) if vanishes else narrow
         return narrow
 
-    def reference(self, draw: Draw, backward: bool) -> Reference | Refused:
-        if (draw, backward) not in self._references:
+    def reference(self, trial_data: TrialData, backward: bool) -> Reference | Refused:
+        if (trial_data, backward) not in self._references:
             wanted = self.differentiable if backward else ()
             call = functools.partial(unsplit_results, self.sample, wanted)
-            results = attempt(call, draw.tensors)
-            self._references[draw, backward] = (
+            results = attempt(call, trial_data.tensors)
+            self._references[trial_data, backward] = (
                 results
                 if isinstance(results, Refused)
-                else Reference(call, draw.tensors, results, _PROBES)
+                else Reference(call, trial_data.tensors, results, _PROBES)
             )
-        return self._references[draw, backward]
+        return self._references[trial_data, backward]
 
-    def observe(self, source: Layouts, draw: Draw, how: How) -> Observed:
-        sample, cold = self.sample, how.cold or self._cold
-        if how.after:
-            earlier, earlier_draw = how.after
-            earlier.observe(source, earlier_draw, How(cold=True))
+    def observe(
+        self, source: Layouts, trial_data: TrialData, run_options: RunOptions
+    ) -> ObservedRun:
+        sample, cold = self.sample, run_options.cold or self._cold
+        if run_options.after:
+            earlier, earlier_data = run_options.after
+            earlier.observe(source, earlier_data, RunOptions(cold=True))
             cold = False
         self._cold = False
-        draw.by_rank(source)  # split here, not in the ranks' threads
-        watch = Watch(
+        trial_data.by_rank(source)  # split here, not in the ranks' threads
+        observe_options = ObserveOptions(
             steps=not sample.single,
-            detailed=how.detailed,
+            detailed=run_options.detailed,
             cold=cold,
             replicate_plain=bool(sample.program.constants) and not sample.has_reference,
-            guarded=sample.traits.guarded or how.backward,
+            guarded=sample.traits.guarded or run_options.backward,
             compiles=sample.traits.compiles or sample.has_reference,
-            prefer=how.prefer,
+            prefer=run_options.prefer,
             settings=self._settings,
         )
-        job = functools.partial(self._job, source, draw, how.backward and bool(self.differentiable))
-        return observe(self.world, job, sample.tensors[0].device.type, watch)
+        job = functools.partial(
+            self._job, source, trial_data, run_options.backward and bool(self.differentiable)
+        )
+        return observe(self.world, job, sample.tensors[0].device.type, observe_options)
 
-    def _job(self, source: Layouts, draw: Draw, backward: bool, stage: Stage) -> None:
+    def _job(
+        self, source: Layouts, trial_data: TrialData, backward: bool, observer: RankObserver
+    ) -> None:
         """What each rank does."""
         sample = self.sample
-        pieces = [draw.pieces(i, layout)[stage.rank] for i, layout in enumerate(source)]
-        inputs = list(map(stage.wrap, pieces, source, draw.tensors))
+        pieces = [trial_data.pieces(i, layout)[observer.rank] for i, layout in enumerate(source)]
+        inputs = list(map(observer.wrap, pieces, source, trial_data.tensors))
         if backward or sample.autograd:
             inputs, leaves = tracked_inputs(sample, inputs, self.differentiable if backward else ())
-        stage.begin(inputs, source)
+        observer.begin(inputs, source)
         result = (sample.parallel or sample.function or sample.program)(inputs)
         if sample.has_reference:
             result = in_name_order(result)
         outputs = sample.outputs_of(result, inputs)
-        held: Any = [stage.hold(t, copy=bool(sample.outside)) for t in outputs]
-        stage.report.groups[OUTPUT] = held
-        stage.deliver(NUMBER, ours(returned_numbers)(result))
-        stage.deliver(WRITTEN, inputs)
+        held: Any = [observer.hold(t, copy=bool(sample.outside)) for t in outputs]
+        observer.report.groups[OUTPUT] = held
+        observer.deliver(NUMBER, ours(returned_numbers)(result))
+        observer.deliver(WRITTEN, inputs)
         if backward:
-            weights = [self._weight(stage, h, out) for h, out in zip(held, outputs, strict=True)]
-            stage.deliver(GRADIENT, gradients(outputs, weights, leaves))
-        stage.stop_watching()
+            weights = [self._weight(observer, h, out) for h, out in zip(held, outputs, strict=True)]
+            observer.deliver(GRADIENT, gradients(outputs, weights, leaves))
+        observer.stop_watching()
         if self._worth_gathering(outputs, held):
-            stage.deliver(GATHERED, list(map(gathered, outputs)))
+            observer.deliver(GATHERED, list(map(gathered, outputs)))
 
-    def _worth_gathering(self, outputs: Tensors, held: Sequence[Held]) -> bool:
+    def _worth_gathering(self, outputs: Tensors, held: Sequence[LocalPiece]) -> bool:
         """Once for each result; a mask, though, depends on how the result came about."""
         layouts = tuple(each.layout for each in held)
         if all(p == R for layout in layouts for p in layout):
@@ -263,7 +283,9 @@ class RealRun:
         return masked or layouts not in self._gathered
 
     @ours
-    def _weight(self, stage: Stage, held: Held, output: torch.Tensor) -> torch.Tensor:
+    def _weight(
+        self, observer: RankObserver, held: LocalPiece, output: torch.Tensor
+    ) -> torch.Tensor:
         """The cotangent as `full_tensor().backward()` would hand it over: never partial."""
         whole = cotangent(held.shape, held.local)
         if not is_dtensor(output) or not output.requires_grad:
@@ -271,11 +293,15 @@ class RealRun:
         sizes, ranks, placed = held.submesh or (self.mesh, None, held.layout)
         layout = tuple(p if p.is_shard else R for p in placed)
         pieces = split(to_array(whole), layout, sizes, lambda *_: [])
-        piece = to_tensor(pieces[ranks.index(stage.rank) if ranks else stage.rank], whole)
+        piece = to_tensor(pieces[ranks.index(observer.rank) if ranks else observer.rank], whole)
         return from_piece(piece, spec_of(output).mesh, layout, whole)
 
     def _comparisons(
-        self, reports: Sequence[Report], reference: Reference, source: Layouts, draw: Draw
+        self,
+        reports: Sequence[RankReport],
+        reference: Reference,
+        source: Layouts,
+        trial_data: TrialData,
     ) -> Iterator[_Compared]:
         """Of each result that every rank got as far as delivering."""
         for group, wanted in expected_groups(reference).items():
@@ -290,7 +316,9 @@ class RealRun:
             for k, position in enumerate(wanted):
                 ranks = [report.groups[group][k] for report in reports]
                 unwritten = group == WRITTEN and position not in self.sample.mutated
-                if unwritten and _is_untouched(ranks, wanted[position], position, source, draw):
+                if unwritten and _is_untouched(
+                    ranks, wanted[position], position, source, trial_data
+                ):
                     continue
                 if group == GATHERED:
                     before: Any = [report.groups[OUTPUT][k] for report in reports]
@@ -299,11 +327,11 @@ class RealRun:
                     continue
                 key = (group, position)
                 compare = functools.partial(self._compare, ranks, source)
-                found = reference.compare(key, compare, lambda: draw.summands(source))
+                found = reference.compare(key, compare, lambda: trial_data.summands(source))
                 yield _Compared(group, position, found)
 
     def _compare(
-        self, ranks: Sequence[Held | None], source: Layouts, expected: Expected
+        self, ranks: Sequence[LocalPiece | None], source: Layouts, expected: Expected
     ) -> Comparison:
         present = [held for held in ranks if held is not None]
         if len(present) == len(ranks):
@@ -311,7 +339,7 @@ class RealRun:
         # A gradient of None stands for zeros.
         return difference("missing", "it is None") if expected.array.any() else AGREEMENT
 
-    def _as_observed(self, reports: Sequence[Report]) -> Run:
+    def _as_observed(self, reports: Sequence[RankReport]) -> Run:
         """The run as it would be recorded if every result agreed."""
         first = reports[0]
         target = result = None
@@ -347,7 +375,7 @@ class RealRun:
             label += f" (the module's {self.sample.state[i - self.sample.placed]})"
         return label
 
-    def _wrong(self, run: Run, compared: _Compared, source: Layouts, draw: Draw) -> Run:
+    def _wrong(self, run: Run, compared: _Compared, source: Layouts, trial_data: TrialData) -> Run:
         group, i, comparison = compared
         what = "is wrong"
         if group == WRITTEN and i in self.sample.mutated:
@@ -355,23 +383,30 @@ class RealRun:
         elif group == WRITTEN:
             what = "is written to, which the unsplit call does not do"
         where = "in the real run"
-        if draw.trial.in_float32:
+        if trial_data.trial.in_float32:
             where += " on a float32 copy"
         return dataclasses.replace(
             run,
             dispatch="wrong",
             reason=f"{where}, {self._label(compared)} {what}: {comparison.text}",
             fault=Fault(comparison.kind, group, gap=comparison.gap),
-            witness=draw.witness(source),
+            split_inputs=trial_data.split_inputs(source),
         )
 
-    def _unfinished(self, run: Run, seen: Observed, source: Layouts, draw: Draw, how: How) -> Run:
+    def _unfinished(
+        self,
+        run: Run,
+        seen: ObservedRun,
+        source: Layouts,
+        trial_data: TrialData,
+        run_options: RunOptions,
+    ) -> Run:
         who = "every rank" if self.sample.has_reference else "DTensor"
         dispatch, reason = how_it_ended(seen, who)
         if dispatch == "skipped":
             return dataclasses.replace(run, dispatch=dispatch, reason=reason)
-        last = GRADIENT if how.backward else WRITTEN
-        where = "backward" if how.backward and run.result is not None else "forward"
+        last = GRADIENT if run_options.backward else WRITTEN
+        where = "backward" if run_options.backward and run.result is not None else "forward"
         stopped = any(report.error or report.stranded for report in seen.reports)
         if stopped and all(last in report.groups for report in seen.reports):
             where, results = GATHERED, ", ".join(map(show_layout, run.result or ()))
@@ -386,5 +421,9 @@ class RealRun:
         site = next((report.error_site for report in seen.reports if report.error), "")
         fault = Fault(kind, where, site)
         return dataclasses.replace(
-            run, dispatch=dispatch, reason=reason, fault=fault, witness=draw.witness(source)
+            run,
+            dispatch=dispatch,
+            reason=reason,
+            fault=fault,
+            split_inputs=trial_data.split_inputs(source),
         )

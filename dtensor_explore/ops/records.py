@@ -21,7 +21,7 @@ NO_RUN = Run()
 
 
 @dataclass(frozen=True, eq=False)
-class Study:
+class SampleInfo:
     """One explored sample, and the circumstances that all its rows share."""
 
     sample: Sample
@@ -68,7 +68,7 @@ class Claim:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Finding:
+class SourceResult:
     """DTensor's claim for one source, and the outcome of running it. Where they differ, the run counts."""
 
     source: Layouts
@@ -143,26 +143,26 @@ class Row(NamedTuple):
 class Block(NamedTuple):
     """The rows of one source."""
 
-    study: Study
-    finding: Finding
+    sample_info: SampleInfo
+    source_result: SourceResult
     rows: list[Row]
 
 
 class CaseData:
     """The three records behind one row."""
 
-    __slots__ = ("finding", "row", "study")
+    __slots__ = ("row", "sample_info", "source_result")
 
-    def __init__(self, study: Study, finding: Finding, row: Row) -> None:
-        self.study, self.finding, self.row = study, finding, row
+    def __init__(self, sample_info: SampleInfo, source_result: SourceResult, row: Row) -> None:
+        self.sample_info, self.source_result, self.row = sample_info, source_result, row
 
     @property
     def source(self) -> Layouts:
-        return self.finding.source[: self.study.sample.placed]
+        return self.source_result.source[: self.sample_info.sample.placed]
 
     @property
     def target(self) -> Layouts:
-        return (self.finding.target or ())[: self.study.sample.placed]
+        return (self.source_result.target or ())[: self.sample_info.sample.placed]
 
     @property
     def rule(self) -> str:
@@ -171,11 +171,11 @@ class CaseData:
     @property
     def run_fault(self) -> Fault | None:
         """The fault, if the row stands for what DTensor's run does wrong."""
-        finding, row = self.finding, self.row
-        if row.verdict == "incorrect" and finding.rule_crash:
-            return finding.rule_crash
-        if row.verdict == "incorrect" and row.output == finding.result:
-            return finding.run.fault
-        if finding.parts_ways and finding.result in (None, row.output):
-            return finding.run.fault
+        source_result, row = self.source_result, self.row
+        if row.verdict == "incorrect" and source_result.rule_crash:
+            return source_result.rule_crash
+        if row.verdict == "incorrect" and row.output == source_result.result:
+            return source_result.run.fault
+        if source_result.parts_ways and source_result.result in (None, row.output):
+            return source_result.run.fault
         return None

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from ..placements.notation import Layouts
 from ..placements.options import implying_layouts
 from .explore_sample import SampleResults
-from .records import Block, Finding, Row, Study
+from .records import Block, Row, SampleInfo, SourceResult
 from .verdicts import verdict
 from .worth import Worth
 
@@ -25,18 +25,18 @@ def mixed_outputs(samples: Sequence[SampleResults]) -> dict[str, Outputs]:
     for found in samples if len(samples) > 1 else ():
         if len(found.sample.traits.outputs) < 2 or found.options.incorrect_only:
             continue
-        for source, finding in found.findings.items() if found.judgements else ():
+        for source, source_result in found.source_results.items() if found.judgements else ():
             known = mixed.setdefault(found.sample.name, {}).setdefault(source, {})
-            known.update(dict.fromkeys(_outputs_with_a_row(found, finding)[0]))
+            known.update(dict.fromkeys(_outputs_with_a_row(found, source_result)[0]))
     return dict(mixed)
 
 
 def blocks_of(
-    study: Study, found: SampleResults, mixed: Outputs, warnings: Sequence[str]
+    sample_info: SampleInfo, found: SampleResults, mixed: Outputs, warnings: Sequence[str]
 ) -> list[Block]:
     """The rows of each source that has any. Equal rows are one object, to save memory."""
     if found.sample.traits.untestable:
-        by_source = {source: [_untested_row(found, source)] for source in found.findings}
+        by_source = {source: [_untested_row(found, source)] for source in found.source_results}
     else:
         by_source = _judged_rows(found, mixed)
     shared: dict[Row, Row] = {}
@@ -47,33 +47,39 @@ def blocks_of(
                 row = row._replace(reason=warnings[0])
             rows[n] = shared.setdefault(row, row)
         if rows:
-            blocks.append(Block(study, found.findings[source], rows))
+            blocks.append(Block(sample_info, found.source_results[source], rows))
     return blocks
 
 
 def _untested_row(found: SampleResults, source: Layouts) -> Row:
-    finding = found.findings[source]
-    claimed = None if finding.result is None else bool(finding.claim.outputs)
-    return Row(finding.result or (), None, "", claimed, "untested", found.sample.traits.untestable)
+    source_result = found.source_results[source]
+    claimed = None if source_result.result is None else bool(source_result.claim.outputs)
+    return Row(
+        source_result.result or (), None, "", claimed, "untested", found.sample.traits.untestable
+    )
 
 
 def _judged_rows(found: SampleResults, mixed: Outputs) -> dict[Layouts, list[Row]]:
     worth = Worth(found)
     by_source: dict[Layouts, list[Row]] = {}
     missing = []
-    for source, finding in found.findings.items():
+    for source, source_result in found.source_results.items():
         judged = found.judgements.get(source)
-        outputs, left_out = _outputs_with_a_row(found, finding)
+        outputs, left_out = _outputs_with_a_row(found, source_result)
         if judged and not judged.untested and source in mixed:
             unproven = [o for o in mixed[source] if judged.covers(o) and not judged.holds(o)]
             outputs = list(dict.fromkeys(outputs + unproven))
         by_source[source] = []
         for output in outputs:
             confirmation = found.confirmations.get((source, output))
-            row = verdict(finding, judged, output, confirmation, worth.implied)
-            if found.sample.has_reference and output == finding.result and finding.is_undecided:
+            row = verdict(source_result, judged, output, confirmation, worth.implied)
+            if (
+                found.sample.has_reference
+                and output == source_result.result
+                and source_result.is_undecided
+            ):
                 # The trials test only the reference, so the run was the one test of the function.
-                row = row._replace(verdict="untested", reason=finding.run.reason)
+                row = row._replace(verdict="untested", reason=source_result.run.reason)
             if left_out and row.valid and not row.reason:
                 note = f"{left_out:,} more valid mixes of this source's outputs have no row"
                 row = row._replace(reason=note)
@@ -87,13 +93,15 @@ def _judged_rows(found: SampleResults, mixed: Outputs) -> dict[Layouts, list[Row
     return by_source
 
 
-def _outputs_with_a_row(found: SampleResults, finding: Finding) -> tuple[list[Layouts], int]:
+def _outputs_with_a_row(
+    found: SampleResults, source_result: SourceResult
+) -> tuple[list[Layouts], int]:
     """The outputs that get a row, and how many valid mixed ones are left out."""
-    source, judged = finding.source, found.judgements.get(finding.source)
-    named = found.candidates.named(finding)
+    source, judged = source_result.source, found.judgements.get(source_result.source)
+    named = found.candidates.named(source_result)
     if found.options.incorrect_only:
-        if not finding.has_fault:
-            named = [*finding.claim.outputs, *found.candidates.extra.get(source, ())]
+        if not source_result.has_fault:
+            named = [*source_result.claim.outputs, *found.candidates.extra.get(source, ())]
         return list(dict.fromkeys(named)), 0
     first, *rest = found.candidates.usual(source)
     shared = set(first).intersection(*rest)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..capture.program import Program
 from ..placements.notation import Layout, Layouts
-from .truth.draw import Witness
+from .truth.trial_data import SplitInputs
 
 DISPATCHES = ("ok", "wrong", "raises", "diverges", "skipped")
 # The groups of tensors that a run compares, in order.
@@ -66,7 +66,7 @@ class Run:
     stride_mismatch: StrideMismatch | None = None
     differentiated: tuple[int, ...] = ()  # the inputs whose gradients were compared
     gradients: tuple[Layout | None, ...] = ()  # for each input, where its gradient ends up
-    witness: Witness | None = None  # the data on which it failed
+    split_inputs: SplitInputs | None = None  # the data on which it failed
     earlier: Program | None = None  # the call that leaves a stale rule in DTensor's cache
     inferred: bool = False  # put together from other runs, which between them did all its work
 

@@ -10,9 +10,9 @@ from ..capture.sample import Sample
 from ..cluster.world import World, open_world
 from ..placements.notation import Layouts
 from ..samples import vary
-from .evidence import Evidence
-from .real_run import How, RealRun
-from .truth.draw import Draw
+from .case_replay import CaseReplay
+from .real_run import RealRun, RunOptions
+from .truth.trial_data import TrialData
 from .truth.trials import NAIVE, SIMPLE, trial_named
 
 _READABLE = 512  # elements; a true rule keeps its sample up to this size
@@ -29,41 +29,41 @@ class _Symptom(NamedTuple):
 class _Shrinker:
     """Looks for other samples and data on which one row has the same symptom."""
 
-    def __init__(self, evidence: Evidence, world: World) -> None:
-        self.original, self.world = evidence, world
+    def __init__(self, replay: CaseReplay, world: World) -> None:
+        self.original, self.world = replay, world
 
-    def symptom(self, evidence: Evidence, draw: Draw) -> _Symptom:
-        if evidence.fault or (evidence.row.verdict == "correct" and not evidence.row.valid):
-            backward = bool(evidence.fault and evidence.fault.in_backward)
-            real = RealRun(evidence.sample, self.world, backward)
-            run = real.run(evidence.source, draw, How(backward, cold=True))
+    def symptom(self, replay: CaseReplay, trial_data: TrialData) -> _Symptom:
+        if replay.fault or (replay.row.verdict == "correct" and not replay.row.valid):
+            backward = bool(replay.fault and replay.fault.in_backward)
+            real = RealRun(replay.sample, self.world, backward)
+            run = real.run(replay.source, trial_data, RunOptions(backward, cold=True))
             fault = (run.fault.where, run.fault.kind) if run.fault else ()
             return _Symptom(
                 () if run.dispatch == "ok" else (run.dispatch, *fault),
-                run.result or evidence.finding.result,
+                run.result or replay.source_result.result,
             )
-        failure = evidence.refutation(draw)
+        failure = replay.refutation(trial_data)
         if failure:
             return _Symptom((failure.kind,))
-        return _Symptom(finite=all(np.isfinite(e.array).all() for e in draw.expected))
+        return _Symptom(finite=all(np.isfinite(e.array).all() for e in trial_data.expected))
 
-    def search(self, sample: Sample, wanted: _Symptom) -> tuple[Evidence, Draw] | None:
-        evidence = self.original.for_sample(sample)
-        simple = SIMPLE if evidence.fault or not evidence.row.valid else ()
-        for trial in (*simple, trial_named(self.original.witness.trial), NAIVE):
-            draw = evidence.truth.draw(trial.name, evidence.source)
-            if draw and self.symptom(evidence, draw) == wanted:
-                return evidence, draw
+    def search(self, sample: Sample, wanted: _Symptom) -> tuple[CaseReplay, TrialData] | None:
+        replay = self.original.for_sample(sample)
+        simple = SIMPLE if replay.fault or not replay.row.valid else ()
+        for trial in (*simple, trial_named(self.original.split_inputs.trial), NAIVE):
+            trial_data = replay.truth.trial_data(trial.name, replay.source)
+            if trial_data and self.symptom(replay, trial_data) == wanted:
+                return replay, trial_data
         return None
 
     def resized(self, sample: Sample, size: int) -> Iterator[Sample]:
         """The sample with every dim of this size made smaller. Shards stay even or uneven."""
-        evidence = self.original
+        replay = self.original
         shapes = [t.shape for t in sample.tensors] + [meta.shape for meta in sample.traits.outputs]
         ranks = 1  # the most that a dim of this size is cut into
-        for layout, shape in zip((*evidence.source, *evidence.row.output), shapes, strict=False):
+        for layout, shape in zip((*replay.source, *replay.row.output), shapes, strict=False):
             for dim in (dim for dim, own in enumerate(shape) if own == size):
-                pairs = zip(layout, evidence.mesh, strict=True)
+                pairs = zip(layout, replay.mesh, strict=True)
                 cuts = [n * int(p.factor) for p, n in pairs if p.is_shard and p.dim == dim]
                 ranks = max(ranks, math.prod(cuts))
         for smaller in range(max(2, ranks), min(size, 3 * ranks + 4)):
@@ -74,15 +74,19 @@ class _Shrinker:
                         yield made
 
 
-def shrink(evidence: Evidence) -> tuple[Evidence, Draw]:
+def shrink(replay: CaseReplay) -> tuple[CaseReplay, TrialData]:
     """The same row for a smaller sample, and its data. What cannot be shrunk stays as it is."""
-    best, sample = (evidence, evidence.draw), evidence.sample
-    if evidence.finding.run.earlier is not None or sample.has_reference or sample.traits.compiles:
+    best, sample = (replay, replay.trial_data), replay.sample
+    if (
+        replay.source_result.run.earlier is not None
+        or sample.has_reference
+        or sample.traits.compiles
+    ):
         return best
-    with open_world(evidence.study.options.topology) as world:
-        shrinker = _Shrinker(evidence, world)
+    with open_world(replay.sample_info.options.topology) as world:
+        shrinker = _Shrinker(replay, world)
         wanted = shrinker.symptom(*best)
-        if evidence.fault or evidence.row.verdict in ("incorrect", "invalid"):
+        if replay.fault or replay.row.verdict in ("incorrect", "invalid"):
             if not wanted.failure:
                 return best  # this torch no longer shows the fault
         elif wanted.finite and sum(t.numel() for t in sample.tensors) <= _READABLE:

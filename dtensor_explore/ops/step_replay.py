@@ -17,7 +17,7 @@ from ..capture.trace import AtenCall, Trace, record
 from ..cluster.rank_log import Step
 from ..compare.arrays import AGREEMENT, Comparison, Expected, difference
 from ..compare.disturb import eps_of
-from ..compare.held import Held, meshes_of, wholes
+from ..compare.held import LocalPiece, meshes_of, wholes
 from ..compare.noise import Results, distances
 from ..compare.pieces import compare_held, compare_move, compare_pieces
 from ..compare.reference import Reference, Summands, largest_summands
@@ -32,7 +32,7 @@ from .unsplit import returned_numbers
 MOVE, OUTPUT, NUMBER, TENSOR = "move", "output", "number", "tensor"
 
 
-class Compared(NamedTuple):
+class StepComparison(NamedTuple):
     """One thing that a step made or changed on the ranks, against the plain op's."""
 
     what: str
@@ -76,7 +76,7 @@ class StepReplay:
         self._mesh = mesh
         self._shadows: dict[int, torch.Tensor] = {}  # by the tensor's number
 
-    def compare_step(self, ranks: Sequence[Step]) -> list[Compared]:
+    def compare_step(self, ranks: Sequence[Step]) -> list[StepComparison]:
         """Give it the steps in order. One that cannot be replayed is an ExploreError."""
         step = ranks[0]
         if step.fused:
@@ -96,7 +96,7 @@ class StepReplay:
             return [*compared, self._compare_move(OUTPUT, 0, by_input[0], after, inputs[0])]
         return [*compared, *self._compare_call(step.call, ranks, by_input, inputs)]
 
-    def _whole(self, ranks: Sequence[Held], is_read: bool) -> torch.Tensor:
+    def _whole(self, ranks: Sequence[LocalPiece], is_read: bool) -> torch.Tensor:
         if not all(is_dense(held.local) for held in ranks):
             raise ExploreError("an input is sparse, nested or quantized")
         first, found = ranks[0], wholes(ranks, self._mesh)
@@ -129,20 +129,20 @@ class StepReplay:
         self,
         what: str,
         position: int,
-        before: Sequence[Held],
-        after: Sequence[Held],
+        before: Sequence[LocalPiece],
+        after: Sequence[LocalPiece],
         whole: torch.Tensor,
-    ) -> Compared:
+    ) -> StepComparison:
         comparison = compare_move(before, after, self._mesh)
-        return Compared(what, position, comparison, whole.shape, self._rounding(after, whole))
+        return StepComparison(what, position, comparison, whole.shape, self._rounding(after, whole))
 
     def _compare_call(
         self,
         call: AtenCall,
         ranks: Sequence[Step],
-        by_input: Sequence[Sequence[Held]],
+        by_input: Sequence[Sequence[LocalPiece]],
         inputs: Tensors,
-    ) -> Iterator[Compared]:
+    ) -> Iterator[StepComparison]:
         step, before = ranks[0], list(map(snapshot, inputs))
         shadows = list(map(self._shadow, step.given, inputs))
         result = attempt(_plain_call, call, shadows)
@@ -153,7 +153,7 @@ class StepReplay:
             raise ExploreError("an output is sparse, nested or quantized")
         if any(len(own.outputs or ()) != len(outputs) for own in ranks):
             text = f"there are {len(step.outputs or ())} outputs, not {len(outputs)}"
-            yield Compared(OUTPUT, 0, difference("count", text), ())
+            yield StepComparison(OUTPUT, 0, difference("count", text), ())
             return
         self._shadows.update(zip(step.made, outputs, strict=False))
         results = _results(result, shadows)
@@ -170,12 +170,14 @@ class StepReplay:
                     found[i] = largest
             return found
 
-        def compare(what: str, position: int, key: Hashable, held: Sequence[Held]) -> Compared:
+        def compare(
+            what: str, position: int, key: Hashable, held: Sequence[LocalPiece]
+        ) -> StepComparison:
             found = reference.compare(
                 key, lambda want: compare_held(held, want, self._mesh, partial), summands
             )
             plain = results[key]
-            return Compared(what, position, found, plain.shape, self._rounding(held, plain))
+            return StepComparison(what, position, found, plain.shape, self._rounding(held, plain))
 
         rounding = 0.0
         for k in range(len(outputs)):
@@ -183,7 +185,9 @@ class StepReplay:
         for k in range(0 if outputs else len(step.numbers)):
             numbers = [np.asarray(own.numbers[k] + 0.0) for own in ranks]
             expected = reference.expected[NUMBER, k]
-            yield Compared(NUMBER, k, compare_pieces(numbers, (R,), (len(ranks),), expected), ())
+            yield StepComparison(
+                NUMBER, k, compare_pieces(numbers, (R,), (len(ranks),), expected), ()
+            )
         # The inputs come first, and then the tensors that share their memory.
         for number in sorted(step.afterwards, key=lambda number: number not in step.given):
             if number not in self._shadows or any(number not in own.afterwards for own in ranks):
@@ -196,15 +200,17 @@ class StepReplay:
                 compared = self._compare_alias(number, held, rounding)
             yield compared
 
-    def _compare_alias(self, number: int, ranks: Sequence[Held], rounding: float) -> Compared:
+    def _compare_alias(
+        self, number: int, ranks: Sequence[LocalPiece], rounding: float
+    ) -> StepComparison:
         """A view of a written tensor is as far off as that was, and no further."""
         shadow = self._shadows[number]
         comparison = compare_held(ranks, Expected(shadow), self._mesh)
         if comparison.kind == "values" and comparison.gap <= rounding:
             comparison = AGREEMENT
-        return Compared(TENSOR, number, comparison, shadow.shape)
+        return StepComparison(TENSOR, number, comparison, shadow.shape)
 
-    def _rounding(self, ranks: Sequence[Held], plain: torch.Tensor) -> float:
+    def _rounding(self, ranks: Sequence[LocalPiece], plain: torch.Tensor) -> float:
         found = wholes(ranks, self._mesh)
         if not found or found[0].shape != plain.shape:
             return 0.0

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from ..cluster.rank_log import Observed, Step, how_it_ended
+from ..cluster.rank_log import ObservedRun, Step, how_it_ended
 from ..errors import ExploreError, Refused
 from ..placements.notation import Mesh, show_layout
 from ..torchapi import schemas
-from .step_replay import MOVE, OUTPUT, TENSOR, Compared, StepReplay
+from .step_replay import MOVE, OUTPUT, TENSOR, StepComparison, StepReplay
 
 
-class Checked(NamedTuple):
+class CheckedStep(NamedTuple):
     """One step of a run, and whether DTensor got it right."""
 
     ranks: Sequence[Step]  # of the ranks that got this far
@@ -29,7 +29,7 @@ class Checked(NamedTuple):
         return self.status in ("wrong", "raises", "diverges")
 
 
-def check_steps(seen: Observed, mesh: Mesh) -> list[Checked]:
+def check_steps(seen: ObservedRun, mesh: Mesh) -> list[CheckedStep]:
     rows, replay = _aligned(seen), StepReplay(mesh)
     checked = []
     for n, ranks in enumerate(rows):
@@ -41,7 +41,9 @@ def check_steps(seen: Observed, mesh: Mesh) -> list[Checked]:
     return checked
 
 
-def _compare(replay: StepReplay, ranks: Sequence[Step], count: int) -> list[Compared] | Refused:
+def _compare(
+    replay: StepReplay, ranks: Sequence[Step], count: int
+) -> list[StepComparison] | Refused:
     if len(ranks) < count:
         return Refused("not every rank makes this call")
     try:
@@ -51,7 +53,7 @@ def _compare(replay: StepReplay, ranks: Sequence[Step], count: int) -> list[Comp
         return Refused(str(error))
 
 
-def _aligned(seen: Observed) -> list[list[Step]]:
+def _aligned(seen: ObservedRun) -> list[list[Step]]:
     """The ranks' steps side by side, for as long as they make the same calls."""
     rows = []
     for n in range(max(len(report.steps) for report in seen.reports)):
@@ -65,58 +67,62 @@ def _op(step: Step) -> object:
 
 
 def _outcome(
-    seen: Observed,
+    seen: ObservedRun,
     ranks: Sequence[Step],
-    compared: Sequence[Compared] | Refused,
+    compared: Sequence[StepComparison] | Refused,
     earlier: Sequence[Sequence[Step]],
-) -> Checked:
+) -> CheckedStep:
     for each in [] if isinstance(compared, Refused) else compared:
         if each.comparison.differs:
             return _wrong(ranks, each, earlier)
     finished = all(step.outputs is not None for step in ranks)
     if not finished and seen.unfinished:
         status, reason = how_it_ended(seen)
-        return Checked(ranks, "unchecked" if status == "skipped" else status, reason)
+        return CheckedStep(ranks, "unchecked" if status == "skipped" else status, reason)
     if isinstance(compared, Refused):
-        return Checked(ranks, "unchecked", compared.why)
+        return CheckedStep(ranks, "unchecked", compared.why)
     if not finished:
-        return Checked(ranks, "unchecked", "it raises, and the function goes on")
+        return CheckedStep(ranks, "unchecked", "it raises, and the function goes on")
     for each in compared:
         if each.comparison.is_undecided:
-            return Checked(ranks, "unchecked", each.comparison.text)
-    return Checked(ranks, "ok", rounds_otherwise=any(each.rounding for each in compared))
+            return CheckedStep(ranks, "unchecked", each.comparison.text)
+    return CheckedStep(ranks, "ok", rounds_otherwise=any(each.rounding for each in compared))
 
 
-def _wrong(ranks: Sequence[Step], compared: Compared, earlier: Sequence[Sequence[Step]]) -> Checked:
+def _wrong(
+    ranks: Sequence[Step], compared: StepComparison, earlier: Sequence[Sequence[Step]]
+) -> CheckedStep:
     step, position, how = ranks[0], compared.position, compared.comparison.text
     if compared.what == MOVE:
         before, after = step.inputs[position].layout, step.target[position]
         move = f"from {show_layout(before)} to {show_layout(after)}"
         text = f"the redistribution of input {position} {move}: {how}"
-        return Checked(ranks, "wrong", text, bad_move=position)
+        return CheckedStep(ranks, "wrong", text, bad_move=position)
     if compared.what == TENSOR:
         return _wrong_write(ranks, position, how, earlier)
     text = f"{compared.what} {position}: {how}"
     if step.call is None:
-        return Checked(ranks, "wrong", text, bad_move=0)
+        return CheckedStep(ranks, "wrong", text, bad_move=0)
     resizes_out = (
         compared.what == OUTPUT
         and compared.comparison.kind == "shape"
         and schemas.writes_out(step.call.op)
         and (step.outputs or ())[position].shape != compared.shape
     )
-    return Checked(ranks, "wrong", text, resizes_out=resizes_out)
+    return CheckedStep(ranks, "wrong", text, resizes_out=resizes_out)
 
 
 def _wrong_write(
     ranks: Sequence[Step], number: int, how: str, earlier: Sequence[Sequence[Step]]
-) -> Checked:
+) -> CheckedStep:
     """The tensor with this number does not hold what the plain call leaves in it."""
     step = ranks[0]
     if number in step.given:
         i = step.given.index(number)
         lost = ", as the write goes to a redistributed copy" if i in step.moves else ""
-        return Checked(ranks, "wrong", f"input {i} is not as the call should leave it{lost}: {how}")
+        return CheckedStep(
+            ranks, "wrong", f"input {i} is not as the call should leave it{lost}: {how}"
+        )
     related = {number, *step.given}
     for n, (view, *_) in reversed(list(enumerate(earlier))):
         if view.call and schemas.is_view(view.call.op) and related & set(view.made):
@@ -125,7 +131,7 @@ def _wrong_write(
                     f"step {n} made a redistributed copy in place of a view, so this write does "
                     "not reach both tensors"
                 )
-                return Checked(ranks, "wrong", text, copy_at=n)
+                return CheckedStep(ranks, "wrong", text, copy_at=n)
             related.update(view.given)
     text = f"the write does not reach a tensor that shares its memory: {how}"
-    return Checked(ranks, "wrong", text)
+    return CheckedStep(ranks, "wrong", text)

@@ -14,7 +14,7 @@ import torch
 from ..capture.facts import facts_of
 from ..capture.program import Ref
 from ..capture.trace import AtenCall
-from ..cluster.rank_log import Report
+from ..cluster.rank_log import RankReport
 from ..placements.notation import Layout, Layouts, Placement, R, shard
 from ..placements.pieces import Shape
 from ..torchapi.trees import replace, tensors_in
@@ -31,7 +31,7 @@ class _View(NamedTuple):
     ]  # those that lead to it, each with its output's position
 
 
-def targets_of(report: Report) -> Layouts:
+def targets_of(report: RankReport) -> Layouts:
     """For each input, the layout that the last redistribution of it, or of a view of it, gives."""
     targets = list(report.target)
     views = {number: _View(i, ()) for i, number in enumerate(report.input_numbers)}

@@ -14,20 +14,20 @@ from ..samples.edits import call_of, changed_sample
 from ..samples.guesses import is_quantity
 from ..torchapi.convert import forbids
 from .explore_sample import SampleResults
-from .records import Finding
-from .truth.judge import Truth, as_candidates
+from .records import SourceResult
+from .truth.judge import GroundTruth, as_candidates
 
 _DRAWS = 8  # on which a call must do nothing, as one of few elements may by chance
 
 
-def saved_collectives(finding: Finding, output: Layouts) -> list[str] | None:
+def saved_collectives(source_result: SourceResult, output: Layouts) -> list[str] | None:
     """What DTensor sends today to get from the source to this output; None if it cannot."""
-    run, target, result = finding.run, finding.target, finding.result
+    run, target, result = source_result.run, source_result.target, source_result.result
     if result is None or target is None:
         return None
     seen = run.comm_bytes is not None and not run.differentiated
-    on_the_way = list(run.collectives) if seen else transfers(finding.source, target)
-    if finding.claim.path in ("handler", "composite") and finding.moved and not seen:
+    on_the_way = list(run.collectives) if seen else transfers(source_result.source, target)
+    if source_result.claim.path in ("handler", "composite") and source_result.moved and not seen:
         on_the_way = on_the_way or ["a redistribution inside"]
     return on_the_way or transfers(result, output)
 
@@ -48,8 +48,11 @@ class Worth:
             return ""
         for layout in filter(forbids, (*source, *output)):
             return f"torch forbids the layout {show((layout,))}, which mixes kinds of partial"
-        finding = self._found.findings[source]
-        if finding.dispatch in ("ok", "skipped") and saved_collectives(finding, output) == []:
+        source_result = self._found.source_results[source]
+        if (
+            source_result.dispatch in ("ok", "skipped")
+            and saved_collectives(source_result, output) == []
+        ):
             return "DTensor already reaches this output without a collective"
         return None
 
@@ -82,7 +85,7 @@ def trivial_rules(sample: Sample, mesh: Mesh, seed: int, rules: Iterable[Rule]) 
         false = waiting
         for other in others:
             if not other.traits.untestable:  # no rule that splits anything holds for a random op
-                judged = Truth(other, mesh, seed).judge(as_candidates(false))
+                judged = GroundTruth(other, mesh, seed).judge(as_candidates(false))
                 false = [
                     r for r in false if not judged[r[0]].untested and judged[r[0]].refutation(r[1])
                 ]

@@ -27,7 +27,7 @@ _MARGINS = 8  # units that the labels, arrows and gaps of a flow take
 
 
 def plot_case(case: CaseData) -> Picture:
-    sample, shown = case.study.sample, exhibit(case)
+    sample, shown = case.sample_info.sample, exhibit(case)
     title = f"{sample.name}: {case.rule} is {case.row.verdict}"
     note = None
     if case.row.verdict == "correct" and not case.row.valid:
@@ -127,14 +127,16 @@ def _moves(case: CaseData, shown: Exhibit) -> Panel | None:
     if not shown.redistributions:
         return None
     drawn = shown.redistributions[:_MOST_MOVES]
-    ending = f", and gives {show(case.finding.result)}" if case.finding.result else ""
+    ending = f", and gives {show(case.source_result.result)}" if case.source_result.result else ""
     title = Words(f"DTensor redistributes{ending}", weight="bold", fontsize=11)
     by_rank = zip(*(each.moves for each in drawn), strict=True)
     sent = most_bytes([c for move in moves for c in move.collectives] for moves in by_rank)
     notes = [f"In the moves drawn here, a rank hands {sent:,} bytes to collectives."]
     if len(drawn) < len(shown.redistributions):
         notes.append(f"Not drawn: {len(shown.redistributions) - len(drawn)} more move(s).")
-    if (case.finding.run.comm_bytes or 0) > sent:
-        notes.append(f"The whole run takes {case.finding.run.comm_bytes:,} bytes: see steps().")
+    if (case.source_result.run.comm_bytes or 0) > sent:
+        notes.append(
+            f"The whole run takes {case.source_result.run.comm_bytes:,} bytes: see steps()."
+        )
     panels = [move_panel(each, shown.flow.mesh) for each in drawn]
     return column(title, *panels, Words("\n".join(notes), color=MUTED))

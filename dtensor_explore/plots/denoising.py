@@ -53,19 +53,19 @@ class _Bar:
 
 
 def _is_partial_rule(case: CaseData) -> bool:
-    source = [p for layout in case.finding.source for p in layout]
+    source = [p for layout in case.source_result.source for p in layout]
     placed = source + [p for layout in case.row.output for p in layout]
     return case.row.valid is not None and set(source) != {R} and any(p.is_partial for p in placed)
 
 
 def _funnel(cases: Sequence[CaseData], total: int) -> Panel:
     """A bar for each trial that removes some of these rules, which all pass the naive one."""
-    many_ops = len({case.study.sample.name for case in cases}) > 1
+    many_ops = len({case.sample_info.sample.name for case in cases}) > 1
     removed: dict[str, list[str]] = defaultdict(list)
     for case in cases:
-        rule = f"{case.study.sample.name}: {case.rule}" if many_ops else case.rule
+        rule = f"{case.sample_info.sample.name}: {case.rule}" if many_ops else case.rule
         removed[case.row.refuted_by].append(rule)
-    samples = dict.fromkeys(case.study.sample for case in cases)
+    samples = dict.fromkeys(case.sample_info.sample for case in cases)
     trials = [trial.name for sample in samples for trial in trials_for(sample)]
     names = [name for name in dict.fromkeys([*trials, *removed]) if name not in ("", NAIVE.name)]
     left = most = len(cases)
@@ -90,9 +90,9 @@ def _funnel(cases: Sequence[CaseData], total: int) -> Panel:
 
 def _appeal(case: CaseData) -> tuple[bool, bool, bool, float]:
     """Lowest for the rule that teaches best: a sum that seems to pass through, on a small tensor."""
-    size = max(tensor.numel() for tensor in case.study.sample.tensors)
+    size = max(tensor.numel() for tensor in case.sample_info.sample.tensors)
     output = case.row.output[0]
-    passes_through = output in case.finding.source and any(p.is_partial for p in output)
+    passes_through = output in case.source_result.source and any(p.is_partial for p in output)
     return (
         case.row.verdict != "incorrect",
         not passes_through,
@@ -111,7 +111,7 @@ def _comparison(case: CaseData) -> Panel:
     ]
     side_by_side = Grid([sides], (2.5, 0))
     return column(
-        heading(f"{case.study.sample.name}: {case.rule}"),
+        heading(f"{case.sample_info.sample.name}: {case.rule}"),
         side_by_side if side_by_side.size[0] <= WIDEST + 4 else column(*sides, gap=1.2),
         Words(legend(flows[1]), color=MUTED, fontsize=8),
     )
@@ -134,7 +134,7 @@ def plot_denoising(
             raise ExploreError(
                 f"The rule {rule!r} {why}. Leave rule out to see one that is exposed."
             )
-    names = list(dict.fromkeys(case.study.sample.name for case in tried))
+    names = list(dict.fromkeys(case.sample_info.sample.name for case in tried))
     survivors = sum(not case.row.refuted_by for case in plausible)
     title = heading(
         f"Denoising {clipped(names[0], 40) if len(names) == 1 else f'{len(names)} ops'}",

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from ..ops.records import CaseData
 from ..ops.reproduction import RunData
 from ..ops.run import WRITTEN, StrideMismatch
-from ..ops.truth.draw import Witness
+from ..ops.truth.trial_data import SplitInputs
 from ..placements.notation import Layout, R, Topology
 from .literals import placements_literal, tensor_literal
 
@@ -35,12 +35,12 @@ if __name__ == "__main__":
 """
 
 
-def _distribute(i: int, layout: Layout, witness: Witness) -> list[str]:
+def _distribute(i: int, layout: Layout, split_inputs: SplitInputs) -> list[str]:
     """The lines that make the DTensor `d{i}` of the whole tensor `x{i}`."""
     layout = tuple(R if p.kind == "MaskP" else p for p in layout)
     placements = placements_literal(layout)
     if any(p.kind not in ("R", "S") for p in layout):
-        pieces = [f"{tensor_literal(piece.contiguous())}," for piece in witness.pieces[i]]
+        pieces = [f"{tensor_literal(piece.contiguous())}," for piece in split_inputs.pieces[i]]
         like = f"shape=x{i}.shape, stride=x{i}.stride()"
         return [
             "piece = [",
@@ -48,7 +48,7 @@ def _distribute(i: int, layout: Layout, witness: Witness) -> list[str]:
             "][mesh.get_rank()]",
             f"d{i} = DTensor.from_local(piece, mesh, {placements}, {like})",
         ]
-    if witness.tensors[i].is_contiguous():
+    if split_inputs.tensors[i].is_contiguous():
         return [f"d{i} = distribute_tensor(x{i}.clone(), mesh, {placements}, src_data_rank=None)"]
     return [f"d{i} = distribute_tensor(x{i}, mesh, {placements})"]
 
@@ -69,16 +69,16 @@ class _Lines:
     """The parts of a check. `x0`, `x1`, ... are the whole inputs, and `d0`, `d1`, ... DTensors."""
 
     def __init__(self, case: CaseData, data: RunData, with_gradients: bool) -> None:
-        self._case, self._sample, self._witness = case, data.sample, data.witness
-        self.positions = range(len(data.witness.tensors))
-        self._differentiated = case.finding.run.differentiated if with_gradients else ()
+        self._case, self._sample, self._split_inputs = case, data.sample, data.split_inputs
+        self.positions = range(len(data.split_inputs.tensors))
+        self._differentiated = case.source_result.run.differentiated if with_gradients else ()
         self._autograd = data.sample.autograd or ("",) * len(self.positions)
 
     def inputs(self) -> list[str]:
-        tensors = self._witness.tensors
+        tensors = self._split_inputs.tensors
         lines = [f"x{i} = {tensor_literal(tensor)}" for i, tensor in enumerate(tensors)]
-        for i, layout in enumerate(self._case.finding.source):
-            lines += _distribute(i, layout, self._witness)
+        for i, layout in enumerate(self._case.source_result.source):
+            lines += _distribute(i, layout, self._split_inputs)
         for i in self.positions:
             if i in self._differentiated or self._autograd[i]:
                 lines.append(f"x{i}.requires_grad_(), d{i}.requires_grad_()")
@@ -106,12 +106,12 @@ class _Lines:
         lines = [f"got = {'parallel_op' if sample.has_reference else 'op'}({self._arguments('d')})"]
         if context:
             lines = _within(context, lines)
-        if self._case.finding.run.earlier is not None:
+        if self._case.source_result.run.earlier is not None:
             # Not `clone`, which may change the placement and with it the cache key.
             given = (f"copy.deepcopy(d{i})" if sample.mutated else f"d{i}" for i in self.positions)
             lines.insert(0, f"earlier_call({', '.join(given)})")
         lines += self._gradients("got", "d")
-        if self._case.study.loss_parallel:
+        if self._case.sample_info.loss_parallel:
             # Threads share its handlers, so no rank may leave before all are done.
             lines = _within("loss_parallel()", [*lines, "dist.barrier()"])
         if sample.program.constants and not sample.has_reference:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..capture.copies import overlaps, storage_span
-from ..capture.program import Call, Program, Ref
+from ..capture.program import Program, Ref, TorchCall
 from ..capture.pysource import dotted, is_name, literal, variable
 from ..placements.notation import Layout, Placement
 
@@ -55,7 +55,7 @@ def _subscript(index: Any, inputs: int) -> str:
     return ":".join(parts).removesuffix(":")
 
 
-def _expression(call: Call, inputs: int) -> str:
+def _expression(call: TorchCall, inputs: int) -> str:
     args = [literal(arg, inputs) for arg in call.args]
     args += [
         f"{key}={literal(value, inputs)}" if is_name(key) else f"**{literal({key: value}, inputs)}"
@@ -76,7 +76,7 @@ def _expression(call: Call, inputs: int) -> str:
     return f"{args[0]}{function.removeprefix('torch.Tensor')}({', '.join(args[1:])})"
 
 
-def _read_again(expression: str, call: Call, inputs: int) -> str:
+def _read_again(expression: str, call: TorchCall, inputs: int) -> str:
     """The lines after it hold the values that were read, so a rank must read the same."""
     if call.name.endswith(("numpy", "__array__")):
         expression += ".tolist()"

@@ -12,8 +12,8 @@ from ..capture.isolate import UnsafeCall
 from ..capture.program import Program, Transcript
 from ..compare.arrays import Comparison, bulk, tolerance_for
 from ..errors import describe
-from ..ops.evidence import Evidence
-from ..ops.truth.draw import Draw
+from ..ops.case_replay import CaseReplay
+from ..ops.truth.trial_data import TrialData
 from ..placements.notation import Layout, Mesh, Placement
 from ..placements.pieces import local_shapes, replica_pairs, shard_indices, to_array
 from .literals import function_source, placements_literal, tensor_literal
@@ -29,9 +29,9 @@ def inputs_literal(tensors: Sequence[torch.Tensor], autograd: Sequence[str]) -> 
     ]
 
 
-def _local_source(evidence: Evidence, pieces: Sequence[torch.Tensor], rank: int, name: str) -> str:
+def _local_source(replay: CaseReplay, pieces: Sequence[torch.Tensor], rank: int, name: str) -> str:
     """What this rank calls, found by watching it: sizes and masks differ from rank to rank."""
-    sample, function = evidence.sample, evidence.local_function(rank)
+    sample, function = replay.sample, replay.local_function(rank)
     if function is sample.program and not sample.traits.guarded:
         return function_source(sample.program, len(pieces), name)
     inputs = sample.prepare([piece.detach() for piece in pieces])
@@ -52,15 +52,15 @@ def _local_source(evidence: Evidence, pieces: Sequence[torch.Tensor], rank: int,
     return source.removesuffix("return []\n") + f"{note}\n" if note else source
 
 
-def definitions(evidence: Evidence, draw: Draw) -> tuple[list[str], list[str]]:
+def definitions(replay: CaseReplay, trial_data: TrialData) -> tuple[list[str], list[str]]:
     """The functions that the check needs, and the call that each rank makes."""
-    sample = evidence.sample
-    whole = function_source(sample.program_for(draw.tensors), len(sample.tensors), "op")
+    sample = replay.sample
+    whole = function_source(sample.program_for(trial_data.tensors), len(sample.tensors), "op")
     names, calls = {whole: "op"}, []
-    failure = evidence.refutation(draw)
+    failure = replay.refutation(trial_data)
     raises = failure is not None and failure.kind == "raises"
-    for rank, pieces in enumerate(draw.by_rank(evidence.source)):
-        name = names.setdefault(_local_source(evidence, pieces, rank, "op"), f"op_on_rank_{rank}")
+    for rank, pieces in enumerate(trial_data.by_rank(replay.source)):
+        name = names.setdefault(_local_source(replay, pieces, rank, "op"), f"op_on_rank_{rank}")
         arguments = ", ".join(inputs_literal(pieces, sample.autograd))
         calls.append(f"run_local({name}, {arguments})" if raises else f"{name}({arguments})")
     sources = [source.replace("def op(", f"def {name}(", 1) for source, name in names.items()]
@@ -100,8 +100,8 @@ def _assembled(k: int, shape: tuple[int, ...], layout: Layout, mesh: Mesh) -> st
     return parts[0]
 
 
-def _opening(evidence: Evidence, draw: Draw) -> list[str]:
-    arguments = ", ".join(inputs_literal(draw.tensors, evidence.sample.autograd))
+def _opening(replay: CaseReplay, trial_data: TrialData) -> list[str]:
+    arguments = ", ".join(inputs_literal(trial_data.tensors, replay.sample.autograd))
     return [f"expected = op({arguments})"]
 
 
@@ -115,28 +115,28 @@ def closeness(eps: float, scale: float, failure: Comparison | float | None) -> s
     return f"rtol={relative / 5:.2g}, atol={min(relative * scale, gap / 5):.2g}"
 
 
-def _closeness(evidence: Evidence, draw: Draw, k: int) -> str:
-    want, eps = draw.expected[k].array, evidence.sample.traits.eps
-    if draw.trial.in_float32:
+def _closeness(replay: CaseReplay, trial_data: TrialData, k: int) -> str:
+    want, eps = trial_data.expected[k].array, replay.sample.traits.eps
+    if trial_data.trial.in_float32:
         eps = torch.finfo(torch.float32).eps
     if want.dtype.kind not in "fc":
         return "rtol=0, atol=0"
-    if evidence.row.valid:  # the result may be what is left when larger values cancel
-        met = [to_array(piece) for pieces in draw.by_rank(evidence.source) for piece in pieces]
+    if replay.row.valid:  # the result may be what is left when larger values cancel
+        met = [to_array(piece) for pieces in trial_data.by_rank(replay.source) for piece in pieces]
         return closeness(eps, max(bulk([want]), bulk(met) / 16), None)
-    return closeness(eps, bulk([want]), evidence.refutation(draw))
+    return closeness(eps, bulk([want]), replay.refutation(trial_data))
 
 
-def in_one_process(evidence: Evidence, draw: Draw, calls: list[str]) -> list[str]:
-    mesh, output = evidence.mesh, evidence.row.output
-    lines = [*_opening(evidence, draw), "local = ["]
+def in_one_process(replay: CaseReplay, trial_data: TrialData, calls: list[str]) -> list[str]:
+    mesh, output = replay.mesh, replay.row.output
+    lines = [*_opening(replay, trial_data), "local = ["]
     lines += [textwrap.indent(f"{call},  # rank {rank}", "    ") for rank, call in enumerate(calls)]
     lines += [
         "]",
         f"assert all(len(outputs) == len(expected) == {len(output)} for outputs in local)",
     ]
-    for k, (layout, expected) in enumerate(zip(output, draw.expected, strict=False)):
-        shape, close = expected.array.shape, f"{_closeness(evidence, draw, k)}, equal_nan=True"
+    for k, (layout, expected) in enumerate(zip(output, trial_data.expected, strict=False)):
+        shape, close = expected.array.shape, f"{_closeness(replay, trial_data, k)}, equal_nan=True"
         wanted = local_shapes(shape, layout, mesh)
         lines.append(f"shapes = [tuple(outputs[{k}].shape) for outputs in local]")
         lines.append(
@@ -151,17 +151,17 @@ def in_one_process(evidence: Evidence, draw: Draw, calls: list[str]) -> list[str
     return lines
 
 
-def on_each_rank(evidence: Evidence, draw: Draw, calls: list[str]) -> list[str]:
+def on_each_rank(replay: CaseReplay, trial_data: TrialData, calls: list[str]) -> list[str]:
     """The body of `check(mesh)`: DTensor only puts the ranks' results together."""
-    output = evidence.row.output
-    lines = [*_opening(evidence, draw), "local = ["]
+    output = replay.row.output
+    lines = [*_opening(replay, trial_data), "local = ["]
     lines += [f"    lambda: {call}," for call in calls]
     lines += ["][mesh.get_rank()]()", f"assert len(local) == len(expected) == {len(output)}"]
-    for k, layout in enumerate(output[: len(draw.expected)]):
+    for k, layout in enumerate(output[: len(trial_data.expected)]):
         lines += [
             f"want = expected[{k}].detach().contiguous()",
             f"got = DTensor.from_local(local[{k}].detach(), mesh, {placements_literal(layout)}, "
             "shape=want.shape, stride=want.stride())",
-            f"assert_same(got, want, {_closeness(evidence, draw, k)})",
+            f"assert_same(got, want, {_closeness(replay, trial_data, k)})",
         ]
     return lines

@@ -10,7 +10,7 @@ from ..capture.pysource import comment, literal
 from ..capture.sample import Sample
 from ..capture.stand_ins import STAND_IN
 from ..errors import ExploreError
-from ..ops.evidence import Evidence, evidence_for
+from ..ops.case_replay import CaseReplay, replay_of
 from ..ops.records import CaseData
 from ..ops.reproduction import (
     Aim,
@@ -58,14 +58,14 @@ def repro(case: CaseData, form: str, shrunk: bool = True) -> Code:
         reason = case.row.reason
         raise ExploreError(f"This row is untested, so there is nothing to reproduce: {reason}.")
     aim = aim_for_test(case) if form == "upstream" else aim_for_row(case)
-    with evidence_for(case):
-        evidence = Evidence(case, aim.fault)
+    with replay_of(case):
+        replay = CaseReplay(case, aim.fault)
         if form == "upstream":
-            blocks, note = _upstream_test(case, evidence, aim, shrunk)
+            blocks, note = _upstream_test(case, replay, aim, shrunk)
         elif aim.real:
-            blocks, note = _on_dtensor(case, evidence, aim, form, shrunk)
+            blocks, note = _on_dtensor(case, replay, aim, form, shrunk)
         else:
-            blocks, note = _on_plain_pieces(case, evidence, form, shrunk)
+            blocks, note = _on_plain_pieces(case, replay, form, shrunk)
     return Code(_header(case, form, aim, note) + "\n" + with_what_it_needs(blocks))
 
 
@@ -73,32 +73,32 @@ def block(heading: str, lines: Sequence[str]) -> str:
     return heading + "\n" + textwrap.indent("\n".join(lines), "    ") + "\n"
 
 
-def _on_plain_pieces(case: CaseData, evidence: Evidence, form: str, shrunk: bool) -> Written:
-    small, draw, note = data_for_pieces(evidence, shrunk)
-    blocks, calls = plain.definitions(small, draw)
+def _on_plain_pieces(case: CaseData, replay: CaseReplay, form: str, shrunk: bool) -> Written:
+    small, trial_data, note = data_for_pieces(replay, shrunk)
+    blocks, calls = plain.definitions(small, trial_data)
     if form == "torchrun":
-        blocks.append(block("def check(mesh):", plain.on_each_rank(small, draw, calls)))
-    return [*blocks, _ending(case, form, plain.in_one_process(small, draw, calls))], note
+        blocks.append(block("def check(mesh):", plain.on_each_rank(small, trial_data, calls)))
+    return [*blocks, _ending(case, form, plain.in_one_process(small, trial_data, calls))], note
 
 
-def _on_dtensor(case: CaseData, evidence: Evidence, aim: Aim, form: str, shrunk: bool) -> Written:
-    data = data_for_run(evidence, aim, shrunk)
+def _on_dtensor(case: CaseData, replay: CaseReplay, aim: Aim, form: str, shrunk: bool) -> Written:
+    data = data_for_run(replay, aim, shrunk)
     if aim.strides:
         body = distributed.strides_check(case, data, aim.strides)
     else:
         body = distributed.both_calls(case, data)
         body.append(_ASSERT_SAME.format(closeness=_closeness(data)))
-    launch = distributed.threads_launcher(case.study.options.topology, _device(case))
+    launch = distributed.threads_launcher(case.sample_info.options.topology, _device(case))
     check = block("def check(mesh):", body)
     return [*_definitions(case, data), check, _ending(case, form, launch)], data.note
 
 
-def _upstream_test(case: CaseData, evidence: Evidence, aim: Aim, shrunk: bool) -> Written:
+def _upstream_test(case: CaseData, replay: CaseReplay, aim: Aim, shrunk: bool) -> Written:
     """It fails for an incorrect or a missing rule, and passes once that is mended or added."""
     missing = case.row.verdict == "missing" and not aim.fault
     is_another_rows_fault = aim.fails and case.row.verdict not in ("incorrect", "missing")
-    data = data_for_run(evidence, aim, shrunk and not is_another_rows_fault)
-    mesh = distributed.mesh_literal(case.study.options.topology, "self.device_type")
+    data = data_for_run(replay, aim, shrunk and not is_another_rows_fault)
+    mesh = distributed.mesh_literal(case.sample_info.options.topology, "self.device_type")
     lines = [f"mesh = {mesh}", "", *_definitions(case, data)]
     if missing:
         wanted = ", ".join(map(placements_literal, case.row.output))
@@ -111,7 +111,7 @@ def _upstream_test(case: CaseData, evidence: Evidence, aim: Aim, shrunk: bool) -
         lines += distributed.both_calls(case, data)
     lines.append(_ASSERT_EQUAL_UPSTREAM.format(closeness=_closeness(data)))
     members = [
-        block("@property\ndef world_size(self):", [f"return {math.prod(case.study.mesh)}"]),
+        block("@property\ndef world_size(self):", [f"return {math.prod(case.sample_info.mesh)}"]),
         block(f"@with_comms\ndef {_test_name(case)}(self):", lines),
     ]
     blocks = [
@@ -119,12 +119,12 @@ def _upstream_test(case: CaseData, evidence: Evidence, aim: Aim, shrunk: bool) -
         block('if __name__ == "__main__":', ["run_tests()"]),
     ]
     if is_another_rows_fault:
-        return blocks, f"On this source: {case.finding.reason}. {data.note}".strip()
+        return blocks, f"On this source: {case.source_result.reason}. {data.note}".strip()
     return blocks, data.note
 
 
 def _device(case: CaseData) -> str:
-    return case.study.sample.tensors[0].device.type
+    return case.sample_info.sample.tensors[0].device.type
 
 
 def _closeness(data: RunData) -> str:
@@ -132,14 +132,14 @@ def _closeness(data: RunData) -> str:
 
 
 def _test_name(case: CaseData) -> str:
-    text = f"{case.study.sample.name} {case.rule}".replace("->", "to").lower()
+    text = f"{case.sample_info.sample.name} {case.rule}".replace("->", "to").lower()
     return "_".join(["test", *re.findall("[a-z0-9]+", text)])
 
 
 def _ending(case: CaseData, form: str, lines: Sequence[str]) -> str:
     """What starts the check. `lines` do so in one process."""
     if form == "torchrun":
-        return distributed.torchrun_launcher(case.study.options.topology, _device(case))
+        return distributed.torchrun_launcher(case.sample_info.options.topology, _device(case))
     if form == "pytest":
         return block(f"def {_test_name(case)}():", lines)
     return "\n".join(lines) + "\n"
@@ -147,7 +147,7 @@ def _ending(case: CaseData, form: str, lines: Sequence[str]) -> str:
 
 def _definitions(case: CaseData, data: RunData) -> list[str]:
     """The functions that a check on DTensor calls."""
-    count, earlier = len(data.sample.tensors), case.finding.run.earlier
+    count, earlier = len(data.sample.tensors), case.source_result.run.earlier
     if data.program is None:
         blocks = _users_functions(data.sample)
     else:
@@ -192,37 +192,37 @@ def _what_was_seen(case: CaseData, aim: Aim) -> str:
 
 def _needs(case: CaseData, form: str, aim: Aim) -> list[str]:
     """What the reader must do or know before the code will show it."""
-    study, lines = case.study, []
-    custom = custom_names(study.sample.program)
+    sample_info, lines = case.sample_info, []
+    custom = custom_names(sample_info.sample.program)
     if custom:
         lines.append(f"Run the definition of {', '.join(custom)} first.")
-    if aim.real and study.own_rule:
+    if aim.real and sample_info.own_rule:
         lines.append("Register the sharding rule that was in use first, too.")
-    if aim.real and study.options.devices_per_host:
-        devices = study.options.devices_per_host
+    if aim.real and sample_info.options.devices_per_host:
+        devices = sample_info.options.devices_per_host
         lines.append(f"DTensor picked its rule for hosts of {devices} devices.")
-    if study.made_by == STAND_IN:
+    if sample_info.made_by == STAND_IN:
         lines.append(
             "The op has no CPU kernel, and was seen through a stand-in: run this on a GPU."
         )
-    if aim.real and form in ("cell", "pytest") and "send" in case.finding.run.collectives:
+    if aim.real and form in ("cell", "pytest") and "send" in case.source_result.run.collectives:
         lines.append('Threads cannot send and receive as this op does: prefer repro("torchrun").')
     return lines
 
 
 def _header(case: CaseData, form: str, aim: Aim, note: str) -> str:
-    study, sample, seen = case.study, case.study.sample, _what_was_seen(case, aim)
+    sample_info, sample, seen = case.sample_info, case.sample_info.sample, _what_was_seen(case, aim)
     how_to_run = {
         "upstream": ["Save this as test_repro.py, and run it with: python test_repro.py"],
         "torchrun": [
             "Save this as repro.py, and run it with: "
-            f"torchrun --standalone --nproc-per-node {math.prod(study.mesh)} repro.py"
+            f"torchrun --standalone --nproc-per-node {math.prod(sample_info.mesh)} repro.py"
         ],
     }
     # Python reads "coding:" in the first two lines as a declaration, so those hold no names.
     opening = [
         *how_to_run.get(form, []),
-        f"Seen with torch {study.torch_version} on a mesh of shape {study.mesh}.",
+        f"Seen with torch {sample_info.torch_version} on a mesh of shape {sample_info.mesh}.",
     ]
     claim = f"{case.rule} is {case.row.verdict} for {sample.name}({sample.given})"
     runs = "real DTensor" if aim.real else "the op on plain pieces"

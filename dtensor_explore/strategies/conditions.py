@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ..capture.call import OpCall
 from ..errors import ExploreError, attempt
-from ..ops.evidence import evidence_for
-from ..ops.records import CaseData, Study
+from ..ops.case_replay import replay_of
+from ..ops.records import CaseData, SampleInfo
 from ..ops.sources import suits
 from ..ops.worth import saved_collectives
 from ..placements.notation import Layouts
@@ -34,7 +34,7 @@ from .vocabulary import Point, Vocabulary, label
 _MOST_SAMPLES = 50  # that are rechecked without being asked for
 _VARIED_CALLS = 50
 _OTHER_SEEDS = 3  # under which the sample's own call is tried again
-_known: "weakref.WeakKeyDictionary[Study, dict[Rule, str]]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[SampleInfo, dict[Rule, str]]" = weakref.WeakKeyDictionary()
 
 
 class Condition(NamedTuple):
@@ -114,27 +114,29 @@ class FixedClause:
         return all(size % math.lcm(*steps) == 0 for size in sizes)
 
 
-def call_to_vary(study: Study) -> OpCall:
+def call_to_vary(sample_info: SampleInfo) -> OpCall:
     """The sample's call. For a chain of ops from OpInfo, that is OpInfo's own Python call, since
     the sample keeps only the calls that it made, whose sizes and arguments are fixed."""
-    sample, options = study.sample, study.options
+    sample, options = sample_info.sample, sample_info.options
     call = call_of(sample)
     if call.callee is not None or sample.function is not None:
         return call
-    offered = attempt(catalog.calls_for, study.origin, options.device, options.torch_dtype) or []
-    for each in offered[study.sample_id : study.sample_id + 1]:
+    offered = (
+        attempt(catalog.calls_for, sample_info.origin, options.device, options.torch_dtype) or []
+    )
+    for each in offered[sample_info.sample_id : sample_info.sample_id + 1]:
         again = sample_of(each)
         if (again.name, again.shapes, again.args) == (sample.name, sample.shapes, sample.args):
             return python_call_of(sample, dataclasses.replace(each, tensors=sample.tensors))
     return call
 
 
-def conditions_of(study: Study, rules: Sequence[Rule]) -> dict[Rule, Condition]:
+def conditions_of(sample_info: SampleInfo, rules: Sequence[Rule]) -> dict[Rule, Condition]:
     """Call it inside a sandbox."""
-    call, seed = call_to_vary(study), study.options.seed + 1
+    call, seed = call_to_vary(sample_info), sample_info.options.seed + 1
     found: dict[Rule, Condition] = {}
     for other in reversed(range(seed, seed + _OTHER_SEEDS)):
-        own = Probe(call, study.sample, study.mesh, other)
+        own = Probe(call, sample_info.sample, sample_info.mesh, other)
         own.judge(rules)
         for rule in rules:
             if own.holds(rule) is False:
@@ -157,7 +159,7 @@ def conditions_of(study: Study, rules: Sequence[Rule]) -> dict[Rule, Condition]:
             found[clause.rule] = Condition(f"none found: it holds on {good} of {good + bad} calls")
         else:
             guard = guards[clause][0]
-            if call.callee is None and study.sample.args:  # they could not be varied
+            if call.callee is None and sample_info.sample.args:  # they could not be varied
                 guard += (Predicate("the sample's arguments", lambda _: True),)
             met_by = functools.partial(_meets, clause, guard, examples.vocabulary)
             found[clause.rule] = Condition(in_words(guard), met_by)
@@ -173,57 +175,62 @@ def _meets(
 
 def _recheck(cases: Sequence[CaseData]) -> dict[Rule, str]:
     """Of the missing rules of one sample."""
-    with evidence_for(cases[0]):
-        found = conditions_of(cases[0].study, list(map(_rule_of, cases)))
+    with replay_of(cases[0]):
+        found = conditions_of(cases[0].sample_info, list(map(_rule_of, cases)))
     return {rule: condition.words for rule, condition in found.items()}
 
 
 def _rule_of(case: CaseData) -> Rule:
-    return Rule(case.finding.source, case.row.output)
+    return Rule(case.source_result.source, case.row.output)
 
 
 def conditions(cases: Sequence[CaseData], recheck: bool | None) -> list[str]:
     """For each case of a missing rule, the condition under which it holds."""
-    waiting: dict[Study, list[CaseData]] = {}
+    waiting: dict[SampleInfo, list[CaseData]] = {}
     for case in cases:
-        if _rule_of(case) not in _known.get(case.study, ()):
-            waiting.setdefault(case.study, []).append(case)
+        if _rule_of(case) not in _known.get(case.sample_info, ()):
+            waiting.setdefault(case.sample_info, []).append(case)
     unknown = dict.fromkeys(waiting, "not rechecked: pass recheck=True")
     if recheck or (recheck is None and len(waiting) <= _MOST_SAMPLES):
         with Progress("Rechecking missing rules", len(waiting)) as progress:
-            for study, own in waiting.items():
+            for sample_info, own in waiting.items():
                 try:
                     with sandbox():
-                        _known.setdefault(study, {}).update(
+                        _known.setdefault(sample_info, {}).update(
                             quietly(functools.partial(_recheck, own))
                         )
                 except ExploreError as error:
-                    unknown[study] = f"not rechecked: {error}"
+                    unknown[sample_info] = f"not rechecked: {error}"
                 progress.advance(1)
-    return [_known.get(case.study, {}).get(_rule_of(case)) or unknown[case.study] for case in cases]
+    return [
+        _known.get(case.sample_info, {}).get(_rule_of(case)) or unknown[case.sample_info]
+        for case in cases
+    ]
 
 
 def saves(case: CaseData) -> str:
     """What DTensor sends today, and would not with the missing rule."""
-    saved = saved_collectives(case.finding, case.row.output)
+    saved = saved_collectives(case.source_result, case.row.output)
     if saved:
         return ", ".join(saved)
-    failing = {"wrong": "goes wrong", "diverges": "diverges"}.get(case.finding.dispatch, "raises")
+    failing = {"wrong": "goes wrong", "diverges": "diverges"}.get(
+        case.source_result.dispatch, "raises"
+    )
     return f"a redistribution by hand, as DTensor {failing}"
 
 
 def usefulness(case: CaseData) -> tuple[int, ...]:
     """Lowest for the missing rule that is most worth adding: shards, then P(sum), then the other
     partials; and among those, the one that saves the largest share of its inputs' bytes."""
-    rule, finding = _rule_of(case), case.finding
+    rule, source_result = _rule_of(case), case.source_result
     placements = [p for layout in (*rule.source, *rule.output) for p in layout]
     if rule.reduce_ops <= {"sum"}:
         rank = len(rule.reduce_ops)
     else:
         rank = 2 if rule.reduce_ops <= {"sum", "avg"} else 3
     is_odd = any(p.op in ("min", "max") or p.kind.startswith("_") for p in placements)
-    whole = sum(t.numel() * t.element_size() for t in case.study.sample.tensors)
-    saved = saved_collectives(finding, rule.output)
+    whole = sum(t.numel() * t.element_size() for t in case.sample_info.sample.tensors)
+    saved = saved_collectives(source_result, rule.output)
     if saved is None:  # DTensor cannot run it at all
         return rank, is_odd, -1000, 0
-    return rank, is_odd, -100 * (finding.run.comm_bytes or 0) // max(1, whole), -len(saved)
+    return rank, is_odd, -100 * (source_result.run.comm_bytes or 0) // max(1, whole), -len(saved)

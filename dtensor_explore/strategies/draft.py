@@ -49,8 +49,12 @@ def draft(table: Sequence[CaseData], form: str, when: str | None, partials: Any)
     if form not in FORMS:
         raise ExploreError(f"A draft's form is {' or '.join(map(repr, FORMS))}, not {form!r}.")
     request = Request(form == "single_dim", when, _reduce_ops(partials))
-    studies = dict.fromkeys(case.study for case in table)
-    samples = list(dict.fromkeys(study.sample for study in studies if study.made_by != VARIED))
+    sample_infos = dict.fromkeys(case.sample_info for case in table)
+    samples = list(
+        dict.fromkeys(
+            sample_info.sample for sample_info in sample_infos if sample_info.made_by != VARIED
+        )
+    )
     with sandbox():
         by_op: dict[Overload, list[Sample]] = {}
         for sample in samples:
@@ -237,18 +241,16 @@ def _trouble_in_dtensor(
     guilty: set[DraftClause] = set()
     notes: dict[frozenset[DraftClause], str] = {}
     for case in cases:
-        finding, probe = case.finding, probes[case.study.sample]
-        is_whole = set(finding.source) == {(R,)}
-        if finding.result is None and (is_whole or not probe.sample.mutated):
-            raise ExploreError(f"DTensor cannot use a draft for {op}: {finding.reason}")
-        stops = finding.dispatch in ("raises", "diverges") and not finding.moved
-        if finding.result is not None and (finding.dispatch == "wrong" or stops):
-            used = Rule(finding.target or finding.source, finding.result)
+        source_result, probe = case.source_result, probes[case.sample_info.sample]
+        is_whole = set(source_result.source) == {(R,)}
+        if source_result.result is None and (is_whole or not probe.sample.mutated):
+            raise ExploreError(f"DTensor cannot use a draft for {op}: {source_result.reason}")
+        stops = source_result.dispatch in ("raises", "diverges") and not source_result.moved
+        if source_result.result is not None and (source_result.dispatch == "wrong" or stops):
+            used = Rule(source_result.target or source_result.source, source_result.result)
             culprits = frozenset(clause for clause, own in offers.items() if (probe, used) in own)
             lead = f"Left out {used}, since" if culprits else "Whatever the rule,"
-            note = (
-                f"{lead} DTensor fails from {show(finding.source)} for {probe}: {finding.reason}."
-            )
+            note = f"{lead} DTensor fails from {show(source_result.source)} for {probe}: {source_result.reason}."
             if splits_keyword_tensor(probe, used):
                 note = "DTensor never redistributes a keyword tensor, so that must come replicated."
             notes.setdefault(culprits, note)

@@ -13,11 +13,11 @@ from ..capture.call import OpCall
 from ..capture.sample import Sample
 from ..ops.claims import Claims
 from ..ops.options import Options
-from ..ops.pipeline import explore_subjects
+from ..ops.pipeline import explore_samples
 from ..ops.records import CaseData
-from ..ops.requests import Subject
+from ..ops.sample_requests import SampleRequest
 from ..ops.sources import suits
-from ..ops.truth.judge import Truth, as_candidates, trials_for
+from ..ops.truth.judge import GroundTruth, as_candidates, trials_for
 from ..ops.truth.judgement import Judgement
 from ..ops.truth.trials import OWN_VALUES
 from ..ops.worth import trivial_rules
@@ -57,19 +57,21 @@ class Probe:
         self._seed, self._share = seed, share
         self.shapes = tuple(tuple(t.shape) for t in sample.tensors)
         self._searched: dict[Layouts, Judgement] = {}  # for every ordinary output
-        self._kept: Truth | None = None
+        self._kept: GroundTruth | None = None
         self._holds: dict[Rule, bool | None] = {}
 
     def __str__(self) -> str:
         mesh = "" if self.mesh == (2,) else f" on {show_mesh(self.mesh)} ranks"
         return f"({self.sample.given}){mesh}"
 
-    def _truth(self) -> Truth:
+    def _truth(self) -> GroundTruth:
         if self._kept:
             return self._kept
         every = trials_for(self.sample)
         chosen = [*every[:_FIRST_TRIALS], *every[_FIRST_TRIALS:][self._share], OWN_VALUES]
-        truth = Truth(self._judged_sample(), self.mesh, self._seed, list(dict.fromkeys(chosen)))
+        truth = GroundTruth(
+            self._judged_sample(), self.mesh, self._seed, list(dict.fromkeys(chosen))
+        )
         # The few calls that face every trial are judged again and again, so their data are kept.
         if len(chosen) > len(every) and sum(map(math.prod, self.shapes)) < _MOST_KEPT:
             self._kept = truth
@@ -193,7 +195,11 @@ def uses_rare_placement(rule: Rule) -> bool:
 
 def run_in_dtensor(samples: Sequence[Sample], most_sources: int) -> list[CaseData]:
     """The samples' rows on a mesh of two ranks, with the real run."""
-    subjects = [Subject(i, sample) for i, sample in enumerate(samples)]
+    requests = [SampleRequest(i, sample) for i, sample in enumerate(samples)]
     options = Options(max_sources=most_sources)
-    blocks = explore_subjects(samples[0].name, subjects, len(subjects), options, 400).blocks
-    return [CaseData(study, finding, row) for study, finding, rows in blocks for row in rows]
+    blocks = explore_samples(samples[0].name, requests, len(requests), options, 400).blocks
+    return [
+        CaseData(sample_info, source_result, row)
+        for sample_info, source_result, rows in blocks
+        for row in rows
+    ]

@@ -90,7 +90,9 @@ class Checkpoint:
         """Whether the op is still to do. One that got no sample is tried again under new limits."""
         if name not in self._tables:
             return True
-        has_sample = any(case.study.sample.program.calls for case in self._tables[name]["case"])
+        has_sample = any(
+            case.sample_info.sample.program.calls for case in self._tables[name]["case"]
+        )
         return not has_sample and self._limits.get(name) != list(limits)
 
     def add(self, name: str, data: bytes) -> None:

@@ -164,7 +164,7 @@ def sweep(
             checkpoint.add(name, data)
             progress.advance(1)
     table = checkpoint.finish(wanted)
-    cuts = left_out((case.study for case in cases_of(table)), only_unasked=True)
+    cuts = left_out((case.sample_info for case in cases_of(table)), only_unasked=True)
     if cuts:
         warnings.warn(
             f"The budget made {len(cuts)} cut(s); df.dx.summary() lists them.", stacklevel=3

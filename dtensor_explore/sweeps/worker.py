@@ -20,7 +20,7 @@ from ..capture.sample import refused
 from ..errors import ExploreError, describe
 from ..ops.options import Options
 from ..ops.pipeline import explore_opinfo, untested_block
-from ..ops.records import Block, Study
+from ..ops.records import Block, SampleInfo
 from ..progress import Progress
 from ..table import frame
 from ..table.storage import to_bytes
@@ -55,8 +55,8 @@ def _saved(task: Task, blocks: list[Block]) -> bytes:
 
 
 def _untested(task: Task, reason: str) -> bytes:
-    study = Study(refused(task.name, "", (), reason), task.name, 0, task.options)
-    return _saved(task, [untested_block(study, reason)])
+    sample_info = SampleInfo(refused(task.name, "", (), reason), task.name, 0, task.options)
+    return _saved(task, [untested_block(sample_info, reason)])
 
 
 def _end_with_parent() -> None:

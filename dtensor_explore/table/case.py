@@ -10,7 +10,7 @@ from ..capture.copies import snapshot
 from ..errors import front
 from ..explain.candidates import candidates_table
 from ..explain.steps import steps_table
-from ..ops.evidence import evidence_for
+from ..ops.case_replay import replay_of
 from ..ops.records import CaseData
 from .display import Table
 
@@ -32,22 +32,24 @@ class Case(CaseData):
     @property
     def inputs(self) -> list[torch.Tensor]:
         """The whole input tensors."""
-        if not self.finding.source or self.row.verdict == "untested":
-            return list(map(snapshot, self.study.sample.tensors[: self.study.sample.placed]))
-        with evidence_for(self) as evidence:
-            return list(map(snapshot, evidence.witness.tensors[: len(self.source)]))
+        if not self.source_result.source or self.row.verdict == "untested":
+            return list(
+                map(snapshot, self.sample_info.sample.tensors[: self.sample_info.sample.placed])
+            )
+        with replay_of(self) as replay:
+            return list(map(snapshot, replay.split_inputs.tensors[: len(self.source)]))
 
     @property
     def expected(self) -> Any:
         """What the unsplit call gives: a tensor, or a tuple for several outputs."""
-        with evidence_for(self) as evidence:
-            return _unpacked([e.tensor for e in evidence.draw.expected])
+        with replay_of(self) as replay:
+            return _unpacked([e.tensor for e in replay.trial_data.expected])
 
     @property
     def local_inputs(self) -> list[list[torch.Tensor]]:
         """For each rank, its piece of each input."""
-        with evidence_for(self) as evidence:
-            ranks = zip(*evidence.witness.pieces[: len(self.source)], strict=True)
+        with replay_of(self) as replay:
+            ranks = zip(*replay.split_inputs.pieces[: len(self.source)], strict=True)
             return [
                 [t.clone(memory_format=torch.contiguous_format) for t in rank] for rank in ranks
             ]
@@ -56,8 +58,8 @@ class Case(CaseData):
     def local_outputs(self) -> list[Any]:
         """For each rank, its result in the form of `expected`, or the exception that it raises.
         Where the real run is wrong, these are what DTensor's ranks hold."""
-        with evidence_for(self) as evidence:
-            return [o if isinstance(o, Exception) else _unpacked(o) for o in evidence.local_outputs]
+        with replay_of(self) as replay:
+            return [o if isinstance(o, Exception) else _unpacked(o) for o in replay.local_outputs]
 
     @front
     def explain(self) -> "Text":
@@ -101,12 +103,15 @@ class Case(CaseData):
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Case)
-            and (self.row, self.finding.source) == (other.row, other.finding.source)
-            and (self.study is other.study or self.study.key == other.study.key)
+            and (self.row, self.source_result.source) == (other.row, other.source_result.source)
+            and (
+                self.sample_info is other.sample_info
+                or self.sample_info.key == other.sample_info.key
+            )
         )
 
     def __hash__(self) -> int:
-        return hash((self.row, self.finding.source))
+        return hash((self.row, self.source_result.source))
 
     def __setstate__(self, state: Any) -> None:
         """Only pickles of formats 1 and 2 call this: they hold the three records by these names."""

@@ -23,7 +23,7 @@ def _depth_needed(case: Case) -> int:
     """How far `explore` must look to see this row's fault: rules (0), runs (1) or gradients (2)."""
     if case.row.claimed and case.row.valid is False:
         return 0
-    fault = case.finding.run.fault
+    fault = case.source_result.run.fault
     return 2 if fault and fault.where == GRADIENT else 1
 
 
@@ -32,22 +32,32 @@ def _keyed(frame: pd.DataFrame) -> pd.DataFrame:
     numbers differ between torch versions; `twin` numbers those that differ only in their values."""
     columns = ["op", "sample_id", "shapes", "args", "source", "output", "rule", "claimed", "reason"]
     require(frame, *columns, *_COMPARED)
-    studies = [case.study for case in cases_of(frame)]
+    sample_infos = [case.sample_info for case in cases_of(frame)]
     alike: dict[object, dict[object, int]] = {}
     keys = {}
-    for study in dict.fromkeys(studies):
+    for sample_info in dict.fromkeys(sample_infos):
         twins = alike.setdefault(
-            (study.sample.name, study.sample.shapes, study.sample.args, study.mesh), {}
+            (
+                sample_info.sample.name,
+                sample_info.sample.shapes,
+                sample_info.sample.args,
+                sample_info.mesh,
+            ),
+            {},
         )
-        keys[study] = (str(study.mesh), twins.setdefault(study.key, len(twins)))
+        keys[sample_info] = (str(sample_info.mesh), twins.setdefault(sample_info.key, len(twins)))
     rows = frame[[*columns, *_COMPARED, "case"]].reset_index(drop=True)
-    rows["mesh"] = pd.Series([keys[study][0] for study in studies], dtype=str)
-    rows["twin"] = np.array([keys[study][1] for study in studies], dtype=int)
-    rows["depth"] = [study.options.dispatch + study.options.backward for study in studies]
+    rows["mesh"] = pd.Series([keys[sample_info][0] for sample_info in sample_infos], dtype=str)
+    rows["twin"] = np.array([keys[sample_info][1] for sample_info in sample_infos], dtype=int)
+    rows["depth"] = [
+        sample_info.options.dispatch + sample_info.options.backward for sample_info in sample_infos
+    ]
     rows["needs"] = list(map(_depth_needed, rows["case"]))
     # A table has the row that DTensor picks unless it was filtered, and then absence proves nothing.
     rows["whole"] = rows["output"].eq(rows["result"]) | rows["result"].eq("")
-    rows["whole"] |= np.array([study.options.incorrect_only for study in studies], dtype=bool)
+    rows["whole"] |= np.array(
+        [sample_info.options.incorrect_only for sample_info in sample_infos], dtype=bool
+    )
     return rows.drop_duplicates([*_SOURCE, "output"])
 
 

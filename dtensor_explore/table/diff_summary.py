@@ -62,7 +62,7 @@ def _lines(kind: str, by_cause: dict[tuple[str, str], list[Any]]) -> list[str]:
     lines = []
     for (op, words), rows in ranked[: _MOST_LINES[kind]]:
         row = min(rows, key=_size)
-        call = code_span(f"{op}({row.case.study.sample.given})", 120)
+        call = code_span(f"{op}({row.case.sample_info.sample.given})", 120)
         why = f": {code_span(row.reason, 120)}" if kind == "broken" and row.reason else ""
         lines.append(f"- **{kind}**: {words}, in {len(rows):,} row(s), such as {call}{why}")
     rest = [words for (_, words), _ in ranked[len(lines) :]]
@@ -74,5 +74,5 @@ def _lines(kind: str, by_cause: dict[tuple[str, str], list[Any]]) -> list[str]:
 
 def _size(row: Any) -> tuple[int, bool]:
     """Lowest for the smallest call, and there for a source that is not redistributed."""
-    elements = sum(tensor.numel() for tensor in row.case.study.sample.tensors)
+    elements = sum(tensor.numel() for tensor in row.case.sample_info.sample.tensors)
     return elements, row.source not in (row.target_before, row.target_after)

@@ -27,7 +27,7 @@ class Line(NamedTuple):
 
 
 def _call(case: CaseData) -> str:
-    sample = case.study.sample
+    sample = case.sample_info.sample
     return shorten(" ".join(f"{sample.name}({sample.given})".split()), _LONGEST_NOTE)
 
 
@@ -36,7 +36,7 @@ def _outcome(case: CaseData) -> dict[str, str]:
         "rule": case.rule if case.row.output else show(case.source),
         "verdict": case.row.verdict,
         "target": show(case.target),
-        "dispatch": case.finding.dispatch,
+        "dispatch": case.source_result.dispatch,
     }
 
 
@@ -170,8 +170,10 @@ def _kind_of(frame: pd.DataFrame) -> Kind | None:
 def _telling_positions(frame: pd.DataFrame) -> list[int]:
     """Some rows of each verdict that matters, from the samples with the most dims to shard."""
     gravity = pd.Index(VERDICTS).get_indexer(frame["verdict"])
-    codes, studies = pd.factorize(np.fromiter((c.study for c in frame["case"]), object, len(frame)))
-    richness = np.array([study.sample.long_dims for study in studies])[codes]
+    codes, sample_infos = pd.factorize(
+        np.fromiter((c.sample_info for c in frame["case"]), object, len(frame))
+    )
+    richness = np.array([sample_info.sample.long_dims for sample_info in sample_infos])[codes]
     ranked = pd.DataFrame({"gravity": gravity, "poverty": -richness, "rule": frame["rule"].array})
     ranked = ranked.sort_values(["gravity", "poverty"], kind="stable")
     is_repeat = ranked.duplicated(["gravity", "rule"])
@@ -209,8 +211,8 @@ def _is_in_our_order(frame: pd.DataFrame) -> bool:
     restarts = frame.index[1:] == 0  # where tables were stacked
     sources = frame["source"].to_numpy()
     blocks = 1 + (sources[1:] != sources[:-1]).sum()
-    findings = len({id(case.finding) for case in frame["case"]})
-    return bool(((steps > 0) | restarts).all() and blocks <= findings)
+    source_results = len({id(case.source_result) for case in frame["case"]})
+    return bool(((steps > 0) | restarts).all() and blocks <= source_results)
 
 
 def _counts(frame: pd.DataFrame, kind: Kind) -> str:

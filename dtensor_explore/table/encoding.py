@@ -9,30 +9,30 @@ from typing import Any
 import torch
 
 from ..capture.copies import is_dense, snapshot, storage_span
-from ..capture.program import Call, Program, Ref
+from ..capture.program import Program, Ref, TorchCall
 from ..capture.sample import Sample
 from ..capture.traits import Traits
 from ..ops.options import Options
-from ..ops.records import Claim, Finding, Row, Study
+from ..ops.records import Claim, Row, SampleInfo, SourceResult
 from ..ops.run import Fault, Run, StrideMismatch
-from ..ops.truth.draw import Witness
+from ..ops.truth.trial_data import SplitInputs
 from ..placements.notation import Placement, parse_layout, parse_layouts, show
 
 FORMAT = 3
 # The tags are part of the file format, so they stay as they are when a class is renamed. Fields are
 # saved under their names: one that is renamed or removed needs an entry in migrations.py.
 RECORDS: dict[str, Any] = {
-    "Study": Study,
-    "Finding": Finding,
+    "Study": SampleInfo,
+    "Finding": SourceResult,
     "Claim": Claim,
     "Run": Run,
     "Fault": Fault,
     "StrideMismatch": StrideMismatch,
     "Sample": Sample,
     "Program": Program,
-    "Call": Call,
+    "Call": TorchCall,
     "Ref": Ref,
-    "Witness": Witness,
+    "Witness": SplitInputs,
     "Options": Options,
     "Traits": Traits,
 }

@@ -32,11 +32,11 @@ class Cause(NamedTuple):
     @property
     def reason(self) -> str:
         case = self.cases[0]
-        return case.finding.reason if case.run_fault else case.row.reason
+        return case.source_result.reason if case.run_fault else case.row.reason
 
     @property
     def op_names(self) -> list[str]:
-        return list(dict.fromkeys(case.study.sample.name for case in self.cases))
+        return list(dict.fromkeys(case.sample_info.sample.name for case in self.cases))
 
 
 def faults(frame: pd.DataFrame) -> pd.DataFrame:
@@ -60,7 +60,7 @@ def causes(frame: pd.DataFrame) -> list[Cause]:
         if fault:
             faulty.append((case, fault))
     stops_on_full_shards = {
-        fault.home or fault.site or case.study.sample.name
+        fault.home or fault.site or case.sample_info.sample.name
         for case, fault in faulty
         if fault.kind in _STOPS and not fault.empty_shard
     }
@@ -75,15 +75,18 @@ def _fault_of(case: Case) -> Fault | None:
     """What the real run does wrong, or else the false rule that DTensor offers."""
     if case.run_fault or case.row.verdict != "incorrect":
         return case.run_fault
-    claim, pattern = case.finding.claim, pattern_of(case.finding.source, case.row.output)
-    op = case.study.sample.name
+    claim, pattern = (
+        case.source_result.claim,
+        pattern_of(case.source_result.source, case.row.output),
+    )
+    op = case.sample_info.sample.name
     return Fault("false rule", "output", claim.site, op=op, home=claim.home, pattern=pattern)
 
 
 def _marks(case: Case, fault: Fault, stops_on_full_shards: set[str]) -> list[Hashable]:
     """Faults that share a mark have one cause: they are at one site, or one piece of code that
     serves several ops goes wrong for them in the same way."""
-    site, claim = fault.site or case.study.sample.name, case.finding.claim
+    site, claim = fault.site or case.sample_info.sample.name, case.source_result.claim
     if fault.pattern == STALE_KEY:
         return [(site, STALE_KEY)]
     # What only an empty shard brings about is a cause of its own.
@@ -124,17 +127,17 @@ def _linked(marks: Sequence[list[Hashable]]) -> list[list[int]]:
 
 def _complexity(case: Case, fault: Fault) -> tuple[int, ...]:
     """Lowest for the case that shows its cause most plainly."""
-    sample, finding = case.study.sample, case.finding
+    sample, source_result = case.sample_info.sample, case.source_result
     return (
         case.run_fault is None,
         not sample.single or fault.op not in ("", sample.name),
-        len(case.study.mesh),
-        finding.moved,
+        len(case.sample_info.mesh),
+        source_result.moved,
         fault.empty_shard,
-        finding.dispatch != "wrong",
-        math.prod(case.study.mesh),
+        source_result.dispatch != "wrong",
+        math.prod(case.sample_info.mesh),
         sum(tensor.numel() for tensor in sample.tensors),
-        sum(p != R for layout in finding.source for p in layout),
-        case.row.output != finding.result,
+        sum(p != R for layout in source_result.source for p in layout),
+        case.row.output != source_result.result,
         not case.row.valid,
     )

@@ -19,13 +19,13 @@ def _object_array(items: Sequence[Any]) -> np.ndarray[Any, Any]:
 
 def _gradients(block: Block) -> str:
     """As `source` is written, with "-" for an input that gets none."""
-    layouts = block.finding.run.gradients[: block.study.sample.placed]
+    layouts = block.source_result.run.gradients[: block.sample_info.sample.placed]
     return ", ".join("-" if layout is None else show_layout(layout) for layout in layouts)
 
 
 def _placed(block: Block, layouts: Layouts | None) -> str:
     """Without a module's own state, which is replicated and not in the table."""
-    return show((layouts or ())[: block.study.sample.placed])
+    return show((layouts or ())[: block.sample_info.sample.placed])
 
 
 def _flags(values: list[bool | None]) -> Any:
@@ -42,37 +42,39 @@ def build(blocks: Sequence[Block]) -> pd.DataFrame:
         """Object arrays of text get pandas' own string dtype."""
         return np.fromiter(map(value, blocks), dtype, len(blocks))[block_of_row]
 
-    sources = by_source(lambda b: _placed(b, b.finding.source))
+    sources = by_source(lambda b: _placed(b, b.source_result.source))
     outputs = [show(row.output) for row in rows]
     rules = [f"{a} -> {b}" if b else "" for a, b in zip(sources, outputs, strict=True)]
-    sizes = by_source(lambda b: b.finding.run.comm_bytes or 0, np.int64)
-    no_size = by_source(lambda b: b.finding.run.comm_bytes is None, bool)
+    sizes = by_source(lambda b: b.source_result.run.comm_bytes or 0, np.int64)
+    no_size = by_source(lambda b: b.source_result.run.comm_bytes is None, bool)
     columns = {
-        "op": by_source(lambda b: b.study.sample.name),
-        "sample_id": by_source(lambda b: b.study.sample_id, np.int64),
-        "shapes": by_source(lambda b: b.study.sample.shapes),
-        "args": by_source(lambda b: b.study.sample.args),
+        "op": by_source(lambda b: b.sample_info.sample.name),
+        "sample_id": by_source(lambda b: b.sample_info.sample_id, np.int64),
+        "shapes": by_source(lambda b: b.sample_info.sample.shapes),
+        "args": by_source(lambda b: b.sample_info.sample.args),
         "source": sources,
         "output": _object_array(outputs),
         "rule": _object_array(rules),
         "valid": _flags([row.valid for row in rows]),
         "refuted_by": _object_array([row.refuted_by for row in rows]),
         "claimed": _flags([row.claimed for row in rows]),
-        "path": by_source(lambda b: b.finding.claim.path),
-        "target": by_source(lambda b: _placed(b, b.finding.target)),
-        "result": by_source(lambda b: show(b.finding.result)),
-        "dispatch": by_source(lambda b: b.finding.dispatch),
-        "strides": by_source(lambda b: b.finding.run.strides),
+        "path": by_source(lambda b: b.source_result.claim.path),
+        "target": by_source(lambda b: _placed(b, b.source_result.target)),
+        "result": by_source(lambda b: show(b.source_result.result)),
+        "dispatch": by_source(lambda b: b.source_result.dispatch),
+        "strides": by_source(lambda b: b.source_result.run.strides),
         "verdict": _object_array([row.verdict for row in rows]),
         "reason": _object_array([row.reason for row in rows]),
-        "case": _object_array([Case(b.study, b.finding, row) for b in blocks for row in b.rows]),
-        "mesh": by_source(lambda b: show_mesh(b.study.mesh)),
-        "site": by_source(lambda b: b.finding.site),
-        "collectives": by_source(lambda b: ", ".join(b.finding.run.collectives)),
+        "case": _object_array(
+            [Case(b.sample_info, b.source_result, row) for b in blocks for row in b.rows]
+        ),
+        "mesh": by_source(lambda b: show_mesh(b.sample_info.mesh)),
+        "site": by_source(lambda b: b.source_result.site),
+        "collectives": by_source(lambda b: ", ".join(b.source_result.run.collectives)),
         "comm_bytes": pd.arrays.IntegerArray(sizes, no_size),
         "gradients": by_source(_gradients),
-        "inferred": by_source(lambda b: b.finding.run.inferred, bool),
-        "made_by": by_source(lambda b: b.study.made_by),
+        "inferred": by_source(lambda b: b.source_result.run.inferred, bool),
+        "made_by": by_source(lambda b: b.sample_info.made_by),
     }
     return Table(columns, copy=False)
 
@@ -93,7 +95,9 @@ def with_all_columns(frame: pd.DataFrame) -> pd.DataFrame:
     """
     if set(COLUMNS) <= set(frame.columns) or not has_cases(frame):
         return frame
-    rows = build([Block(case.study, case.finding, [case.row]) for case in cases_of(frame)])
+    rows = build(
+        [Block(case.sample_info, case.source_result, [case.row]) for case in cases_of(frame)]
+    )
     return frame.assign(**{name: rows[name].array for name in COLUMNS if name not in frame})
 
 
@@ -130,5 +134,5 @@ def cases_of(frame: pd.DataFrame) -> list[Case]:
 
 def by_origin(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """The rows of each name that was asked for, such as an OpInfo op."""
-    origins = _object_array([case.study.origin for case in cases_of(frame)])
+    origins = _object_array([case.sample_info.origin for case in cases_of(frame)])
     return dict(iter(frame.groupby(origins, sort=False)))

@@ -15,7 +15,10 @@ for _name in ("engine", "engine.records", "table.verdicts", "table.codec"):
     sys.modules[f"dtensor_explore.{_name}"] = sys.modules[__name__]
 
 # By a record's tag, the fields of format 2 that have another name now, or None if they are gone.
-_CHANGED_FIELDS: dict[str, dict[str, str | None]] = {"Traits": {"promotes_integers": None}}
+_CHANGED_FIELDS: dict[str, dict[str, str | None]] = {
+    "Traits": {"promotes_integers": None},
+    "Run": {"witness": "split_inputs"},
+}
 
 # The old files number the records, and hold each one's JSON only on the first row that uses it.
 _NUMBERED = ("case.study", "case.finding", "case.row")

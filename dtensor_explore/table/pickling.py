@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from ..errors import ExploreError
-from ..ops.records import Finding, Row, Study
+from ..ops.records import Row, SampleInfo, SourceResult
 from .case import Case
 from .display import Table
 from .encoding import FORMAT, decode, encode
@@ -34,7 +34,7 @@ def _reduce_table(table: Table) -> Any:
 
 
 def _reduce_case(case: Case) -> Any:
-    return restore, (FORMAT, "case", case.study, case.finding, case.row)
+    return restore, (FORMAT, "case", case.sample_info, case.source_result, case.row)
 
 
 def _reduce_record(record: Any) -> Any:
@@ -43,5 +43,5 @@ def _reduce_record(record: Any) -> Any:
 
 copyreg.pickle(Table, _reduce_table)
 copyreg.pickle(Case, _reduce_case)
-for _record_class in (Study, Finding, Row):
+for _record_class in (SampleInfo, SourceResult, Row):
     copyreg.pickle(_record_class, _reduce_record)

@@ -94,7 +94,7 @@ def _of_op(frame: pd.DataFrame, wanted: Any) -> Mask:
     spellings = {tidy, last, last.replace(".", "_"), f"nn.functional.{last}"}
     found = where(frame["op"], lambda name: any(f".{each}." in f".{name}." for each in spellings))
     if has_cases(frame) and not is_operator(op) and not tidy.startswith("aten."):
-        origins = frame["case"].map(lambda case: isinstance(case, Case) and case.study.origin)
+        origins = frame["case"].map(lambda case: isinstance(case, Case) and case.sample_info.origin)
         known = {*spellings, last.replace(".", "_").removeprefix("special_")}
 
         def is_known(origin: Any) -> bool:
@@ -159,7 +159,9 @@ def _matches(frame: pd.DataFrame, key: str, wanted: Any) -> Mask:
     if key == "sample":
         return np.asarray(sample_numbers(cases_of(frame)) == wanted)
     if key == "redistributes":
-        return np.array([case.finding.moved == bool(wanted) for case in cases_of(frame)], bool)
+        return np.array(
+            [case.source_result.moved == bool(wanted) for case in cases_of(frame)], bool
+        )
     if key not in frame and key not in COLUMNS:
         known = ", ".join(map(str, [*frame.columns, "sample", "redistributes", "text"]))
         raise ExploreError(f"Cannot filter by {key!r}. The filters are {known}.")
@@ -201,6 +203,10 @@ def mask(frame: pd.DataFrame, criteria: dict[str, Any]) -> Mask:
 
 def sample_numbers(cases: Sequence[Case]) -> np.ndarray[Any, Any]:
     """Tells samples apart across concatenated tables, where `sample_id` repeats."""
-    codes, studies = pd.factorize(np.fromiter((case.study for case in cases), object, len(cases)))
+    codes, sample_infos = pd.factorize(
+        np.fromiter((case.sample_info for case in cases), object, len(cases))
+    )
     numbers: dict[Any, int] = {}
-    return np.array([numbers.setdefault(s.key, len(numbers)) for s in studies], dtype=int)[codes]
+    return np.array([numbers.setdefault(s.key, len(numbers)) for s in sample_infos], dtype=int)[
+        codes
+    ]

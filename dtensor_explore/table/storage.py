@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 
 from ..errors import ExploreError, describe, front
-from ..ops.records import Finding, Row, Study
+from ..ops.records import Row, SampleInfo, SourceResult
 from . import encoding, migrations
 from .case import Case
 from .display import Table
@@ -54,15 +54,19 @@ def to_bytes(frame: pd.DataFrame, extra_header: dict[str, Any] | None = None) ->
         table = pa.Table.from_pandas(frame.assign(case=False))
     except (pa.ArrowException, ValueError) as error:
         raise ExploreError(f"A column cannot be saved; drop it. {describe(error)}") from error
-    records = [(case.study, case.finding, case.row) for case in cases]
+    records = [(case.sample_info, case.source_result, case.row) for case in cases]
     for k, name in enumerate(_CASE_COLUMNS):
         table = table.append_column(name, _json_column([own[k] for own in records]))
-    studies = list(dict.fromkeys(case.study for case in cases))
+    sample_infos = list(dict.fromkeys(case.sample_info for case in cases))
     header = {
         "format": FORMAT,
         "columns": table.column_names,  # Parquet's checksums do not cover their names
-        "torch": sorted({study.torch_version for study in studies} or {str(torch.__version__)}),
-        "options": [options.as_dict() for options in dict.fromkeys(s.options for s in studies)],
+        "torch": sorted(
+            {sample_info.torch_version for sample_info in sample_infos} or {str(torch.__version__)}
+        ),
+        "options": [
+            options.as_dict() for options in dict.fromkeys(s.options for s in sample_infos)
+        ],
         **(extra_header or {}),
     }
     metadata = {**table.schema.metadata, _HEADER_KEY: json.dumps(header)}
@@ -126,8 +130,12 @@ def _cases(texts: Sequence[list[str]], decode: Callable[[str], Any]) -> list[Cas
 
     cases = []
     for sample_text, source_text, rule_text in zip(*texts, strict=True):
-        study = record(Study, sample_text)
-        cases.append(Case(study, record(Finding, source_text, study), record(Row, rule_text)))
+        sample_info = record(SampleInfo, sample_text)
+        cases.append(
+            Case(
+                sample_info, record(SourceResult, source_text, sample_info), record(Row, rule_text)
+            )
+        )
     return cases
 
 

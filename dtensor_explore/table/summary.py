@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-from ..ops.records import VARIED, VERDICTS, Study
+from ..ops.records import VARIED, VERDICTS, SampleInfo
 from ..ops.run import DISPATCHES
 from ..placements.notation import show, show_mesh
 from ..text import Markdown, bullets, code_span
@@ -21,17 +21,17 @@ def summary(frame: pd.DataFrame) -> Markdown:
     cases = cases_of(frame)
     if not cases:
         return Markdown("The table has no rows.")
-    studies = list(dict.fromkeys(case.study for case in cases))
-    one_for_each_source = list({case.finding: case for case in cases if case.source}.values())
+    sample_infos = list(dict.fromkeys(case.sample_info for case in cases))
+    one_for_each_source = list({case.source_result: case for case in cases if case.source}.values())
     verdicts = Counter(frame["verdict"])
     lines = [
-        _title(frame, studies),
+        _title(frame, sample_infos),
         "",
         *_faults(frame),
         "- Rows: " + ", ".join(f"{verdicts[name]:,} {name}" for name in VERDICTS) + ".",
         *_runs(one_for_each_source),
     ]
-    varied = sum(study.made_by == VARIED for study in studies)
+    varied = sum(sample_info.made_by == VARIED for sample_info in sample_infos)
     if varied:
         lines.append(
             f"- {varied:,} of the samples are varied calls, with rows only where a fault can be."
@@ -42,16 +42,16 @@ def summary(frame: pd.DataFrame) -> Markdown:
     untested = Counter(frame.loc[(frame["verdict"] == "untested").to_numpy(), "reason"])
     reasons = [f"{n:,} row(s): {code_span(reason)}" for reason, n in untested.most_common()]
     lines += bullets("Untested:", reasons, 4)
-    lines += bullets("Left out:", [code_span(note) for note in left_out(studies)], 4)
+    lines += bullets("Left out:", [code_span(note) for note in left_out(sample_infos)], 4)
     return Markdown("\n".join(lines))
 
 
-def _title(frame: pd.DataFrame, studies: Sequence[Study]) -> str:
+def _title(frame: pd.DataFrame, sample_infos: Sequence[SampleInfo]) -> str:
     ops = list(dict.fromkeys(frame["op"]))
     named = ", ".join(map(code_span, ops)) if len(ops) <= 4 else f"{len(ops):,} ops"
-    versions = ", ".join(dict.fromkeys(study.torch_version for study in studies))
-    meshes = ", ".join(dict.fromkeys(show_mesh(study.mesh) for study in studies))
-    samples = len({study.key for study in studies})
+    versions = ", ".join(dict.fromkeys(sample_info.torch_version for sample_info in sample_infos))
+    meshes = ", ".join(dict.fromkeys(show_mesh(sample_info.mesh) for sample_info in sample_infos))
+    samples = len({sample_info.key for sample_info in sample_infos})
     return (
         f"{named} on torch {versions}, mesh {meshes}: {samples:,} sample(s), {len(frame):,} rows."
     )
@@ -79,12 +79,12 @@ def _runs(cases: Sequence[Case]) -> list[str]:
     """How the real runs ended, given one case for each source."""
     if not cases:
         return []
-    outcomes = Counter(case.finding.dispatch for case in cases)
+    outcomes = Counter(case.source_result.dispatch for case in cases)
     text = ", ".join(f"{outcomes[name]:,} {name}" for name in DISPATCHES if outcomes[name])
-    inferred = sum(case.finding.run.inferred for case in cases)
+    inferred = sum(case.source_result.run.inferred for case in cases)
     if inferred:
         text += f" ({inferred:,} of those that are ok follow from other runs)"
-    mismatches = sum(case.finding.run.strides == "mismatch" for case in cases)
+    mismatches = sum(case.source_result.run.strides == "mismatch" for case in cases)
     if mismatches:
         text += f"; {mismatches:,} with a stride mismatch"
     return [f"- Real run, by source: {text}."]
@@ -106,11 +106,15 @@ def _sources(cases: Sequence[Case], outcome: str, words: str) -> list[str]:
     """The sources whose run ends in this way, call by call, with the first one's reason."""
     by_call: dict[str, dict[str, str]] = {}
     for case in cases:
-        refused = outcome == "raises" and bool(case.finding.claim.refusal)  # even without a run
-        if case.finding.dispatch == outcome or (refused and case.finding.dispatch == "skipped"):
-            sample = case.study.sample
+        refused = outcome == "raises" and bool(
+            case.source_result.claim.refusal
+        )  # even without a run
+        if case.source_result.dispatch == outcome or (
+            refused and case.source_result.dispatch == "skipped"
+        ):
+            sample = case.sample_info.sample
             reasons = by_call.setdefault(f"{sample.name}({sample.given})", {})
-            reasons[show(case.source)] = case.finding.reason
+            reasons[show(case.source)] = case.source_result.reason
     items = []
     for call, reasons in by_call.items():
         sources = " and ".join(map(code_span, list(reasons)[:4]))
@@ -121,14 +125,14 @@ def _sources(cases: Sequence[Case], outcome: str, words: str) -> list[str]:
     return bullets(f"{sum(map(len, by_call.values())):,} source(s) {words}:", items, 8)
 
 
-def left_out(studies: Iterable[Study], only_unasked: bool = False) -> list[str]:
+def left_out(sample_infos: Iterable[SampleInfo], only_unasked: bool = False) -> list[str]:
     """What the budget cut, for each op, and how to ask for it.
 
     `only_unasked` leaves out the cuts that the user's own `max_samples` or `max_sources` made.
     """
-    by_origin: dict[str, list[Study]] = {}
-    for study in dict.fromkeys(studies):
-        by_origin.setdefault(study.origin, []).append(study)
+    by_origin: dict[str, list[SampleInfo]] = {}
+    for sample_info in dict.fromkeys(sample_infos):
+        by_origin.setdefault(sample_info.origin, []).append(sample_info)
     notes = []
     for origin, own in by_origin.items():
         options = own[0].options
@@ -138,7 +142,11 @@ def left_out(studies: Iterable[Study], only_unasked: bool = False) -> list[str]:
                 f"{origin}: left out {total - taken:,} of {total:,} samples; "
                 f"max_samples={total} explores them all."
             )
-        cut = {study.key: study.sources for study in own if study.sources[0] < study.sources[1]}
+        cut = {
+            sample_info.key: sample_info.sources
+            for sample_info in own
+            if sample_info.sources[0] < sample_info.sources[1]
+        }
         if cut and not (only_unasked and options.max_sources):
             taken, total = map(sum, zip(*cut.values(), strict=True))
             notes.append(

@@ -29,7 +29,7 @@ def why_unchecked(frame: pd.DataFrame) -> str:
     if (decided & (compared | claim_holds)).any():
         return ""
     if (rows["dispatch"] == "raises").all():
-        return f"every run raised: {cases_of(rows.head(1))[0].finding.reason}"
+        return f"every run raised: {cases_of(rows.head(1))[0].source_result.reason}"
     if not decided.all():
         reasons = rows.loc[~decided, "reason"].value_counts(dropna=False)
         return f"untested: {reasons.index[0]}"

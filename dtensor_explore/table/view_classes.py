@@ -50,7 +50,7 @@ def build(classes: Sequence[ViewClass]) -> pd.DataFrame:
                 "outcome": each.outcome,
                 "false_negative": each.false_negative,
                 "cases": len(each.members),
-                "case": Case(example.study, example.finding, example.row),
+                "case": Case(example.sample_info, example.source_result, example.row),
                 "ran": each.ran,
                 "example": str(smallest),
                 "members": "\n".join(map(str, each.members)),
@@ -71,7 +71,7 @@ def summary(frame: pd.DataFrame) -> Markdown:
     frame = checked(frame)
     if frame.empty:
         return Markdown("The table has no rows.")
-    versions = ", ".join(dict.fromkeys(case.study.torch_version for case in cases_of(frame)))
+    versions = ", ".join(dict.fromkeys(case.sample_info.torch_version for case in cases_of(frame)))
     counts = frame.groupby("outcome")["cases"].sum()
     totals = ", ".join(f"{counts[name]:,} {name}" for name in OUTCOMES if name in counts)
     needless = frame.loc[frame["false_negative"], "cases"].sum()

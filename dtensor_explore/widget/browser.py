@@ -63,7 +63,10 @@ def _details(case: Case) -> dict[str, Any]:
         "steps": steps,
         "repro": lambda: str(case.repro()),
     }
-    details: dict[str, Any] = {"title": f"{case.study.sample.name}: {case.rule}", "problems": {}}
+    details: dict[str, Any] = {
+        "title": f"{case.sample_info.sample.name}: {case.rule}",
+        "problems": {},
+    }
     for name, make in parts.items():
         try:
             details[name] = make()

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import dtensor_explore as dx
-from dtensor_explore.cluster.observer import Watch, observe
+from dtensor_explore.cluster.observer import ObserveOptions, observe
 from dtensor_explore.cluster.rank_log import how_it_ended
 from dtensor_explore.cluster.world import open_world
 from dtensor_explore.placements.notation import Topology
@@ -136,11 +136,13 @@ def plain(value):
 def simulated(program):
     results = {}
 
-    def job(stage):
-        results[stage.rank] = plain(program(stage.mesh))
+    def job(observer):
+        results[observer.rank] = plain(program(observer.mesh))
 
     with sandbox(), open_world(Topology(SHAPE, NAMES)) as world:
-        return observe(world, job, "cpu", Watch()), [results.get(rank) for rank in range(4)]
+        return observe(world, job, "cpu", ObserveOptions()), [
+            results.get(rank) for rank in range(4)
+        ]
 
 
 def scaled_rows(grad_placements):

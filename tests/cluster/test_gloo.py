@@ -100,7 +100,7 @@ def test_gloo_agrees(mesh, tmp_path):
                     bound,
                     tensors,
                     case.local_inputs,
-                    list(map(torch_placements, case.finding.source)),
+                    list(map(torch_placements, case.source_result.source)),
                 )
             )
             rows.append(found)

@@ -25,7 +25,7 @@ def test_the_budget_says_what_it_left_out():
 def test_a_huge_opinfo_sample_is_left_out_unasked():
     with pytest.warns(UserWarning, match="left out .* samples"):
         found = dx.explore("grid_sampler_3d", inputs="R, R", dispatch=False)
-    assert max(case.study.sample.tensors[0].numel() for case in found["case"]) < 2**20
+    assert max(case.sample_info.sample.tensors[0].numel() for case in found["case"]) < 2**20
 
 
 def test_max_sources_lifts_the_budget():

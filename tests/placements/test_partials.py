@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from dtensor_explore.capture.sample import capture
-from dtensor_explore.ops.truth.judge import Truth
+from dtensor_explore.ops.truth.judge import GroundTruth
 from dtensor_explore.ops.truth.trials import trials
 from dtensor_explore.placements.notation import R, partial
 from dtensor_explore.placements.options import allows
@@ -40,7 +40,7 @@ def test_pieces_add_up_to_their_input(dtype, scale, mesh, op, trial, seed, data)
     tensor = (noise(3, 4, seed=seed, dtype=torch.float64).clamp(-1, 1) * size).to(dtype)
     layout = (partial(op), *(data.draw(st.sampled_from([R, partial(op)])) for _ in mesh[1:]))
     sample = capture(lambda tensors: tensors[0].clone(), [tensor])
-    draw = Truth(sample, mesh, seed).draw(trial, (layout,))
+    draw = GroundTruth(sample, mesh, seed).trial_data(trial, (layout,))
     assume(draw)
     pieces = draw.pieces(0, layout)
     assert {piece.dtype for piece in pieces} == {dtype}

@@ -21,7 +21,7 @@ INDEX = torch.tensor([[0, 3, 1, 5, 2, 4]] * 4)
 
 
 def varied(op, *args, count=80, seed=0):
-    sample = dx.explore(op, *args, max_sources=1).iloc[0].case.study.sample
+    sample = dx.explore(op, *args, max_sources=1).iloc[0].case.sample_info.sample
     with sandbox():
         return list(Varier([call_of(sample)], seed).calls(count))
 
@@ -115,7 +115,7 @@ def test_ops_with_one_cause_share_a_row_that_shows_the_smallest_case():
     faults = table.dx.faults()
     assert list(faults["ops"]) == [2, 1]
     assert faults["rows"].sum() == (table["verdict"] == "incorrect").sum()
-    assert faults["case"].iloc[0].study.sample.shapes == "f32[3], f32[3]"
+    assert faults["case"].iloc[0].sample_info.sample.shapes == "f32[3], f32[3]"
 
 
 def test_the_site_is_the_line_that_lists_the_op():

@@ -199,7 +199,7 @@ def test_max_samples_0_means_all_and_a_pipe_gets_no_progress_bar(tmp_path):
     assert "%|" not in done.stdout + done.stderr
     found = dx.load(tmp_path)
     for case in found["case"]:
-        taken, available = case.study.samples
+        taken, available = case.sample_info.samples
         assert taken == available
     assert found["sample_id"].nunique() > 4
 

@@ -1,4 +1,4 @@
-"""Files and pickles that released versions wrote. They were made on torch 2.13.0."""
+"""Files and pickles of each format. They were made on torch 2.13.0."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from dtensor_explore.table.frame import with_all_columns
 from ..helpers import python
 
 DATA = Path(__file__).parent.parent / "data"
-STORED = [f"format-{number}.{kind}" for number in (1, 2) for kind in ("parquet", "pickle.gz")]
+STORED = [f"format-{number}.{kind}" for number in (1, 2, 3) for kind in ("parquet", "pickle.gz")]
 
 
 def opened(name):
@@ -67,7 +67,7 @@ def test_an_old_file_that_another_tool_sorted_or_filtered(tmp_path):
     pq.write_table(stored.sort_by("output"), path)
     loaded = dx.load(path)
     assert loaded["verdict"].tolist() == [case.row.verdict for case in loaded["case"]]
-    assert loaded["op"].tolist() == [case.study.sample.name for case in loaded["case"]]
+    assert loaded["op"].tolist() == [case.sample_info.sample.name for case in loaded["case"]]
     pq.write_table(stored.slice(1), path)
     with pytest.raises(dx.ExploreError, match="Rows were removed"):
         dx.load(path)

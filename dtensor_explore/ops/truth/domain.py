@@ -142,7 +142,7 @@ class Domain:
         values: Array
         if trial.special == "limits" and _nears_its_limits(own):
             limits = np.iinfo(own.dtype)
-            values = rng.integers(limits.min, limits.max, own.shape, endpoint=True)
+            values = np.asarray(rng.integers(limits.min, limits.max, own.shape, endpoint=True))
             grid = 2 ** (limits.bits - 4)
         elif own.dtype.kind in "fc":
             grid = min(grid, _largest_grid(dtype))

@@ -14,12 +14,12 @@ from ...compare.disturb import MASK_FILL
 from ...errors import Refused, attempt
 from ...placements.notation import Layout, Layouts, Mesh
 from ...placements.pieces import to_array
-from .draw import Draw, norm_inputs
 from .judgement import Judgement, Tally
 from .local_call import LocalCalls
 from .screen import takes_stacks
 from .source_trials import SourceTrials
-from .stack import Drawer, Stack
+from .stack import Stack, TrialDataMaker
+from .trial_data import TrialData, norm_inputs
 from .trials import OWN_VALUES, THREE_ROUNDS, Trial, in_float32, keeping, trial_named, trials
 
 _FEW_ELEMENTS = 8  # in a tensor this small, one trial sees few orderings and signs
@@ -57,7 +57,7 @@ def _masks(sample: Sample) -> list[tuple[int, ...]]:
     return [*alone, tuple(masks)] if 1 < len(masks) < len(sample.tensors) else alone
 
 
-class Truth:
+class GroundTruth:
     """Ground truth for one sample on one mesh. DTensor has no say in it."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Truth:
     ) -> None:
         """`chosen` takes the place of the usual trials."""
         self.sample, self.mesh, self._seed = sample, mesh, seed
-        self.drawer = Drawer(sample, mesh, seed)
+        self.maker = TrialDataMaker(sample, mesh, seed)
         self.calls = LocalCalls(sample, mesh)
         self._chosen = chosen or trials_for(sample)
         self._batched = takes_stacks(sample)
@@ -84,7 +84,7 @@ class Truth:
         own = self._stack([OWN_VALUES], ())
         if not own.rows:
             return False
-        for expected, output in zip(own.draw(0).expected, outputs, strict=True):
+        for expected, output in zip(own.trial_data(0).expected, outputs, strict=True):
             if output.shape != expected.tensor.shape:
                 return False
             if compare_arrays(to_array(output.to(expected.dtype)), expected).differs:
@@ -111,18 +111,18 @@ class Truth:
         return list(groups.values())
 
     def _stack(self, group: Sequence[Trial], norms: tuple[int, ...], keep: bool = True) -> Stack:
-        stack = self._stacks.get((group[0].name, norms)) or self.drawer.stack(group, norms)
+        stack = self._stacks.get((group[0].name, norms)) or self.maker.stack(group, norms)
         if keep:
             self._stacks[group[0].name, norms] = stack
         return stack
 
-    def draw(self, trial: str, source: Layouts) -> Draw | Refused:
+    def trial_data(self, trial: str, source: Layouts) -> TrialData | Refused:
         """The data that the named trial uses for this source."""
         group = [trial_named(trial)]
         for candidate in self._groups:
             if any(each.name == trial for each in candidate):
                 group = candidate
-        return self._stack(group, norm_inputs(source)).draw_of(trial_named(trial))
+        return self._stack(group, norm_inputs(source)).trial_data_of(trial_named(trial))
 
     def unsafe(self, source: Layouts) -> str:
         """Why no pieces can be made for this source, or ""."""
@@ -182,19 +182,21 @@ class Truth:
         if isinstance(outputs, Refused) or not self._gives_the_same(outputs):
             return {}
         chosen = [trial for trial in self._chosen if not trial.in_float32]
-        again = Truth(wide, self.mesh, self._seed, chosen).judge(standing)
+        again = GroundTruth(wide, self.mesh, self._seed, chosen).judge(standing)
         why = "rounding in half precision hides that it is false without the call's own casts"
         return {source: judgements[source].doubting(again[source], why) for source in standing}
 
-    def refute(self, draw: Draw, source: Layouts, output: Layouts) -> Comparison | None:
-        """How one rule fails on one draw, if it does."""
-        if len(output) != len(draw.outputs):
-            text = f"the call has {len(draw.outputs)} outputs, not {len(output)}"
+    def refute(self, trial_data: TrialData, source: Layouts, output: Layouts) -> Comparison | None:
+        """How one rule fails on one trial's data, if it does."""
+        if len(output) != len(trial_data.outputs):
+            text = f"the call has {len(trial_data.outputs)} outputs, not {len(output)}"
             return difference("count", text)
-        results = self.calls.results(draw, source, self.calls.plan(output[0]))
+        results = self.calls.results(trial_data, source, self.calls.plan(output[0]))
         if isinstance(results, Comparison):
             return results
-        found = [draw.compare(source, k, results[k], layout) for k, layout in enumerate(output)]
+        found = [
+            trial_data.compare(source, k, results[k], layout) for k, layout in enumerate(output)
+        ]
         differing = [comparison for comparison in found if comparison.differs]
         return min(differing, key=lambda each: (each.kind, each.text), default=None)
 

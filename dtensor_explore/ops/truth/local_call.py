@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ...capture.facts import facts_of, size_parameter, spells_shape, takes_a_shape
-from ...capture.program import Call, Program, name_of
+from ...capture.program import Program, TorchCall, name_of
 from ...capture.sample import Function, Sample, Tensors
 from ...compare.arrays import Comparison, difference
 from ...errors import ExploreError, describe
@@ -23,7 +23,7 @@ from ...placements.notation import Layout, Layouts, Mesh
 from ...placements.pieces import Array, held_indices, local_shapes, to_array
 from ...torchapi import schemas
 from ...torchapi.settings import fresh_memory_as_nan
-from .draw import Draw
+from .trial_data import TrialData
 
 LocalResults = list[list[Array]] | Comparison  # by output and then by rank, or why there are none
 
@@ -70,16 +70,16 @@ class LocalCalls:
         assert self._resize is not None
         return self._ending_in(self._resize(list(plan[1][rank])))
 
-    def results(self, draw: Draw, source: Layouts, plan: Hashable) -> LocalResults:
+    def results(self, trial_data: TrialData, source: Layouts, plan: Hashable) -> LocalResults:
         """What each rank computes. Ranks that hold the same pieces share one call."""
         known: dict[Hashable, list[Array] | Comparison] = {}
         if plan is None:
-            known[tuple(map(id, draw.tensors))] = [each.array for each in draw.expected]
+            known[tuple(map(id, trial_data.tensors))] = [each.array for each in trial_data.expected]
         by_rank = []
-        for rank, pieces in enumerate(draw.by_rank(source)):
+        for rank, pieces in enumerate(trial_data.by_rank(source)):
             key = tuple(map(id, pieces)) if plan is None else rank
             if key not in known:
-                known[key] = self._run(draw, self.function(source, plan, rank), rank, pieces)
+                known[key] = self._run(trial_data, self.function(source, plan, rank), rank, pieces)
             outputs = known[key]
             if isinstance(outputs, Comparison):
                 return outputs
@@ -87,7 +87,7 @@ class LocalCalls:
         return [list(pieces) for pieces in zip(*by_rank, strict=True)]
 
     def _run(
-        self, draw: Draw, function: Function, rank: int, pieces: Tensors
+        self, trial_data: TrialData, function: Function, rank: int, pieces: Tensors
     ) -> list[Array] | Comparison:
         # On an empty shard some kernels leave their result unfilled, which may be right by chance.
         is_empty = not all(piece.numel() for piece in pieces)
@@ -99,19 +99,19 @@ class LocalCalls:
         except Exception as error:
             text = f"the call on rank {rank}'s pieces raises {describe(error)}"
             return difference("raises", text)
-        if len(outputs) != len(draw.outputs):
-            text = f"rank {rank} gets {len(outputs)} outputs, not {len(draw.outputs)}"
+        if len(outputs) != len(trial_data.outputs):
+            text = f"rank {rank} gets {len(outputs)} outputs, not {len(trial_data.outputs)}"
             return difference("count", text)
-        for output, wanted in zip(outputs, draw.outputs, strict=True):
+        for output, wanted in zip(outputs, trial_data.outputs, strict=True):
             if output.dtype != wanted.dtype:
                 return difference("dtype", f"rank {rank} gets {output.dtype}, not {wanted.dtype}")
         return [to_array(output) for output in outputs]
 
-    def _ending_in(self, last: Call) -> Program:
+    def _ending_in(self, last: TorchCall) -> Program:
         program = self._sample.program
         return Program((*program.calls[:-1], last), program.outputs, program.constants)
 
-    def _named(self, **changes: Any) -> Call:
+    def _named(self, **changes: Any) -> TorchCall:
         """The last call, with these arguments changed."""
         call = self._sample.program.calls[-1]
         names = [parameter.name for parameter in schemas.parameters(call.function)]
@@ -119,7 +119,7 @@ class LocalCalls:
         kwargs = {name: changes.get(name, value) for name, value in call.kwargs.items()}
         return dataclasses.replace(call, args=args, kwargs=kwargs)
 
-    def _resizer(self) -> Callable[[list[int]], Call] | None:
+    def _resizer(self) -> Callable[[list[int]], TorchCall] | None:
         """What makes the last call again with other sizes, if those can be found in it."""
         sample = self._sample
         shape = sample.traits.outputs[0].shape
@@ -144,7 +144,9 @@ class LocalCalls:
             d for d in ([asked] if isinstance(asked, int) else asked) if shape and shape[d] == 1
         ]
         op = getattr(torch.ops.aten, stem).dims
-        return self._ending_in(Call(name_of(op), (call.args[0], dims), {}, call.results, known=op))
+        return self._ending_in(
+            TorchCall(name_of(op), (call.args[0], dims), {}, call.results, known=op)
+        )
 
     def _argument(self, name: str, tensors: Tensors) -> torch.Tensor:
         call = self._sample.program.calls[0]

@@ -17,9 +17,9 @@ from ...errors import Refused, attempt
 from ...placements.notation import Layout, Layouts
 from ...placements.pieces import Array, to_array
 from ...torchapi.batching import for_each_row
-from .draw import has_partials
 from .local_call import LocalCalls
 from .stack import Stack
+from .trial_data import has_partials
 
 
 def takes_stacks(sample: Sample) -> bool:

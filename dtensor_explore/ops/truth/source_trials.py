@@ -52,19 +52,21 @@ class SourceTrials:
 
     def _judge_row(self, number: int, k: int, layouts: list[Layout]) -> None:
         """The plain call and the full comparison, for some layouts of output `k`."""
-        draw, tally = self._stack.draw(number), self._tally
+        trial_data, tally = self._stack.trial_data(number), self._tally
         refutations: dict[Layout, Refutation] = {}
         for layout in layouts:
             plan = self._calls.plan(layout)
             if (number, plan) not in self._results:
-                self._results[number, plan] = self._calls.results(draw, self._source, plan)
+                self._results[number, plan] = self._calls.results(trial_data, self._source, plan)
             found = self._results[number, plan]
             if not isinstance(found, Comparison):
-                found = draw.compare(self._source, k, found[k], layout)
+                found = trial_data.compare(self._source, k, found[k], layout)
             if found.differs:
                 if found.gaps is not None:  # as large as the output, and not worth keeping
                     found = difference(found.kind, found.text)
-                refutations[layout] = Refutation(self._first_order + number, draw.trial.name, found)
+                refutations[layout] = Refutation(
+                    self._first_order + number, trial_data.trial.name, found
+                )
             elif found.agrees:
                 tally.agreed[k, layout] += int(self._stack.informative[number])
             elif found.kind != NON_FINITE:  # data outside the op's domain say nothing either way

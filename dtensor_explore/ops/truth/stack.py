@@ -17,7 +17,7 @@ from ...placements.notation import Layout, Mesh, replicated, show_layout
 from ...placements.partials import Divider
 from ...placements.pieces import Array, to_array, to_tensor
 from .domain import Domain
-from .draw import Draw
+from .trial_data import TrialData
 from .trials import Rng, Trial
 
 
@@ -30,7 +30,7 @@ class _Row(NamedTuple):
     outputs: list[torch.Tensor]
 
 
-class Drawer:
+class TrialDataMaker:
     """Makes the data of trials. They depend only on the sample, the seed and the trials' names."""
 
     def __init__(self, sample: Sample, mesh: Mesh, seed: int) -> None:
@@ -48,9 +48,9 @@ class Drawer:
         self._bits.advance(zlib.crc32(purpose.encode()) * 0x9E3779B97F4A7C15F39CC061 % 2**128)
         return self._rng
 
-    def draw(self, trial: Trial, norms: Sequence[int] = ()) -> Draw | Refused:
+    def trial_data(self, trial: Trial, norms: Sequence[int] = ()) -> TrialData | Refused:
         """The data of one trial, split on their own."""
-        return self.stack([trial], norms).draw_of(trial)
+        return self.stack([trial], norms).trial_data_of(trial)
 
     def stack(self, trials: Sequence[Trial], norms: Sequence[int] = ()) -> "Stack":
         """`norms` are the inputs that cannot be negative."""
@@ -88,24 +88,28 @@ class Drawer:
 class Stack:
     """The data of several trials on one sample, with a row for each trial that the op accepts."""
 
-    def __init__(self, drawer: Drawer, rows: list[_Row], refusals: dict[str, Refused]) -> None:
+    def __init__(
+        self, maker: TrialDataMaker, rows: list[_Row], refusals: dict[str, Refused]
+    ) -> None:
         self.rows, self.refusals = rows, refusals
-        self.sample, self.mesh = drawer.sample, drawer.mesh
-        self.splits = _Splits(drawer, rows)
-        self._draws: dict[int, Draw] = {}
+        self.sample, self.mesh = maker.sample, maker.mesh
+        self.splits = _Splits(maker, rows)
+        self._trial_data: dict[int, TrialData] = {}
 
-    def draw(self, number: int) -> Draw:
+    def trial_data(self, number: int) -> TrialData:
         """One row by itself."""
-        if number not in self._draws:
+        if number not in self._trial_data:
             trial, tensors, _, outputs = self.rows[number]
             splitter = functools.partial(self.splits.of_row, number)
-            self._draws[number] = Draw(self.sample, self.mesh, trial, tensors, outputs, splitter)
-        return self._draws[number]
+            self._trial_data[number] = TrialData(
+                self.sample, self.mesh, trial, tensors, outputs, splitter
+            )
+        return self._trial_data[number]
 
-    def draw_of(self, trial: Trial) -> Draw | Refused:
+    def trial_data_of(self, trial: Trial) -> TrialData | Refused:
         for number, row in enumerate(self.rows):
             if row.trial.name == trial.name:
-                return self.draw(number)
+                return self.trial_data(number)
         return self.refusals[trial.name]
 
     @functools.cached_property
@@ -134,8 +138,8 @@ def _holds_numbers(tensor: torch.Tensor) -> bool:
 class _Splits:
     """The ranks' pieces of each input of a stack, made for all its rows when first asked for."""
 
-    def __init__(self, drawer: Drawer, rows: list[_Row]) -> None:
-        self._drawer, self._rows, self._mesh = drawer, rows, drawer.mesh
+    def __init__(self, maker: TrialDataMaker, rows: list[_Row]) -> None:
+        self._maker, self._rows, self._mesh = maker, rows, maker.mesh
         self._dividers: dict[int, Divider] = {}
         self._stacked: dict[tuple[int, Layout], list[torch.Tensor]] = {}
 
@@ -143,7 +147,7 @@ class _Splits:
         """Each rank's pieces of input `i`. Ranks that hold the same get the same object."""
         if (i, layout) not in self._stacked:
             name = f"{self._rows[0].trial.name}/{i}/{show_layout(layout)}"
-            pieces = self._divider(i).split(layout, self._mesh, self._drawer.rng(name))
+            pieces = self._divider(i).split(layout, self._mesh, self._maker.rng(name))
             distinct = {id(piece): piece for piece in pieces}
             like = self._rows[0].tensors[i]
             tensors = {key: to_tensor(piece, like) for key, piece in distinct.items()}
@@ -171,7 +175,7 @@ class _Splits:
     def _divider(self, i: int) -> Divider:
         if i in self._dividers:
             return self._dividers[i]
-        rows, domain = self._rows, self._drawer.domain
+        rows, domain = self._rows, self._maker.domain
         divider = Divider(
             to_array(torch.stack([row.tensors[i] for row in rows])),
             rows[0].tensors[i].dtype,

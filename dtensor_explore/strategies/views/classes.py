@@ -105,14 +105,14 @@ def _label(case: ViewCase, predicted: str | None, seen: str | None) -> tuple[str
 
 def _telling_row(block: Block, free_output: Layout | None) -> CaseData:
     """A fault's row; else the rule that would spare the move; else the one that DTensor picks."""
-    finding = block.finding
+    source_result = block.source_result
     row = min(
         block.rows,
         key=lambda row: (
             row.verdict != "incorrect",
             row.output != (free_output,),
-            row.output != finding.result,
-            row.output != finding.source,
+            row.output != source_result.result,
+            row.output != source_result.source,
         ),
     )
-    return CaseData(block.study, finding, row)
+    return CaseData(block.sample_info, source_result, row)

@@ -13,11 +13,11 @@ from ...errors import Refused
 from ...ops.budget import WORK_PER_OPINFO_SAMPLE
 from ...ops.fitting import MalformedRule
 from ...ops.options import Options
-from ...ops.pipeline import explore_subjects
+from ...ops.pipeline import explore_samples
 from ...ops.real_run import RealRun
 from ...ops.records import Block
-from ...ops.requests import Subject
-from ...ops.truth.judge import Truth
+from ...ops.sample_requests import SampleRequest
+from ...ops.truth.judge import GroundTruth
 from ...ops.truth.trials import OWN_VALUES
 from ...placements.at_hand import layouts_at_hand
 from ...placements.notation import Layout, Mesh, Topology
@@ -101,10 +101,10 @@ def _sample(call: ViewCall) -> Sample:
 def run(case: ViewCase, world: World) -> str:
     """The outcome of DTensor's real run on a tensor of indices."""
     sample, source = _sample(case.call), (case.source,)
-    draw = Truth(sample, case.mesh, 0, [OWN_VALUES]).draw(OWN_VALUES.name, source)
-    if isinstance(draw, Refused):
+    trial_data = GroundTruth(sample, case.mesh, 0, [OWN_VALUES]).trial_data(OWN_VALUES.name, source)
+    if isinstance(trial_data, Refused):
         return UNKNOWN
-    ended = RealRun(sample, world).run(source, draw)
+    ended = RealRun(sample, world).run(source, trial_data)
     if ended.dispatch == "ok":
         return "gathers" if ended.moved else "passes"
     if ended.dispatch == "raises":
@@ -114,7 +114,9 @@ def run(case: ViewCase, world: World) -> str:
 
 def explored(cases: Sequence[ViewCase]) -> list[Block]:
     """The rows that `explore` gives each of these cases, which share an op and a mesh."""
-    subjects = [Subject(i, _sample(case.call), (case.source,)) for i, case in enumerate(cases)]
+    requests = [
+        SampleRequest(i, _sample(case.call), (case.source,)) for i, case in enumerate(cases)
+    ]
     options = Options(mesh=cases[0].mesh, infer=False)
     name = str(cases[0].call.op)
-    return explore_subjects(name, subjects, len(cases), options, WORK_PER_OPINFO_SAMPLE).blocks
+    return explore_samples(name, requests, len(cases), options, WORK_PER_OPINFO_SAMPLE).blocks

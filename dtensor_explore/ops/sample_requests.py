@@ -26,7 +26,7 @@ Arguments = tuple[Any, dict[str, Any]]  # args and kwargs
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class SampleRequest:
     """One sample that is to be explored, and what is known of it beforehand."""
 
     sample_id: int
@@ -37,48 +37,48 @@ class Subject:
     extra_rules: Sequence[Rule] = ()  # these get a row whether or not DTensor claims them
 
 
-def patterns_of(subject: Subject, options: Options) -> list[Pattern]:
+def patterns_of(request: SampleRequest, options: Options) -> list[Pattern]:
     """The sources that were asked for. It raises if they do not suit the sample."""
-    sample, mesh = subject.sample, options.mesh
+    sample, mesh = request.sample, options.mesh
     free, state = (None,) * sample.placed, (replicated(mesh),) * len(sample.state)
     asked = sources.patterns_for(options.inputs, len(free), mesh) if options.inputs else [free]
-    return [sources.fit_pattern(p, subject.fixed or free, sample, mesh) + state for p in asked]
+    return [sources.fit_pattern(p, request.fixed or free, sample, mesh) + state for p in asked]
 
 
-def opinfo_subjects(op: Any, options: Options) -> tuple[list[Subject], int, float]:
+def opinfo_requests(op: Any, options: Options) -> tuple[list[SampleRequest], int, float]:
     """The most telling samples that the budget allows, how many exist, and the work for each."""
     calls = catalog.calls_for(op, options.device, options.torch_dtype)
     count = int(min(len(calls), options.max_samples or budget.DEFAULT_SAMPLES))
     work = budget.work_per_opinfo_sample(count)
-    subjects: list[Subject] = []
+    requests: list[SampleRequest] = []
     spent = 0.0
     for i in most_telling(calls, count):
         if spent > budget.WORK_PER_CALL and not options.max_samples:
             break
         call, sample = calls[i], sample_of(calls[i])
         huge = sum(t.numel() for t in sample.tensors) > budget.ELEMENTS_PER_OPINFO_SAMPLE
-        if huge and subjects and not options.max_samples:
+        if huge and requests and not options.max_samples:
             continue
         python_call = None
         if options.vary and not sample.traits.untestable and not schemas.is_overload(call.callee):
             python_call = python_call_of(sample, call)
-        subjects.append(Subject(i, sample, made_by=call.made_by, python_call=python_call))
+        requests.append(SampleRequest(i, sample, made_by=call.made_by, python_call=python_call))
         spent += budget.expected_work(sample, options, work)
-    subjects.sort(key=lambda subject: subject.sample_id)
-    inner: list[Subject] = []
+    requests.sort(key=lambda request: request.sample_id)
+    inner: list[SampleRequest] = []
     if options.composites == "split":
         # A refused sample has no ops, and gets its row as it is.
-        chains = [s for s in subjects if s.sample.traits.ops and not s.sample.single]
-        for call in inner_calls([calls[subject.sample_id] for subject in chains]):
-            inner.append(Subject(len(calls) + len(inner), sample_of(call)))
-    return subjects + inner, len(calls) + len(inner), work
+        chains = [s for s in requests if s.sample.traits.ops and not s.sample.single]
+        for call in inner_calls([calls[request.sample_id] for request in chains]):
+            inner.append(SampleRequest(len(calls) + len(inner), sample_of(call)))
+    return requests + inner, len(calls) + len(inner), work
 
 
-def own_subjects(
+def own_requests(
     callee: Any, reference: Any, calls: Sequence[Arguments], options: Options
-) -> list[Subject]:
+) -> list[SampleRequest]:
     """The samples of the user's own calls."""
-    subjects = []
+    requests = []
     for i, (args, kwargs) in enumerate(calls):
         if reference is None:
             placed = _count_of_placements(options)
@@ -93,8 +93,8 @@ def own_subjects(
         if options.vary and is_python and isinstance(sample.function, OpCall):
             given = dataclasses.replace(sample.function, tensors=sample.tensors)
             python_call = python_call_of(sample, given)
-        subjects.append(Subject(i, sample, fixed, python_call=python_call))
-    return subjects
+        requests.append(SampleRequest(i, sample, fixed, python_call=python_call))
+    return requests
 
 
 def _count_of_placements(options: Options) -> int | None:
@@ -106,34 +106,36 @@ def _count_of_placements(options: Options) -> int | None:
     return len(widths) if set(widths) == {1} else max(widths)
 
 
-def varied_subjects(
-    given: Sequence[Subject], available: int, blocks: Sequence[Block], options: Options
-) -> tuple[dict[Mesh, list[Subject]], str]:
+def varied_requests(
+    given: Sequence[SampleRequest], available: int, blocks: Sequence[Block], options: Options
+) -> tuple[dict[Mesh, list[SampleRequest]], str]:
     """The varied calls by their mesh, and what to tell the user if there are too few.
 
     `blocks` are the rows of the given samples, whose missing rules are tried again.
     """
-    seeds = [subject for subject in given if not subject.sample.traits.untestable]
+    seeds = [request for request in given if not request.sample.traits.untestable]
     missing: dict[str, dict[Rule, None]] = {}  # by the name of the op
-    for study, finding, rows in blocks:
+    for sample_info, source_result, rows in blocks:
         for row in rows:
             if row.verdict == "missing":
-                missing.setdefault(study.sample.name, {})[finding.source, row.output] = None
+                missing.setdefault(sample_info.sample.name, {})[
+                    source_result.source, row.output
+                ] = None
     fixed = next((seed.fixed for seed in seeds if any(seed.fixed or ())), None)
     pinned = options.inputs or fixed or options.mesh_names
     meshes = itertools.repeat(options.mesh) if pinned else vary.meshes(options.mesh)
     first_id = max([available, *(seed.sample_id + 1 for seed in seeds)])
     varier = vary.Varier(_calls_to_vary(seeds), options.seed)
-    by_mesh: dict[Mesh, list[Subject]] = {}
+    by_mesh: dict[Mesh, list[SampleRequest]] = {}
     count = 0
     for sample in varier.calls(options.vary, spare=4) if seeds else ():
         mesh, sample_id = next(meshes), first_id + count
         rules = [r for r in missing.get(sample.name, ()) if sources.suits(r, sample, mesh)]
         start = sample_id * _RECHECKED_RULES % max(1, len(rules))
         rechecked = (rules[start:] + rules[:start])[:_RECHECKED_RULES]
-        subject = Subject(sample_id, sample, fixed, VARIED, extra_rules=rechecked)
-        if _is_wanted(subject, dataclasses.replace(options, mesh=mesh)):
-            by_mesh.setdefault(mesh, []).append(subject)
+        request = SampleRequest(sample_id, sample, fixed, VARIED, extra_rules=rechecked)
+        if _is_wanted(request, dataclasses.replace(options, mesh=mesh)):
+            by_mesh.setdefault(mesh, []).append(request)
             count += 1
         if count == options.vary:
             return by_mesh, ""
@@ -143,7 +145,7 @@ def varied_subjects(
     return by_mesh, shortfall
 
 
-def _calls_to_vary(seeds: Sequence[Subject]) -> list[OpCall]:
+def _calls_to_vary(seeds: Sequence[SampleRequest]) -> list[OpCall]:
     """Aten calls where there are any; and Python calls for chains, and for the richest sample."""
     richest = sorted(seeds, key=lambda seed: -seed.sample.long_dims)[:_VARIED_FROM]
     calls = [call_of(s.sample) for s in richest if s.sample.single or not s.python_call]
@@ -153,10 +155,10 @@ def _calls_to_vary(seeds: Sequence[Subject]) -> list[OpCall]:
     return calls
 
 
-def _is_wanted(subject: Subject, options: Options) -> bool:
+def _is_wanted(request: SampleRequest, options: Options) -> bool:
     """Whether a varied call still suits `inputs` and the other options."""
     try:
-        patterns_of(subject, options)
+        patterns_of(request, options)
     except ExploreError:  # such as a shard of a dim that this call no longer has
         return False
-    return subject.sample.single or options.composites != "skip"
+    return request.sample.single or options.composites != "skip"

@@ -28,14 +28,14 @@ Splitter = Callable[[int, Layout], list[torch.Tensor]]  # gives each rank's piec
 
 
 @dataclass(frozen=True, eq=False)
-class Witness:
+class SplitInputs:
     """The data of one trial for one source, in a form that can be saved."""
 
     trial: str
     tensors: tuple[torch.Tensor, ...]
     pieces: tuple[tuple[torch.Tensor, ...], ...]  # by input, then by rank
 
-    def widened(self) -> "Witness | None":
+    def widened(self) -> "SplitInputs | None":
         """The same values in the next wider dtypes, or None if there are none."""
         if not any(tensor.dtype in _WIDER for tensor in self.tensors):
             return None
@@ -43,10 +43,10 @@ class Witness:
         def widen(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
 
-        return Witness(self.trial, *replace((self.tensors, self.pieces), torch.Tensor, widen))
+        return SplitInputs(self.trial, *replace((self.tensors, self.pieces), torch.Tensor, widen))
 
 
-class Draw:
+class TrialData:
     """The whole inputs of one trial, what the call gives for them, and their pieces on demand."""
 
     def __init__(
@@ -65,11 +65,16 @@ class Draw:
         self._summands_by_source: dict[Layouts, Summands] = {}
 
     @classmethod
-    def of(cls, sample: Sample, mesh: Mesh, witness: Witness) -> "Draw":
+    def of(cls, sample: Sample, mesh: Mesh, split_inputs: SplitInputs) -> "TrialData":
         """Runs the unsplit call on saved data, and raises what that raises."""
-        trial, outputs = trial_named(witness.trial), sample.run(witness.tensors)
+        trial, outputs = trial_named(split_inputs.trial), sample.run(split_inputs.tensors)
         return cls(
-            sample, mesh, trial, witness.tensors, outputs, lambda i, _: list(witness.pieces[i])
+            sample,
+            mesh,
+            trial,
+            split_inputs.tensors,
+            outputs,
+            lambda i, _: list(split_inputs.pieces[i]),
         )
 
     @functools.cached_property
@@ -94,9 +99,9 @@ class Draw:
     def by_rank(self, source: Layouts) -> list[tuple[torch.Tensor, ...]]:
         return list(zip(*[self.pieces(i, layout) for i, layout in enumerate(source)], strict=True))
 
-    def witness(self, source: Layouts) -> Witness:
+    def split_inputs(self, source: Layouts) -> SplitInputs:
         pieces = tuple(tuple(self.pieces(i, layout)) for i, layout in enumerate(source))
-        return Witness(self.trial.name, self.tensors, pieces)
+        return SplitInputs(self.trial.name, self.tensors, pieces)
 
     def summands(self, source: Layouts) -> Summands:
         """For each input that this source holds as a sum, the largest piece of each element."""
