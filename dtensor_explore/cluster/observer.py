@@ -30,7 +30,7 @@ from ..torchapi.modes import Mode, ModeBesideCompiler, in_backward, is_symbolic
 from ..torchapi.sandbox import quietly
 from ..torchapi.settings import Setting, under_loss_parallel
 from ..torchapi.trees import leaves, numbers_in, replace, tensors_in
-from .rank_log import Move, ObservedRun, RankReport, Step
+from .rank_report import Move, ObservedRun, RankReport, Step
 from .wires import BeyondSimulation, Collective
 from .world import Member, World
 

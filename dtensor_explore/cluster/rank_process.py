@@ -93,7 +93,10 @@ class RankProcess:
         self.tell_parent(Announced(self.rank, call, current_line(), self.position))
 
     def run_job(self, job: Callable[["RankProcess"], Any], parent: int, on_cpu: bool) -> NoReturn:
-        """Call it right after the fork. It never returns into the code that forked."""
+        """Call it right after the fork. It never returns into the code that forked.
+
+        `user_lines.py` knows this file and this method by name, as where a rank's stack starts.
+        """
         try:
             self._set_up(on_cpu)
             threading.Thread(target=self._watch, args=(parent,), daemon=True).start()

@@ -10,7 +10,7 @@ from ..placements.notation import Layout, Mesh, R, Topology, show_layout
 from ..torchapi import hooks
 from ..torchapi.sandbox import sandbox
 from .observer import ObserveOptions, RankObserver, observe
-from .rank_log import Move, ObservedRun, how_it_ended
+from .rank_report import Move, ObservedRun, how_it_ended
 from .world import open_world
 
 

@@ -12,6 +12,7 @@ from ..torchapi.installed import OUR_FOLDER, TORCH_FOLDER, is_installed_package,
 
 # The stack of a forked process goes on into its parent's frames, which are not the rank's.
 _WHERE_A_RANK_STARTS = os.path.join(OUR_FOLDER, "cluster", "rank_process.py")
+_CODE_FROM_FX = "<eval_with_key"  # how torch.fx names the code that it generates
 
 
 def _innermost_user_line(frames: Iterable[tuple[str, int, str]]) -> str:
@@ -20,7 +21,7 @@ def _innermost_user_line(frames: Iterable[tuple[str, int, str]]) -> str:
     for filename, number, function in frames:
         if filename == _WHERE_A_RANK_STARTS and function == "run_job":
             break
-        if filename.startswith((OUR_FOLDER, TORCH_FOLDER, "<eval_with_key")):
+        if filename.startswith((OUR_FOLDER, TORCH_FOLDER, _CODE_FROM_FX)):
             continue
         if is_users_file(filename):
             return f"{filename}:{number}"
@@ -48,10 +49,10 @@ def line_in_dump(dump: str) -> str:
     return _innermost_user_line((name, int(number), function) for name, number, function in frames)
 
 
-def at_line(line: str) -> str:
+def at_line(site: str) -> str:
     """Words to append to a sentence, such as " at train.py:7 (`loss.backward()`)"."""
-    if not line:
+    if not site:
         return ""
-    filename, _, number = line.rpartition(":")
+    filename, _, number = site.rpartition(":")
     source = linecache.getline(filename, int(number)).strip()[:100]
-    return f" at {line} (`{source}`)" if source else f" at {line}"
+    return f" at {site} (`{source}`)" if source else f" at {site}"

@@ -7,7 +7,7 @@ import torch
 
 from ..capture.sample import show_tensor
 from ..capture.trace import AtenCall
-from ..cluster.rank_log import Step
+from ..cluster.rank_report import Step
 from ..cluster.wires import most_bytes
 from ..ops.case_replay import replay_of
 from ..ops.records import CaseData

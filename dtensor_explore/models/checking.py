@@ -30,7 +30,10 @@ _OTHER_VALUES = "a run with other values for the weights that start at zero"
 
 
 def check_plan(plan: Plan, launcher: Launcher) -> Record:
-    """Compare the plan as it is, and in further runs that settle what that leaves open."""
+    """Compare the plan as it is, and in further runs that settle what that leaves open.
+
+    `changes` holds the fields in which a run's `Plan` differs from the user's.
+    """
     changes = launcher.run_alone(lambda: first_pass(plan), _WHOLE)
     run = train_on_ranks(launcher, dataclasses.replace(plan, **changes))
     logs: list[RankLog] = run.values
@@ -42,7 +45,7 @@ def check_plan(plan: Plan, launcher: Launcher) -> Record:
     if half_precision_on_ranks(logs):
         in_float32 = _further_run(launcher, plan, {**changes, "in_float32": True})
     if in_float32 and in_float32.blame:
-        record = _told_in_place_of(record_of(run), in_float32, _FLOAT32)
+        record = _with_values_of(record_of(run), in_float32, _FLOAT32)
         return _with_dtensors_calls_checked(launcher, plan, record)
 
     record, whole = _compare(launcher, plan, changes, run)
@@ -50,12 +53,12 @@ def check_plan(plan: Plan, launcher: Launcher) -> Record:
     if too_coarse and not in_float32 and not record.blame:  # it is used inside a module
         in_float32 = _further_run(launcher, plan, {**changes, "in_float32": True})
     if in_float32:
-        record = _settled_by(record, in_float32, _FLOAT32, lambda each: each.error > 0)
+        record = _merged_with_further_run(record, in_float32, _FLOAT32, lambda each: each.error > 0)
     if in_float32 and in_float32.compared:  # the next run is then in float32 too
         changes = dict(in_float32.changes)
     if not record.blame and _zeros_may_hide_a_fault(record, whole.zero_parameters):
         filled = _further_run(launcher, plan, {**changes, "fills_zeros": True})
-        record = _settled_by(record, filled, _OTHER_VALUES, _is_zero_gradient)
+        record = _merged_with_further_run(record, filled, _OTHER_VALUES, _is_zero_gradient)
     if changes["without_randomness"] and not record.blame:
         record = _with_randomness_kept(launcher, plan, record, whole)
     if record.outcome in ("raises", "diverges"):
@@ -92,11 +95,13 @@ def _compare(
     """Compare a finished run of the ranks with the whole module."""
     plan = dataclasses.replace(plan, **changes)
     record, logs = dataclasses.replace(record_of(run), changes=changes), run.values
-    whole = launcher.run_alone(lambda: compare_with_whole(plan, logs, None, True), _WHOLE)
-    if whole is None:
+    whole = launcher.run_alone(lambda: compare_with_whole(plan, logs, None, may_ask=True), _WHOLE)
+    if whole is None:  # some parameters cannot be matched by name, so trace their elements
         traced = parallelize_indices(launcher, plan)
         indices = traced.values if traced.outcome == "ok" else None
-        whole = launcher.run_alone(lambda: compare_with_whole(plan, logs, indices, False), _WHOLE)
+        whole = launcher.run_alone(
+            lambda: compare_with_whole(plan, logs, indices, may_ask=False), _WHOLE
+        )
         assert whole is not None
         if indices is None:
             note = f"Parameters could not be traced by their elements, as {traced.reason}."
@@ -158,18 +163,19 @@ def _further_run(launcher: Launcher, plan: Plan, changes: dict[str, Any]) -> Rec
         return Record("raises", (), (), reason=str(error), changes=changes)
 
 
-def _told_in_place_of(record: Record, further: Record, what: str) -> Record:
+def _with_values_of(record: Record, further: Record, what: str) -> Record:
+    """The further run's record, with the collectives and prints of the plan as it was given."""
     further = _with_notes(further, f"These values are those of {what}.")
     return dataclasses.replace(further, collectives=record.collectives, output=record.output)
 
 
-def _settled_by(
+def _merged_with_further_run(
     record: Record, further: Record, what: str, needs_it: Callable[[Compared], bool]
 ) -> Record:
     """What is wrong in the further run is wrong. What agrees there settles what was undecided.
     `needs_it` tells the results whose agreement in the first run is not enough by itself."""
     if further.blame:
-        return _told_in_place_of(record, further, what)
+        return _with_values_of(record, further, what)
     if record.blame:
         note = f"In {what} nothing is wrong, so look at what depends on the dtype."
         return _with_notes(record, note) if further.outcome == "ok" else record

@@ -10,7 +10,7 @@ import torch
 
 from ..capture import stand_ins
 from ..capture.sample import Sample, capture
-from ..cluster.rank_log import ObservedRun
+from ..cluster.rank_report import ObservedRun
 from ..cluster.world import open_world
 from ..compare.arrays import Comparison
 from ..errors import ExploreError, Refused, describe

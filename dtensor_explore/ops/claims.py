@@ -7,7 +7,7 @@ import torch
 
 from ..capture.program import Ref
 from ..capture.sample import Sample
-from ..cluster.rank_log import Step
+from ..cluster.rank_report import Step
 from ..errors import describe
 from ..placements.notation import Layout, Layouts, Rule, Topology, replicated, unmasked
 from ..torchapi import registry, schemas, sites

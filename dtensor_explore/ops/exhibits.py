@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..cluster.rank_log import Move, Step
+from ..cluster.rank_report import Move, Step
 from ..compare.arrays import Expected, plainly_agrees
 from ..compare.pieces import compare_pieces
 from ..errors import ExploreError

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from ..capture.program import Ref
-from ..cluster.rank_log import Step
+from ..cluster.rank_report import Step
 from ..placements.notation import Layouts, Topology
 from ..placements.pieces import local_shapes
 from ..torchapi import registry, sites

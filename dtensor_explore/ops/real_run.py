@@ -10,8 +10,8 @@ import torch
 from ..capture.copies import same_values
 from ..capture.sample import Sample, Tensors
 from ..cluster.observer import ObserveOptions, RankObserver, observe, ours
-from ..cluster.rank_log import ObservedRun, RankReport, how_it_ended
-from ..cluster.wires import most_bytes
+from ..cluster.rank_report import ObservedRun, RankReport, how_it_ended
+from ..cluster.wires import Collective, most_bytes
 from ..cluster.world import World
 from ..compare.arrays import AGREEMENT, UNDECIDED, Comparison, Expected, difference
 from ..compare.held import LocalPiece
@@ -86,6 +86,12 @@ def expected_groups(reference: Reference) -> ExpectedGroups:
         group, position = key
         groups.setdefault(group, {})[position] = expected
     return groups | {GATHERED: groups[OUTPUT]}
+
+
+def with_collectives(run: Run, by_rank: Sequence[Sequence[Collective]]) -> Run:
+    """The run, with all that it records about what the ranks send."""
+    names = tuple(collective.name for collective in by_rank[0])
+    return dataclasses.replace(run, collectives=names, comm_bytes=most_bytes(by_rank))
 
 
 def _stride_mismatch(reports: Sequence[RankReport]) -> StrideMismatch | None:
@@ -352,19 +358,18 @@ class RealRun:
             for i, held in zip(self.differentiable, first.groups[GRADIENT], strict=True):
                 layouts[i] = held.layout if held else None
         mismatch = _stride_mismatch(reports)
-        return Run(
+        run = Run(
             "ok",
             self._why_no_gradient,
             target=target,
             result=result,
             moved=any(report.moved for report in reports),
-            collectives=tuple(each.name for each in first.collectives),
-            comm_bytes=most_bytes(report.collectives for report in reports),
             strides="mismatch" if mismatch else "ok",
             stride_mismatch=mismatch,
             differentiated=self.differentiable,
             gradients=tuple(layouts),
         )
+        return with_collectives(run, [report.collectives for report in reports])
 
     def _label(self, compared: _Compared) -> str:
         group, i, _ = compared

@@ -8,7 +8,7 @@ from ..cluster.world import World
 from ..errors import Refused
 from ..placements.notation import Layouts, Rule
 from .claims import Claims
-from .inference import Precedents, is_open_to_inference
+from .inferred_runs import Precedents, is_open_to_inference
 from .locate import located
 from .options import Options
 from .real_run import RealRun, RunOptions
@@ -124,43 +124,47 @@ class SourceRunner:
         self, source_result: SourceResult, judgements: Mapping[Layouts, Judgement]
     ) -> tuple[SourceResult, dict[Rule, Run]]:
         """Hand DTensor the counterexample of each false rule that it offers or picks."""
-        source, claimed, result = (
-            source_result.source,
-            source_result.claim.outputs,
-            source_result.result,
-        )
-        suspects = [(output, judgements.get(source)) for output in claimed]
-        passed = self._options.dispatch and source_result.dispatch in ("ok", "skipped")
-        if passed and result is not None and source_result.moved:
-            used = source_result.target if self._claims.by_rule and source_result.target else source
-            suspects.append((result, judgements.get(used)))
+        source, result = source_result.source, source_result.result
         confirmations: dict[Rule, Run] = {}
-        for output, judged in suspects:
-            refutation = judged.refutation(output) if judged and not judged.untested else None
-            picked, fault = output == result, source_result.run.fault
-            shown = picked and source_result.dispatch == "wrong" and fault and fault.where == OUTPUT
-            if refutation is None or shown:
-                continue
-            trial_data = self.truth.trial_data(refutation.trial, source)
+        for output, trial in self._false_rules(source_result, judgements):
+            is_picked, fault = output == result, source_result.run.fault
+            if is_picked and source_result.dispatch == "wrong" and fault and fault.where == OUTPUT:
+                continue  # the run has shown it already
+            trial_data = self.truth.trial_data(trial, source)
             if isinstance(trial_data, Refused):
                 continue
-            run_options = (
-                RunOptions()
-                if picked
-                else RunOptions(cold=True, prefer=self._claims.forcing(source, output))
-            )
+            run_options = RunOptions()
+            if not is_picked:
+                run_options = RunOptions(cold=True, prefer=self._claims.forcing(source, output))
             run = self.real.run(source, trial_data, run_options)
-            if output in claimed:  # only runs stand between this false rule and `correct`
+            # Only runs stand between a claimed false rule and `correct`.
+            if output in source_result.claim.outputs:
                 run, trial_data = self._run_on_more(
                     run, trial_data, source, SECOND_OPINIONS, run_options
                 )
             confirmations.setdefault((source, output), run)
-            worse = _SEVERITY.index(run.dispatch) > _SEVERITY.index(source_result.dispatch)
-            if run.dispatch == "ok" and source_result.is_undecided:
-                worse = False  # other data do not settle what the sample's own left open
-            if picked and (worse or run.dispatch == "wrong"):
+            if is_picked and _says_more(run, source_result):
                 source_result = self.with_run(source_result, run, trial_data, run_options)
         return source_result, confirmations
+
+    def _false_rules(
+        self, source_result: SourceResult, judgements: Mapping[Layouts, Judgement]
+    ) -> list[tuple[Layouts, str]]:
+        """The outputs that DTensor gives this source by a false rule, each with the refuting trial."""
+        source, result = source_result.source, source_result.result
+        rules = [(source, output) for output in source_result.claim.outputs]
+        has_passed = self._options.dispatch and source_result.dispatch in ("ok", "skipped")
+        if has_passed and result is not None and source_result.moved:
+            # After a move the rule is that of the target, unless a chain has several.
+            target = source_result.target if self._claims.by_rule else None
+            rules.append((target or source, result))
+        found = []
+        for inputs, output in rules:
+            judged = judgements.get(inputs)
+            refutation = judged.refutation(output) if judged and not judged.untested else None
+            if refutation:
+                found.append((output, refutation.trial))
+        return found
 
     def with_run(
         self, source_result: SourceResult, run: Run, trial_data: TrialData, run_options: RunOptions
@@ -171,6 +175,14 @@ class SourceRunner:
         elif run_options.after is None:
             run = located(self.real, source_result.source, trial_data, run_options, run)
         return dataclasses.replace(source_result, run=_merged(source_result.run, run))
+
+
+def _says_more(run: Run, so_far: SourceResult) -> bool:
+    """Whether a run on a counterexample should take the place of the source's own."""
+    if run.dispatch == "ok" and so_far.is_undecided:
+        return False  # other data do not settle what the sample's own left open
+    is_graver = _SEVERITY.index(run.dispatch) > _SEVERITY.index(so_far.dispatch)
+    return is_graver or run.dispatch == "wrong"
 
 
 def _merged(earlier: Run, later: Run) -> Run:

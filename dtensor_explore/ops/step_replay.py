@@ -14,7 +14,7 @@ from ..capture.facts import facts_of
 from ..capture.program import Ref
 from ..capture.sample import Tensors
 from ..capture.trace import AtenCall, Trace, record
-from ..cluster.rank_log import Step
+from ..cluster.rank_report import Step
 from ..compare.arrays import AGREEMENT, Comparison, Expected, difference
 from ..compare.disturb import eps_of
 from ..compare.held import LocalPiece, meshes_of, wholes

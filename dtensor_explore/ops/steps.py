@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..cluster.rank_log import ObservedRun, Step, how_it_ended
+from ..cluster.rank_report import ObservedRun, Step, how_it_ended
 from ..errors import ExploreError, Refused
 from ..placements.notation import Mesh, show_layout
 from ..torchapi import schemas

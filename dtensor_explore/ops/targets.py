@@ -14,7 +14,7 @@ import torch
 from ..capture.facts import facts_of
 from ..capture.program import Ref
 from ..capture.trace import AtenCall
-from ..cluster.rank_log import RankReport
+from ..cluster.rank_report import RankReport
 from ..placements.notation import Layout, Layouts, Placement, R, shard
 from ..placements.pieces import Shape
 from ..torchapi.trees import replace, tensors_in

@@ -1,4 +1,8 @@
-"""The verdict on one rule: a pure function of what DTensor claims, what it did, and the truth."""
+"""The verdict on one rule: a pure function of what DTensor claims, what it did, and the truth.
+
+`rows.py` then changes two kinds: an undecided run of a function with a reference is `untested`, and
+a missing rule that holds only in a trivial case is `implied`.
+"""
 
 from collections.abc import Callable
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..cluster.rank_log import Move
+from ..cluster.rank_report import Move
 from ..ops.exhibits import Redistribution
 from ..placements.at_hand import pieces_of
 from ..placements.notation import Layout, Mesh, R, show_layout

@@ -16,12 +16,14 @@ from .canvas import MUTED, WIDEST, Grid, Picture, Words, column, heading, sheet
 from .move import move_panel
 from .tensor import Look, TensorPanel, shard_numbers
 
+_ARROW_WIDTH, _GAP = 2, 1  # in the units of canvas.py, as WIDEST is
+_MOST_ACROSS = 4
 _MOST_RANKS = 16
 
 
 def _panel(title: str, tensor: torch.Tensor, shards: Array | None) -> TensorPanel:
     detail = f"shape {list(tensor.shape)}\nstrides {tensor.stride()}"
-    return TensorPanel(title, to_array(tensor), Look(WIDEST / 2 - 2, shards), detail)
+    return TensorPanel(title, to_array(tensor), Look(WIDEST / 2 - _ARROW_WIDTH, shards), detail)
 
 
 def _on_a_mesh(mesh: Mesh) -> str:
@@ -31,14 +33,15 @@ def _on_a_mesh(mesh: Mesh) -> str:
 def plot_pieces(
     tensor: torch.Tensor, held: Sequence[torch.Tensor], layout: Layout, mesh: Mesh
 ) -> Picture:
-    shards, by_rank = shard_numbers(tensor.shape, layout, mesh)
-    whole = _panel("global tensor", tensor, shards)
+    numbers, numbers_by_rank = shard_numbers(tensor.shape, layout, mesh)
+    whole = _panel("global tensor", tensor, numbers)
     ranks = []
     for rank, at in enumerate(coordinates(mesh)[:_MOST_RANKS]):
         title = f"rank {rank} at {at}" if len(mesh) > 1 else f"rank {rank}"
-        ranks.append(_panel(title, held[rank], by_rank[rank]))
-    room = (WIDEST - whole.size[0] - 2) // (max(panel.size[0] for panel in ranks) + 1)
-    across = int(np.clip(room, 1, min(mesh[-1], 4)))
+        ranks.append(_panel(title, held[rank], numbers_by_rank[rank]))
+    panel_width = max(panel.size[0] for panel in ranks) + _GAP
+    panels_that_fit = (WIDEST - whole.size[0] - _ARROW_WIDTH) // panel_width
+    across = int(np.clip(panels_that_fit, 1, min(mesh[-1], _MOST_ACROSS)))
     grid = Grid([ranks[i : i + across] for i in range(0, len(ranks), across)])
     meanings = [f"{placement}: {meaning(placement)}" for placement in layout]
     if len(mesh) > 1:

@@ -8,6 +8,7 @@ A set of examples is an integer whose bit `i` stands for example `i`.
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ class Predicate(NamedTuple):
 Guard = tuple[Predicate, ...]  # all of them must hold, and they are asked in this order
 
 
-class Class(NamedTuple):
+class ExampleClass(NamedTuple):
     """Examples that have one label, and the guard that describes them."""
 
     label: Any
@@ -99,11 +100,13 @@ def best_guard(
                 best = (tuple(each.predicate for each in ordered), passing)
                 best_score = kept - price * _cost(ordered)
         elif len(chosen) < longest:
-            # Some predicate must shut out the bad example that most of them let pass.
+            # Some predicate must shut out each bad example. One that many let pass leaves the
+            # fewest to try.
             hardest = passing & bad
             for each in options:
-                hardest = hardest & each.true or hardest
-            hardest &= -hardest
+                if hardest & each.true:
+                    hardest &= each.true
+            hardest = _lowest_bit(hardest)
             others = list(options)
             for each in options:
                 if not hardest & each.true:
@@ -112,6 +115,10 @@ def best_guard(
 
     extend([], among, usable)
     return best
+
+
+def _lowest_bit(examples: int) -> int:
+    return examples & -examples
 
 
 def _cost(chosen: Sequence[Answers]) -> float:
@@ -131,11 +138,12 @@ def _in_safe_order(
             waiting.remove(ready[0])
         else:
             unsafe = among & waiting[0].undefined
-            ready = [
-                each
-                for each in sorted(spare, key=lambda each: each.predicate.cost)
-                if not (passing & ~each.true or unsafe & each.true or among & each.undefined)
-            ]
+            for each in sorted(spare, key=lambda each: each.predicate.cost):
+                keeps_the_passing = not passing & ~each.true
+                shuts_out_the_unsafe = not unsafe & each.true
+                can_be_asked = not among & each.undefined
+                if keeps_the_passing and shuts_out_the_unsafe and can_be_asked:
+                    ready.append(each)
             if not ready:
                 return None
         ordered.append(ready[0])
@@ -145,7 +153,7 @@ def _in_safe_order(
 
 def classify(
     predicates: Sequence[Predicate], examples: Sequence[Any], labels: Sequence[Hashable]
-) -> list[Class]:
+) -> list[ExampleClass]:
     """Sort the examples into few classes, each with one label and a short guard, largest first."""
     # Examples that agree in every answer and in their label are one row to the search.
     rows: dict[tuple[tuple[bool, ...], Hashable], list[int]] = {}
@@ -169,7 +177,7 @@ def classify(
             inside = (own for n, own in enumerate(rows.values()) if (group & labelled) >> n & 1)
             members = sorted(itertools.chain(*inside))
             guard = _description(group, everything, answers)
-            classes.append(Class(label, members, guard, exact=not group & ~labelled))
+            classes.append(ExampleClass(label, members, guard, exact=not group & ~labelled))
     return sorted(classes, key=lambda each: -len(each.members))
 
 
@@ -194,9 +202,7 @@ class _Tree:
         splits = self._splits(rows)
         if not splits:
             return [rows]
-        part, _ = min(
-            splits, key=lambda s: self._size(s[0]) + self._size(rows & ~s[0]) + s[1] / 100
-        )
+        part, _ = min(splits, key=lambda split: self._size_after(rows, *split))
         return self.leaves(part) + self.leaves(rows & ~part)
 
     def _greedy_size(self, rows: int) -> float:
@@ -204,7 +210,10 @@ class _Tree:
         splits = self._splits(rows)
         if not splits:
             return 1
-        part, cost = splits[0]
+        return self._size_after(rows, *splits[0])
+
+    def _size_after(self, rows: int, part: int, cost: float) -> float:
+        """The leaves on both sides of one split. The cost of its words only breaks ties."""
         return self._size(part) + self._size(rows & ~part) + cost / 100
 
     def _disorder(self, rows: int) -> float:
@@ -218,11 +227,12 @@ class _Tree:
         costs: dict[int, float] = {}
         for each in self._answers:
             costs.setdefault(rows & each.true, each.predicate.cost)
-        splits = [
-            (part, max(cost, costs[rows & ~part]))
-            for part, cost in costs.items()
-            if rows & ~part in costs and 0 < part < rows & ~part
-        ]
+        splits = []
+        for part, cost in costs.items():
+            rest = rows & ~part
+            # Each split comes twice, mirrored. The side that is the smaller number stands for it.
+            if part and rest in costs and part < rest:
+                splits.append((part, max(cost, costs[rest])))
         splits.sort(key=lambda s: (self._disorder(s[0]) + self._disorder(rows & ~s[0]), s[1]))
         return splits[:_SPLITS_TO_WEIGH]
 
@@ -241,7 +251,8 @@ def _merged(leaves: list[int], labelled: int, answers: Sequence[Answers]) -> lis
     for a, b in itertools.combinations(leaves, 2):
         closure = _closure(a | b, answers)
         inside = [leaf for leaf in leaves if not leaf & ~closure]
-        if sum(inside) == closure and not closure & ~labelled:
+        union = functools.reduce(operator.or_, inside)
+        if union == closure and not closure & ~labelled:
             rest = [leaf for leaf in leaves if leaf not in inside]
             return _merged([closure, *rest], labelled, answers)
     return leaves

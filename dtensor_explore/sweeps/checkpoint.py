@@ -19,7 +19,7 @@ from ..table.frame import by_origin
 
 
 def _outline(value: Any, seen: set[Any]) -> Any:
-    """What a function does and names, without the file names that differ from kernel to kernel."""
+    """What a function does and names, without the file names that differ between notebook runs."""
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, [_outline(each, seen) for each in value.co_consts]
     is_users = inspect.isfunction(value) and not str(value.__module__).startswith("torch")
@@ -32,21 +32,29 @@ def _outline(value: Any, seen: set[Any]) -> Any:
 
 
 def _fingerprint(setup: Any) -> str | None:
-    return setup and hashlib.sha256(repr(_outline(setup, set())).encode()).hexdigest()[:8]
+    """Tells whether the function that prepares each worker is still the same."""
+    if setup is None:
+        return None
+    return hashlib.sha256(repr(_outline(setup, set())).encode()).hexdigest()[:8]
+
+
+def _as_saved(settings: dict[str, Any]) -> Any:
+    """As they come back from a file, with lists for tuples, so that the two can be compared."""
+    return json.loads(json.dumps(settings))
 
 
 class Checkpoint:
     """The finished ops of a sweep. With `out`, each also goes to a file of its own in
-    `<out>.parts`, and the whole table replaces those at the end."""
+    `<out>.parts`, and the whole table replaces those at the end. Making one opens that folder."""
 
     def __init__(self, out: Any, options: Options, setup: Any) -> None:
         self._tables: dict[str, pd.DataFrame] = {}  # by the op's name
-        self._limits: dict[str, Any] = {}  # those that each op ran under
+        self._limits: dict[str, Any] = {}  # by op, the timeout and max_memory that it ran under
         self._is_on_disk = out is not None
         if self._is_on_disk:
             self._file, self._folder = storage.sweep_paths(out)
             given = {"torch": str(torch.__version__), "setup": _fingerprint(setup)}
-            self._settings = json.loads(json.dumps({**given, **options.as_dict()}))
+            self._settings = _as_saved({**given, **options.as_dict()})
             self._resume()
 
     def _resume(self) -> None:
@@ -74,7 +82,7 @@ class Checkpoint:
             raise ExploreError(
                 f"{self._file} holds something other than a sweep: choose another out."
             )
-        saved = {**json.loads(json.dumps(Options().as_dict())), **saved}  # format 1 has fewer
+        saved = {**_as_saved(Options().as_dict()), **saved}  # format 1 has fewer
         changes = [
             f"{name} was {saved.get(name)!r} and is now {value!r}"
             for name, value in self._settings.items()

@@ -12,6 +12,7 @@ import pandas as pd
 from ..ops.records import VERDICTS, CaseData
 from ..placements.notation import show
 from ..text import shorten
+from .columns import COLUMNS
 
 _SHOWN_ROWS = 15  # of a table that is longer than pandas' display.max_rows
 _NOTABLE = ("incorrect", "missing", "correct")
@@ -112,8 +113,7 @@ _KINDS = [
         "verdict",
         _row_line,
         "op shapes args source output rule valid claimed target dispatch verdict reason case",
-        "sample_id refuted_by path result strides mesh site collectives comm_bytes gradients "
-        "inferred made_by",
+        " ".join(COLUMNS),
     ),
     Kind(
         "rules",

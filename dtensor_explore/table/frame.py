@@ -10,6 +10,7 @@ from ..errors import ExploreError
 from ..ops.records import Block
 from ..placements.notation import Layouts, show, show_layout, show_mesh
 from .case import Case
+from .columns import COLUMNS
 from .display import Table
 
 
@@ -34,7 +35,7 @@ def _flags(values: list[bool | None]) -> Any:
 
 
 def build(blocks: Sequence[Block]) -> pd.DataFrame:
-    """`explore`'s table. A new column is one line here, and one in docs/table.md."""
+    """`explore`'s table. docs/architecture.md says what else a new column takes."""
     rows = [row for block in blocks for row in block.rows]
     block_of_row = np.repeat(np.arange(len(blocks)), [len(block.rows) for block in blocks])
 
@@ -77,9 +78,6 @@ def build(blocks: Sequence[Block]) -> pd.DataFrame:
         "made_by": by_source(lambda b: b.sample_info.made_by),
     }
     return Table(columns, copy=False)
-
-
-COLUMNS = tuple(build([]).columns)
 
 
 def has_cases(frame: pd.DataFrame) -> bool:

@@ -165,18 +165,18 @@ def _parse(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
 
     schema = pq.read_schema(pa.BufferReader(data))
     header = _header(schema, name)
-    is_current = header["format"] == FORMAT
-    case_columns = _CASE_COLUMNS if is_current else migrations.CASE_COLUMNS
+    has_a_case_per_row = header["format"] >= 3  # older formats share them by number
+    case_columns = _CASE_COLUMNS if has_a_case_per_row else migrations.CASE_COLUMNS
     if not set(case_columns) <= set(schema.names):
         raise ExploreError(
             f"{name} has lost its cases. Keep the columns {', '.join(case_columns)}."
         )
     table = pq.ParquetFile(
         pa.BufferReader(data),
-        read_dictionary=_CASE_COLUMNS if is_current else None,
+        read_dictionary=_CASE_COLUMNS if has_a_case_per_row else None,
         page_checksum_verification=True,
     ).read()
-    if is_current:
+    if has_a_case_per_row:
         cases = _cases([_texts(table[column]) for column in _CASE_COLUMNS], encoding.decode)
     else:
         cases = _cases(migrations.case_texts(table, name), migrations.decode)

@@ -27,7 +27,9 @@ _STACKED_ELEMENTS = 2**16  # the most that the rows of one stack hold, inputs an
 _MOST_MASKS = 3  # that get trials of their own; a call names its masks last
 _FEWEST_ROWS = 4  # tensors that leave room for fewer are not worth stacking
 
-Candidates = Mapping[Layouts, Sequence[Sequence[Layout]]]  # by source, the layouts of each output
+LayoutsToTest = Mapping[
+    Layouts, Sequence[Sequence[Layout]]
+]  # by source, the layouts of each output
 
 
 def trials_for(sample: Sample) -> list[Trial]:
@@ -137,7 +139,7 @@ class GroundTruth:
         return ""
 
     def judge(
-        self, candidates: Candidates, tick: Callable[[float], None] = lambda _: None
+        self, candidates: LayoutsToTest, tick: Callable[[float], None] = lambda _: None
     ) -> dict[Layouts, Judgement]:
         """Put each source's candidates to every trial. `tick` hears of each share that is done."""
         judgements = {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...placements.notation import Mesh
 from ...placements.pieces import Shape, local_shapes
-from ..learner import Class, Predicate
+from ..learner import ExampleClass, Predicate
 from .cases import DimGroup, ViewCase
 
 _NO_GROUP = DimGroup((), ())
@@ -192,7 +192,7 @@ def _of_any_sharded_dim(test: Callable[[ShardedDim], bool]) -> Callable[[ViewCas
     return lambda case: any(map(test, sharded_dims(case)))
 
 
-def in_words(found: Class) -> str:
+def in_words(found: ExampleClass) -> str:
     """The class's guard as one phrase, which names the sharded dim once."""
     request = "the sharded dim "
     guard = sorted(found.guard, key=lambda predicate: not predicate.words.startswith(request))

@@ -9,28 +9,31 @@ import itertools
 from collections.abc import Sequence
 
 from ..capture.sample import Sample
-from ..cluster.rank_log import ObservedRun
-from ..cluster.wires import Collective, most_bytes
+from ..cluster.rank_report import ObservedRun
+from ..cluster.wires import Collective
 from ..compare.arrays import Expected
 from ..compare.pieces import compare_held
 from ..placements.notation import Layout, Layouts, Mesh
 from ..torchapi import registry
 from .options import Options
+from .real_run import with_collectives
 from .records import Claim
 from .run import Run
 from .truth.trial_data import TrialData
 
 
 def is_open_to_inference(sample: Sample, path: str, options: Options) -> bool:
-    """Only torch's own rules of these kinds cannot see the rank. Writes, gradients and odd strides
-    depend on more than the pieces' values."""
+    """Infer only for torch's single-dim and decomposition rules, which cannot depend on the rank.
+    Writes, gradients and odd strides depend on more than the pieces' values."""
+    if path not in ("single_dim", "decomposition"):
+        return False
+    each_input_is_used_once = sorted(sample.slots) == list(range(len(sample.tensors)))
     return (
         options.infer
-        and path in ("single_dim", "decomposition")
         and not (options.backward or sample.mutated or registry.active)
         and not any(map(registry.has_users_rule, sample.traits.ops))
         and (path == "single_dim" or not registry.any_users_rule())
-        and sorted(sample.slots) == list(range(len(sample.tensors)))
+        and each_input_is_used_once
         and all(tensor.is_contiguous() for tensor in sample.tensors)
     )
 
@@ -40,7 +43,8 @@ class Precedents:
 
     def __init__(self, sample: Sample, mesh: Mesh) -> None:
         self._sample, self._mesh = sample, mesh
-        self._moves: dict[tuple[int, Layout, Layout], list[Sequence[Collective]]] = {}  # by rank
+        # By an input's position and its layouts before and after: each rank's collectives.
+        self._moves: dict[tuple[int, Layout, Layout], list[Sequence[Collective]]] = {}
         self._targets: dict[Layouts, Run] = {}
 
     def learn(
@@ -60,10 +64,11 @@ class Precedents:
                 and compare_held(pieces, Expected(trial_data.tensors[i]), self._mesh).agrees
             ):
                 self._moves[i, before, after] = [move.collectives for move in moves]
-        if all(
+        only_the_moves_communicated = all(
             len(r.collectives) == sum(len(m.collectives) for m in r.moves.values())
             for r in seen.reports
-        ):
+        )
+        if only_the_moves_communicated:
             self._targets.setdefault(run.target, run)
 
     def infer(self, source: Layouts, claim: Claim) -> Run | None:
@@ -78,10 +83,4 @@ class Precedents:
             list(itertools.chain(*each))
             for each in zip(*(self._moves[key] for key in keys), strict=True)
         ]
-        return dataclasses.replace(
-            known,
-            moved=True,
-            collectives=tuple(each.name for each in ranks[0]),
-            comm_bytes=most_bytes(ranks),
-            inferred=True,
-        )
+        return with_collectives(dataclasses.replace(known, moved=True, inferred=True), ranks)
