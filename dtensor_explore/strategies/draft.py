@@ -250,8 +250,8 @@ def _trouble_in_dtensor(
             used = Rule(source_result.target or source_result.source, source_result.result)
             culprits = frozenset(clause for clause, own in offers.items() if (probe, used) in own)
             lead = f"Left out {used}, since" if culprits else "Whatever the rule,"
-            source = show(source_result.source)
-            note = f"{lead} DTensor fails from {source} for {probe}: {source_result.reason}."
+            start = show(source_result.source)
+            note = f"{lead} DTensor fails from {start} for {probe}: {source_result.reason}."
             if splits_keyword_tensor(probe, used):
                 note = "DTensor never redistributes a keyword tensor, so that must come replicated."
             notes.setdefault(culprits, note)
