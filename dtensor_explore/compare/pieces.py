@@ -28,6 +28,7 @@ from .arrays import (
     compare_arrays,
     difference,
     plainly_agrees,
+    typical,
     worst,
 )
 from .disturb import eps_of
@@ -218,5 +219,7 @@ def compare_move(
     if misshapen.differs:
         return misshapen
     whole, summands = put_together(pieces, layout, sizes)
-    expected = Expected(to_tensor(whole, before[0].local), summands=summands)
+    # Pieces that cancel leave a whole that is zero but for rounding.
+    scale = 0.0 if summands is None else min(typical(summands), 1.0)
+    expected = Expected(to_tensor(whole, before[0].local), scale=scale, summands=summands)
     return compare_held(after, expected, mesh, any(p.is_partial for p in layout))

@@ -15,7 +15,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 import dtensor_explore as dx
 
 from ..helpers import loopback_env, values
-from .test_real_run import CALLS
+from ..ops.test_real_run import CALLS
 
 SPREAD = [
     (torch.add, values(5, 4), values(4, seed=1)),

@@ -73,12 +73,12 @@ def test_only_the_default_mesh_is_varied():
 
 def test_an_op_that_takes_few_calls_says_so():
     def fussy(x):
-        if x.shape != (4, 6) or x.dtype != torch.float32:
-            raise ValueError("only 4 x 6")
+        if x.shape != (8, 12) or x.dtype != torch.float32:
+            raise ValueError("only 8 x 12")
         return x.exp() + 1
 
     with pytest.warns(UserWarning, match=r"found \d+ of the 40 varied calls"):
-        dx.explore(fussy, X, inputs="S(0)", vary=40)
+        dx.explore(fussy, values(8, 12), inputs="S(0)", vary=40)
 
 
 # Faults

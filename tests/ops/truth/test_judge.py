@@ -316,7 +316,7 @@ def test_two_mesh_dims():
 
 def test_memory_that_a_kernel_leaves_unfilled_on_an_empty_shard_refutes_the_rule():
     def total(x):
-        return x.sum() if len(x) else x.new_empty(()).mul(0)
+        return x.neg().sum() if len(x) else x.new_empty(()).mul(0)
 
     found = dx.explore(total, values(2, 3), inputs="S(0)", mesh=4)
     assert row(found, "S(0) -> P(sum)").refuted_by == "equal split"
