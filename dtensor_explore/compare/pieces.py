@@ -185,7 +185,8 @@ def _within_rounding_of_summands(
         return np.zeros(want.shape, bool)
     sizes = np.abs(want).reshape(len(want), -1)
     low = np.sort(sizes, 1)[:, sizes.shape[1] // 4].reshape(-1, *[1] * (want.ndim - 1))
-    ceiling = math.sqrt(eps_of(dtype)) * np.maximum(np.abs(want), low)
+    # An exact zero has no size of its own, and gets the most that `Expected.scale` gives it.
+    ceiling = math.sqrt(eps_of(dtype)) * np.maximum(np.where(want == 0, 1.0, np.abs(want)), low)
     allowed = np.minimum(2 * eps_of(dtype) * summands, ceiling)
     return np.asarray(np.isfinite(allowed) & (np.abs(whole - want) <= allowed))
 
