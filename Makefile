@@ -17,7 +17,9 @@ $(READY): pyproject.toml
 lab: $(READY)
 	PATH="$(BIN):$$PATH" jupyter lab notebooks $(ARGS)
 
+# Many tests start a fresh process, which is quicker when it finds the package compiled.
 test: $(READY)
+	$(BIN)/python -m compileall -q dtensor_explore
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(READY)
