@@ -1,3 +1,5 @@
+"""`python -m dtensor_explore` runs the command line."""
+
 import sys
 
 from .cli import main

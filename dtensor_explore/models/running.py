@@ -190,6 +190,8 @@ def _with_whole_tensors(of_ranks: Sequence[_RankResult], rank: int) -> Any:
         return to_tensor(pieces.whole(pieces.as_replicas, rank), torch.empty(0, dtype=own.dtype))
 
     class Unpickler(pickle.Unpickler):
+        """Reads a rank's result, with the whole tensor in the place of each DTensor."""
+
         def persistent_load(self, saved: Any) -> Any:
             return whole(saved)
 

@@ -38,6 +38,8 @@ _known: "weakref.WeakKeyDictionary[SampleInfo, dict[Rule, str]]" = weakref.WeakK
 
 
 class Condition(NamedTuple):
+    """When a missing rule holds, in words and as a test of a call."""
+
     words: str
     met_by: Callable[[Probe], bool] | None = None  # None unless it is known to cover other shapes
 

@@ -20,6 +20,8 @@ _LONGEST_GUARD = 3  # predicates, beside those that make them safe to ask
 
 
 class Clause(Protocol):
+    """A pattern that gives rules for calls, and for which the learner finds a guard."""
+
     @property
     def loops(self) -> bool:
         """Whether it gives a rule for each value of `d`, and not one for each call."""
