@@ -65,6 +65,8 @@ def _can_fork() -> bool:
             try:
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)
                 signal.alarm(20)
+                # This renews torch's thread pool, as autograd's new threads would race to do.
+                torch.set_num_threads(1)
                 with torch.inference_mode(False), torch.enable_grad():
                     torch.ones((), device="cpu", requires_grad=True).backward()
                 status = 0

@@ -174,3 +174,16 @@ def test_what_cannot_be_carried_to_the_fork_server_is_an_error(monkeypatch):
             dx.run(lambda: torch.ops.left_behind.twice(torch.ones(1)))
     finally:
         library._destroy()
+
+
+def test_a_process_that_has_only_explored_is_always_found_safe_to_fork():
+    """On a CUDA build without a GPU, fake tensors make autograd start threads for eight devices."""
+    script = """
+import torch, dtensor_explore as dx
+from dtensor_explore.cluster import launch
+torch.set_num_threads(1)
+dx.explore(torch.abs, torch.ones(4, 6))
+print(sum(launch._can_fork() for _ in range(40)))
+"""
+    result = python(script)
+    assert result.stdout.strip() == "40", result.stderr
