@@ -176,7 +176,7 @@ def test_what_cannot_be_carried_to_the_fork_server_is_an_error(monkeypatch):
         library._destroy()
 
 
-def test_a_process_that_has_only_explored_is_always_found_safe_to_fork():
+def test_forking_is_safe_after_explore_and_ranks_train_after_a_backward_pass_too():
     """On a CUDA build without a GPU, fake tensors make autograd start threads for eight devices."""
     script = """
 import torch, dtensor_explore as dx
@@ -184,6 +184,12 @@ from dtensor_explore.cluster import launch
 torch.set_num_threads(1)
 dx.explore(torch.abs, torch.ones(4, 6))
 print(sum(launch._can_fork() for _ in range(40)))
+
+def train():
+    torch.ones((), requires_grad=True).backward()
+
+train()
+print(dx.run(train).outcome)
 """
     result = python(script)
-    assert result.stdout.strip() == "40", result.stderr
+    assert result.stdout.split() == ["40", "ok"], result.stderr
