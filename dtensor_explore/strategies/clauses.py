@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..capture.call import refs_in
-from ..placements.notation import Placement, R
+from ..placements.notation import Layouts, Placement, R
 from ..placements.options import allows
 from ..samples.guesses import is_quantity
 from ..torchapi import schemas
@@ -102,14 +102,14 @@ def _checked(
     if set(inputs) == {R}:  # the replicated rule is there already, and needs no rival
         return None if set(outputs) == {R} else MALFORMED
     rule = Rule(tuple((p,) for p in inputs), tuple((p,) for p in outputs))
-    return MALFORMED if splits_keyword_tensor(probe, rule) else rule
+    return MALFORMED if splits_keyword_tensor(probe, rule.source) else rule
 
 
-def splits_keyword_tensor(probe: Probe, rule: Rule) -> bool:
-    """DTensor never redistributes a keyword tensor, so it would use such a rule on a whole one."""
+def splits_keyword_tensor(probe: Probe, source: Layouts) -> bool:
+    """DTensor never redistributes a keyword tensor, so a rule must not ask for a piece of one."""
     inputs = [p for p in probe.call.parameters if p.keyword_only and not p.written]
     refs = refs_in([probe.call.arguments[p.name] for p in inputs])
-    return any(rule.source[ref.number] != (R,) for ref in refs)
+    return any(source[ref.number] != (R,) for ref in refs)
 
 
 def _dims(vocabulary: Vocabulary, tensor: str) -> list[str]:

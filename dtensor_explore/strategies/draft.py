@@ -243,7 +243,8 @@ def _trouble_in_dtensor(
     for case in cases:
         source_result, probe = case.source_result, probes[case.sample_info.sample]
         is_whole = set(source_result.source) == {(R,)}
-        if source_result.result is None and (is_whole or not probe.sample.mutated):
+        is_refused = splits_keyword_tensor(probe, source_result.source)
+        if source_result.result is None and (is_whole or not (probe.sample.mutated or is_refused)):
             raise ExploreError(f"DTensor cannot use a draft for {op}: {source_result.reason}")
         stops = source_result.dispatch in ("raises", "diverges") and not source_result.moved
         if source_result.result is not None and (source_result.dispatch == "wrong" or stops):
@@ -252,7 +253,7 @@ def _trouble_in_dtensor(
             lead = f"Left out {used}, since" if culprits else "Whatever the rule,"
             start = show(source_result.source)
             note = f"{lead} DTensor fails from {start} for {probe}: {source_result.reason}."
-            if splits_keyword_tensor(probe, used):
+            if splits_keyword_tensor(probe, used.source):
                 note = "DTensor never redistributes a keyword tensor, so that must come replicated."
             notes.setdefault(culprits, note)
             guilty |= culprits

@@ -115,7 +115,9 @@ def wanted_rules(
         rules = [rule for rule in valid[probe] if rule.reduce_ops <= asked_for]
         rules += [r for r in today.get(probe, ()) if partials is None or r.reduce_ops <= asked_for]
         usable = [
-            r for r in rules if not (uses_rare_placement(r) or splits_keyword_tensor(probe, r))
+            r
+            for r in rules
+            if not (uses_rare_placement(r) or splits_keyword_tensor(probe, r.source))
         ]
         trivial = probe.trivial_rules(usable)
         wanted += [(probe, rule) for rule in dict.fromkeys(usable) if rule not in trivial]

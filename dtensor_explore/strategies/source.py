@@ -51,8 +51,22 @@ def function_source(
     else:
         text = re.sub(r"(?<!torch)\.dtype\b", ".tensor_meta.dtype", text)
         signature, unpacking = _signature(op)
+        unpacking += _refusals_of_keyword_tensors(op)
     lines = [f"def {function_name(op)}({signature}):", *_indented(unpacking + text.split("\n"))]
     return "\n".join(part for line in lines for part in _wrapped(line)) + "\n"
+
+
+def _refusals_of_keyword_tensors(op: Overload) -> list[str]:
+    """Whatever a rule asks for, DTensor would run the op on one rank's piece of such a tensor."""
+    lines = []
+    for parameter in schemas.parameters(op):
+        is_tensor = parameter.type in ("Tensor", "Optional[Tensor]")
+        if is_tensor and parameter.keyword_only and not parameter.written:
+            name = variable(parameter.name)
+            message = f"DTensor never redistributes a keyword tensor: replicate `{parameter.name}`."
+            lines.append(f'if hasattr({name}, "placements") and not {name}.is_replicated():')
+            lines.append(f'    raise ValueError("{message}")')
+    return lines
 
 
 def _first_lines(op: Overload, used: set[str], single_dim: bool) -> list[str]:

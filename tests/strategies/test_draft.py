@@ -165,3 +165,13 @@ def test_a_draft_of_a_list_holds_for_other_dims_and_dtypes(registries):
 def test_a_composite_gets_no_draft():
     with pytest.raises(dx.ExploreError, match=r"aten\.exp\.default"):
         dx.explore(lambda x: x.exp() + 1, W).dx.draft()
+
+
+def test_a_draft_refuses_a_keyword_tensor_that_dtensor_would_leave_in_pieces(registries):
+    call = (aten._histogramdd_from_bin_cts.default, values(6, 2), [2, 2])
+    kwargs = {"weight": values(6)}
+    exec(dx.explore(*call, kwargs=kwargs, dispatch=False).dx.draft(), {})
+    found = dx.explore(*call, kwargs=kwargs)
+    assert set(found.loc[found["source"].str.endswith(", R"), "dispatch"]) == {"ok"}
+    assert set(found.loc[~found["source"].str.endswith(", R"), "dispatch"]) == {"raises"}
+    assert found["reason"].str.contains("replicate `weight`").any()
