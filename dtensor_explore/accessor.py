@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from .errors import front
+from .strategies.missing import described_rules
 from .table import query, view_classes
 from .table.diff_summary import diff_summary
 from .table.faults import faults
 from .table.frame import cases_of, require
-from .table.missing import described_rules
 from .table.summary import summary
 from .table.tested import caveat
 from .text import Code, Markdown

@@ -11,10 +11,10 @@ from typing import Any
 
 import pandas as pd
 
-from .checker import run
+from .checks.checker import run
+from .checks.command import run_command
+from .engine.records import VARIED
 from .errors import ExploreError
-from .models.command import run_command
-from .ops.records import VARIED
 from .placements.notation import show
 from .sweeps.coverage import REGISTRATIONS, registrations
 from .sweeps.sweep import sweep

@@ -9,12 +9,12 @@ from typing import Any, Literal, Never
 import pandas as pd
 import torch
 
-from .capture import user
+from .calls import user
+from .engine.budget import work_per_own_sample
+from .engine.options import Options, checked_mesh
+from .engine.pipeline import Explored, explore_opinfo, explore_samples
+from .engine.sample_requests import Arguments, own_requests
 from .errors import ExploreError, front
-from .ops.budget import work_per_own_sample
-from .ops.options import Options, checked_mesh
-from .ops.pipeline import Explored, explore_opinfo, explore_samples
-from .ops.sample_requests import Arguments, own_requests
 from .samples.names import NamedOp
 from .table import frame
 from .table.summary import left_out

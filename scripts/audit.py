@@ -11,10 +11,10 @@ import sys
 import torch
 
 import dtensor_explore as dx
-from dtensor_explore.ops.truth.judge import GroundTruth
-from dtensor_explore.ops.truth.trials import trials
 from dtensor_explore.torchapi import opinfo
 from dtensor_explore.torchapi.sandbox import sandbox
+from dtensor_explore.truth.judge import GroundTruth
+from dtensor_explore.truth.trials import trials
 
 SEEDS, EXTRA_TRIALS = range(1, 5), 73  # over 400 trials in all
 NOT_ELIGIBLE = ("random", "uninitialised", "takes no tensor")

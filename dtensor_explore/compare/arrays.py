@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..capture.facts import is_inexact
+from ..calls.facts import is_inexact
 from ..placements.pieces import Array, to_array
 from .disturb import eps_of
 from .noise import Noise, NoiseMeter, distances, is_half_precision, ordinary, slope_error

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..capture.copies import is_dense, overlaps
-from ..capture.facts import facts_of, is_inexact
+from ..calls.copies import is_dense, overlaps
+from ..calls.facts import facts_of, is_inexact
 from ..placements.pieces import Array, to_array, wide_dtype
 from ..torchapi import schemas
 from ..torchapi.convert import has_dtensor

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import numpy as np
 import torch
 
-from ..capture.facts import is_inexact
+from ..calls.facts import is_inexact
 from ..errors import Refused, attempt
 from ..placements.notation import Layout, Mesh, partial
 from ..placements.pieces import assemble, local_shapes, to_array, to_tensor

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from ..engine.case_replay import replay_of
+from ..engine.claims import Claims, answer_for_step
+from ..engine.records import CaseData
 from ..errors import ExploreError
-from ..ops.case_replay import replay_of
-from ..ops.claims import Claims, answer_for_step
-from ..ops.records import CaseData
 from ..placements.notation import Layouts, Rule, replicated, show, unmasked
 from ..torchapi.claims import Answer, Offer
 

@@ -5,10 +5,10 @@ import re
 import numpy as np
 import torch
 
+from ..engine.case_replay import replay_of
+from ..engine.records import CaseData
+from ..engine.run import WRITTEN, Run
 from ..errors import ExploreError
-from ..ops.case_replay import replay_of
-from ..ops.records import CaseData
-from ..ops.run import WRITTEN, Run
 from ..placements.notation import Layouts, Placement, show, show_layout, show_mesh
 from ..placements.pieces import assemble, to_array
 from ..text import Text, number

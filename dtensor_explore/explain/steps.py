@@ -5,14 +5,14 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ..capture.sample import show_tensor
-from ..capture.trace import AtenCall
-from ..cluster.rank_report import Step
-from ..cluster.wires import most_bytes
-from ..ops.case_replay import replay_of
-from ..ops.records import CaseData
-from ..ops.steps import CheckedStep
+from ..calls.sample import show_tensor
+from ..calls.trace import AtenCall
+from ..engine.case_replay import replay_of
+from ..engine.records import CaseData
+from ..engine.steps import CheckedStep
 from ..placements.notation import show
+from ..ranks.rank_report import Step
+from ..ranks.wires import most_bytes
 from ..torchapi import schemas
 from ..torchapi.trees import replace
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..ops.case_replay import CaseReplay
-from ..ops.exhibits import ViewMap, view_map
+from ..engine.case_replay import CaseReplay
+from ..engine.exhibits import ViewMap, view_map
 from ..placements.notation import Layout, Placement, show_layout
 
 Origins = list[list[int]]  # for each output dim, the input dims that change along it

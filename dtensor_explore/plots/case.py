@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..cluster.wires import most_bytes
-from ..ops.exhibits import Exhibit, Flow, Spread, exhibit
-from ..ops.records import CaseData
+from ..engine.exhibits import Exhibit, Flow, Spread, exhibit
+from ..engine.records import CaseData
 from ..placements.notation import Mesh, show, show_layout
+from ..ranks.wires import most_bytes
 from .canvas import (
     ALARM,
     MUTED,

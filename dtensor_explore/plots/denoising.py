@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
+from ..engine.exhibits import naive_and_refuting
+from ..engine.records import CaseData
 from ..errors import ExploreError
-from ..ops.exhibits import naive_and_refuting
-from ..ops.records import CaseData
-from ..ops.truth.judge import trials_for
-from ..ops.truth.trials import NAIVE
 from ..placements.notation import R
+from ..truth.judge import trials_for
+from ..truth.trials import NAIVE
 from .canvas import (
     ALARM,
     CHAR,

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ..cluster.rank_report import Move
-from ..ops.exhibits import Redistribution
+from ..engine.exhibits import Redistribution
 from ..placements.at_hand import pieces_of
 from ..placements.notation import Layout, Mesh, R, show_layout
 from ..placements.pieces import Array, coordinates, local_shapes, to_array
+from ..ranks.rank_report import Move
 from .canvas import MUTED, WIDEST, Grid, Panel, Words, column
 from .tensor import Look, TensorPanel, shard_numbers
 

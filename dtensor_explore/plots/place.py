@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..capture.copies import is_dense
-from ..capture.sample import show_tensor
-from ..capture.user import MAX_ELEMENTS
-from ..cluster.redistribution import redistributed
+from ..calls.copies import is_dense
+from ..calls.sample import show_tensor
+from ..calls.user import MAX_ELEMENTS
+from ..engine.exhibits import Redistribution
 from ..errors import ExploreError, front
-from ..ops.exhibits import Redistribution
 from ..placements.notation import (
     Layout,
     Mesh,
@@ -25,6 +24,7 @@ from ..placements.notation import (
 from ..placements.options import allows
 from ..placements.partials import Divider, Style, grid_of
 from ..placements.pieces import to_array, to_tensor
+from ..ranks.redistribution import redistributed
 
 if TYPE_CHECKING:
     from .canvas import Picture

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..capture.sample import show_tensor
-from ..cluster.wires import most_bytes
+from ..calls.sample import show_tensor
+from ..engine.exhibits import Redistribution
 from ..explain.explain import meaning
-from ..ops.exhibits import Redistribution
 from ..placements.notation import Layout, Mesh, show_layout
 from ..placements.pieces import Array, coordinates, to_array
+from ..ranks.wires import most_bytes
 from .canvas import MUTED, WIDEST, Grid, Picture, Words, column, heading, sheet
 from .move import move_panel
 from .tensor import Look, TensorPanel, shard_numbers

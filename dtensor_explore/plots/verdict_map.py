@@ -5,8 +5,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PatchCollection
 from matplotlib.patches import Rectangle
 
+from ..engine.records import SYMBOLS, VERDICTS
 from ..errors import ExploreError
-from ..ops.records import SYMBOLS, VERDICTS
 from .canvas import (
     CHAR,
     INK,

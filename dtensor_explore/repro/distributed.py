@@ -3,11 +3,11 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from ..ops.records import CaseData
-from ..ops.reproduction import RunData
-from ..ops.run import WRITTEN, StrideMismatch
-from ..ops.truth.trial_data import SplitInputs
+from ..engine.records import CaseData
+from ..engine.reproduction import RunData
+from ..engine.run import WRITTEN, StrideMismatch
 from ..placements.notation import Layout, R, Topology
+from ..truth.trial_data import SplitInputs
 from .literals import placements_literal, tensor_literal
 
 

@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
-from ..capture.program import name_of
-from ..capture.pysource import dotted, literal
+from ..calls.program import name_of
+from ..calls.pysource import dotted, literal
 from ..errors import ExploreError
 from ..torchapi import schemas
 from ..torchapi.convert import is_dtensor, is_placement, our_layout

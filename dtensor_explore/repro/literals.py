@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..capture.copies import overlaps, storage_span
-from ..capture.program import Program, Ref, TorchCall
-from ..capture.pysource import dotted, is_name, literal, variable
+from ..calls.copies import overlaps, storage_span
+from ..calls.program import Program, Ref, TorchCall
+from ..calls.pysource import dotted, is_name, literal, variable
 from ..placements.notation import Layout, Placement
 
 

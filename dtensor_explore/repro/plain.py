@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..capture.guards import Guarded
-from ..capture.isolate import UnsafeCall
-from ..capture.program import Program, Transcript
+from ..calls.guards import Guarded
+from ..calls.isolate import UnsafeCall
+from ..calls.program import Program, Transcript
 from ..compare.arrays import Comparison, bulk, tolerance_for
+from ..engine.case_replay import CaseReplay
 from ..errors import describe
-from ..ops.case_replay import CaseReplay
-from ..ops.truth.trial_data import TrialData
 from ..placements.notation import Layout, Mesh, Placement
 from ..placements.pieces import local_shapes, replica_pairs, shard_indices, to_array
+from ..truth.trial_data import TrialData
 from .literals import function_source, placements_literal, tensor_literal
 
 _OPERATORS = {"sum": "+", "avg": "+", "product": "*", "band": "&", "bor": "|", "bxor": "^"}

@@ -5,14 +5,13 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from ..capture.call import OpCall
-from ..capture.pysource import comment, literal
-from ..capture.sample import Sample
-from ..capture.stand_ins import STAND_IN
-from ..errors import ExploreError
-from ..ops.case_replay import CaseReplay, replay_of
-from ..ops.records import CaseData
-from ..ops.reproduction import (
+from ..calls.call import OpCall
+from ..calls.pysource import comment, literal
+from ..calls.sample import Sample
+from ..calls.stand_ins import STAND_IN
+from ..engine.case_replay import CaseReplay, replay_of
+from ..engine.records import CaseData
+from ..engine.reproduction import (
     Aim,
     RunData,
     aim_for_row,
@@ -20,6 +19,7 @@ from ..ops.reproduction import (
     data_for_pieces,
     data_for_run,
 )
+from ..errors import ExploreError
 from ..text import Code
 from ..torchapi.imports import with_what_it_needs
 from . import distributed, plain

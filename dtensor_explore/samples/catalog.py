@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ..capture import stand_ins
-from ..capture.call import OpCall
-from ..capture.facts import facts_of
+from ..calls import stand_ins
+from ..calls.call import OpCall
+from ..calls.facts import facts_of
 from ..errors import ExploreError, describe
 from ..progress import Progress
 from ..torchapi import opinfo, schemas

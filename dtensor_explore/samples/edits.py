@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from ..capture import guards
-from ..capture.call import OpCall
-from ..capture.facts import is_inexact, names_a_choice, names_dims
-from ..capture.sample import Sample, show_arguments
+from ..calls import guards
+from ..calls.call import OpCall
+from ..calls.facts import is_inexact, names_a_choice, names_dims
+from ..calls.sample import Sample, show_arguments
 from ..errors import Refused, attempt
 from ..torchapi import schemas
 from ..torchapi.trees import leaves

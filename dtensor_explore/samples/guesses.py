@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from ..capture.call import OpCall, refs_in
-from ..capture.facts import is_inexact, names_a_choice, names_dims
+from ..calls.call import OpCall, refs_in
+from ..calls.facts import is_inexact, names_a_choice, names_dims
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
 from .edits import is_resizable, refilled, resized, with_shapes

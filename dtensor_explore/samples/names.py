@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..capture.program import name_of
+from ..calls.program import name_of
 from ..errors import ExploreError
 from ..torchapi import opinfo, schemas
 from ..torchapi.opinfo import OpInfo

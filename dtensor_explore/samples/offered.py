@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..capture.call import OpCall, refs_in
-from ..capture.copies import is_dense, same_values, snapshot
-from ..capture.sample import Sample, as_aten_call, capture, refused, show_arguments
-from ..capture.trace import AtenCall, Trace, record
+from ..calls.call import OpCall, refs_in
+from ..calls.copies import is_dense, same_values, snapshot
+from ..calls.sample import Sample, as_aten_call, capture, refused, show_arguments
+from ..calls.trace import AtenCall, Trace, record
 from ..errors import describe
 from ..torchapi.trees import leaves
 

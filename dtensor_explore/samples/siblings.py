@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..capture import stand_ins
-from ..capture.call import OpCall
-from ..capture.copies import is_dense
-from ..capture.facts import names_dims
-from ..capture.trace import AtenCall, Trace, record
+from ..calls import stand_ins
+from ..calls.call import OpCall
+from ..calls.copies import is_dense
+from ..calls.facts import names_dims
+from ..calls.trace import AtenCall, Trace, record
 from ..errors import Refused, attempt
 from ..torchapi import schemas
 from ..torchapi.schemas import Overload, Parameter

@@ -9,9 +9,9 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..capture.call import OpCall
-from ..capture.facts import facts_of
-from ..capture.sample import Sample
+from ..calls.call import OpCall
+from ..calls.facts import facts_of
+from ..calls.sample import Sample
 from ..errors import Refused
 from ..placements.notation import Mesh
 from . import guesses

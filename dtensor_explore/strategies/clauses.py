@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..capture.call import refs_in
+from ..calls.call import refs_in
 from ..placements.notation import Layouts, Placement, R
 from ..placements.options import allows
 from ..samples.guesses import is_quantity

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..capture.call import OpCall
+from ..calls.call import OpCall
+from ..engine.case_replay import replay_of
+from ..engine.records import CaseData, SampleInfo
+from ..engine.sources import suits
+from ..engine.worth import saved_collectives
 from ..errors import ExploreError, attempt
-from ..ops.case_replay import replay_of
-from ..ops.records import CaseData, SampleInfo
-from ..ops.sources import suits
-from ..ops.worth import saved_collectives
 from ..placements.notation import Layouts
 from ..placements.pieces import local_shapes
 from ..progress import Progress

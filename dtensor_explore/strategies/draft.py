@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..capture import stand_ins
-from ..capture.call import refs_in
-from ..capture.pysource import comment, literal
-from ..capture.sample import Sample, as_aten_call
+from ..calls import stand_ins
+from ..calls.call import refs_in
+from ..calls.pysource import comment, literal
+from ..calls.sample import Sample, as_aten_call
+from ..engine.records import VARIED, CaseData
 from ..errors import ExploreError
-from ..ops.records import VARIED, CaseData
 from ..placements.notation import R, show
 from ..placements.options import ORDINARY
 from ..progress import Progress

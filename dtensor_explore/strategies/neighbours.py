@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from ..capture.call import OpCall
-from ..capture.sample import Sample
+from ..calls.call import OpCall
+from ..calls.sample import Sample
 from ..placements.notation import Mesh
 from ..samples import guesses
 from ..samples.edits import call_of, is_resizable, python_call_of, resized, with_shapes

@@ -9,21 +9,21 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..capture.call import OpCall
-from ..capture.sample import Sample
-from ..ops.claims import Claims
-from ..ops.options import Options
-from ..ops.pipeline import explore_samples
-from ..ops.records import CaseData
-from ..ops.sample_requests import SampleRequest
-from ..ops.sources import suits
-from ..ops.truth.judge import GroundTruth, as_candidates, trials_for
-from ..ops.truth.judgement import Judgement
-from ..ops.truth.trials import OWN_VALUES
-from ..ops.worth import trivial_rules
+from ..calls.call import OpCall
+from ..calls.sample import Sample
+from ..engine.claims import Claims
+from ..engine.options import Options
+from ..engine.pipeline import explore_samples
+from ..engine.records import CaseData
+from ..engine.sample_requests import SampleRequest
+from ..engine.sources import suits
+from ..engine.worth import trivial_rules
 from ..placements.notation import Layouts, Mesh, R, Topology, partial, shard, show, show_mesh
 from ..placements.options import allows, is_rare, layouts_for
 from ..torchapi import schemas
+from ..truth.judge import GroundTruth, as_candidates, trials_for
+from ..truth.judgement import Judgement
+from ..truth.trials import OWN_VALUES
 
 _MOST_SOURCES = 200  # of each kind, in the search for a call's rules
 _FIRST_TRIALS = 4  # these refute most false rules, so every call gets them

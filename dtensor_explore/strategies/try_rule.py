@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from ..capture.program import name_of
+from ..calls.program import name_of
+from ..engine.fitting import GivenRule, fit, fixed_output_count
 from ..errors import ExploreError, front
-from ..ops.fitting import GivenRule, fit, fixed_output_count
 from ..placements.notation import parse_pattern, split_rule
 from ..samples import catalog
 from ..samples.names import NamedOp

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..capture.call import refs_in
-from ..capture.facts import names_a_choice, names_dims
-from ..capture.program import Ref
-from ..capture.pysource import literal
+from ..calls.call import refs_in
+from ..calls.facts import names_a_choice, names_dims
+from ..calls.program import Ref
+from ..calls.pysource import literal
 from ..placements.notation import R, partial, shard
 from ..samples.guesses import beside, is_guessable, is_quantity
 from ..torchapi import schemas

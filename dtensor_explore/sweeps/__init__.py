@@ -1,1 +1,1 @@
-"""Many calls at once: `sweep`, `coverage` and `views`."""
+"""Many ops at once: `sweep` and `coverage`."""

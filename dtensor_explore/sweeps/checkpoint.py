@@ -12,8 +12,8 @@ from urllib.parse import quote
 import pandas as pd
 import torch
 
+from ..engine.options import Options
 from ..errors import ExploreError
-from ..ops.options import Options
 from ..table import storage
 from ..table.frame import by_origin
 

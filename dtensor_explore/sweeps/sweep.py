@@ -12,8 +12,8 @@ from typing import Any
 import loky
 import pandas as pd
 
+from ..engine.options import Options
 from ..errors import ExploreError, describe, front
-from ..ops.options import Options
 from ..placements.notation import is_count
 from ..progress import Progress
 from ..samples import names

@@ -16,11 +16,11 @@ import psutil
 import torch
 from loky.process_executor import TerminatedWorkerError
 
-from ..capture.sample import refused
+from ..calls.sample import refused
+from ..engine.options import Options
+from ..engine.pipeline import explore_opinfo, untested_block
+from ..engine.records import Block, SampleInfo
 from ..errors import ExploreError, describe
-from ..ops.options import Options
-from ..ops.pipeline import explore_opinfo, untested_block
-from ..ops.records import Block, SampleInfo
 from ..progress import Progress
 from ..table import frame
 from ..table.storage import to_bytes

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import torch
 
-from ..capture.copies import snapshot
+from ..calls.copies import snapshot
+from ..engine.case_replay import replay_of
+from ..engine.records import CaseData
 from ..errors import front
 from ..explain.candidates import candidates_table
 from ..explain.steps import steps_table
-from ..ops.case_replay import replay_of
-from ..ops.records import CaseData
 from .display import Table
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ import warnings
 import numpy as np
 import pandas as pd
 
+from ..engine.run import GRADIENT
 from ..errors import front
-from ..ops.run import GRADIENT
 from . import view_classes
 from .case import Case
 from .display import Table

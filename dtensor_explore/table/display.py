@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..ops.records import VERDICTS, CaseData
+from ..engine.records import VERDICTS, CaseData
 from ..placements.notation import show
 from ..text import shorten
 from .columns import COLUMNS

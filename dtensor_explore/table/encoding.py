@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ..capture.copies import is_dense, snapshot, storage_span
-from ..capture.program import Program, Ref, TorchCall
-from ..capture.sample import Sample
-from ..capture.traits import Traits
-from ..ops.options import Options
-from ..ops.records import Claim, Row, SampleInfo, SourceResult
-from ..ops.run import Fault, Run, StrideMismatch
-from ..ops.truth.trial_data import SplitInputs
+from ..calls.copies import is_dense, snapshot, storage_span
+from ..calls.program import Program, Ref, TorchCall
+from ..calls.sample import Sample
+from ..calls.traits import Traits
+from ..engine.options import Options
+from ..engine.records import Claim, Row, SampleInfo, SourceResult
+from ..engine.run import Fault, Run, StrideMismatch
 from ..placements.notation import Placement, parse_layout, parse_layouts, show
+from ..truth.trial_data import SplitInputs
 
 FORMAT = 3
 # The tags are part of the file format, so they stay as they are when a class is renamed. Fields are

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..engine.records import Block
 from ..errors import ExploreError
-from ..ops.records import Block
 from ..placements.notation import Layouts, show, show_layout, show_mesh
 from .case import Case
 from .columns import COLUMNS

@@ -5,13 +5,14 @@ from typing import Any
 
 import pandas as pd
 
+from ..engine.records import Row as Row
 from ..errors import ExploreError
-from ..ops.records import Row as Row
 from . import encoding
 
 # Old pickles look for `Row` and `decode` in these modules, so this one answers to their names.
-# They also name `table.case.Case` and `placements.notation.Placement`, which must stay there.
-for _name in ("engine", "engine.records", "table.verdicts", "table.codec"):
+# They also name `table.case.Case`, `engine.records.Row` and `placements.notation.Placement`, which
+# must stay there.
+for _name in ("table.verdicts", "table.codec"):
     sys.modules[f"dtensor_explore.{_name}"] = sys.modules[__name__]
 
 # By a record's tag, the fields of format 2 that have another name now, or None if they are gone.

@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
+from ..engine.records import Row, SampleInfo, SourceResult
 from ..errors import ExploreError
-from ..ops.records import Row, SampleInfo, SourceResult
 from .case import Case
 from .display import Table
 from .encoding import FORMAT, decode, encode

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..capture.user import callable_name
+from ..calls.user import callable_name
+from ..engine.records import VERDICTS
+from ..engine.run import DISPATCHES
 from ..errors import ExploreError, attempt
-from ..ops.records import VERDICTS
-from ..ops.run import DISPATCHES
 from ..placements.notation import (
     Layouts,
     Placement,
@@ -22,11 +22,12 @@ from ..placements.notation import (
     split_rule,
 )
 from ..samples import catalog, names
-from ..strategies.views.outcomes import OUTCOMES
 from ..torchapi.sandbox import sandbox
 from ..torchapi.schemas import is_operator, unwrap_custom_op
+from ..view_ops.outcomes import OUTCOMES
 from .case import Case
-from .frame import COLUMNS, cases_of, has_cases, require, with_all_columns
+from .columns import COLUMNS
+from .frame import cases_of, has_cases, require, with_all_columns
 
 Mask = np.ndarray[Any, np.dtype[np.bool_]]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ..ops.records import VERDICTS
+from ..engine.records import VERDICTS
 from .display import Table
 from .frame import cases_of, require
 from .query import sample_numbers

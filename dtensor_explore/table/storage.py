@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ..engine.records import Row, SampleInfo, SourceResult
 from ..errors import ExploreError, describe, front
-from ..ops.records import Row, SampleInfo, SourceResult
 from . import encoding, migrations
 from .case import Case
 from .display import Table

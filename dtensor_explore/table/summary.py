@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-from ..ops.records import VARIED, VERDICTS, SampleInfo
-from ..ops.run import DISPATCHES
+from ..engine.records import VARIED, VERDICTS, SampleInfo
+from ..engine.run import DISPATCHES
 from ..placements.notation import show, show_mesh
 from ..text import Markdown, bullets, code_span
 from .case import Case

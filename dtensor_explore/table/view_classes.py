@@ -7,9 +7,9 @@ import pandas as pd
 
 from ..errors import ExploreError
 from ..placements.notation import show_mesh
-from ..strategies.views.classes import ViewClass
-from ..strategies.views.outcomes import OUTCOMES, UNKNOWN
 from ..text import Markdown, bullets, code_span
+from ..view_ops.classes import ViewClass
+from ..view_ops.outcomes import OUTCOMES, UNKNOWN
 from .case import Case
 from .display import Table
 from .faults import faults

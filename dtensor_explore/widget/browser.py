@@ -11,8 +11,8 @@ import ipywidgets
 import pandas as pd
 import traitlets
 
+from ..engine.run import DISPATCHES
 from ..errors import describe
-from ..ops.run import DISPATCHES
 from ..table.case import Case
 from ..table.query import sample_numbers
 from ..table.tested import caveat

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..ops.records import SYMBOLS, VERDICTS
-from ..strategies.views.outcomes import OUTCOMES
+from ..engine.records import SYMBOLS, VERDICTS
 from ..table import query, view_classes
 from ..table.faults import faults
 from ..table.frame import cases_of, with_all_columns
 from ..table.rules import COUNTS, by_rule, gravest_rows
 from ..text import shorten
+from ..view_ops.outcomes import OUTCOMES
 
 PAGE_SIZE = 15
 _LONGEST_CELL = 2000

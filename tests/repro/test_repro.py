@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 import dtensor_explore as dx
 
+from ..engine.test_real_run import CALLS
 from ..helpers import labelled, loopback_env, python, row, values
-from ..ops.test_real_run import CALLS
 
 aten = torch.ops.aten
 ODD_TEXT = "\"'''\\\n# coding: nope\r\0{x}$\\frac ```<script>é"

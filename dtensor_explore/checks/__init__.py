@@ -1,0 +1,1 @@
+"""`check` and `run`: a whole model or program on gloo processes."""

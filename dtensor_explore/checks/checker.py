@@ -1,0 +1,99 @@
+"""`check` and `run`: is a parallel model or program right, and if not, where does it go wrong?"""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from ..errors import ExploreError, front
+from ..torchapi.sandbox import sandbox
+from .checking import check_plan
+from .launch import launch
+from .plan import checked_plan, checked_topology
+from .report import CheckReport, RunReport
+from .running import UserProgram, run_program
+
+
+@front
+def check(
+    build: Callable[[], torch.nn.Module],
+    parallelize: Callable[[torch.nn.Module, Any], Any],
+    *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    mesh: int | Sequence[int] | Mapping[str, int] = 2,
+    split: str | int | Sequence[str | int] | None = None,
+    loss: Callable[..., torch.Tensor] | None = None,
+    context: Callable[[], AbstractContextManager[Any]] | None = None,
+    step: Callable[..., Any] | None = None,
+    optimizer: Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer] | None = None,
+    steps: int = 1,
+) -> CheckReport:
+    """Run a module once whole and once on gloo processes, and compare the two.
+
+    Args:
+        build: makes the module, with the same weights each time. Every rank calls it. If it builds
+            on the meta device, `parallelize` makes the weights and buffers, and the whole module
+            takes them from the ranks.
+        parallelize: takes the module and the rank's DeviceMesh, and returns the parallel module.
+        inputs: the module's arguments, whole.
+        kwargs: its keyword arguments, whole.
+        mesh: a world size, a shape, or sizes by name, such as {"dp": 2, "tp": 2}.
+        split: the mesh dim, or dims, over which dim 0 of every input is cut.
+        loss: takes the output and the inputs, and gives a scalar. With `split` it should be a mean
+            over the batch. By default, a mean over all floating-point and complex outputs.
+        context: makes a context that the ranks enter around the loss and the backward pass.
+        step: your own forward and backward passes, in place of `loss` and `context`. It is called as
+            `step(module, mesh, *inputs, **kwargs)`, with mesh=None for the whole module, and may
+            return a loss to compare.
+        optimizer: takes the parameters, and makes an optimizer whose steps are compared too.
+        steps: how many, all on the same inputs.
+    """
+    functions = {"loss": loss, "context": context, "step": step, "optimizer": optimizer}
+    with sandbox():  # it calls `build`, which seeds the generators
+        plan = checked_plan(build, parallelize, inputs, kwargs, mesh, split, steps, **functions)
+    record = launch(functools.partial(check_plan, plan), on_cpu=plan.device == "cpu")
+    return CheckReport(plan, record)
+
+
+@front
+def run(
+    program: Callable[..., Any] | str | os.PathLike[str],
+    *args: Any,
+    mesh: int | Sequence[int] | Mapping[str, int] = 2,
+    reference: Callable[..., Any] | None = None,
+) -> RunReport:
+    """Run a program on gloo processes, and check each distinct DTensor call that it makes.
+
+    Without `reference`, ok says only that the ranks finished, that their collectives match, and that
+    no DTensor call is wrong. It does not say that the program computes what it is meant to.
+
+    Args:
+        program: a function, which each rank calls with the process group ready; or the path of a
+            script, which runs as under torchrun.
+        args: the function's arguments, or the script's.
+        mesh: the number of ranks, or a shape whose product is that.
+        reference: is called with `args` in a world of one rank. Each rank's result must equal its.
+    """
+    world_size = math.prod(checked_topology(mesh).mesh)
+    if reference is not None and not callable(reference):
+        raise ExploreError(f"reference must be a function, not {type(reference).__name__}.")
+    if callable(program):
+        name = getattr(program, "__name__", "The program")
+    elif not isinstance(program, (str, os.PathLike)):
+        kind = type(program).__name__
+        raise ExploreError(f"program must be a function or the path of a script, not {kind}.")
+    elif reference is not None:
+        raise ExploreError("A script returns nothing to compare with reference=. Give a function.")
+    else:
+        program = os.path.abspath(os.path.expanduser(program))
+        name = os.path.basename(program)
+        if not os.path.isfile(program):
+            raise ExploreError(f"There is no script at {program}. Give its arguments separately.")
+    record = launch(
+        functools.partial(run_program, UserProgram(program, args, world_size, reference))
+    )
+    return RunReport(f"{name} on {world_size} rank{'s' if world_size > 1 else ''}", record)

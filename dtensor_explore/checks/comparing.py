@@ -1,0 +1,349 @@
+"""Comparing each tensor that the ranks saved with the whole module's."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from ..compare.arrays import Comparison, Expected, plain_tolerance
+from ..compare.noise import PROBES, NoiseMeter, is_half_precision
+from ..placements.pieces import Array, to_tensor
+from .differences import best_factor, describe_difference, is_reordered, largest_value
+from .endings import listed_ranks
+from .on_ranks import RankLog, half_precision_on_ranks
+from .parameters import ParameterMatcher, pieces_of
+from .pieces import Pieces, Reading, SavedPiece
+from .plan import Plan
+from .records import OK, UNCHECKED, WRONG, Compared, Difference
+from .training import (
+    AT_MODULES,
+    BUFFER,
+    GRADIENT,
+    INPUT_GRADIENT,
+    LOSS,
+    OUTPUT,
+    OUTPUT_GRADIENT,
+    PARAMETER,
+    PHASES,
+    USED_GRADIENT,
+    WRITTEN_INPUT,
+    Key,
+    ModuleCall,
+)
+
+OF_PARAMETERS = (GRADIENT, USED_GRADIENT, PARAMETER)
+_FEW_PROBES, _MANY_PROBES = 2, 3 * PROBES
+
+
+def compare_with_enough_probes(
+    compare: Callable[[], Comparison], expected: Expected, meter: NoiseMeter, may_jump: bool
+) -> Comparison:
+    """A few probes are enough to see agreement. `may_jump` says that rounding may have crossed a
+    kink of relu, or sent a token to another expert, which only some of many probes repeat."""
+    meter.probes = _FEW_PROBES
+    found = compare()
+    meter.probes = PROBES
+    if not found.agrees:
+        found = compare()
+    if may_jump and found.differs and found.kind == "values":
+        is_half = is_half_precision(expected.noise(1).eps)
+        if is_half or found.gap < expected.largest / 4:
+            expected.measure_again(_MANY_PROBES)
+            found = compare()
+    return found
+
+
+def with_answer(
+    blank: Compared, found: Comparison, want: Array, gap: float, dtype: torch.dtype
+) -> Compared:
+    """Fills in what the comparison found. `gap` is the largest difference."""
+    largest = largest_value(want)
+    allowed = max(found.allowed / (largest or 1), 0 if found.differs else plain_tolerance(dtype)[0])
+    made = dataclasses.replace(blank, error=gap / (largest or 1), allowed=allowed, largest=largest)
+    if found.differs:
+        return changed(made, WRONG, found.text, found.kind)
+    if found.is_undecided:
+        return changed(made, UNCHECKED, found.text, "undecided")
+    if want.size and want.dtype.kind in "fc" and np.isnan(want).all():
+        return changed(made, UNCHECKED, "it is NaN in the reference too")
+    return made
+
+
+def changed(compared: Compared, status: str, why: str, kind: str = "") -> Compared:
+    return dataclasses.replace(compared, status=status, difference=Difference(why, kind=kind))
+
+
+class Comparer:
+    """Compares the tensors of one step."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        logs: Sequence[RankLog],
+        matcher: ParameterMatcher,
+        step: int,
+        callers: Mapping[ModuleCall, ModuleCall],
+    ) -> None:
+        """`callers` are the whole module's, in the order of its calls."""
+        self._plan, self._matcher, self._step, self._callers = plan, matcher, step, callers
+        self._logs = [log.steps[step] for log in logs]
+        self._saved = [log.pieces for log in self._logs]
+        self._in_half_precision = half_precision_on_ranks(logs) is not None
+        self._is_wrong = False  # whether some result so far is
+
+    def is_result(self, key: Key) -> bool:
+        if key.kind not in AT_MODULES:
+            return True
+        # What the root returns to the user's own step is that step's affair.
+        at_root = (INPUT_GRADIENT,) if self._plan.step else (INPUT_GRADIENT, OUTPUT)
+        return not key.name and key.kind in at_root
+
+    def compare(
+        self, key: Key, expected: Expected | None, meter: NoiseMeter, is_unchanged: bool = False
+    ) -> Compared | None:
+        """None where there is nothing to compare. `is_unchanged` says that the whole module left
+        this buffer, input or parameter alone."""
+        blank = Compared(self._step, key, self.is_result(key), OK)
+        if expected is None:
+            return self._only_on_ranks(blank)
+        blank = dataclasses.replace(blank, shape=tuple(expected.tensor.shape))
+        match = self._matcher.matches[key.name] if key.kind in OF_PARAMETERS else None
+        written_on_ranks = any(key in log.pieces and key not in log.unchanged for log in self._logs)
+        is_idle = is_unchanged and not written_on_ranks
+        if is_unchanged and key.kind != BUFFER and (is_idle or self._may_cut_in_place(key)):
+            return None
+        if match and not match.found_by:
+            return self._unmatched(blank)
+        pieces, lacking = self._pieces(key, expected)
+        if is_idle and not (
+            pieces and pieces.whole_shape(pieces.as_replicas.layout) == blank.shape
+        ):
+            return None  # a plan may cut or drop a constant, and the outputs show if that is right
+        if lacking or pieces is None:
+            return self._missing(blank, expected, lacking)
+        found = self._compare_pieces(blank, pieces, expected, meter)
+        # Under the user's own step the root's output is no result, but in float32 it is as telling.
+        is_telling = found.is_result or (key == Key(OUTPUT, "") and not self._in_half_precision)
+        self._is_wrong = self._is_wrong or (is_telling and found.status == WRONG)
+        return None if is_idle and self._plan.step and found.status != OK else found
+
+    def _may_cut_in_place(self, key: Key) -> bool:
+        """Context parallelism does so with the inputs that a step hands to it."""
+        return key.kind == WRITTEN_INPUT and self._plan.step is not None
+
+    def _ranks_that_count(self, key: Key) -> list[int]:
+        """Under the user's own step, as in a pipeline, a rank need not use every module."""
+        everyone = range(self._plan.world_size)
+        if key.kind in (*OF_PARAMETERS, BUFFER):
+            holders = [rank for rank in everyone if key in self._saved[rank]]
+        else:
+            holders = list(everyone)
+        if not self._plan.step:
+            return holders
+        if key.kind in OF_PARAMETERS:
+            gradient = key._replace(kind=GRADIENT)
+            users = [r for r in holders if self._saved[r].get(gradient) or self._calls(r, key)]
+        elif key.kind == BUFFER:
+            users = [rank for rank in holders if self._calls(rank, key)]
+        elif key.kind == WRITTEN_INPUT:
+            users = [rank for rank in holders if key not in self._logs[rank].unchanged]
+        else:
+            users = [rank for rank in holders if self._saved[rank].get(key)]
+        # Ranks that differ only in their part of the batch are meant to do the same.
+        places = set(map(self._plan.place_beside_the_batch, users))
+        return [r for r in holders if self._plan.place_beside_the_batch(r) in places] or holders
+
+    def _calls(self, rank: int, key: Key) -> int:
+        return self._logs[rank].calls[key.module]
+
+    def _pieces(self, key: Key, expected: Expected) -> tuple[Pieces | None, list[int]]:
+        """The pieces, and the ranks that should have one but do not."""
+        if key.kind in OF_PARAMETERS and self._matcher.matches[key.name].found_by == "elements":
+            pieces, lacking = self._matcher.gather_by_elements(self._saved, key, expected.array)
+            return pieces, [] if pieces and self._plan.step else lacking
+        ranks = self._ranks_that_count(key)
+        lacking = [rank for rank in ranks if self._saved[rank].get(key) is None]
+        if self._plan.step and not self.is_result(key):
+            return self._joined_calls(key, expected.tensor.shape), []
+        if not self.is_result(key):
+            lacking = []  # as for an expert that only some ranks call
+        return pieces_of(self._saved, key, self._plan, ranks), lacking
+
+    def _joined_calls(self, key: Key, shape: Sequence[int]) -> Pieces | None:
+        """A step may call a module once for each microbatch, and before that to learn shapes. So
+        the last calls are joined along dim 0, as many as make up the whole."""
+        calls: dict[int, list[SavedPiece]] = {}
+        for rank in self._ranks_at_that_end(key):
+            log = self._logs[rank]
+            for number in range(log.calls[key.name]):
+                piece = log.pieces.get(key._replace(call=number))
+                if piece is not None:
+                    calls.setdefault(rank, []).append(piece)
+        for count in range(max(map(len, calls.values()), default=0), 0, -1):
+            last = {rank: own[-count:] for rank, own in calls.items()}
+            if all(can_be_joined([piece.shape for piece in own]) for own in last.values()):
+                pieces = Pieces(last, self._plan.topology.mesh, self._plan.split)
+                if pieces.readings(shape):
+                    return pieces
+        return None
+
+    def _ranks_at_that_end(self, key: Key) -> list[int]:
+        """Each stage of a pipeline may call the same module, with only its own layers inside. Its
+        input is then that of the first stage, and its output that of the last."""
+        inside = [name for (name, _), caller in self._callers.items() if caller[0] == key.name]
+        everyone = list(range(self._plan.world_size))
+        if not inside:
+            return everyone
+        end = inside[-1] if key.kind in (OUTPUT, OUTPUT_GRADIENT) else inside[0]
+        return [rank for rank in everyone if self._logs[rank].calls[end]] or everyone
+
+    def _readings(self, key: Key, pieces: Pieces, expected: Expected) -> list[Reading]:
+        shape = expected.tensor.shape
+        # A result that adds up over the ranks lacks a reduction, unless it is a loss or a metric.
+        is_scalar = key.kind in (OUTPUT, LOSS) and shape.numel() == 1
+        readings = pieces.readings(shape, with_sums=is_scalar or not self.is_result(key))
+        if key.kind in OF_PARAMETERS:
+            at_start = self._matcher.matches[key.name].free_placements
+            return [
+                reading
+                for reading in readings
+                if all(at_start.get(d, p) == p for d, p in pieces.free_placements(reading).items())
+            ]
+        if key.kind not in (OUTPUT_GRADIENT, INPUT_GRADIENT):
+            return readings
+        if self._plan.step and not self.is_result(key):  # each microbatch has a loss of its own
+            sizes = [np.linalg.norm(pieces.whole(reading)) for reading in readings]
+            wanted = np.linalg.norm(expected.array)
+            scales = [best_factor(np.array(wanted), np.array(size)) for size in sizes]
+            return [Reading(r.layout, scale) for r, scale in zip(readings, scales, strict=True)]
+        # A rank's loss is a mean over its own part of the batch, so its gradients are larger.
+        scales = list(dict.fromkeys((1 / self._plan.batch_parts, 1.0)))
+        return [Reading(reading.layout, scale) for reading in readings for scale in scales]
+
+    def _compare_pieces(
+        self, blank: Compared, pieces: Pieces, expected: Expected, meter: NoiseMeter
+    ) -> Compared:
+        key, want = blank.key, expected.array
+        readings = self._readings(key, pieces, expected)
+        if not readings:
+            why = (
+                f"rank {pieces.ranks[0]} holds the shape {list(pieces.first.shape)}, and no way to "
+                f"put the ranks' pieces together gives {list(want.shape)}"
+            )
+            shown = pieces.shown(None)
+            made = dataclasses.replace(blank, placement=shown, error=math.inf, ranks=pieces.ranks)
+            return changed(made, WRONG, why, "shape")
+        gaps = {reading: pieces.largest_gap(reading, want) for reading in readings}
+
+        def compare() -> Comparison:
+            return pieces.compare(reading, expected)
+
+        # In float32, only a gradient is likely to jump. Once a result is wrong, doubt is moot.
+        is_jumpy = PHASES[key.kind] == "backward" or self._in_half_precision
+        may_jump = blank.is_result and is_jumpy and not self._is_wrong
+        # An average is nearer than the replicas that it is made of, so a sum must be much nearer.
+        reading = min(readings, key=lambda r: gaps[r] * 16 ** len(pieces.summed_dims(r)))
+        found = compare_with_enough_probes(compare, expected, meter, may_jump)
+        if found.differs and min(gaps.values()) < gaps[reading]:
+            reading = min(readings, key=gaps.__getitem__)
+            found = compare_with_enough_probes(compare, expected, meter, may_jump)
+        may_be_reordered = self._plan.step and not blank.is_result  # by load balancing, say
+        if found.differs and may_be_reordered:
+            for other in readings:
+                if is_reordered(pieces.whole(other), expected):
+                    made = dataclasses.replace(blank, placement=pieces.shown(other))
+                    return changed(made, OK, "it has the right values in another order", "order")
+        if found.differs:
+            # The loss is a share along the batch's dims; anything else is whole or a slice.
+            shares = set(self._plan.split if key.kind == LOSS or not want.ndim else ())
+            meant = [r for r in readings if shares.issuperset(pieces.summed_dims(r))]
+            nearest = min(meant or readings, key=gaps.__getitem__)
+            if not blank.is_result and gaps[reading] < gaps[nearest] / 4:
+                nearest = reading  # it is a partial sum, though a wrong one
+            again = pieces.compare(nearest, expected)
+            reading, found = (nearest, again) if again.differs else (reading, found)
+        made = dataclasses.replace(
+            with_answer(blank, found, want, gaps[reading], expected.dtype),
+            placement=pieces.shown(reading),
+            free_placements=pieces.free_placements(reading),
+            scale=reading.scale,
+            ranks=pieces.ranks,
+        )
+        if found.is_undecided and is_half_precision(expected.noise().eps):
+            return changed(made, UNCHECKED, found.text, "half precision")
+        if found.differs:
+            how = describe_difference(key, pieces, reading, expected, found, self._plan)
+            return dataclasses.replace(made, difference=how)
+        return made
+
+    def _missing(self, blank: Compared, expected: Expected, lacking: list[int]) -> Compared | None:
+        key = blank.key
+        if not blank.is_result:
+            why = "it is compiled, or the ranks call it otherwise than the whole module does"
+            return changed(blank, UNCHECKED, why) if key.kind == OUTPUT else None
+        if key.kind == BUFFER:
+            return changed(blank, UNCHECKED, "the ranks have no buffer of this name")
+        if key.kind == LOSS and len(lacking) == self._plan.world_size:
+            return changed(blank, UNCHECKED, "no rank returns it")
+        is_gradient = key.kind in (GRADIENT, USED_GRADIENT, INPUT_GRADIENT)
+        if is_gradient and not expected.tensor.any():
+            pieces = pieces_of(self._saved, key, self._plan)
+            if pieces is None or not any(array.any() for array in pieces.arrays):
+                return blank  # no gradient is as good as zeros
+        why = f"there is none on {listed_ranks(lacking) if lacking else 'the ranks'}"
+        if key.kind == GRADIENT and lacking:
+            idle = [rank for rank in lacking if not self._calls(rank, key)]
+            module = f"`{key.module}`"
+            if not key.module or not any(self._logs[rank].calls for rank in lacking):
+                module = ""  # the root has no hook, nor has a compiled module
+            if module and not idle:
+                why += f", though {module} was called there"
+            elif module:
+                why += f", and {listed_ranks(idle)} never called {module}"
+        return changed(
+            dataclasses.replace(blank, error=math.inf, ranks=lacking), WRONG, why, "missing"
+        )
+
+    def _only_on_ranks(self, blank: Compared) -> Compared | None:
+        key, names = blank.key, [blank.key.name]
+        if key.kind in OF_PARAMETERS and key.name in self._matcher.matches:
+            if self._matcher.matches[key.name].found_by == "elements":
+                zeros = np.zeros(self._matcher.matches[key.name].shape)
+                pieces, _ = self._matcher.gather_by_elements(self._saved, key, zeros)
+                arrays, names = pieces.arrays if pieces else [], []
+                if not any(array.any() for array in arrays):
+                    return None
+        elif key.kind in OF_PARAMETERS:
+            return self._unmatched(blank) if pieces_of(self._saved, key, self._plan) else None
+        elif key.kind in (OUTPUT, LOSS):
+            return changed(blank, UNCHECKED, "only the ranks return it")
+        held = (saved.get(key) for saved in self._saved)
+        if names and not any(piece is not None and piece.load().any() for piece in held):
+            return None
+        return changed(blank, WRONG, "the whole module has none, but the ranks do", "missing")
+
+    def _unmatched(self, blank: Compared) -> Compared:
+        """With nothing to compare it with, its replicas must at least agree."""
+        pair = self._matcher.replicas_that_part(self._saved, blank.key)
+        if pair:
+            why = f"ranks {pair[0]} and {pair[1]} start with the same values, but disagree on this"
+            return changed(dataclasses.replace(blank, ranks=pair), WRONG, why, "replicas")
+        if blank.key.name in self._matcher.matches:
+            return changed(blank, UNCHECKED, "the ranks' parameters do not hold its elements")
+        return changed(blank, UNCHECKED, "the whole module has no such parameter")
+
+    def as_ranks_have_it(self, compared: Compared, like: torch.Tensor) -> torch.Tensor | None:
+        """A gradient or a parameter that is not wrong, as the whole module would hold it."""
+        if compared.status == WRONG or not compared.ranks:
+            return None
+        expected = Expected(like.detach())
+        pieces, _ = self._pieces(compared.key, expected)
+        assert pieces is not None
+        return to_tensor(pieces.whole(pieces.reading_with(compared.free_placements)), like)
+
+
+def can_be_joined(shapes: Sequence[Sequence[int]]) -> bool:
+    """Whether tensors of these shapes can be concatenated along dim 0."""
+    return len(shapes) == 1 or all(len(s) and s[1:] == shapes[0][1:] for s in shapes)

@@ -1,0 +1,359 @@
+"""A record in words. Each sentence says only what the record holds."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+from ..placements.notation import R, show_mesh
+from .endings import listed_ranks
+from .pieces import SUM
+from .plan import Plan
+from .records import OK, UNCHECKED, WRONG, Blame, Compared, Record
+from .training import (
+    BUFFER,
+    GRADIENT,
+    INPUT,
+    INPUT_GRADIENT,
+    LOSS,
+    OUTPUT,
+    OUTPUT_GRADIENT,
+    PARAMETER,
+    RESULT,
+    START,
+    USED_GRADIENT,
+    WRITTEN_INPUT,
+    Key,
+)
+from .user_lines import at_line
+
+_OUTCOMES = {"ok": "is ok", "wrong": "is wrong", "inconclusive": "is inconclusive"}
+
+
+def _module(name: str) -> str:
+    return f"`{name}`" if name else "the root module"
+
+
+def request(key: Key) -> str:
+    """What a tensor is, to follow "the"."""
+    where = _module(key.name) + (f" (call {key.call + 1})" if key.call else "")
+    which = f" `{key.path}`" if key.path else ""
+    return {
+        INPUT: f"input{which} that {where} is given",
+        OUTPUT: f"output{which} of {where}",
+        LOSS: f"loss{which}",
+        BUFFER: f"buffer `{key.name}`",
+        WRITTEN_INPUT: f"input{which} as the module leaves it",
+        OUTPUT_GRADIENT: f"gradient that comes back to the output{which} of {where}",
+        INPUT_GRADIENT: f"gradient that {where} passes back for its input{which}",
+        GRADIENT: f"gradient of `{key.name}`",
+        START: f"value of `{key.name}` after parallelize",
+        USED_GRADIENT: f"gradient of `{key.name}` as the optimizer's step leaves it",
+        PARAMETER: f"parameter `{key.name}` after the step",
+        RESULT: f"result{which}",
+    }[key.kind]
+
+
+def _place(module: str, phase: str) -> str:
+    if phase == "step":
+        return f"the optimizer's step for {_module(module)}" if module else "the optimizer's step"
+    others = {"parallelize": "build or parallelize", "loss": "the loss"}
+    return others.get(phase, f"the {phase} pass of {_module(module)}")
+
+
+def _some(requests: Sequence[str]) -> str:
+    more = f" and {len(requests) - 3:,} more" if len(requests) > 3 else ""
+    return f"the {', the '.join(requests[:3])}{more}"
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def title_of(plan: Plan) -> str:
+    names = f" ({', '.join(plan.topology.names)})" if plan.topology.names else ""
+    return f"{plan.module_types['']} on a mesh of {show_mesh(plan.topology.mesh)}{names}"
+
+
+def headline(title: str, record: Record) -> str:
+    if record.blame:
+        return f"{title} is wrong, first in {_place(record.blame.module, record.blame.phase)}."
+    return f"{title} {_OUTCOMES.get(record.outcome, record.outcome)}."
+
+
+def _why_unfinished(record: Record) -> str:
+    text = f"{record.reason[0].upper()}{record.reason[1:].rstrip('.')}."
+    if record.outcome == "diverges":
+        text += " On a cluster this can hang."
+    places: dict[str, list[int]] = {}
+    for rank, stop in enumerate(record.stops):
+        if stop is not None:
+            places.setdefault(_place(stop.module, stop.phase), []).append(rank)
+    told = [f"{listed_ranks(own).capitalize()}: last in {place}." for place, own in places.items()]
+    if len(places) == 1 and None not in record.stops:
+        told = [f"Every rank was last in {next(iter(places))}."]
+    return _paragraphs(text, " ".join([*told, "Nothing was compared."]), *record.notes)
+
+
+def _not_compared(record: Record) -> list[str]:
+    by_reason: dict[str, dict[str, None]] = {}
+    for each in record.compared:
+        if each.status == UNCHECKED and (each.is_result or each.key.kind == OUTPUT):
+            what = "Not compared" if each.is_result else "Passed over on the way to the results"
+            requests = by_reason.setdefault(f"{what}, as {each.difference.text}", {})
+            requests[request(each.key)] = None
+    lines = [f"{why}: {_some(list(requests))}." for why, requests in by_reason.items()]
+    names = list(dict.fromkeys(each.name for each in record.uncompared))
+    if record.outcome == "inconclusive" and names:
+        listed = ", ".join(map(repr, names[:3])) + (", ..." if names[3:] else "")
+        lines.append(f"To accept that in a test, write assert_ok(allow=[{listed}]).")
+    elif record.outcome == "inconclusive":
+        lines.append("There was no result to compare.")
+    return lines
+
+
+def _wrong_calls(record: Record) -> list[str]:
+    wrong = [call for call in record.calls if call.status == "wrong"]
+    paragraphs = []
+    for call in list({call.op: call for call in wrong}.values())[:3]:
+        text = (
+            f"DTensor's own {call.op}{at_line(call.line)} differs from the same call on whole "
+            f"tensors: {call.reason.rstrip('.')}."
+        )
+        if call.op == "aten._local_scalar_dense.default":
+            text += " `item()` reads the rank's own piece, so call `full_tensor()` first."
+        paragraphs.append(f"{text} To see the rule:\n  {call.code}")
+    return paragraphs
+
+
+def _counted_calls(record: Record) -> str:
+    counts = Counter(call.status for call in record.calls)
+    text = f"{counts['ok']:,} right"
+    text += f", {counts['wrong']:,} wrong" if counts["wrong"] else ""
+    return text + (f", {counts['untested']:,} untested" if counts["untested"] else "")
+
+
+def explain_run(title: str, record: Record) -> str:
+    if record.reason:
+        return _paragraphs(headline(title, record), _why_unfinished(record))
+    wrong = [each for each in record.compared if each.status == WRONG]
+    differences = [
+        f"On rank {each.ranks[0]}, the {request(each.key)} is wrong: {each.difference.text}."
+        for each in wrong[:3]
+    ]
+    if wrong[3:]:
+        differences.append(f"So are {len(wrong) - 3:,} more.")
+    lines = ["The ranks' collectives match. The program makes no call on DTensors."]
+    if record.calls:
+        lines = [f"Distinct DTensor calls, checked one by one: {_counted_calls(record)}."]
+    untested = list(dict.fromkeys(call.op for call in record.calls if call.status == "untested"))
+    if untested:
+        lines.append(f"Untested, with the reasons in report.calls: {', '.join(untested[:6])}.")
+    if any(each.difference.kind == "replicas" for each in wrong):
+        lines.append(
+            "`from_local` takes a placement on trust, and unseeded ranks draw their own values."
+        )
+    elif record.compared:
+        count = sum(each.status != UNCHECKED for each in record.compared)
+        lines.append(f"Compared with the reference: {count:,} results of the ranks.")
+    elif record.outcome != "inconclusive":
+        lines.append("No result was compared, as there is no reference=.")
+    lines += [*record.notes, *_not_compared(record)]
+    return _paragraphs(
+        headline(title, record),
+        *_wrong_calls(record),
+        "\n".join(differences),
+        "\n".join(lines),
+        "\n".join(_most_bytes(record)),
+    )
+
+
+def _most_bytes(record: Record) -> list[str]:
+    by_line: Counter[str] = Counter()
+    for each in record.collectives[0]:
+        by_line[f"{each.call.name}{at_line(each.line)}"] += each.call.sent_bytes
+    by_call: Counter[str] = Counter()
+    for call in record.calls:
+        by_call[f"{call.op}{at_line(call.line)}"] += call.comm_bytes
+    lines = []
+    for heading, sizes in (
+        ("DTensor calls that move", by_call),
+        ("Collectives that move", by_line),
+    ):
+        most = [f"  {size:,} bytes: {what}" for what, size in sizes.most_common(3) if size]
+        lines += [f"{heading} the most on a rank:", *most] if most else []
+    return lines
+
+
+def explain_check(plan: Plan, record: Record) -> str:
+    title = headline(title_of(plan), record)
+    if record.reason:
+        hint = ""
+        in_a_pass = any(stop and stop.phase in ("forward", "loss") for stop in record.stops)
+        if record.outcome == "raises" and plan.batch_parts > 1 and in_a_pass:
+            hint = f"Note that split= cuts dim 0 of every input into {plan.batch_parts} parts."
+        return _paragraphs(title, _why_unfinished(record), hint)
+    paragraphs = []
+    if record.blame:
+        faults = _wrong_calls(record)
+        paragraphs = [
+            _what_is_wrong(record.blame),
+            *(faults or [_advice(plan, record, record.blame)]),
+        ]
+        if record.calls and not faults:
+            paragraphs.append(f"DTensor's own calls there, one by one: {_counted_calls(record)}.")
+    lines = [*_what_was_compared(plan, record), *record.notes, *_not_compared(record)]
+    return _paragraphs(title, *paragraphs, "\n".join(lines))
+
+
+def _what_is_wrong(blame: Blame) -> str:
+    module, _, first, result = blame
+    when = f"In step {first.step + 1}, the" if first.step else "The"
+    lines = [f"{when} {request(first.key)} is wrong: {first.difference.text}."]
+    if first.key.kind == INPUT:
+        lines.append(
+            f"Nothing before it is, so look at the code of {_module(module)} between its submodules."
+        )
+    if result.key != first.key:
+        lines.append(f"That spoils the {request(result.key)}: {result.difference.text}.")
+    return " ".join(lines)
+
+
+def _what_was_compared(plan: Plan, record: Record) -> list[str]:
+    kinds = Counter(c.key.kind for c in record.compared if c.status != UNCHECKED and not c.step)
+    words = {
+        OUTPUT: "module outputs",
+        LOSS: "losses",
+        GRADIENT: "parameters' gradients",
+        BUFFER: "buffers",
+        WRITTEN_INPUT: "written inputs",
+        PARAMETER: "stepped parameters",
+    }
+    listed = ", ".join(f"{text} ({kinds[kind]:,})" for kind, text in words.items() if kinds[kind])
+    steps = 1 + max((each.step for each in record.compared), default=0)
+    lines = [f"Compared with the whole module: {listed or 'nothing'}."]
+    if steps > 1:
+        lines[0] = f"{lines[0][:-1]}, in each of {steps} steps."
+    if listed and not any(each.key.kind == GRADIENT for each in record.compared):
+        lines.append("No parameter has a gradient, in the whole module or on the ranks.")
+    if record.changes.get("without_randomness") or record.keeps_randomness:
+        lines.append(
+            "The module draws random numbers, so its values were compared with that taken out."
+        )
+    for each in record.compared:
+        is_cut = any(p != R and dim not in plan.split for dim, p in each.free_placements.items())
+        if each.key == Key(OUTPUT, "") and not each.step and each.status == OK and is_cut:
+            read_as = each.placement.rstrip("?")
+            lines.append(f"Each rank's output is only a piece of the whole, read as {read_as}.")
+    gradients = [c for c in record.compared if c.key.kind == GRADIENT and c.status == OK]
+    telling = {each.key for each in gradients if each.largest or each.difference.kind}
+    zeros = [request(each.key) for each in gradients if not each.step and each.key not in telling]
+    if zeros:
+        lines.append(f"All zeros on this batch, here and on the ranks: {_some(zeros)}.")
+    return lines
+
+
+def _summed_dims(plan: Plan, compared: Compared) -> list[int | None]:
+    """The mesh dims beside the batch's along which a right tensor is right only as a sum."""
+    free = compared.free_placements if compared.status == OK else {}
+    return [
+        dim for dim, placement in free.items() if placement.is_partial and dim not in plan.split
+    ]
+
+
+def _shares_before(
+    plan: Plan, record: Record, first: Compared, kinds: Sequence[str]
+) -> list[Compared]:
+    """The tensors just before `first` that are right only as a sum over ranks, the latest first."""
+    earlier = itertools.takewhile(
+        lambda c: (c.step, c.key) != (first.step, first.key), record.compared
+    )
+    of_kinds = [each for each in earlier if each.key.kind in kinds]
+    return list(itertools.takewhile(lambda each: _summed_dims(plan, each), reversed(of_kinds)))
+
+
+def _advice(plan: Plan, record: Record, blame: Blame) -> str:
+    """What else was seen that fits the first wrong tensor, and what would mend it."""
+    first, key = blame.first, blame.first.key
+    mend = first.difference.mend or blame.result.difference.mend
+    for pair in record.untied:
+        if key.name in pair or (
+            plan.on_meta and key.module in (n.rpartition(".")[0] for n in pair)
+        ):
+            return (
+                f"`{pair[0]}` and `{pair[1]}` are one parameter in the whole module, but two on the "
+                "ranks. Tie them again after parallelising."
+            )
+    for pair in record.ties:
+        if key.kind == GRADIENT and key.name in pair and plan.step:
+            return (
+                f"`{pair[0]}` and `{pair[1]}` are one parameter, whose gradient is the sum over both "
+                "uses. If different ranks make those, all-reduce it between them."
+            )
+    for each in record.compared:
+        read_as = [each.free_placements.get(dim) for dim in plan.split]
+        if each.key.kind == LOSS and SUM in read_as and first.difference.kind == "multiple":
+            mend = "The loss sums over the batch, but data parallelism averages gradients: make it a mean."
+    if key.kind in (INPUT, OUTPUT, LOSS) and not record.keeps_randomness:
+        return _forward_advice(plan, record, first) or mend
+    shares = _shares_before(plan, record, first, [OUTPUT_GRADIENT, INPUT_GRADIENT])
+    if key.kind == GRADIENT and shares:
+        return f"{mend} The {request(shares[-1].key)} is already only a share on each rank.".strip()
+    if key.kind == GRADIENT:
+        return f"{mend} {_how_many_gradients(plan, record, first)}".strip()
+    return mend
+
+
+def _how_many_gradients(plan: Plan, record: Record, first: Compared) -> str:
+    of_step = [each for each in record.compared if each.step == first.step]
+    statuses = [each.status for each in of_step if each.key.kind == GRADIENT]
+    text = f"Of {len(statuses):,} gradients, {statuses.count(WRONG):,} are wrong."
+    if statuses.count(WRONG) == 1:
+        return ""
+    between = {each.status for each in of_step if each.key.kind == OUTPUT_GRADIENT}
+    if plan.step and between == {OK} and OK not in statuses and not first.difference.mend:
+        text += (
+            " Those between the modules are right but for their scale, so look at how the step "
+            "scales its loss, and at how it reduces, scales or clips the gradients afterwards."
+        )
+    return text
+
+
+def _forward_advice(plan: Plan, record: Record, first: Compared) -> str:
+    key = first.key
+    for name, match in record.parameters.items():
+        is_inside = not key.name or name.startswith(f"{key.name}.")
+        if match.found_by == "changed" and is_inside:
+            return (
+                f"After parallelize, `{name}` no longer has the values that build gave. If it is "
+                'meant to draw or load the weights, build the module under torch.device("meta"): '
+                "the whole module then takes them from the ranks."
+            )
+    shares = _shares_before(plan, record, first, [OUTPUT])
+    if shares:
+        over = plan.dim_name(_summed_dims(plan, shares[-1])[0])
+        return (
+            f"Just before, the {request(shares[-1].key)} is a partial sum: it is right only once it "
+            f"is added up over {over}. All-reduce it there, as RowwiseParallel does with "
+            "output_layouts=Replicate(), its default."
+        )
+    if plan.batch_parts == 1 or first.difference.mend:
+        return ""
+    if key.kind == LOSS:
+        return (
+            "Each rank takes the loss of its own part of the batch, and neither the mean nor the "
+            "sum of those is the whole batch's. Do the parts count different numbers of tokens?"
+        )
+    if key.kind == OUTPUT and not key.name and not first.shape:
+        return (
+            "Each rank computes it from its own part of the batch, and neither the mean nor the "
+            "sum of those is the whole batch's. If it is meant to stay a rank's own, as a logged "
+            "metric may be, leave it out of what the module returns here."
+        )
+    for each in record.compared:
+        is_own = each.key.kind == BUFFER and each.key.module == key.name
+        if is_own and each.status == WRONG and each.difference.kind in ("replicas", "shares"):
+            return (
+                f"Its buffer `{each.key.name}` also differs between the ranks, as when each takes "
+                "the statistics of its own part of the batch."
+            )
+    return ""

@@ -1,0 +1,120 @@
+"""The job of each rank process in a check: parallelise the module, train it, and save its tensors."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from ..torchapi import gloo
+from ..torchapi.portable import InFloat32
+from . import portable
+from .calls import CallRecorder, CheckedCall
+from .dropout_masks import DropoutMask, MaskRecorder
+from .endings import ProcessRun
+from .pieces import PieceWriter, SavedPiece
+from .plan import Plan
+from .processes import Launcher
+from .rank_process import RankProcess
+from .training import AT_MODULES, GRADIENT, Key, Position, Training
+
+
+@dataclass
+class StepLog:
+    """What one rank computed in one training step."""
+
+    pieces: dict[Key, SavedPiece | None]
+    unchanged: set[Key]  # the buffers, inputs and parameters that the passes left alone
+    calls: Counter[str]  # of each module
+
+
+@dataclass
+class RankLog:
+    """What one rank computed, step by step."""
+
+    start: dict[Key, SavedPiece | None]  # its parameters and buffers after parallelize
+    parameter_names: list[str]
+    ties: set[tuple[str, str]]  # the pairs of names that stand for one parameter
+    steps: list[StepLog] = field(default_factory=list)
+    sent_dtypes: set[torch.dtype] = field(default_factory=set)  # in the passes' collectives
+    compiled: bool = False  # whether torch.compile traced anything
+    swapped_parameters: bool = False  # whether the optimizer's are no longer the module's
+    masks: list[DropoutMask] = field(default_factory=list)  # if they were watched
+    checked_calls: list[CheckedCall] = field(default_factory=list)  # if they were watched
+
+
+def half_precision_on_ranks(logs: Sequence[RankLog]) -> torch.dtype | None:
+    """The coarsest dtype that the ranks compute or send in, if it is coarser than float32."""
+    dtypes = {dtype for log in logs for dtype in log.sent_dtypes}
+    for log in logs:
+        computed = (p for k, p in log.steps[0].pieces.items() if k.kind in (*AT_MODULES, GRADIENT))
+        dtypes |= {piece.dtype for piece in computed if piece is not None}
+    return next((half for half in (torch.bfloat16, torch.float16) if half in dtypes), None)
+
+
+def train_on_ranks(
+    launcher: Launcher, plan: Plan, watch_masks: bool = False, calls_in: Any = ()
+) -> ProcessRun:
+    """Each rank returns a RankLog. DTensor's calls are checked in the (module, phase)s `calls_in`."""
+    job = functools.partial(_train, plan, watch_masks, calls_in)
+    return launcher.run_ranks(job, plan.world_size)
+
+
+def parallelize_indices(launcher: Launcher, plan: Plan) -> ProcessRun:
+    """Each rank returns the pieces of its parameters, made of a module that holds indices."""
+
+    def job(process: RankProcess) -> dict[Key, SavedPiece | None]:
+        mesh, writer = _start_rank(plan), PieceWriter(process.folder, process.rank)
+        with InFloat32():
+            module = plan.build()
+            portable.cast_half_to_float32(module)
+            portable.fill_with_indices(module)
+            return Training(plan, module, writer.save, mesh).note_start()
+
+    return launcher.run_ranks(job, plan.world_size)
+
+
+def _start_rank(plan: Plan) -> Any:
+    dist.init_process_group("gloo")
+    if plan.device != "cpu":  # all ranks share the device that the module is on
+        torch.empty(1, device=plan.device)
+    if plan.in_float32 or plan.without_randomness or not plan.compiles:
+        torch.compiler.set_stance("force_eager")
+    return init_device_mesh(plan.device, plan.topology.mesh, mesh_dim_names=plan.topology.names)
+
+
+def _train(plan: Plan, watch_masks: bool, calls_in: Any, process: RankProcess) -> RankLog:
+    step = 0
+
+    def moved_on(module: str, phase: str) -> None:
+        process.position = Position(step, module, phase)
+
+    moved_on("", "parallelize")
+    mesh, writer = _start_rank(plan), PieceWriter(process.folder, process.rank)
+    recorder = CallRecorder(process, lambda: process.position[1:] in calls_in)
+    traced_before = gloo.compiled_frames()
+    with ExitStack() as modes:
+        modes.enter_context(InFloat32() if plan.in_float32 else nullcontext())
+        training = Training(plan, plan.new_module(), writer.save, mesh, moved_on)
+        if plan.fills_zeros and plan.on_meta:  # those that parallelize has made
+            portable.fill_zero_parameters(training.parameters.values())
+        log = RankLog(training.note_start(), list(training.parameters), training.ties())
+        optimizer, optimized = training.new_optimizer(), list(training.parameters.values())
+        process.sent_dtypes.clear()
+        modes.enter_context(MaskRecorder(process, log.masks) if watch_masks else nullcontext())
+        modes.enter_context(recorder if calls_in else nullcontext())
+        for step in range(plan.steps):  # noqa: B007  (moved_on reads it)
+            pieces = training.run_passes(plan.inputs_of(process.rank))
+            if optimizer is not None:
+                pieces |= training.run_optimizer(optimizer)
+            log.steps.append(StepLog(pieces, training.unchanged, training.calls))
+    log.sent_dtypes = process.sent_dtypes
+    log.compiled = gloo.compiled_frames() > traced_before
+    log.swapped_parameters = list(map(id, optimized)) != list(map(id, training.parameters.values()))
+    log.checked_calls = recorder.check_calls()
+    return log

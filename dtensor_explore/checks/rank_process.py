@@ -1,0 +1,237 @@
+"""The life of one forked process: it sets itself apart, runs its job and tells its parent."""
+
+import faulthandler
+import functools
+import gc
+import os
+import random
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, NoReturn
+
+import cloudpickle
+import numpy as np
+import torch
+
+from ..errors import ExploreError, describe
+from ..ranks.matching import Announced
+from ..torchapi import gloo
+from ..torchapi.portable import attention_as_on_gpus
+from .user_lines import at_line, current_line, line_of_error
+
+_WATCH_SECONDS = 0.25
+_IDLE_SHARE = 0.1  # of a core; gloo's own threads use a little while a rank waits
+
+
+class Returned(NamedTuple):
+    """The message that a job is over, with its result."""
+
+    value: Any
+
+
+class Raised(NamedTuple):
+    """The message that a job ended with an exception."""
+
+    text: str  # its type and message
+    line: str  # the user's line, as path:number
+    position: Any
+    traceback: str
+    is_refusal: bool  # an ExploreError, which the parent raises again
+    by_gloo: bool  # whether a collective refused its arguments
+
+
+class Warned(NamedTuple):
+    """The message that the job gave a warning."""
+
+    text: str
+    category: type[Warning]
+    filename: str
+    number: int
+
+
+class UsedGpuAttention:
+    """The message that attention on DTensors went to the GPU's ops, which a repro must repeat."""
+
+
+class Activity(NamedTuple):
+    """The message that a process has begun or ceased to use the CPU."""
+
+    is_idle: bool
+    may_wait_for_ranks: bool = False  # whether some thread is where a collective would block it
+    line: str = ""
+    position: Any = None
+
+
+class RankProcess:
+    """What a job knows of the process that it runs in."""
+
+    def __init__(self, rank: int, world_size: int | None, folder: str, pipe: Connection) -> None:
+        self.rank = rank
+        self.world_size = world_size  # None for a process that is no part of a group
+        self.folder = folder  # private, shared by the ranks, and removed after the call
+        self.position: Any = None  # the job may keep how far it has got here, for messages
+        self.sent_bytes = 0  # handed to collectives so far
+        self.sent_dtypes: set[torch.dtype] = set()
+        self._pipe, self._pipe_lock, self._pid = pipe, threading.RLock(), os.getpid()
+
+    def tell_parent(self, message: Any) -> None:
+        packed = cloudpickle.dumps(message)
+        if os.getpid() == self._pid:  # and not in a data loader's worker
+            with self._pipe_lock:
+                self._pipe.send_bytes(packed)
+
+    def announce(self, call: gloo.CollectiveCall) -> None:
+        self.sent_bytes += call.sent_bytes
+        self.sent_dtypes |= call.dtypes
+        self.tell_parent(Announced(self.rank, call, current_line(), self.position))
+
+    def run_job(self, job: Callable[["RankProcess"], Any], parent: int, on_cpu: bool) -> NoReturn:
+        """Call it right after the fork. It never returns into the code that forked.
+
+        `user_lines.py` knows this file and this method by name, as where a rank's stack starts.
+        """
+        try:
+            self._set_up(on_cpu)
+            threading.Thread(target=self._watch, args=(parent,), daemon=True).start()
+            with torch.inference_mode(False), torch.enable_grad():
+                value = job(self)
+            _flush()
+            self.tell_parent(Returned(value))
+        except BaseException as error:
+            _flush()
+            self.tell_parent(self._raised(error))
+        finally:
+            try:
+                # Other ranks may still need this one's side of an asynchronous collective.
+                while os.getpid() == self._pid and os.getppid() == parent:
+                    time.sleep(_WATCH_SECONDS)
+                time.sleep(4 * _WATCH_SECONDS)  # for the watcher to clean up
+            finally:
+                os._exit(1)
+
+    def _raised(self, error: BaseException) -> Raised:
+        line = line_of_error(error)
+        is_refusal = isinstance(error, ExploreError)
+        text = describe(error, limit=2000 if is_refusal else 300)
+        if is_refusal and line and not error.__cause__:
+            text += f" It was asked for{at_line(line)}."
+        frames = traceback.extract_tb(error.__traceback__)
+        by_gloo = frames[-1].filename == gloo.__file__ or frames[-1].name == "redispatch"
+        shown = "".join(traceback.format_exception(error))
+        return Raised(text, line, self.position, shown, is_refusal, by_gloo)
+
+    def _set_up(self, on_cpu: bool) -> None:
+        gc.freeze()  # or the collector would copy every page of the parent's
+        gc.set_threshold(20_000)
+        os.setsid()  # so that the parent can end this process along with those that it starts
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        self._redirect_output()
+        self._log_the_stack_at_death()
+        torch.set_num_threads(1)  # with more, OpenMP hangs in a fork
+        gloo.forget_the_parent()
+        if on_cpu:
+            gloo.hide_gpus()
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(seed_for(self.rank))
+        warnings.resetwarnings()  # the parent's filters decide
+        warnings.showwarning = self._show_warning
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            os.environ.pop(name, None)
+        if self.world_size is not None:
+            os.environ.update(_torchrun_environment(self.rank, self.world_size))
+            gloo.use_gloo(self.folder, self.rank, self.world_size, self.announce)
+            attention_as_on_gpus(functools.cache(lambda: self.tell_parent(UsedGpuAttention())))
+
+    def _redirect_output(self) -> None:
+        output = os.open(
+            output_path(self.folder, self.rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        )
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        self._parents_streams = (sys.stdout, sys.stderr)  # kept, so that they are never flushed
+        sys.stdout = sys.stderr = os.fdopen(1, "w", 1, "utf-8", "backslashreplace", closefd=False)
+
+    def _log_the_stack_at_death(self) -> None:
+        stack = os.open(stack_path(self.folder, self.rank), os.O_WRONLY | os.O_CREAT)
+        faulthandler.enable(stack, all_threads=False)
+        faulthandler.register(signal.SIGTERM, stack, all_threads=False, chain=True)
+
+        def exit_with_stack(status: int, exit_now: Any = os._exit) -> None:
+            if os.getpid() == self._pid:
+                faulthandler.dump_traceback(stack, all_threads=False)
+            exit_now(status)
+
+        os._exit = exit_with_stack  # type: ignore[assignment]
+
+    def _show_warning(
+        self, message: Any, category: Any, filename: str, lineno: int, *rest: Any, **more: Any
+    ) -> None:
+        self.tell_parent(Warned(str(message), category, filename, lineno))
+
+    def _watch(self, parent: int) -> None:
+        """On a thread of its own: report idleness, and end the process if its parent is gone."""
+        told, used = Activity(False), time.process_time()
+        try:
+            while os.getppid() == parent:
+                threading.Event().wait(_WATCH_SECONDS)
+                used_before, used = used, time.process_time()
+                activity = Activity(False)
+                if used - used_before < _IDLE_SHARE * _WATCH_SECONDS:
+                    frames = sys._current_frames()
+                    del frames[threading.get_ident()]
+                    files = [frame.f_code.co_filename for frame in frames.values()]
+                    line = current_line(frames.get(threading.main_thread().ident or 0))
+                    waits = any(map(gloo.may_wait_for_ranks, files))
+                    activity = Activity(True, waits, line, self.position)
+                    del frames  # they hold the job's tensors
+                if activity != told:
+                    self.tell_parent(activity)
+                    told = activity
+        finally:
+            if os.getppid() != parent:
+                shutil.rmtree(os.path.dirname(self.folder), ignore_errors=True)
+            os.killpg(0, signal.SIGKILL)
+
+
+def seed_for(rank: int) -> int:
+    """Real ranks have seeds of their own. These are fixed, so that a check can be repeated."""
+    return 1_000_003 * (rank + 1)
+
+
+def output_path(folder: str, rank: int) -> str:
+    return os.path.join(folder, f"output{rank}")
+
+
+def stack_path(folder: str, rank: int) -> str:
+    return os.path.join(folder, f"stack{rank}")
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if not getattr(stream, "closed", False):
+            stream.flush()
+
+
+def _torchrun_environment(rank: int, world_size: int) -> dict[str, str]:
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "TORCHELASTIC_RUN_ID": "none",
+        "OMP_NUM_THREADS": "1",
+        # Nothing listens here, as the ranks meet through files, but scripts read these two.
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "29500",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }

@@ -1,0 +1,100 @@
+"""What a check or a run leaves behind: plain data, from which the report is shown."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..placements.notation import Placement
+from ..ranks.matching import Announced
+from .calls import CheckedCall
+from .training import INPUT_GRADIENT, LOSS, OUTPUT, RESULT, WRITTEN_INPUT, Key, Position
+
+OK, WRONG, UNCHECKED = "ok", "wrong", "unchecked"
+
+
+class Difference(NamedTuple):
+    """How a tensor is wrong, or why it is unchecked, in words."""
+
+    text: str = ""
+    mend: str = ""
+    kind: str = ""  # shape, replicas, shares, multiple, order, values, missing, undecided and so on
+
+
+@dataclass(frozen=True)
+class Compared:
+    """One tensor of the ranks, compared with the whole module's."""
+
+    step: int
+    key: Key
+    is_result: bool  # it leaves the model; other tensors only tell where a wrong one began
+    status: str  # OK, WRONG or UNCHECKED
+    difference: Difference = Difference()  # noqa: RUF009  (it is immutable)
+    shape: tuple[int, ...] = ()
+    placement: str = ""
+    error: float = math.nan  # the largest difference, over the largest value
+    allowed: float = math.nan  # in the same measure
+    largest: float = 0.0  # the largest value of the whole module's tensor
+    # How the pieces were read: along each mesh dim that no DTensor speaks for, and by what factor.
+    free_placements: Mapping[int | None, Placement] = field(default_factory=dict)
+    scale: float = 1.0
+    ranks: Sequence[int] = ()  # whose pieces were read
+
+    @property
+    def name(self) -> str:
+        """What `assert_ok(allow=...)` calls it: "0.weight", "output.logits", "loss", "input.0"."""
+        key = self.key
+        if key.kind in (WRITTEN_INPUT, INPUT_GRADIENT):
+            return f"input.{key.path}"
+        if key.kind in (OUTPUT, LOSS, RESULT):
+            return f"{key.kind}.{key.path}".rstrip(".")
+        return key.name
+
+
+class Blame(NamedTuple):
+    """Where a wrong model goes wrong first."""
+
+    module: str
+    phase: str
+    first: Compared  # where the values first part
+    result: Compared  # the first result of the model that this spoils
+
+
+@dataclass(frozen=True)
+class Record:
+    """What `check` or `run` saw."""
+
+    outcome: str  # ok, wrong, inconclusive, raises or diverges
+    collectives: Sequence[Sequence[Announced]]  # by rank, in order
+    output: Sequence[str]  # what each rank printed
+    reason: str = ""  # why the ranks did not finish, or nothing could be compared
+    stops: Sequence[Position | None] = ()  # how far each rank got, if they did not finish
+    compared: Sequence[Compared] = ()  # in the order of events
+    calls: Sequence[CheckedCall] = ()  # DTensor's own, where they were checked
+    notes: Sequence[str] = ()  # sentences on what else was seen or done
+    uses_gpu_attention: bool = False  # the GPU's attention ops stood in for the CPU's
+
+    # Only of `check`.
+    blame: Blame | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # a ParameterMatch for each name
+    # For each weight on the meta device, the ranks that it was taken from, and how they cut it.
+    taken_from: Mapping[str, Any] = field(default_factory=dict)
+    ties: Sequence[tuple[str, str]] = ()  # the whole module's pairs of names for one parameter
+    untied: Sequence[tuple[str, str]] = ()  # those of them that are two on the ranks
+    changes: Mapping[str, Any] = field(default_factory=dict)  # to the plan, in the run that is told
+    keeps_randomness: bool = False  # it is wrong only in the run that kept its random draws
+
+    # Only of `run`.
+    results: Sequence[Any] = ()  # what each rank returned
+
+    @property
+    def uncompared(self) -> list[Compared]:
+        return [each for each in self.compared if each.is_result and each.status == UNCHECKED]
+
+
+def outcome_of(compared: Sequence[Compared]) -> str:
+    """`ok` only if there are results, and every one was compared and agrees."""
+    statuses = {each.status for each in compared if each.is_result}
+    if WRONG in statuses:
+        return "wrong"
+    return "ok" if statuses == {OK} else "inconclusive"

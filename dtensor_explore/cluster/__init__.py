@@ -1,1 +1,0 @@
-"""Ranks to run on: threads for one op, and processes for a program."""

@@ -1,0 +1,146 @@
+"""What DTensor claims for each source of a sample, in the sample's own order of tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..calls.program import Ref
+from ..calls.sample import Sample
+from ..errors import describe
+from ..placements.notation import Layout, Layouts, Rule, Topology, replicated, unmasked
+from ..ranks.rank_report import Step
+from ..torchapi import registry, schemas, sites
+from ..torchapi.claims import Answer, Offer, Propagation
+from ..torchapi.trees import leaves, replace
+from .fitting import MalformedRule
+from .records import Claim
+
+
+class Claims:
+    """Asks DTensor's sharding propagation about one sample, once for each source.
+
+    The aten call may take the sample's tensors in another order, or twice, and may have outputs
+    that the sample drops. An `Answer` is in the aten call's terms, and all else in the sample's.
+    """
+
+    def __init__(self, sample: Sample, topology: Topology) -> None:
+        self._sample, self._whole = sample, replicated(topology.mesh)
+        self.path = registry.path_of(sample.op) if sample.single else "composite"
+        self.by_rule = self.path not in ("handler", "composite")  # else only a run can tell
+        self._site = sites.Site()
+        if len(sample.traits.ops) == 1 and not sample.has_reference:
+            self._site = sites.of_rule(sample.traits.ops[0])
+        self._answers: dict[Layouts, Answer] = {}
+        self._propagation = None
+        if sample.single:
+            args, kwargs = sample.aten_arguments()
+            self._propagation = Propagation(sample.op, args, kwargs, topology)
+        self._same_order = sample.single and sample.slots == tuple(range(len(sample.tensors)))
+
+    def claim(self, source: Layouts) -> Claim:
+        path, (line, home) = self.path, self._site
+        if not self.by_rule and not self._sample.traits.untestable:
+            return Claim(path, site=line, home=home)
+        answer = self.answer(source)
+        if answer.error is not None:
+            return self._refusal(answer.error)
+        if answer.picked is None or not self.by_rule:
+            return Claim(path, site=line, home=home)
+        decomposition_failed = path == "decomposition" and not answer.weighed
+        if decomposition_failed and registry.rule_of(self._sample.op, "prop_rule"):
+            path = "prop_rule"
+            line, home = sites.of_rule(self._sample.op, path)
+        target, result = self.as_rule(answer.picked, source)
+        if not all(result):
+            why = "DTensor's rule gives None as a placement of an output"
+            return Claim(path, refusal=why, site=line, home=home)
+        asked = unmasked(self._in_aten_order(source))
+        unmoved = (o for o in (answer.picked, *answer.weighed) if unmasked(o.inputs) == asked)
+        outputs = dict.fromkeys(self._outputs(offer.outputs) for offer in unmoved)
+        moved = unmasked(target) != unmasked(source)
+        return Claim(path, target, result, tuple(filter(all, outputs)), moved, site=line, home=home)
+
+    def answer(self, source: Layouts) -> Answer:
+        if self._propagation is None:
+            return Answer(None)
+        if source not in self._answers:
+            self._answers[source] = self._propagation.ask(self._in_aten_order(source))
+        return self._answers[source]
+
+    def forget(self) -> None:
+        """Free the answers, of which a large table has many."""
+        self._answers.clear()
+
+    def cache_key(self) -> Any:
+        """Equal for two samples that DTensor's cache cannot tell apart."""
+        assert self._propagation is not None
+        return self._propagation.cache_key((self._whole,) * len(self._sample.slots))
+
+    def offers(self, source: Layouts) -> Sequence[Offer]:
+        """The rules that DTensor weighs for this source, or else the one that it gives."""
+        answer = self.answer(source)
+        return answer.weighed or list(filter(None, [answer.picked]))
+
+    def offered_inputs(self, source: Layouts) -> list[Layouts]:
+        distinct = dict.fromkeys(offer.inputs for offer in self.offers(source))
+        return [self._inputs(inputs, source) for inputs in distinct]
+
+    def as_rule(self, offer: Offer, source: Layouts) -> Rule:
+        return self._inputs(offer.inputs, source), self._outputs(offer.outputs)
+
+    def forcing(self, source: Layouts, output: Layouts) -> tuple[Any, tuple[Layout | None, ...]]:
+        """What makes a real run use a rule that DTensor offers but does not pick."""
+        offered = (offer.outputs for offer in self.answer(source).weighed)
+        return self._sample.op, next((o for o in offered if self._outputs(o) == output), ())
+
+    def _in_aten_order(self, source: Layouts) -> Layouts:
+        return source if self._same_order else tuple(source[slot] for slot in self._sample.slots)
+
+    def _inputs(self, aten: Layouts, source: Layouts) -> Layouts:
+        if self._same_order and len(aten) == len(source):
+            return aten
+        changed = {i: x for i, x in zip(self._sample.slots, aten, strict=False) if x != source[i]}
+        return tuple(changed.get(i, layout) for i, layout in enumerate(source))
+
+    def _outputs(self, aten: Sequence[Layout | None]) -> Layouts:
+        if len(aten) == 1:  # one layout may stand for a whole list of results
+            aten = list(aten) * len(self._sample.program.calls[0].results)
+        kept = (aten[k] if k < len(aten) else None for k in self._sample.output_slots)
+        return tuple(self._whole if layout is None else layout for layout in kept)
+
+    def _refusal(self, error: Exception) -> Claim:
+        op, (line, home) = self._sample.op, self._site
+        in_users_rule = line if isinstance(error, MalformedRule) else sites.in_users_rule(error)
+        if in_users_rule:
+            why = f"your rule raises {describe(error)}"
+            return Claim(self.path, refusal=why, site=in_users_rule, home=home, rule_raises=True)
+        if self.path in ("none", "decomposition") and isinstance(error, NotImplementedError):
+            return Claim("none", refusal=f"DTensor has no rule for {op}: {describe(error)}")
+        why = f"DTensor's rule raises {describe(error)}"
+        if schemas.lacks_fake_kernel(op):
+            why = registry.fake_kernel_advice(op)
+        if not registry.has_users_rule(op):
+            line = sites.of_error(error) or line
+        return Claim(self.path, refusal=why, site=line, home=home)
+
+
+def answer_for_step(step: Step, topology: Topology) -> Answer:
+    """What DTensor weighs for one call of a real run. A handler weighs nothing, and a call on a
+    submesh cannot be asked about."""
+    call = step.call
+    if call is None or registry.path_of(call.op) == "handler" or step.inputs[0].submesh is not None:
+        return Answer(None)
+    source = []
+    for leaf in leaves((call.args, call.kwargs)):
+        if isinstance(leaf, Ref):
+            source.append(step.inputs[leaf.number].layout)
+        elif isinstance(leaf, torch.Tensor):  # DTensor takes a plain tensor as replicated
+            source.append(replicated(topology.mesh))
+
+    def whole(ref: Ref) -> torch.Tensor:
+        held = step.inputs[ref.number]
+        return held.local.new_empty_strided(held.shape, held.stride, dtype=held.dtype)
+
+    args, kwargs = replace((call.args, call.kwargs), Ref, whole)
+    return Propagation(call.op, args, kwargs, topology).ask(tuple(source))

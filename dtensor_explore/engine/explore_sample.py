@@ -1,0 +1,81 @@
+"""The three questions about one sample: what DTensor claims, what it does, and what is true."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..calls.sample import Sample
+from ..placements.notation import Layouts, Mesh, Rule
+from ..ranks.world import World
+from ..truth.judge import GroundTruth
+from ..truth.judgement import Judgement
+from .candidates import Candidates
+from .claims import Claims
+from .options import Options
+from .records import SourceResult
+from .run import Run
+from .source_runs import SourceRunner
+
+
+@dataclass(frozen=True, eq=False)
+class SampleResults:
+    """The answers to the three questions, for each source of one sample."""
+
+    sample: Sample
+    options: Options
+    claims: Claims
+    source_results: dict[Layouts, SourceResult]  # DTensor's claim and its run
+    candidates: Candidates  # the outputs that were put to the trials
+    judgements: dict[Layouts, Judgement]  # what the trials found; empty for an untestable sample
+    # For each claimed rule that the trials refute, DTensor's run on the counterexample.
+    confirmations: dict[Rule, Run]
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.options.mesh
+
+
+def explore_sample(
+    sample: Sample,
+    claims: Claims,
+    sources: Sequence[Layouts],
+    extra_rules: Sequence[Rule],
+    options: Options,
+    world: World,
+    tick: Callable[[float], None],
+    run_unclaimed: bool,
+) -> SampleResults:
+    """`extra_rules` get a row whether or not DTensor claims them. `tick` hears of each share of
+    the work that is done. Without `run_unclaimed`, only sources with a claimed rule are run."""
+    source_results = {source: SourceResult(source, claims.claim(source)) for source in sources}
+    tick(0.2)
+    if sample.traits.untestable:
+        candidates = Candidates(sample, options, source_results, ())
+        return SampleResults(sample, options, claims, source_results, candidates, {}, {})
+
+    truth = GroundTruth(sample, options.mesh, options.seed)
+    runner = SourceRunner(truth, claims, options, world)
+    to_run = []
+    for source_result in source_results.values():
+        # A handler or a chain of ops has no rule to ask, so there only a run tells its claim.
+        if not claims.by_rule or (
+            options.dispatch and (run_unclaimed or source_result.claim.outputs)
+        ):
+            to_run.append(source_result)
+    ran, inferred = runner.run_or_infer(to_run, lambda share: tick(0.5 * share))
+    source_results |= ran
+
+    candidates = Candidates(sample, options, source_results, extra_rules)
+    judgements = truth.judge(candidates.to_test(claims.by_rule), lambda share: tick(0.3 * share))
+
+    for source, run in inferred.items():
+        source_results[source] = runner.settle_inferred(source_results[source], run, judgements)
+    confirmations: dict[Rule, Run] = {}
+    for source in sources:
+        source_results[source], runs = runner.confirm_false_rules(
+            source_results[source], judgements
+        )
+        confirmations |= runs
+    claims.forget()
+    return SampleResults(
+        sample, options, claims, source_results, candidates, judgements, confirmations
+    )

@@ -1,0 +1,434 @@
+"""The real run: DTensor's own dispatcher on every rank, compared with the unsplit call."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..calls.copies import same_values
+from ..calls.sample import Sample, Tensors
+from ..compare.arrays import AGREEMENT, UNDECIDED, Comparison, Expected, difference
+from ..compare.held import LocalPiece
+from ..compare.pieces import compare_held, compare_move
+from ..compare.reference import Reference
+from ..errors import ExploreError, Refused, attempt
+from ..placements.notation import Layout, Layouts, R, show_layout
+from ..placements.pieces import split, to_array, to_tensor
+from ..ranks.observer import ObserveOptions, RankObserver, observe, ours
+from ..ranks.rank_report import ObservedRun, RankReport, how_it_ended
+from ..ranks.wires import Collective, most_bytes
+from ..ranks.world import World
+from ..torchapi.convert import from_piece, gathered, is_dtensor, masks_of, spec_of
+from ..torchapi.settings import mode_flags, process_settings
+from ..torchapi.trees import in_name_order
+from ..truth.trial_data import TrialData, has_partials
+from .run import (
+    GATHERED,
+    GRADIENT,
+    LABELS,
+    NUMBER,
+    OUTPUT,
+    RULE_RAISES,
+    WRITTEN,
+    Fault,
+    Run,
+    StrideMismatch,
+)
+from .targets import targets_of
+from .unsplit import (
+    cotangent,
+    differentiable_inputs,
+    gradients,
+    returned_numbers,
+    tracked_inputs,
+    unsplit_results,
+)
+
+# A run that differs is called a bug, so its reference is measured more closely than a trial's.
+_PROBES = 16
+_FLOAT64_NOISE = 1e-12
+_ROUNDS_OTHERWISE = "it loses more digits than its reference, and agrees with it in a wider dtype"
+
+ExpectedGroups = dict[str, dict[int, Expected]]  # by group, then by position
+
+
+class RunOptions(NamedTuple):
+    """The ways in which one run may differ from the usual."""
+
+    backward: bool = False
+    cold: bool = False  # empty DTensor's caches first
+    after: "tuple[RealRun, TrialData] | None" = (
+        None  # a call whose cached rules this one then meets
+    )
+    # An op, and the output of a rule that DTensor offers for it, to use in place of its pick.
+    prefer: tuple[Any, tuple[Layout | None, ...]] | None = None
+    detailed: bool = False  # keep every step's values
+
+
+_USUAL = RunOptions()
+
+
+class _Compared(NamedTuple):
+    """How one result of the ranks compares with the unsplit call's."""
+
+    group: str
+    position: int
+    comparison: Comparison
+
+
+def expected_groups(reference: Reference) -> ExpectedGroups:
+    """The results of `unsplit_results`, in the order in which the ranks deliver theirs."""
+    groups: ExpectedGroups = {OUTPUT: {}, NUMBER: {}, WRITTEN: {}}
+    key: Any
+    for key, expected in reference.expected.items():
+        group, position = key
+        groups.setdefault(group, {})[position] = expected
+    return groups | {GATHERED: groups[OUTPUT]}
+
+
+def with_collectives(run: Run, by_rank: Sequence[Sequence[Collective]]) -> Run:
+    """The run, with all that it records about what the ranks send."""
+    names = tuple(collective.name for collective in by_rank[0])
+    return dataclasses.replace(run, collectives=names, comm_bytes=most_bytes(by_rank))
+
+
+def _stride_mismatch(reports: Sequence[RankReport]) -> StrideMismatch | None:
+    for rank, report in enumerate(reports):
+        groups: list[tuple[str, str, Sequence[LocalPiece | None]]] = [
+            ("input", "input", report.inputs)
+        ]
+        groups += [("result", LABELS[group], held) for group, held in report.groups.items()]
+        for step in report.steps:
+            if step.call:
+                groups.append(("step", f"output of {step.call.op}, number", step.outputs or []))
+        for where, label, tensors in groups:
+            for i, held in enumerate(tensors):
+                if held is not None and held.order_differs:
+                    return StrideMismatch(
+                        where,
+                        f"{label} {i} reports strides {held.stride}, but its local tensor on "
+                        f"rank {rank} has strides {held.local_stride}",
+                    )
+    return None
+
+
+def _is_untouched(
+    ranks: Sequence[LocalPiece | None],
+    unsplit: Expected,
+    i: int,
+    source: Layouts,
+    trial_data: TrialData,
+) -> bool:
+    """Whether neither the unsplit call nor any rank has changed input `i`."""
+    for held, piece in zip(ranks, trial_data.pieces(i, source[i]), strict=True):
+        if held is None or not same_values(held.local, piece):
+            return False
+    return unsplit.tensor is trial_data.tensors[i] or same_values(
+        unsplit.tensor, trial_data.tensors[i]
+    )
+
+
+class RealRun:
+    """Runs one sample on the ranks of a world, for any source and any trial's data."""
+
+    def __init__(self, sample: Sample, world: World, backward: bool = False) -> None:
+        if sample.has_reference and sample.parallel is None:
+            raise ExploreError(
+                f"{sample.name} needs DTensors, and a saved table holds only the calls of its "
+                "reference. Explore the function again."
+            )
+        self.sample, self.world, self.mesh = sample, world, world.mesh
+        self._references: dict[tuple[TrialData, bool], Reference | Refused] = {}
+        self._gathered: set[Layouts] = set()  # results that full_tensor() was seen to get right
+        self._cold = True  # whether the next run empties DTensor's caches
+        # One aten call changes no setting, so only the flags of our own modes need swapping.
+        self._settings = mode_flags()
+        if not sample.single or sample.outside:
+            self._settings = [*process_settings(), *sample.outside.settings]
+        self.differentiable: tuple[int, ...] = ()
+        self._why_no_gradient = ""
+        if backward:
+            self.differentiable, self._why_no_gradient = differentiable_inputs(sample)
+
+    def run(self, source: Layouts, trial_data: TrialData, run_options: RunOptions = _USUAL) -> Run:
+        return self.run_and_observe(source, trial_data, run_options)[0]
+
+    def run_and_observe(
+        self, source: Layouts, trial_data: TrialData, run_options: RunOptions
+    ) -> tuple[Run, ObservedRun | None]:
+        """The outcome of one run, and what the ranks did, if the unsplit call let them start."""
+        run_options = run_options._replace(
+            backward=run_options.backward and bool(self.differentiable)
+        )
+        reference = self.reference(trial_data, run_options.backward)
+        if isinstance(reference, Refused):
+            return Run(reason=f"the unsplit call raises {reference.why}"), None
+        warm = not (self._cold or run_options.cold or run_options.after)
+        seen = self.observe(source, trial_data, run_options)
+        run = self._as_observed(seen.reports)
+        undecided = None
+        for compared in self._comparisons(seen.reports, reference, source, trial_data):
+            if compared.comparison.slight and self.sample.has_reference:
+                compared = self._in_wider_dtypes(compared, source, trial_data, run_options)
+                if compared.comparison.agrees:
+                    run = dataclasses.replace(run, reason=run.reason or _ROUNDS_OTHERWISE)
+            if compared.comparison.differs and warm:
+                # It must fail on its own, and not through what an earlier source cached.
+                return self.run_and_observe(source, trial_data, run_options._replace(cold=True))
+            if compared.comparison.differs:
+                self._cold = True  # faults come in rows, and a warm run of the next would repeat
+                return self._wrong(run, compared, source, trial_data), seen
+            if compared.comparison.is_undecided:
+                undecided = undecided or compared
+        if seen.unfinished:
+            return self._unfinished(run, seen, source, trial_data, run_options), seen
+        if undecided:
+            why = (
+                f"these values leave the answer open for {self._label(undecided)}: "
+                f"{undecided.comparison.text}"
+            )
+            return dataclasses.replace(run, dispatch="skipped", reason=why), seen
+        if run.result and GATHERED in seen.reports[0].groups:
+            self._gathered.add(run.result)
+        return run, seen
+
+    def _in_wider_dtypes(
+        self, narrow: _Compared, source: Layouts, trial_data: TrialData, run_options: RunOptions
+    ) -> _Compared:
+        """Another formula than the reference's may lose more digits than that does. Its difference
+        then all but goes on wider inputs, while a mistake or a cast of its own stays."""
+        split_inputs = trial_data.split_inputs(source).widened()
+        if split_inputs is None:
+            if narrow.comparison.gap > _FLOAT64_NOISE:
+                return narrow
+            why = "it differs in the last digits of float64, as another formula may"
+            return narrow._replace(comparison=Comparison(UNDECIDED, "values", why))
+        wide = attempt(TrialData.of, self.sample, self.mesh, split_inputs)
+        if isinstance(wide, Refused):
+            return narrow
+        reference = self.reference(wide, run_options.backward)
+        if isinstance(reference, Refused):
+            return narrow
+        seen = self.observe(source, wide, run_options._replace(detailed=False))
+        for group, position, found in self._comparisons(seen.reports, reference, source, wide):
+            if (group, position) == (narrow.group, narrow.position):
+                vanishes = found.agrees or found.gap < narrow.comparison.gap / 100
+                return narrow._replace(comparison=AGREEMENT) if vanishes else narrow
+        return narrow
+
+    def reference(self, trial_data: TrialData, backward: bool) -> Reference | Refused:
+        if (trial_data, backward) not in self._references:
+            wanted = self.differentiable if backward else ()
+            call = functools.partial(unsplit_results, self.sample, wanted)
+            results = attempt(call, trial_data.tensors)
+            self._references[trial_data, backward] = (
+                results
+                if isinstance(results, Refused)
+                else Reference(call, trial_data.tensors, results, _PROBES)
+            )
+        return self._references[trial_data, backward]
+
+    def observe(
+        self, source: Layouts, trial_data: TrialData, run_options: RunOptions
+    ) -> ObservedRun:
+        sample, cold = self.sample, run_options.cold or self._cold
+        if run_options.after:
+            earlier, earlier_data = run_options.after
+            earlier.observe(source, earlier_data, RunOptions(cold=True))
+            cold = False
+        self._cold = False
+        trial_data.by_rank(source)  # split here, not in the ranks' threads
+        observe_options = ObserveOptions(
+            steps=not sample.single,
+            detailed=run_options.detailed,
+            cold=cold,
+            replicate_plain=bool(sample.program.constants) and not sample.has_reference,
+            guarded=sample.traits.guarded or run_options.backward,
+            compiles=sample.traits.compiles or sample.has_reference,
+            prefer=run_options.prefer,
+            settings=self._settings,
+        )
+        job = functools.partial(
+            self._job, source, trial_data, run_options.backward and bool(self.differentiable)
+        )
+        return observe(self.world, job, sample.tensors[0].device.type, observe_options)
+
+    def _job(
+        self, source: Layouts, trial_data: TrialData, backward: bool, observer: RankObserver
+    ) -> None:
+        """What each rank does."""
+        sample = self.sample
+        pieces = [trial_data.pieces(i, layout)[observer.rank] for i, layout in enumerate(source)]
+        inputs = list(map(observer.wrap, pieces, source, trial_data.tensors))
+        if backward or sample.autograd:
+            inputs, leaves = tracked_inputs(sample, inputs, self.differentiable if backward else ())
+        observer.begin(inputs, source)
+        result = (sample.parallel or sample.function or sample.program)(inputs)
+        if sample.has_reference:
+            result = in_name_order(result)
+        outputs = sample.outputs_of(result, inputs)
+        held: Any = [observer.hold(t, copy=bool(sample.outside)) for t in outputs]
+        observer.report.groups[OUTPUT] = held
+        observer.deliver(NUMBER, ours(returned_numbers)(result))
+        observer.deliver(WRITTEN, inputs)
+        if backward:
+            weights = [self._weight(observer, h, out) for h, out in zip(held, outputs, strict=True)]
+            observer.deliver(GRADIENT, gradients(outputs, weights, leaves))
+        observer.stop_watching()
+        if self._worth_gathering(outputs, held):
+            observer.deliver(GATHERED, list(map(gathered, outputs)))
+
+    def _worth_gathering(self, outputs: Tensors, held: Sequence[LocalPiece]) -> bool:
+        """Once for each result; a mask, though, depends on how the result came about."""
+        layouts = tuple(each.layout for each in held)
+        if all(p == R for layout in layouts for p in layout):
+            return False
+        masked = any(masks_of(spec_of(t)) for t in outputs if is_dtensor(t))
+        return masked or layouts not in self._gathered
+
+    @ours
+    def _weight(
+        self, observer: RankObserver, held: LocalPiece, output: torch.Tensor
+    ) -> torch.Tensor:
+        """The cotangent as `full_tensor().backward()` would hand it over: never partial."""
+        whole = cotangent(held.shape, held.local)
+        if not is_dtensor(output) or not output.requires_grad:
+            return whole
+        sizes, ranks, placed = held.submesh or (self.mesh, None, held.layout)
+        layout = tuple(p if p.is_shard else R for p in placed)
+        pieces = split(to_array(whole), layout, sizes, lambda *_: [])
+        piece = to_tensor(pieces[ranks.index(observer.rank) if ranks else observer.rank], whole)
+        return from_piece(piece, spec_of(output).mesh, layout, whole)
+
+    def _comparisons(
+        self,
+        reports: Sequence[RankReport],
+        reference: Reference,
+        source: Layouts,
+        trial_data: TrialData,
+    ) -> Iterator[_Compared]:
+        """Of each result that every rank got as far as delivering."""
+        for group, wanted in expected_groups(reference).items():
+            if not all(group in report.groups for report in reports):
+                return
+            for report in reports:
+                count = len(report.groups[group])
+                if count != len(wanted):
+                    text = f"there are {count}, not {len(wanted)}"
+                    yield _Compared(group, 0, difference("count", text))
+                    return
+            for k, position in enumerate(wanted):
+                ranks = [report.groups[group][k] for report in reports]
+                unwritten = group == WRITTEN and position not in self.sample.mutated
+                if unwritten and _is_untouched(
+                    ranks, wanted[position], position, source, trial_data
+                ):
+                    continue
+                if group == GATHERED:
+                    before: Any = [report.groups[OUTPUT][k] for report in reports]
+                    found = compare_move(before, list(filter(None, ranks)), self.mesh)
+                    yield _Compared(group, position, found)
+                    continue
+                key = (group, position)
+                compare = functools.partial(self._compare, ranks, source)
+                found = reference.compare(key, compare, lambda: trial_data.summands(source))
+                yield _Compared(group, position, found)
+
+    def _compare(
+        self, ranks: Sequence[LocalPiece | None], source: Layouts, expected: Expected
+    ) -> Comparison:
+        present = [held for held in ranks if held is not None]
+        if len(present) == len(ranks):
+            return compare_held(present, expected, self.mesh, has_partials(source))
+        # A gradient of None stands for zeros.
+        return difference("missing", "it is None") if expected.array.any() else AGREEMENT
+
+    def _as_observed(self, reports: Sequence[RankReport]) -> Run:
+        """The run as it would be recorded if every result agreed."""
+        first = reports[0]
+        target = result = None
+        if all(OUTPUT in report.groups for report in reports):
+            target = targets_of(first)
+            result = tuple(held.layout for held in first.groups[OUTPUT] if held)
+        layouts: list[Layout | None] = []
+        if GRADIENT in first.groups:
+            layouts = [None] * len(self.sample.tensors)
+            for i, held in zip(self.differentiable, first.groups[GRADIENT], strict=True):
+                layouts[i] = held.layout if held else None
+        mismatch = _stride_mismatch(reports)
+        run = Run(
+            "ok",
+            self._why_no_gradient,
+            target=target,
+            result=result,
+            moved=any(report.moved for report in reports),
+            strides="mismatch" if mismatch else "ok",
+            stride_mismatch=mismatch,
+            differentiated=self.differentiable,
+            gradients=tuple(layouts),
+        )
+        return with_collectives(run, [report.collectives for report in reports])
+
+    def _label(self, compared: _Compared) -> str:
+        group, i, _ = compared
+        label = f"{LABELS[group]} {i}"
+        if group == WRITTEN and i not in self.sample.mutated:
+            label = f"input {i}"
+        if group in (WRITTEN, GRADIENT) and i >= self.sample.placed:
+            label += f" (the module's {self.sample.state[i - self.sample.placed]})"
+        return label
+
+    def _wrong(self, run: Run, compared: _Compared, source: Layouts, trial_data: TrialData) -> Run:
+        group, i, comparison = compared
+        what = "is wrong"
+        if group == WRITTEN and i in self.sample.mutated:
+            what = "is not updated as it should be"
+        elif group == WRITTEN:
+            what = "is written to, which the unsplit call does not do"
+        where = "in the real run"
+        if trial_data.trial.in_float32:
+            where += " on a float32 copy"
+        return dataclasses.replace(
+            run,
+            dispatch="wrong",
+            reason=f"{where}, {self._label(compared)} {what}: {comparison.text}",
+            fault=Fault(comparison.kind, group, gap=comparison.gap),
+            split_inputs=trial_data.split_inputs(source),
+        )
+
+    def _unfinished(
+        self,
+        run: Run,
+        seen: ObservedRun,
+        source: Layouts,
+        trial_data: TrialData,
+        run_options: RunOptions,
+    ) -> Run:
+        who = "every rank" if self.sample.has_reference else "DTensor"
+        dispatch, reason = how_it_ended(seen, who)
+        if dispatch == "skipped":
+            return dataclasses.replace(run, dispatch=dispatch, reason=reason)
+        last = GRADIENT if run_options.backward else WRITTEN
+        where = "backward" if run_options.backward and run.result is not None else "forward"
+        stopped = any(report.error or report.stranded for report in seen.reports)
+        if stopped and all(last in report.groups for report in seen.reports):
+            where, results = GATHERED, ", ".join(map(show_layout, run.result or ()))
+            reason = f"full_tensor() fails on the result, {results}: {reason}"
+            if not set(run.result or ()) <= set(source):  # else it was no better before the op
+                dispatch = "wrong"
+        elif where == "backward":
+            reason = f"in the backward pass, {reason}"
+        kind = "diverges"
+        if all(report.error for report in seen.reports) and not seen.clash:
+            kind = RULE_RAISES if all(report.rule_site for report in seen.reports) else "raises"
+        site = next((report.error_site for report in seen.reports if report.error), "")
+        fault = Fault(kind, where, site)
+        return dataclasses.replace(
+            run,
+            dispatch=dispatch,
+            reason=reason,
+            fault=fault,
+            split_inputs=trial_data.split_inputs(source),
+        )

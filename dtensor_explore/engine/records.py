@@ -1,0 +1,181 @@
+"""What the rows of a table are made of. All of it is immutable, and shared where it can be."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..calls.sample import Sample
+from ..placements.notation import Layouts, Mesh, show
+from ..placements.pieces import to_array
+from ..torchapi.registry import Override
+from .options import Options
+from .run import RULE_RAISES, Fault, Run
+
+VERDICTS = ("incorrect", "missing", "correct", "implied", "invalid", "untested")
+SYMBOLS = dict(zip(VERDICTS, "✗+✓○·?", strict=True))  # so that colour never stands alone
+VARIED = "vary"  # `made_by` of a generated call
+NO_RUN = Run()
+
+
+@dataclass(frozen=True, eq=False)
+class SampleInfo:
+    """One explored sample, and the circumstances that all its rows share."""
+
+    sample: Sample
+    origin: str  # what the user asked for, such as an OpInfo name
+    sample_id: int
+    options: Options
+    samples: tuple[int, int] = (1, 1)  # how many of the origin's were explored, and how many exist
+    sources: tuple[int, int] = (0, 0)  # the same for this sample's sources
+    torch_version: str = str(torch.__version__)
+    own_rule: bool = False  # whether a rule of the user's took part
+    overrides: tuple[Override, ...] = ()  # the rules that were on trial; they are not saved
+    loss_parallel: bool = False  # whether it was explored inside that context
+    made_by: str = ""  # where the sample comes from, if not from the user or straight from OpInfo
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.options.mesh
+
+    @functools.cached_property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for the same call explored again, in any process."""
+        sample, digest = self.sample, hashlib.sha1(usedforsecurity=False)
+        refused = sample.known_traits is not None and sample.known_traits.untestable
+        for tensor in () if refused else sample.tensors:
+            digest.update(to_array(tensor).tobytes())
+        calls = tuple(call.name for call in sample.program.calls)
+        described = (self.origin, self.sample_id, sample.shapes, sample.args, calls)
+        return (*described, self.mesh, digest.hexdigest())
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Claim:
+    """What DTensor says of one source. For a handler or a chain of ops, only a run can tell."""
+
+    path: str  # the kind of rule, such as single_dim or decomposition
+    target: Layouts | None = None  # where it redistributes the inputs
+    result: Layouts | None = None  # and the outputs' placements after that
+    outputs: tuple[Layouts, ...] = ()  # all that it offers without moving data
+    moved: bool = False  # whether the target is another than the source
+    refusal: str = ""  # why it has no answer
+    site: str = ""  # the rule's line, as path:line
+    home: str = ""  # of the code behind the site, which may serve many ops
+    rule_raises: bool = False  # whether the refusal is an exception in the user's own rule
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SourceResult:
+    """DTensor's claim for one source, and the outcome of running it. Where they differ, the run counts."""
+
+    source: Layouts
+    claim: Claim
+    run: Run = NO_RUN
+
+    @property
+    def target(self) -> Layouts | None:
+        return self.claim.target if self.run.result is None else self.run.target
+
+    @property
+    def result(self) -> Layouts | None:
+        return self.claim.result if self.run.result is None else self.run.result
+
+    @property
+    def moved(self) -> bool:
+        return self.claim.moved if self.run.result is None else self.run.moved
+
+    @property
+    def dispatch(self) -> str:
+        return self.run.dispatch
+
+    @property
+    def reason(self) -> str:
+        if self.claim.refusal and (self.run.dispatch == "raises" or not self.run.reason):
+            return self.claim.refusal
+        return self.run.reason
+
+    @property
+    def site(self) -> str:
+        fault = self.run.fault
+        return fault.site if fault and fault.site and not self.claim.refusal else self.claim.site
+
+    @property
+    def rule_crash(self) -> Fault | None:
+        """The fault, if a rule that the user wrote raises for this source."""
+        if self.claim.rule_raises:
+            return Fault(RULE_RAISES, "forward", self.claim.site)
+        fault = self.run.fault
+        return fault if fault and fault.kind == RULE_RAISES else None
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether a run was made or tried, and showed neither right nor wrong."""
+        return self.dispatch == "skipped" and bool(self.run.reason)
+
+    @property
+    def has_fault(self) -> bool:
+        """Whether its run shows a bug, as a refusal does not."""
+        failed = self.dispatch == "wrong" or self.parts_ways
+        return bool(failed or self.run.earlier or self.rule_crash)
+
+    @property
+    def parts_ways(self) -> bool:
+        """Whether some rank goes on or waits while another does not, which hangs a cluster."""
+        return self.dispatch == "diverges" and bool(
+            self.run.fault and self.run.fault.kind == "diverges"
+        )
+
+
+class Row(NamedTuple):
+    """The verdict on one output of a source. The fields are the table's columns of those names."""
+
+    output: Layouts
+    valid: bool | None
+    refuted_by: str
+    claimed: bool | None
+    verdict: str
+    reason: str
+
+
+class Block(NamedTuple):
+    """The rows of one source."""
+
+    sample_info: SampleInfo
+    source_result: SourceResult
+    rows: list[Row]
+
+
+class CaseData:
+    """The three records behind one row."""
+
+    __slots__ = ("row", "sample_info", "source_result")
+
+    def __init__(self, sample_info: SampleInfo, source_result: SourceResult, row: Row) -> None:
+        self.sample_info, self.source_result, self.row = sample_info, source_result, row
+
+    @property
+    def source(self) -> Layouts:
+        return self.source_result.source[: self.sample_info.sample.placed]
+
+    @property
+    def target(self) -> Layouts:
+        return (self.source_result.target or ())[: self.sample_info.sample.placed]
+
+    @property
+    def rule(self) -> str:
+        return f"{show(self.source)} -> {show(self.row.output)}"
+
+    @property
+    def run_fault(self) -> Fault | None:
+        """The fault, if the row stands for what DTensor's run does wrong."""
+        source_result, row = self.source_result, self.row
+        if row.verdict == "incorrect" and source_result.rule_crash:
+            return source_result.rule_crash
+        if row.verdict == "incorrect" and row.output == source_result.result:
+            return source_result.run.fault
+        if source_result.parts_ways and source_result.result in (None, row.output):
+            return source_result.run.fault
+        return None

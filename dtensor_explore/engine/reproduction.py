@@ -1,0 +1,143 @@
+"""What a repro sets out to show, and the data that show it. `repro/` only writes those down."""
+
+import dataclasses
+from typing import NamedTuple
+
+from ..calls.facts import coarsest
+from ..calls.program import Program
+from ..calls.sample import Sample
+from ..compare.arrays import bulk
+from ..errors import ExploreError
+from ..placements.pieces import to_array
+from ..truth.trial_data import SplitInputs, TrialData
+from .case_replay import CaseReplay
+from .records import CaseData
+from .run import NUMBER, Fault, StrideMismatch
+from .shrink import shrink
+
+_SHRUNK = "The data below are simpler than the sample's, and show the same."
+
+
+class Aim(NamedTuple):
+    """What one repro is to show."""
+
+    real: bool  # whether it runs DTensor, and not the op on plain pieces
+    fails: bool  # whether its last assertion fails
+    fault: Fault | None = None  # the fault of the real run that it shows
+    strides: StrideMismatch | None = None  # or the mismatch of strides
+
+
+def _fault_to_show(case: CaseData) -> Fault | None:
+    """A function that stops on DTensors has no rule to refute, so its repro shows it stopping.
+    Its valid rows, though, keep their proof."""
+    sample = case.sample_info.sample
+    is_function = not sample.single and not case.row.valid
+    stops = case.source_result.dispatch in ("raises", "diverges")
+    if stops and (sample.has_reference or sample.traits.compiles or is_function):
+        return case.source_result.run.fault
+    return case.run_fault
+
+
+def aim_for_row(case: CaseData) -> Aim:
+    """To bear out the row's verdict."""
+    row, source_result, fault = case.row, case.source_result, _fault_to_show(case)
+    is_false = row.verdict in ("incorrect", "invalid")
+    if (
+        case.sample_info.overrides
+        and row.claimed
+        and not row.valid
+        and source_result.run.earlier is None
+    ):
+        return Aim(real=False, fails=True)  # the rule on trial is gone in a fresh process
+    if fault:
+        return Aim(real=True, fails=True, fault=fault)
+    picked = row.output == source_result.result
+    if picked and not is_false and source_result.run.stride_mismatch:
+        return Aim(real=True, fails=True, strides=source_result.run.stride_mismatch)
+    # A false rule can be correct only through DTensor's extra work.
+    return Aim(real=picked and row.verdict == "correct" and not row.valid, fails=is_false)
+
+
+def aim_for_test(case: CaseData) -> Aim:
+    """To run the row's source on DTensor, and so to meet its fault whatever the row's output."""
+    fault = _fault_to_show(case)
+    goes_wrong = case.source_result.dispatch in ("wrong", "diverges", "raises")
+    if case.row.verdict == "missing":
+        return Aim(real=True, fails=True, fault=fault)
+    if case.row.verdict == "incorrect" and not fault:
+        raise ExploreError(
+            "DTensor offers this false rule but picks another here, so no call of it goes wrong. "
+            "repro() shows on plain pieces that the rule is false."
+        )
+    return Aim(real=True, fails=goes_wrong, fault=fault or case.source_result.run.fault)
+
+
+class RunData(NamedTuple):
+    """A real run to write down."""
+
+    sample: Sample
+    program: Program | None  # its torch calls; None where only the function's own source will do
+    split_inputs: SplitInputs
+    fault: Fault | None  # as it shows on these data
+    eps: float  # of the coarsest dtype
+    scale: float  # the size of a typical value
+    note: str  # for the reader, about the data
+
+
+def data_for_run(replay: CaseReplay, aim: Aim, may_shrink: bool) -> RunData:
+    sample, split_inputs, fault, note = replay.sample, replay.split_inputs, aim.fault, ""
+    eps = coarsest((tensor.dtype for tensor in split_inputs.tensors), default=1e-16)
+    scale = bulk(map(to_array, split_inputs.tensors))
+    needs_source = not aim.strides and _needs_source(replay)
+    try:
+        small, trial_data = replay, replay.trial_data
+        if may_shrink and not aim.strides and not needs_source:
+            small, trial_data = shrink(replay)
+        eps = max(eps, small.sample.traits.eps)
+        scale = bulk(expected.array for expected in trial_data.expected) or scale
+        if trial_data is not replay.trial_data:
+            sample, split_inputs, note = (
+                small.sample,
+                trial_data.split_inputs(replay.source),
+                _SHRUNK,
+            )
+            fault = fault and (small.run(trial_data).fault or fault)
+    except ExploreError as error:  # a loaded row whose op this process lacks
+        note = f"The data are not shrunk: {error}"
+    program = None if needs_source else sample.program_for(split_inputs.tensors)
+    return RunData(sample, program, split_inputs, fault, eps, scale, note)
+
+
+def _needs_source(replay: CaseReplay) -> bool:
+    """Whether the fault needs the function itself, and does not show in its torch calls alone."""
+    sample, fault = replay.sample, replay.fault
+    if sample.has_reference:
+        return True
+    if sample.function is None:
+        return False
+    if sample.traits.compiles or (fault and fault.where == NUMBER):
+        return True
+    if fault and (replay.source_result.run.differentiated or sample.autograd):
+        program = sample.program_for(replay.trial_data.tensors)
+        calls_alone = replay.for_sample(dataclasses.replace(sample, function=None, program=program))
+        calls_are_right = calls_alone.run(calls_alone.trial_data).dispatch == "ok"
+        if calls_are_right and replay.run(replay.trial_data).dispatch != "ok":
+            raise ExploreError(
+                "The function's torch calls alone do not go wrong, so the fault lies in a custom "
+                "backward or a hook, which cannot be written out. Explore that code as a function of "
+                "its own; case.steps() shows where it goes wrong."
+            )
+    return False
+
+
+def data_for_pieces(replay: CaseReplay, may_shrink: bool) -> tuple[CaseReplay, TrialData, str]:
+    """The row and the data for a check on plain pieces, and a note about them."""
+    small, trial_data = shrink(replay) if may_shrink else (replay, replay.trial_data)
+    valid = replay.row.valid
+    if (small.refutation(trial_data) is None) != valid:  # a repro must never contradict its row
+        raise ExploreError(
+            f"The call no longer shows that this rule is {str(valid).lower()}. A saved table "
+            "holds a function's calls with the sizes that it read from the whole tensors, which "
+            "may not suit the pieces. Explore the function again."
+        )
+    return small, trial_data, "" if trial_data is replay.trial_data else _SHRUNK

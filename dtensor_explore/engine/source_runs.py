@@ -1,0 +1,197 @@
+"""Which real runs a source gets, on which data, and which of them its record keeps."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from ..errors import Refused
+from ..placements.notation import Layouts, Rule
+from ..ranks.world import World
+from ..truth.judge import GroundTruth
+from ..truth.judgement import Judgement
+from ..truth.trial_data import TrialData
+from ..truth.trials import FRESH, OWN_VALUES, SECOND_OPINIONS, Trial, in_float32
+from .claims import Claims
+from .inferred_runs import Precedents, is_open_to_inference
+from .locate import located
+from .options import Options
+from .real_run import RealRun, RunOptions
+from .records import SourceResult
+from .run import OUTPUT, Run
+
+_SEVERITY = ("skipped", "ok", "raises", "diverges", "wrong")
+
+
+class SourceRunner:
+    """Runs the sources of one sample. Each method returns new records, and changes none."""
+
+    def __init__(self, truth: GroundTruth, claims: Claims, options: Options, world: World) -> None:
+        self.truth, self._claims, self._options, self._world = truth, claims, options, world
+        self._sample = truth.sample
+
+    @functools.cached_property
+    def real(self) -> RealRun:
+        return RealRun(self._sample, self._world, self._options.backward)
+
+    def run_or_infer(
+        self, source_results: Sequence[SourceResult], tick: Callable[[float], None]
+    ) -> tuple[dict[Layouts, SourceResult], dict[Layouts, Run]]:
+        """The sources that were run, and the runs that follow from those if their rules are true."""
+        precedents = None
+        if source_results and is_open_to_inference(self._sample, self._claims.path, self._options):
+            precedents = Precedents(self._sample, self._options.mesh)
+            source_results = sorted(
+                source_results, key=lambda source_result: source_result.claim.moved
+            )
+        ran, inferred = {}, {}
+        for source_result in source_results:
+            run = (
+                precedents.infer(source_result.source, source_result.claim) if precedents else None
+            )
+            if run is None:
+                ran[source_result.source] = self._run_own_values(source_result, precedents)
+            else:
+                inferred[source_result.source] = run
+            tick(1 / len(source_results))
+        return ran, inferred
+
+    def settle_inferred(
+        self, source_result: SourceResult, run: Run, judgements: Mapping[Layouts, Judgement]
+    ) -> SourceResult:
+        """A rule that is false may fail on this source's pieces, though it did not on others."""
+        judged = judgements.get(run.target or ())
+        if judged and not judged.untested and judged.holds(run.result or ()):
+            return dataclasses.replace(source_result, run=run)
+        return self._run_own_values(source_result, None)
+
+    def _run_own_values(
+        self, source_result: SourceResult, precedents: Precedents | None
+    ) -> SourceResult:
+        source, claim, by_rule = source_result.source, source_result.claim, self._claims.by_rule
+        trial_data = self.truth.trial_data(OWN_VALUES.name, source)
+        if isinstance(trial_data, Refused):
+            why = f"the op rejects the sample's values here: {trial_data.why}"
+            return SourceResult(source, claim, Run(reason=why))
+        run_options = RunOptions(self._options.backward)
+        run, seen = self.real.run_and_observe(source, trial_data, run_options)
+        if precedents and seen:
+            precedents.learn(source, trial_data, claim, run, seen)
+        # The trials find data against a rule, but not against the rest of what a run does.
+        beyond_a_rule = not by_rule or run_options.backward or self._sample.mutated
+        if self._options.dispatch and beyond_a_rule:
+            run, trial_data = self._run_on_more(
+                run, trial_data, source, self._second_data, run_options
+            )
+        if run.dispatch == "skipped":  # the sample's values may have left the answer open
+            run, trial_data = self._run_on_more(run, trial_data, source, [FRESH], run_options)
+        if not by_rule and run.result is not None:
+            outputs = () if run.moved else (run.result,)
+            claim = dataclasses.replace(
+                claim, target=run.target, result=run.result, outputs=outputs, moved=run.moved
+            )
+        if self._options.dispatch or run.dispatch == "wrong":
+            return self.with_run(SourceResult(source, claim), run, trial_data, run_options)
+        return SourceResult(source, claim, Run(reason="" if run.dispatch == "ok" else run.reason))
+
+    @functools.cached_property
+    def _second_data(self) -> list[Trial]:
+        """Trials for what a run on the sample's own values, or in half precision, could hide."""
+        trials = self.truth.maker.domain.beyond_own_values
+        if self.truth.has_float32_copy:
+            return [*trials, *map(in_float32, trials or [OWN_VALUES])]
+        return trials
+
+    def _run_on_more(
+        self,
+        run: Run,
+        trial_data: TrialData,
+        source: Layouts,
+        trials: Sequence[Trial],
+        run_options: RunOptions,
+    ) -> tuple[Run, TrialData]:
+        """Unless the run failed, the first wrong one on these trials' data takes its place."""
+        if run.dispatch not in ("ok", "skipped") or run.result is None:
+            return run, trial_data
+        for trial in trials:
+            other = self.truth.trial_data(trial.name, source)
+            if other:
+                again = self.real.run(source, other, run_options)
+                if again.dispatch == "wrong":
+                    return again, other
+        return run, trial_data
+
+    def confirm_false_rules(
+        self, source_result: SourceResult, judgements: Mapping[Layouts, Judgement]
+    ) -> tuple[SourceResult, dict[Rule, Run]]:
+        """Hand DTensor the counterexample of each false rule that it offers or picks."""
+        source, result = source_result.source, source_result.result
+        confirmations: dict[Rule, Run] = {}
+        for output, trial in self._false_rules(source_result, judgements):
+            is_picked, fault = output == result, source_result.run.fault
+            if is_picked and source_result.dispatch == "wrong" and fault and fault.where == OUTPUT:
+                continue  # the run has shown it already
+            trial_data = self.truth.trial_data(trial, source)
+            if isinstance(trial_data, Refused):
+                continue
+            run_options = RunOptions()
+            if not is_picked:
+                run_options = RunOptions(cold=True, prefer=self._claims.forcing(source, output))
+            run = self.real.run(source, trial_data, run_options)
+            # Only runs stand between a claimed false rule and `correct`.
+            if output in source_result.claim.outputs:
+                run, trial_data = self._run_on_more(
+                    run, trial_data, source, SECOND_OPINIONS, run_options
+                )
+            confirmations.setdefault((source, output), run)
+            if is_picked and _says_more(run, source_result):
+                source_result = self.with_run(source_result, run, trial_data, run_options)
+        return source_result, confirmations
+
+    def _false_rules(
+        self, source_result: SourceResult, judgements: Mapping[Layouts, Judgement]
+    ) -> list[tuple[Layouts, str]]:
+        """The outputs that DTensor gives this source by a false rule, each with the refuting trial."""
+        source, result = source_result.source, source_result.result
+        rules = [(source, output) for output in source_result.claim.outputs]
+        has_passed = self._options.dispatch and source_result.dispatch in ("ok", "skipped")
+        if has_passed and result is not None and source_result.moved:
+            # After a move the rule is that of the target, unless a chain has several.
+            target = source_result.target if self._claims.by_rule else None
+            rules.append((target or source, result))
+        found = []
+        for inputs, output in rules:
+            judged = judgements.get(inputs)
+            refutation = judged.refutation(output) if judged and not judged.untested else None
+            if refutation:
+                found.append((output, refutation.trial))
+        return found
+
+    def with_run(
+        self, source_result: SourceResult, run: Run, trial_data: TrialData, run_options: RunOptions
+    ) -> SourceResult:
+        """The source's record with this run in it, and with the line of its fault."""
+        if run.dispatch == "raises" and not source_result.claim.outputs:  # a refusal, and no fault
+            run = dataclasses.replace(run, split_inputs=None)
+        elif run_options.after is None:
+            run = located(self.real, source_result.source, trial_data, run_options, run)
+        return dataclasses.replace(source_result, run=_merged(source_result.run, run))
+
+
+def _says_more(run: Run, so_far: SourceResult) -> bool:
+    """Whether a run on a counterexample should take the place of the source's own."""
+    if run.dispatch == "ok" and so_far.is_undecided:
+        return False  # other data do not settle what the sample's own left open
+    is_graver = _SEVERITY.index(run.dispatch) > _SEVERITY.index(so_far.dispatch)
+    return is_graver or run.dispatch == "wrong"
+
+
+def _merged(earlier: Run, later: Run) -> Run:
+    """The later run, and what only the earlier one got far enough to show."""
+    kept: dict[str, object] = {}
+    if later.result is None and earlier.result is not None:
+        kept.update(target=earlier.target, result=earlier.result, moved=earlier.moved)
+    if earlier.stride_mismatch:
+        kept.update(strides="mismatch", stride_mismatch=earlier.stride_mismatch)
+    if earlier.gradients and not later.gradients:
+        kept.update(gradients=earlier.gradients)
+    return dataclasses.replace(later, **kept) if kept else later  # type: ignore[arg-type]

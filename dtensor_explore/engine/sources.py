@@ -1,0 +1,243 @@
+"""Which sources to explore: all of them, or the most telling ones that the budget allows."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ..calls.sample import Sample, show_tensor
+from ..errors import ExploreError
+from ..placements.notation import (
+    Layout,
+    Layouts,
+    Mesh,
+    Pattern,
+    Placement,
+    R,
+    Rule,
+    fit_layout,
+    parse_pattern,
+    partial,
+    replicated,
+    shard,
+    show_layout,
+    unmasked,
+)
+from ..placements.options import allows, is_rare, layouts_for, placements_for
+from .claims import Claims
+
+_SOURCES_OF_A_VARIED_CALL = 32  # on a 1-D mesh
+
+Choices = list[list[Layout]]  # for each input, the layouts that it may have
+Offered = Callable[[Layouts], Iterable[Layouts]]  # the inputs of the rules that DTensor weighs
+
+
+def patterns_for(inputs: tuple[str, ...] | str, count: int, mesh: Mesh) -> list[Pattern]:
+    """A list is one source if it has an entry for each tensor, and otherwise several sources."""
+    texts = (inputs,) if isinstance(inputs, str) else inputs
+    items = [parse_pattern(text, len(mesh)) for text in texts]
+    joined = tuple(layout for item in items for layout in item)
+    if len(items) == len(joined) == count:
+        return [joined]
+    if count == 1 and len(joined) == len(mesh) and all(j and len(j) == 1 for j in joined):
+        return [(tuple(j[0] for j in joined if j),)]
+    if joined == (None,):
+        return [(None,) * count]
+    if all(len(item) == count for item in items):
+        return items
+    given = len(joined)
+    if len(items) != len(joined):
+        given = next(len(item) for item in items if len(item) != count)
+    raise ExploreError(
+        f"inputs gives {given} placement(s), but the call has {count} tensor(s). "
+        "Give one for each tensor, with * for any."
+    )
+
+
+def fit_pattern(pattern: Pattern, fixed: Pattern, sample: Sample, mesh: Mesh) -> Pattern:
+    """The asked pattern, checked against the tensors and merged with DTensor arguments' own."""
+    fitted: list[Layout | None] = []
+    for i, tensor in enumerate(sample.tensors[: sample.placed]):
+        what = f"input {i} ({show_tensor(tensor.dtype, tensor.shape)})"
+        asked, own = (
+            layout and fit_layout(layout, tensor.ndim, mesh, what)
+            for layout in (pattern[i], fixed[i])
+        )
+        if asked and own and asked != own:
+            raise ExploreError(
+                f"inputs asks for {show_layout(asked)}, but {what} is a DTensor placed "
+                f"{show_layout(own)}. Pass a plain tensor, or * for it."
+            )
+        for placement in asked or ():
+            if not allows(tensor.dtype, placement):
+                raise ExploreError(f"{placement} does not suit the dtype of {what}: pick another.")
+        fitted.append(asked or own)
+    return tuple(fitted)
+
+
+def choices_for(
+    pattern: Pattern, sample: Sample, mesh: Mesh, extra: Sequence[Iterable[Placement]]
+) -> Choices:
+    return [
+        [layout] if layout else layouts_for(tensor.ndim, tensor.dtype, mesh, more)
+        for layout, tensor, more in zip(pattern, sample.tensors, extra, strict=True)
+    ]
+
+
+def _aligned(sample: Sample, mesh: Mesh) -> Iterator[Layouts]:
+    """Every tensor sharded along matching dims, or partial in the same way."""
+    tensors = sample.tensors
+    columns: list[tuple[Placement, ...]] = [(R,) * len(tensors)]
+    for anchor in tensors:
+        for d, size in enumerate(anchor.shape):
+            from_left = [d] * len(tensors)
+            from_right = [d - anchor.ndim + t.ndim for t in tensors]
+            by_size = [t.shape.index(size) if size in t.shape else -1 for t in tensors]
+            for dims in (from_right, from_left, by_size):
+                pairs = zip(dims, tensors, strict=True)
+                columns.append(
+                    tuple(
+                        shard(k) if 0 <= k < t.ndim and t.shape[k] == size else R for k, t in pairs
+                    )
+                )
+    for each in map(partial, ("sum", "avg", "max", "min")):
+        columns.append(tuple(each if each in placements_for(0, t.dtype) else R for t in tensors))
+    for picked in itertools.product(dict.fromkeys(columns), repeat=len(mesh)):
+        yield tuple(zip(*picked, strict=True))
+
+
+def _few_moved(choices: Choices) -> Iterator[Layouts]:
+    """Every source, those with the fewest non-replicated inputs first."""
+    base = [layouts[0] for layouts in choices]
+    free = [i for i, layouts in enumerate(choices) if len(layouts) > 1]
+    for count in range(len(free) + 1):
+        # Take turns among the inputs, so that a cut does not favour the first ones.
+        streams = [
+            zip(itertools.repeat(which), itertools.product(*(choices[i][1:] for i in which)))
+            for which in itertools.islice(itertools.combinations(free, count), 100_000)
+        ]
+        for turn in itertools.zip_longest(*streams):
+            for which, layouts in filter(None, turn):
+                changed = dict(zip(which, layouts, strict=True))
+                yield tuple(changed.get(i, layout) for i, layout in enumerate(base))
+
+
+def select(
+    choices: Choices,
+    sample: Sample,
+    mesh: Mesh,
+    limit: float,
+    claimed_for: Offered,
+) -> list[Layouts]:
+    """Up to `limit` sources in table order."""
+    if math.prod(map(len, choices)) <= limit:
+        return list(itertools.product(*choices))
+    order = [{layout: n for n, layout in enumerate(layouts)} for layouts in choices]
+
+    def possible(sources: Iterable[Layouts]) -> Iterator[Layouts]:
+        for source in sources:
+            pinned = tuple(c[0] if len(c) == 1 else s for s, c in zip(source, choices, strict=True))
+            if all(layout in known for layout, known in zip(pinned, order, strict=True)):
+                yield pinned
+
+    count = int(limit)
+    aligned = list(dict.fromkeys(itertools.islice(possible(_aligned(sample, mesh)), 4 * count)))
+    seeds = [next(possible([(replicated(mesh),) * len(choices)])), *aligned[: max(2, count // 8)]]
+    claimed = list(dict.fromkeys(possible(c for seed in seeds for c in claimed_for(seed))))
+    chosen: dict[Layouts, None] = {}
+    ranked = (seeds[:1], claimed, aligned[: count // 2], _few_moved(choices))
+    for source in itertools.chain(*ranked):
+        if len(chosen) == count:
+            break
+        chosen[source] = None
+    return sorted(chosen, key=lambda s: [known[x] for x, known in zip(s, order, strict=True)])
+
+
+def choose(
+    patterns: Sequence[Pattern], sample: Sample, mesh: Mesh, limit: float, offered_for: Offered
+) -> tuple[list[Layouts], int]:
+    """The sources to explore, rarer ones that DTensor names included, and how many there are."""
+    chosen: dict[Layouts, None] = {}
+    left_out, share = 0, max(1.0, limit / len(patterns))
+    for pattern in patterns:
+        choices = choices_for(pattern, sample, mesh, [()] * len(pattern))
+        found = select(choices, sample, mesh, share, offered_for)
+        offered = {inputs for source in found for inputs in offered_for(source)}
+        rare = [
+            {p for layout in column for p in layout if is_rare(p)}
+            for column in zip(*offered, strict=True)
+        ]
+        if any(rare):
+            choices = choices_for(pattern, sample, mesh, rare)
+            found = select(choices, sample, mesh, share, offered_for)
+        masked = sorted(
+            inputs for inputs in offered if inputs != unmasked(inputs) and _fits(inputs, pattern)
+        )
+        left_out += math.prod(map(len, choices)) - len(found)
+        chosen.update(dict.fromkeys(found + masked))
+    return list(chosen), len(chosen) + left_out
+
+
+def _fits(source: Layouts, pattern: Pattern) -> bool:
+    return all(want in (None, got) for want, got in zip(pattern, source, strict=True))
+
+
+def _can_have(tensors: Sequence[Any], layouts: Layouts) -> bool:
+    """`tensors` need only a dtype and a shape."""
+    return all(
+        allows(tensor.dtype, p) and (not p.is_shard or p.dim < len(tensor.shape))
+        for tensor, layout in zip(tensors, layouts, strict=True)
+        for p in layout
+    )
+
+
+def choose_for_varied(
+    patterns: Sequence[Pattern], sample: Sample, mesh: Mesh, limit: float, claims: Claims
+) -> list[Layouts]:
+    """A varied call gets few sources, since there are many such calls."""
+    count = int(min(limit, _SOURCES_OF_A_VARIED_CALL / len(mesh) ** 2))
+    if claims.by_rule:
+        return _taken_as_they_are(patterns, sample, mesh, count, claims.offered_inputs)
+    return choose(patterns, sample, mesh, count, lambda _: ())[0]
+
+
+def _taken_as_they_are(
+    patterns: Sequence[Pattern], sample: Sample, mesh: Mesh, limit: int, offered_for: Offered
+) -> list[Layouts]:
+    """Where faults can be: the sources that DTensor has a rule for, each of those with one input
+    still replicated, and the aligned ones, on which a rule may raise on some ranks only."""
+    whole = replicated(mesh)
+    tensors, count = sample.tensors, len(sample.tensors)
+    aligned = list(dict.fromkeys(_aligned(sample, mesh[:1])))
+    # On several mesh dims, the same placement on each: nesting is where those go wrong.
+    seeds = [tuple(layout * len(mesh) for layout in source) for source in aligned]
+    offered = list(
+        dict.fromkeys(
+            inputs for seed in seeds[: max(2, limit // 3)] for inputs in offered_for(seed)
+        )
+    )
+    if len(mesh) > 1:
+        random.Random(0).shuffle(offered)
+    waiting = [(*s[:i], whole, *s[i + 1 :]) for s in offered for i in range(count)]
+    found: dict[Layouts, None] = {}
+    for source in itertools.chain(seeds[:1], offered[: limit * 3 // 4], seeds, waiting, offered):
+        pinned = (
+            tuple(p or layout for p, layout in zip(pattern, source, strict=True))
+            for pattern in patterns
+        )
+        for each in pinned:
+            if _can_have(tensors, each):
+                found[each] = None
+    return list(found)[:limit]
+
+
+def suits(rule: Rule, sample: Sample, mesh: Mesh) -> bool:
+    """Whether the rule can be stated for this call at all."""
+    source, output = rule
+    metas: list[Any] = [*sample.tensors, *sample.traits.outputs]
+    return (len(source), len(output), len(source[0])) == (
+        len(sample.tensors),
+        len(sample.traits.outputs),
+        len(mesh),
+    ) and _can_have(metas, (*source, *output))

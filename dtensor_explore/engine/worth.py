@@ -1,0 +1,153 @@
+"""Whether a valid rule that DTensor lacks is worth adding."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from ..calls.copies import same_values
+from ..calls.sample import Sample
+from ..errors import attempt
+from ..placements.notation import Layouts, Mesh, R, Rule, show, transfers
+from ..placements.options import implying_layouts
+from ..samples import vary
+from ..samples.edits import call_of, changed_sample
+from ..samples.guesses import is_quantity
+from ..torchapi.convert import forbids
+from ..truth.judge import GroundTruth, as_candidates
+from .explore_sample import SampleResults
+from .records import SourceResult
+
+_DRAWS = 8  # on which a call must do nothing, as one of few elements may by chance
+
+
+def saved_collectives(source_result: SourceResult, output: Layouts) -> list[str] | None:
+    """What DTensor sends today to get from the source to this output; None if it cannot."""
+    run, target, result = source_result.run, source_result.target, source_result.result
+    if result is None or target is None:
+        return None
+    seen = run.comm_bytes is not None and not run.differentiated
+    on_the_way = list(run.collectives) if seen else transfers(source_result.source, target)
+    if source_result.claim.path in ("handler", "composite") and source_result.moved and not seen:
+        on_the_way = on_the_way or ["a redistribution inside"]
+    return on_the_way or transfers(result, output)
+
+
+class Worth:
+    """Tells the `missing` rules of one sample from the `implied` ones."""
+
+    def __init__(self, results: SampleResults) -> None:
+        self._found, self._sample = results, results.sample
+        outputs = self._sample.traits.outputs
+        self._shapes = [tuple(t.shape) for t in self._sample.tensors] + [
+            meta.shape for meta in outputs
+        ]
+
+    def implied(self, source: Layouts, output: Layouts) -> str | None:
+        """None if the rule is worth adding. Otherwise why not, or "" where that is plain to see."""
+        if self._says_nothing_new(source, output):
+            return ""
+        for layout in filter(forbids, (*source, *output)):
+            return f"torch forbids the layout {show((layout,))}, which mixes kinds of partial"
+        source_result = self._found.source_results[source]
+        if (
+            source_result.dispatch in ("ok", "skipped")
+            and saved_collectives(source_result, output) == []
+        ):
+            return "DTensor already reaches this output without a collective"
+        return None
+
+    def idle(self, rules: Iterable[Rule]) -> dict[Rule, str]:
+        return trivial_rules(self._sample, self._found.mesh, self._found.options.seed, rules)
+
+    def _says_nothing_new(self, source: Layouts, output: Layouts) -> bool:
+        mesh, judged = self._found.mesh, self._found.judgements[source]
+        unsplit = [n == 1 or all(layout[k] == R for layout in source) for k, n in enumerate(mesh)]
+        for layout, shape in zip((*source, *output), self._shapes, strict=False):
+            for is_unsplit, p in zip(unsplit, layout, strict=True):
+                cuts_nothing = p.is_shard and shape[p.dim] <= 1
+                is_empty_output = 0 in shape and len(output) > 1
+                if p != R and (is_unsplit or cuts_nothing or is_empty_output):
+                    return True
+        if all(unsplit) or any(source[i] != output[k] for k, i in self._sample.traits.overwritten):
+            return True
+        pairs = zip(output, judged.standing, strict=True)
+        return any(
+            plainer in standing
+            for layout, standing in pairs
+            for plainer in implying_layouts(layout)
+        )
+
+
+def trivial_rules(sample: Sample, mesh: Mesh, seed: int, rules: Iterable[Rule]) -> dict[Rule, str]:
+    """Of these true rules, those that hold only as the op has nothing to do, each with why."""
+    waiting, found = list(rules), {}
+    for others, why in _calls_with_more_to_do(sample) if waiting else ():
+        false = waiting
+        for other in others:
+            if not other.traits.untestable:  # no rule that splits anything holds for a random op
+                judged = GroundTruth(other, mesh, seed).judge(as_candidates(false))
+                false = [
+                    r for r in false if not judged[r[0]].untested and judged[r[0]].refutation(r[1])
+                ]
+        found.update(dict.fromkeys(false, why))
+        waiting = [rule for rule in waiting if rule not in found]
+        if not waiting:
+            break
+    return found
+
+
+def _calls_with_more_to_do(sample: Sample) -> Iterator[tuple[list[Sample], str]]:
+    """Groups of calls like the sample's, with what to say of a rule that all of a group refute."""
+
+    def is_alike(other: Sample) -> bool:
+        pairs = ((other.tensors, sample.tensors), (other.traits.outputs, sample.traits.outputs))
+        return all(len(a) == len(b) for a, b in pairs)
+
+    for larger in filter(is_alike, vary.grown(sample)):
+        why = "it holds only because the op has nothing to do on a single element"
+        yield [larger], f"{why}: it is false for {larger.shapes}"
+    call = call_of(sample)
+    unusual = [
+        p.name
+        for p in call.plain_parameters
+        if is_quantity(p) and call.arguments[p.name] not in (p.default, None)
+    ]
+    idle = _idleness(sample) if unusual and sample.traits.resizable else set()
+    for name in unusual if idle else ():
+        value, busier = call.arguments[name], []
+        for number in (2, -1, 0.5):  # to either side of 0 and 1, and between them
+            new = [number] * len(value) if isinstance(value, (list, tuple)) else number
+            other = changed_sample(call.with_arguments({name: new}))
+            if other and is_alike(other) and _idleness(other) < idle:
+                busier.append(other)
+        if busier:
+            what = min(idle - _idleness(busier[0]))
+            yield busier, f"it needs {name}={value}, with which the op {what}"
+
+
+def _idleness(sample: Sample) -> set[str]:
+    """The ways in which the call does next to nothing, on each of a few draws of data."""
+    if sample.traits.untestable:
+        return set()
+    generator = torch.Generator().manual_seed(0)
+
+    def redrawn(tensor: torch.Tensor) -> torch.Tensor:
+        steps = torch.randint(-500, 500, tensor.shape, generator=generator)
+        return (steps / 64 if tensor.is_floating_point() else steps).to(tensor)
+
+    roles = enumerate(zip(sample.traits.roles, sample.tensors, strict=True))
+    data = [i for i, (role, tensor) in roles if role == "data" and tensor.dtype != torch.bool]
+    returned, ignored = set(data), set(data)
+    for _ in range(_DRAWS):
+        inputs = [redrawn(t) if i in data else t for i, t in enumerate(sample.tensors)]
+        outputs = attempt(sample.run, inputs)
+        if not outputs or not (returned or ignored):
+            return set()
+        returned = {i for i in returned if same_values(outputs[0], inputs[i])}
+        for i in sorted(ignored):
+            again = attempt(sample.run, [*inputs[:i], redrawn(inputs[i]), *inputs[i + 1 :]])
+            if not (again and all(map(same_values, outputs, again))):
+                ignored.remove(i)
+    return {f"returns input {i} as it is" for i in returned} | {
+        f"ignores input {i}" for i in ignored
+    }

@@ -1,0 +1,1 @@
+"""Ranks as threads of this process, on which DTensor makes one call for real."""

@@ -1,0 +1,98 @@
+"""Pairing up the collectives that rank processes announce, to see mismatches before gloo hangs."""
+
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple
+
+from ..checks.user_lines import at_line
+from ..torchapi.gloo import CollectiveCall
+
+
+class Announced(NamedTuple):
+    """A collective that a rank is about to enter."""
+
+    rank: int
+    call: CollectiveCall
+    line: str  # the user's line that led to it, as path:number; "" if there is none
+    position: Any  # how far the rank's job had got, in the job's own terms
+
+    def __str__(self) -> str:
+        return f"{self.call.name}{self.call.signature}{at_line(self.line)}"
+
+
+class CollectiveMatcher:
+    """Knows which of the announced collectives still lack a rank, and which do not match."""
+
+    def __init__(self) -> None:
+        self.mismatch = ""  # the first one, in words
+        self._started: Counter[tuple[str, tuple[int, ...], int]] = Counter()
+        self._open: defaultdict[object, dict[int, Announced]] = defaultdict(dict)
+        self._sends: list[Announced] = []
+        self._receives: list[Announced] = []
+
+    def add(self, announced: Announced) -> None:
+        call = announced.call
+        if call.name in ("send", "recv"):
+            (self._sends if call.name == "send" else self._receives).append(announced)
+            self._pair_sends()
+            return
+        # A group's collectives pair up in the order in which each rank starts them.
+        self._started[call.group, call.members, announced.rank] += 1
+        key = (call.group, call.members, self._started[call.group, call.members, announced.rank])
+        arrived = self._open[key]
+        for earlier in arrived.values():
+            if not _match(earlier, announced):
+                self._report_mismatch(earlier, announced)
+        arrived[announced.rank] = announced
+        if len(arrived) == len(call.members):
+            del self._open[key]
+
+    def unanswered(self, rank: int) -> list[tuple[Announced, set[int]]]:
+        """What this rank has started and others have not joined, each with those other ranks."""
+        found = []
+        for arrived in self._open.values():
+            if rank in arrived:
+                found.append((arrived[rank], set(arrived[rank].call.members) - arrived.keys()))
+        for announced in self._sends + self._receives:
+            if announced.rank == rank and announced.call.peer is None:
+                found.append((announced, set(announced.call.members) - {rank}))
+            elif announced.rank == rank and announced.call.peer is not None:
+                found.append((announced, {announced.call.peer}))
+        return found
+
+    def _pair_sends(self) -> None:
+        for receive in self._receives:
+            for send in self._sends:
+                same_box = (send.call.group, send.call.tag) == (
+                    receive.call.group,
+                    receive.call.tag,
+                )
+                from_sender = receive.call.peer in (None, send.rank)
+                if same_box and from_sender and send.call.peer == receive.rank:
+                    if (send.call.sent_bytes,) != receive.call.bytes_from_each:
+                        self._report_mismatch(send, receive)
+                    self._sends.remove(send)
+                    self._receives.remove(receive)
+                    return
+
+    def _report_mismatch(self, one: Announced, other: Announced) -> None:
+        if self.mismatch:
+            return
+        sides = []
+        for each in sorted((one, other), key=lambda each: each.rank):
+            sides.append(f"rank {each.rank} calls {each}")
+            if each.call.bytes_to_each:
+                sides[-1] += (
+                    f" to send {list(each.call.bytes_to_each)} bytes and get "
+                    f"{list(each.call.bytes_from_each)}"
+                )
+        self.mismatch = f"the ranks make collectives that do not match: {', but '.join(sides)}"
+
+
+def _match(one: Announced, other: Announced) -> bool:
+    a, b = one.call, other.call
+    if (a.name, a.signature) != (b.name, b.signature):
+        return False
+    if not a.bytes_to_each or not b.bytes_to_each:
+        return True
+    i, k = a.members.index(one.rank), a.members.index(other.rank)
+    return (a.bytes_to_each[k], b.bytes_to_each[i]) == (b.bytes_from_each[i], a.bytes_from_each[k])

@@ -1,0 +1,312 @@
+"""The one observer on the ranks: it runs a job on each, and notes what DTensor does there."""
+
+import functools
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from ..calls import guards
+from ..calls.facts import facts_of
+from ..calls.program import Ref
+from ..calls.trace import AtenCall
+from ..compare.held import LocalPiece, hold, hold_piece
+from ..errors import describe
+from ..placements.notation import Layout
+from ..torchapi import compiler, hooks, schemas, sites
+from ..torchapi.convert import (
+    from_piece,
+    has_dtensor,
+    is_dtensor,
+    masks_of,
+    our_layout,
+    raw_local,
+    spec_of,
+)
+from ..torchapi.modes import Mode, ModeBesideCompiler, in_backward, is_symbolic
+from ..torchapi.sandbox import quietly
+from ..torchapi.settings import Setting, under_loss_parallel
+from ..torchapi.trees import leaves, numbers_in, replace, tensors_in
+from .rank_report import Move, ObservedRun, RankReport, Step
+from .wires import BeyondSimulation, Collective
+from .world import Member, World
+
+_Result = TypeVar("_Result")
+# How torch's C++ refuses a collective that our process group does not define.
+_NO_SUCH_COLLECTIVE = re.compile("No backend type associated with|Backend simulated does not")
+
+
+class ObserveOptions(NamedTuple):
+    """How a job is run and watched."""
+
+    steps: bool = False  # note each aten call on DTensors
+    detailed: bool = False  # and keep its values, its local calls and what it writes
+    cold: bool = False  # first empty DTensor's caches, which belong to each rank's thread
+    replicate_plain: bool = False  # treat tensors from outside the call as replicated
+    guarded: bool = False  # check calls that could crash the process
+    compiles: bool = False  # let torch.compile work, with a cache for each rank
+    # An op, and the output of an offered rule to use in place of DTensor's pick.
+    prefer: tuple[Any, tuple[Layout | None, ...]] | None = None
+    settings: Sequence[Setting] = ()  # of which each rank gets its own values
+
+
+def ours(method: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Our own work on a rank, whose exceptions must not pass for DTensor's."""
+
+    @functools.wraps(method)
+    def guarded(*args: Any, **kwargs: Any) -> _Result:
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            raise BeyondSimulation(describe(error)) from error
+
+    return guarded
+
+
+def _stays(before: Any, after: Any) -> bool:
+    """Whether two specs place the data alike. Masking an index moves nothing."""
+    pairs = zip(before.placements, after.placements, strict=True)
+    return all(old == new or hasattr(new, "mask_buffer") for old, new in pairs)
+
+
+class RankObserver:
+    """Watches one rank during one run, and is what the job hands its tensors to."""
+
+    def __init__(
+        self, member: Member, log: list[Collective], device_type: str, options: ObserveOptions
+    ) -> None:
+        self.report, self.rank, self.options = RankReport(), member.rank.number, options
+        self.mesh, self.log = member.mesh(device_type), log
+        self.masked = False  # whether a tensor has had a MaskP placement
+        self.watching = True  # until the job turns to checks of our own
+        self._inputs: list[torch.Tensor] = []
+        self._step: tuple[Step, list[torch.Tensor]] | None = None
+        self._seen: dict[int, tuple[int, weakref.ref[torch.Tensor]]] = {}  # numbers, by `id`
+        self._roots: list[int] = []  # for each tensor's number, that of the one it is a view of
+
+    def wrap(self, local: torch.Tensor, layout: Layout, like: torch.Tensor) -> torch.Tensor:
+        """As `distribute_tensor` makes it: a contiguous piece under the global strides."""
+        local = local.detach().clone(memory_format=torch.contiguous_format)
+        return from_piece(local, self.mesh, layout, like)
+
+    def begin(self, inputs: list[torch.Tensor], source: Sequence[Layout]) -> None:
+        self._inputs = inputs
+        self.report.inputs = [self.hold(tensor) for tensor in inputs]
+        self.report.input_numbers = list(map(self._number, inputs))
+        self.report.target = list(source)
+
+    @ours
+    def hold(self, tensor: torch.Tensor, copy: bool = False) -> LocalPiece:
+        self.masked = self.masked or (is_dtensor(tensor) and bool(masks_of(spec_of(tensor))))
+        return hold(tensor, self.mesh, copy or self.options.detailed)
+
+    def deliver(self, group: str, tensors: Sequence[torch.Tensor | None]) -> None:
+        self.report.groups[group] = [t if t is None else self.hold(t) for t in tensors]
+
+    def stop_watching(self) -> None:
+        if self.watching:
+            self.watching, self.report.collectives = False, list(self.log)
+
+    def watch_move(self, move: Callable[[], Any], local: Any, before: Any, after: Any) -> Any:
+        """Make one redistribution, between two specs, and note it where it belongs."""
+        if before.placements == after.placements or not self.watching:
+            return move()
+        if not self.report.groups and not _stays(before, after):
+            self.report.moved = True
+        if is_symbolic(local):
+            return move()
+        target = our_layout(after.placements, after.ndim)
+        if after.mesh is not self.mesh:
+            target = self._piece(local, after).layout
+        owners = self._inputs_holding(local)
+        for record, i in owners:
+            record.target[i] = target
+        own_step = None
+        if self._step is None and self.options.detailed:  # the code asks for it, and no aten call
+            own_step = Step(None, [self._piece(local, before)], [target], in_backward())
+            self.report.steps.append(own_step)
+        sent_before = len(self.log)
+        result = move()
+        keeps_moves = (self.options.detailed or not self.options.steps) and not masks_of(after)
+        if own_step or (owners and keeps_moves):
+            done = Move(self._piece(result, after), self.log[sent_before:])
+            for record, i in owners:
+                record.moves[i] = done
+            if own_step:
+                own_step.outputs, own_step.collectives = [done.after], list(done.collectives)
+        return result
+
+    def _inputs_holding(self, local: torch.Tensor) -> list[tuple[Step | RankReport, int]]:
+        """Each input of the open step, or of the whole call, that has this local tensor."""
+        records: list[tuple[Step | RankReport, list[torch.Tensor]]] = (
+            [self._step] if self._step else []
+        )
+        if not self.report.groups:
+            records.append((self.report, self._inputs))
+        found = []
+        for record, tensors in records:
+            for i, tensor in enumerate(tensors):
+                if is_dtensor(tensor) and raw_local(tensor) is local:
+                    found.append((record, i))
+        return found
+
+    @ours
+    def _piece(self, local: torch.Tensor, spec: Any) -> LocalPiece:
+        return hold_piece(local, spec, self.mesh, self.options.detailed)
+
+    def _number(self, tensor: torch.Tensor, root: int | None = None) -> int:
+        """The tensor's number. `root` is that of the tensor which it is a view of."""
+        known = self._seen.get(id(tensor))
+        if known is None or known[1]() is not tensor:
+            known = self._seen[id(tensor)] = (len(self._roots), weakref.ref(tensor))
+            self._roots.append(known[0] if root is None else self._roots[root])
+        return known[0]
+
+    @ours
+    def open_step(self, op: Any, args: Any, kwargs: Any) -> Step:
+        tensors = tensors_in((args, kwargs))
+        inputs, refs = [self.hold(t) for t in tensors], map(Ref, range(len(tensors)))
+        call = AtenCall(op, *replace((args, kwargs), torch.Tensor, lambda _: next(refs)))
+        step = Step(call, inputs, [held.layout for held in inputs], in_backward())
+        step.fused = step.backward and under_loss_parallel(op)
+        step.given = list(map(self._number, tensors))
+        self.report.steps.append(step)
+        self._step = (step, tensors)
+        return step
+
+    @ours
+    def close_step(self, step: Step, op: Any, result: Any) -> None:
+        made = tensors_in(result)
+        step.outputs = [self.hold(tensor) for tensor in made]
+        step.numbers = [] if made else numbers_in(result)
+        root = step.given[0] if schemas.is_view(op) else None
+        step.made = [self._number(tensor, root) for tensor in made]
+        if not self.options.detailed:
+            return
+        writes = any(parameter.written for parameter in schemas.parameters(op))
+        roots = {self._roots[number] for number in step.given} if writes else ()
+        for number, ref in self._seen.values():
+            tensor = ref()
+            if tensor is not None and (number in step.given or self._roots[number] in roots):
+                step.afterwards[number] = self.hold(tensor)
+
+    def step(self, op: Any, args: Any, kwargs: Any) -> Any:
+        step, seen = self.open_step(op, args, kwargs), len(self.log)
+        try:
+            with _LocalCalls(step.local_calls) if self.options.detailed else nullcontext():
+                result = op(*args, **kwargs)
+        finally:
+            self._step, step.collectives = None, self.log[seen:]
+        self.close_step(step, op, result)
+        return result
+
+
+class _LocalCalls(Mode):
+    """Steps aside for DTensor, and so sees what it runs on the local tensors."""
+
+    def __init__(self, calls: list[AtenCall]) -> None:
+        super().__init__()
+        self.calls = calls
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if has_dtensor(types):
+            return NotImplemented
+        tensors = tensors_in((args, kwargs))
+        if tensors and not any(map(is_symbolic, tensors)):
+            self.calls.append(AtenCall(op, args, kwargs or {}))
+        return op(*args, **(kwargs or {}))
+
+
+class _Steps(ModeBesideCompiler):
+    """Makes a step of each aten call on DTensors."""
+
+    def __init__(self, observer: RankObserver) -> None:
+        super().__init__()
+        self.observer = observer
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if has_dtensor(types) and self.observer.watching and not facts_of(op).bookkeeping:
+            return self.observer.step(op, args, kwargs or {})
+        return op(*args, **(kwargs or {}))
+
+
+def _preferring(op: Any, output: tuple[Layout | None, ...]) -> Callable[..., Any]:
+    """Picks the offer with this output that moves nothing, where there is one."""
+
+    def select(strategy: Any, schema: Any) -> Any:
+        for offer in strategy.strategies if schema is not None and schema.op is op else ():
+            layouts = [s and our_layout(s.placements) for s in leaves(offer.output_specs)]
+            free = not any(map(any, offer.redistribute_cost or ()))
+            pairs = zip(offer.input_specs or (), schema.args_spec, strict=False)
+            if free and tuple(layouts) == output and all(_stays(b, a) for a, b in pairs):
+                return offer
+        return None
+
+    return select
+
+
+def observe(
+    world: World, job: Callable[[RankObserver], None], device_type: str, options: ObserveOptions
+) -> ObservedRun:
+    """Run the job on every rank, and collect what each did."""
+    observers: dict[int, RankObserver] = {}
+
+    def perform(member: Member) -> None:
+        number = member.rank.number
+        observer = observers[number] = ours(RankObserver)(
+            member, world.wires.log[number], device_type, options
+        )
+        if options.cold:
+            hooks.clear_caches()
+        hooks.replicate_plain_tensors(options.replicate_plain)
+        failed, member.observer = True, observer
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                stack.enter_context(compiling())
+                if (
+                    options.guarded and not options.compiles
+                ):  # first: the modes above it see DTensors
+                    stack.enter_context(guards.Guarded(isolate=True))
+                if options.steps or options.detailed:
+                    stack.enter_context(_Steps(observer))
+                job(observer)
+            failed = False
+        finally:
+            member.observer = None
+            observer.stop_watching()
+            if failed or observer.masked or options.prefer:  # a mask lives in the cached placement
+                hooks.clear_caches()
+
+    with (
+        hooks.selecting(_preferring(*options.prefer)) if options.prefer else nullcontext(),
+        compiler.for_one_run() if options.compiles else nullcontext(nullcontext) as compiling,
+    ):
+        ranks = world.run(lambda member: quietly(lambda: perform(member)), options.settings)
+    reports = [observers[r.number].report if r.number in observers else RankReport() for r in ranks]
+    for rank, report in zip(ranks, reports, strict=True):
+        report.stranded, error, rank.error = rank.stranded, rank.error, None
+        if isinstance(error, (KeyboardInterrupt, SystemExit)):
+            raise error
+        if error is not None and not rank.stranded:
+            _note_error(report, error)
+    clash = world.wires.mismatch
+    if not clash and not any(r.error or r.stranded for r in reports):
+        left = [f"rank {t.rank} starts {t.what}" for t in world.wires.unanswered()]
+        if left:
+            clash = f"{' and '.join(left[:4])}, which no other rank answers"
+    return ObservedRun(reports, clash)
+
+
+def _note_error(report: RankReport, error: BaseException) -> None:
+    report.error = str(error) if isinstance(error, BeyondSimulation) else describe(error)
+    report.rule_site = sites.in_users_rule(error)
+    report.error_site = report.rule_site or sites.of_error(error)
+    lacks_attribute = isinstance(error, AttributeError) and isinstance(error.obj, hooks.Imitation)
+    lacks_collective = isinstance(error, RuntimeError) and _NO_SUCH_COLLECTIVE.match(str(error))
+    report.our_limit = bool(
+        isinstance(error, BeyondSimulation) or lacks_attribute or lacks_collective
+    )

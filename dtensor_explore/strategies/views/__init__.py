@@ -1,1 +1,0 @@
-"""`dx.views`: every small call of a view op, judged exactly and sorted into classes."""

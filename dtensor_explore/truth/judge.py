@@ -1,0 +1,214 @@
+"""Putting rules to the trials: each source's local calls once, each candidate output against them."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from ..calls.facts import is_half
+from ..calls.sample import Sample, Tensors
+from ..calls.without_half import without_half_precision
+from ..compare.arrays import Comparison, compare_arrays, difference
+from ..compare.disturb import MASK_FILL
+from ..errors import Refused, attempt
+from ..placements.notation import Layout, Layouts, Mesh
+from ..placements.pieces import to_array
+from .judgement import Judgement, Tally
+from .local_call import LocalCalls
+from .screen import takes_stacks
+from .source_trials import SourceTrials
+from .stack import Stack, TrialDataMaker
+from .trial_data import TrialData, norm_inputs
+from .trials import OWN_VALUES, THREE_ROUNDS, Trial, in_float32, keeping, trial_named, trials
+
+_FEW_ELEMENTS = 8  # in a tensor this small, one trial sees few orderings and signs
+_STACKED_ELEMENTS = 2**16  # the most that the rows of one stack hold, inputs and outputs together
+_MOST_MASKS = 3  # that get trials of their own; a call names its masks last
+_FEWEST_ROWS = 4  # tensors that leave room for fewer are not worth stacking
+
+LayoutsToTest = Mapping[
+    Layouts, Sequence[Sequence[Layout]]
+]  # by source, the layouts of each output
+
+
+def trials_for(sample: Sample) -> list[Trial]:
+    """Every trial that the sample's rules may be put to, in order."""
+    few = min(tensor.numel() for tensor in sample.tensors) < _FEW_ELEMENTS
+    plain = trials(THREE_ROUNDS if few else 2, few)
+    found = list(plain)
+    for kept in _masks(sample):
+        found += [keeping(trial, kept) for trial in plain if trial is not OWN_VALUES]
+    if any(is_half(tensor.dtype) for tensor in sample.tensors):
+        found += list(map(in_float32, found))
+    return found
+
+
+def _masks(sample: Sample) -> list[tuple[int, ...]]:
+    """The inputs that may be masks held as numbers: each by itself, and all of them together."""
+    if len(sample.tensors) < 2 or (sample.single and sample.op.namespace == "aten"):
+        return []
+    masks = []
+    for i, (tensor, role) in enumerate(zip(sample.tensors, sample.traits.roles, strict=True)):
+        values = to_array(tensor)
+        if role != "data" or values.dtype.kind not in "fiu":
+            continue
+        if np.isin(values, (0, 1)).all() or ((values == 0) | (values < MASK_FILL)).all():
+            masks.append(i)
+    alone: list[tuple[int, ...]] = [(i,) for i in masks[-_MOST_MASKS:]]
+    return [*alone, tuple(masks)] if 1 < len(masks) < len(sample.tensors) else alone
+
+
+class GroundTruth:
+    """Ground truth for one sample on one mesh. DTensor has no say in it."""
+
+    def __init__(
+        self, sample: Sample, mesh: Mesh, seed: int, chosen: Sequence[Trial] | None = None
+    ) -> None:
+        """`chosen` takes the place of the usual trials."""
+        self.sample, self.mesh, self._seed = sample, mesh, seed
+        self.maker = TrialDataMaker(sample, mesh, seed)
+        self.calls = LocalCalls(sample, mesh)
+        self._chosen = chosen or trials_for(sample)
+        self._batched = takes_stacks(sample)
+        self._stacks: dict[tuple[str, tuple[int, ...]], Stack] = {}  # by first trial and norms
+
+    @functools.cached_property
+    def has_float32_copy(self) -> bool:
+        """Whether the sample is in half precision, and means the same in float32."""
+        if not any(is_half(tensor.dtype) for tensor in self.sample.tensors):
+            return False
+        wide = self._stack([in_float32(OWN_VALUES)], ())
+        return bool(wide.rows) and self._gives_the_same(wide.rows[0].outputs)
+
+    def _gives_the_same(self, outputs: Tensors) -> bool:
+        """Whether these outputs, of a wider version of the call, are the sample's but for rounding."""
+        own = self._stack([OWN_VALUES], ())
+        if not own.rows:
+            return False
+        for expected, output in zip(own.trial_data(0).expected, outputs, strict=True):
+            if output.shape != expected.tensor.shape:
+                return False
+            if compare_arrays(to_array(output.to(expected.dtype)), expected).differs:
+                return False
+        return True
+
+    @functools.cached_property
+    def _groups(self) -> list[list[Trial]]:
+        """The trials, cut into those that share a stack."""
+        sample = self.sample
+        elements = sum(tensor.numel() for tensor in sample.tensors)
+        elements += sum(math.prod(meta.shape) for meta in sample.traits.outputs)
+        most = _STACKED_ELEMENTS // elements
+        groups: dict[Hashable, list[Trial]] = {}
+        stacked = 0
+        for trial in self._chosen:
+            if trial.in_float32 and not self.has_float32_copy:
+                continue
+            if most < _FEWEST_ROWS:
+                groups[trial.name] = [trial]
+            else:
+                groups.setdefault((trial.in_float32, stacked // most), []).append(trial)
+                stacked += 1
+        return list(groups.values())
+
+    def _stack(self, group: Sequence[Trial], norms: tuple[int, ...], keep: bool = True) -> Stack:
+        stack = self._stacks.get((group[0].name, norms)) or self.maker.stack(group, norms)
+        if keep:
+            self._stacks[group[0].name, norms] = stack
+        return stack
+
+    def trial_data(self, trial: str, source: Layouts) -> TrialData | Refused:
+        """The data that the named trial uses for this source."""
+        group = [trial_named(trial)]
+        for candidate in self._groups:
+            if any(each.name == trial for each in candidate):
+                group = candidate
+        return self._stack(group, norm_inputs(source)).trial_data_of(trial_named(trial))
+
+    def unsafe(self, source: Layouts) -> str:
+        """Why no pieces can be made for this source, or ""."""
+        for i, (role, layout) in enumerate(zip(self.sample.traits.roles, source, strict=True)):
+            if self.sample.tensors[i].is_complex() and {p.op for p in layout} & {"min", "max"}:
+                return f"input {i} is complex, so its pieces have no order"
+            if role == "fixed" and any(placement.is_partial for placement in layout):
+                return (
+                    f"input {i} holds pivots, offsets or lengths; partial pieces of those are "
+                    "outside the op's domain and can crash its kernel"
+                )
+        return ""
+
+    def judge(
+        self, candidates: LayoutsToTest, tick: Callable[[float], None] = lambda _: None
+    ) -> dict[Layouts, Judgement]:
+        """Put each source's candidates to every trial. `tick` hears of each share that is done."""
+        judgements = {}
+        by_norms: dict[tuple[int, ...], dict[Layouts, Tally]] = {}
+        for source, outputs in candidates.items():
+            why = self.unsafe(source)
+            if why:
+                judgements[source] = Judgement(outputs, [{} for _ in outputs], [], why)
+            else:
+                by_norms.setdefault(norm_inputs(source), {})[source] = Tally(outputs)
+        for norms, tallies in by_norms.items():
+            why_no_result = "the output is always empty or NaN"
+            first_order = 0
+            for group in self._groups:
+                alive = {source: tally for source, tally in tallies.items() if all(tally.standing)}
+                if not alive:
+                    break
+                stack = self._stack(group, norms, keep=len(self._groups) <= 4)
+                for source, tally in alive.items():
+                    SourceTrials(self.calls, stack, source, tally, first_order).run(self._batched)
+                for refusal in stack.refusals.values():
+                    why_no_result = refusal.why or why_no_result
+                first_order += len(group)
+                tick(1 / len(self._groups) / len(by_norms))
+            for source, tally in tallies.items():
+                judgements[source] = tally.judgement(why_no_result)
+        judgements |= self._doubted_without_casts(judgements)
+        return {source: judgements[source] for source in candidates}
+
+    def _doubted_without_casts(
+        self, judgements: Mapping[Layouts, Judgement]
+    ) -> dict[Layouts, Judgement]:
+        """A call that casts to half precision itself can hide a false rule from every trial. No
+        run of DTensor could confirm what shows without the casts, so such a rule is undecided."""
+        wide = without_half_precision(self.sample)
+        standing = {
+            s: j.standing for s, j in judgements.items() if all(j.standing) and not j.untested
+        }
+        if wide is None or not standing:
+            return {}
+        outputs = attempt(wide.run, wide.tensors)
+        if isinstance(outputs, Refused) or not self._gives_the_same(outputs):
+            return {}
+        chosen = [trial for trial in self._chosen if not trial.in_float32]
+        again = GroundTruth(wide, self.mesh, self._seed, chosen).judge(standing)
+        why = "rounding in half precision hides that it is false without the call's own casts"
+        return {source: judgements[source].doubting(again[source], why) for source in standing}
+
+    def refute(self, trial_data: TrialData, source: Layouts, output: Layouts) -> Comparison | None:
+        """How one rule fails on one trial's data, if it does."""
+        if len(output) != len(trial_data.outputs):
+            text = f"the call has {len(trial_data.outputs)} outputs, not {len(output)}"
+            return difference("count", text)
+        results = self.calls.results(trial_data, source, self.calls.plan(output[0]))
+        if isinstance(results, Comparison):
+            return results
+        found = [
+            trial_data.compare(source, k, results[k], layout) for k, layout in enumerate(output)
+        ]
+        differing = [comparison for comparison in found if comparison.differs]
+        return min(differing, key=lambda each: (each.kind, each.text), default=None)
+
+
+def as_candidates(rules: Iterable[tuple[Layouts, Layouts]]) -> dict[Layouts, list[list[Layout]]]:
+    """Rules, each a source and an output, in the form that `judge` takes."""
+    outputs: dict[Layouts, list[Layouts]] = {}
+    for source, output in rules:
+        outputs.setdefault(source, []).append(output)
+    return {
+        source: [list(dict.fromkeys(column)) for column in zip(*each, strict=True)]
+        for source, each in outputs.items()
+    }

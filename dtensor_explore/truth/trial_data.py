@@ -1,0 +1,170 @@
+"""One trial's data for one sample: the tensors, their pieces, and the unsplit result."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..calls.sample import Sample, Tensors
+from ..compare.arrays import AGREEMENT, DIFFERS, Comparison, Expected, values_text
+from ..compare.noise import Results
+from ..compare.pieces import compare_pieces, compare_shapes, replicas_differ
+from ..compare.reference import Reference, Summands, largest_summands
+from ..placements.notation import Layout, Layouts, Mesh
+from ..placements.pieces import Array, assemble, replica_pairs
+from ..torchapi.trees import replace
+from .trials import Trial, trial_named
+
+_WIDER = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+
+Splitter = Callable[[int, Layout], list[torch.Tensor]]  # gives each rank's piece of an input
+
+
+@dataclass(frozen=True, eq=False)
+class SplitInputs:
+    """The data of one trial for one source, in a form that can be saved."""
+
+    trial: str
+    tensors: tuple[torch.Tensor, ...]
+    pieces: tuple[tuple[torch.Tensor, ...], ...]  # by input, then by rank
+
+    def widened(self) -> "SplitInputs | None":
+        """The same values in the next wider dtypes, or None if there are none."""
+        if not any(tensor.dtype in _WIDER for tensor in self.tensors):
+            return None
+
+        def widen(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
+
+        return SplitInputs(self.trial, *replace((self.tensors, self.pieces), torch.Tensor, widen))
+
+
+class TrialData:
+    """The whole inputs of one trial, what the call gives for them, and their pieces on demand."""
+
+    def __init__(
+        self,
+        sample: Sample,
+        mesh: Mesh,
+        trial: Trial,
+        tensors: Tensors,
+        outputs: Tensors,
+        splitter: Splitter,
+    ) -> None:
+        self.sample, self.mesh, self.trial = sample, mesh, trial
+        self.tensors, self.outputs, self._splitter = tuple(tensors), outputs, splitter
+        self._pieces: dict[tuple[int, Layout], list[torch.Tensor]] = {}
+        self._summands: dict[tuple[int, Layout], torch.Tensor | None] = {}
+        self._summands_by_source: dict[Layouts, Summands] = {}
+
+    @classmethod
+    def of(cls, sample: Sample, mesh: Mesh, split_inputs: SplitInputs) -> "TrialData":
+        """Runs the unsplit call on saved data, and raises what that raises."""
+        trial, outputs = trial_named(split_inputs.trial), sample.run(split_inputs.tensors)
+        return cls(
+            sample,
+            mesh,
+            trial,
+            split_inputs.tensors,
+            outputs,
+            lambda i, _: list(split_inputs.pieces[i]),
+        )
+
+    @functools.cached_property
+    def _reference(self) -> Reference:
+        sample = self.sample  # not `self`, whose tensors a cycle would keep alive
+
+        def call(tensors: Tensors) -> Results:
+            return dict(enumerate(sample.run(tensors)))
+
+        return Reference(call, self.tensors, dict(enumerate(self.outputs)))
+
+    @functools.cached_property
+    def expected(self) -> list[Expected]:
+        return list(self._reference.expected.values())
+
+    def pieces(self, i: int, layout: Layout) -> list[torch.Tensor]:
+        """Each rank's piece of input `i`."""
+        if (i, layout) not in self._pieces:
+            self._pieces[i, layout] = self._splitter(i, layout)
+        return self._pieces[i, layout]
+
+    def by_rank(self, source: Layouts) -> list[tuple[torch.Tensor, ...]]:
+        return list(zip(*[self.pieces(i, layout) for i, layout in enumerate(source)], strict=True))
+
+    def split_inputs(self, source: Layouts) -> SplitInputs:
+        pieces = tuple(tuple(self.pieces(i, layout)) for i, layout in enumerate(source))
+        return SplitInputs(self.trial.name, self.tensors, pieces)
+
+    def summands(self, source: Layouts) -> Summands:
+        """For each input that this source holds as a sum, the largest piece of each element."""
+        if source in self._summands_by_source:
+            return self._summands_by_source[source]
+        found = {}
+        for i, layout in enumerate(source):
+            if (i, layout) not in self._summands:
+                pieces, whole = self.pieces(i, layout), self.tensors[i]
+                self._summands[i, layout] = largest_summands(pieces, layout, self.mesh, whole)
+            largest = self._summands[i, layout]
+            if largest is not None:
+                found[i] = largest
+        self._summands_by_source[source] = found
+        return found
+
+    def compare(
+        self, source: Layouts, k: int, pieces: Sequence[Array], layout: Layout
+    ) -> Comparison:
+        """Compare the ranks' pieces of output `k`, read by this layout, with the unsplit call's."""
+        glance = self._at_a_glance(source, k, pieces, layout)
+        if glance is not None:
+            return glance
+
+        def compare(expected: Expected) -> Comparison:
+            return compare_pieces(pieces, layout, self.mesh, expected, has_partials(source))
+
+        return self._reference.compare(k, compare, lambda: self.summands(source))
+
+    def _at_a_glance(
+        self, source: Layouts, k: int, pieces: Sequence[Array], layout: Layout
+    ) -> Comparison | None:
+        """Nearly every candidate misses by far or not at all, which takes little work to see."""
+        want = self.expected[k].array
+        shapes = tuple([piece.shape for piece in pieces])
+        found = compare_shapes(shapes, want.shape, layout, self.mesh)
+        if found is not AGREEMENT:
+            return found
+        if want.dtype.kind != "f" or not want.size or any(p.op == "product" for p in layout):
+            return None
+        pairs = [(a, b) for a, b in replica_pairs(layout, self.mesh) if pieces[a] is not pieces[b]]
+        if pairs:
+            a, b = pairs[0]
+            gaps = np.abs(pieces[b] - pieces[a])
+        else:
+            gaps = np.abs(assemble(pieces, layout, self.mesh) - want)
+        gap = float(gaps.max(initial=0))
+        if gap == 0 and not pairs:
+            return AGREEMENT
+        added = len(pieces) * float(np.abs(pieces[0]).max(initial=0))
+        if not self._reference.is_gross(gap, k, self.summands(source), added):
+            return None
+        if pairs:
+            return replicas_differ(a, b)._replace(gaps=gaps)
+        return Comparison(DIFFERS, "values", values_text(gap), gaps)
+
+
+@functools.lru_cache(maxsize=4096)
+def has_partials(source: Layouts) -> bool:
+    return any(placement.is_partial for layout in source for placement in layout)
+
+
+@functools.lru_cache(maxsize=4096)
+def norm_inputs(source: Layouts) -> tuple[int, ...]:
+    """The inputs that hold a norm, and so cannot be negative."""
+    return tuple(i for i, layout in enumerate(source) if any(p.kind == "_NormP" for p in layout))
