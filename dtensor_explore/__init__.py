@@ -1,18 +1,37 @@
 """Explore the placement rules of PyTorch's DTensor: what is true, claimed and computed."""
 
-from . import accessor as _accessor  # noqa: F401  (registers df.dx)
-from .checks.checker import check, run
-from .errors import ExploreError
-from .explorer import explore
-from .plots.place import place
-from .strategies.try_rule import try_rule
-from .sweeps.coverage import coverage
-from .sweeps.sweep import sweep
-from .table import pickling as _pickling  # noqa: F401  (registers how cases are pickled)
-from .table.case import Case
-from .table.diff import diff
-from .table.storage import load
-from .view_ops.views import views
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .interrupts import importing
+
+with importing():
+    from . import accessor as _accessor  # noqa: F401  (registers df.dx)
+    from .errors import ExploreError
+    from .explorer import explore
+    from .table import pickling as _pickling  # noqa: F401  (registers how cases are pickled)
+    from .table.case import Case
+    from .table.diff import diff
+    from .table.storage import load
+
+if TYPE_CHECKING:
+    from .checks.checker import check, run
+    from .plots.place import place
+    from .strategies.try_rule import try_rule
+    from .sweeps.coverage import coverage
+    from .sweeps.sweep import sweep
+    from .view_ops.views import views
+
+# The modules of the functions that load on first use.
+_HOMES = {
+    "check": ".checks.checker",
+    "coverage": ".sweeps.coverage",
+    "place": ".plots.place",
+    "run": ".checks.checker",
+    "sweep": ".sweeps.sweep",
+    "try_rule": ".strategies.try_rule",
+    "views": ".view_ops.views",
+}
 
 __all__ = [
     "Case",
@@ -28,3 +47,14 @@ __all__ = [
     "try_rule",
     "views",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with importing():
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from .errors import front
-from .strategies.missing import described_rules
 from .table import query, view_classes
 from .table.diff_summary import diff_summary
 from .table.faults import faults
@@ -69,6 +68,8 @@ class Accessor:
         to find the `condition` under which it holds. That takes a second or two for each sample that
         shows one, so past 50 samples it needs `recheck=True`. `recheck=False` leaves it out.
         """
+        from .strategies.missing import described_rules
+
         return described_rules(self._frame, recheck)
 
     @front

@@ -247,9 +247,6 @@ def _sweep_command(flags: Any) -> int:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # the summary says it
             print(f"\nAgainst the baseline\n{diff_summary(diff(baseline, table))}")
 
-    if flags.baseline:
-        print(f"\nAgainst the baseline\n{diff_summary(diff(baseline, table))}")
-
     new = sum(_is_new(cause, known) for cause in found)
     incorrect = [c for cause in found for c in cause.cases if c.row.verdict == "incorrect"]
     rules = set(map(_fault_key, incorrect)) - known

@@ -18,7 +18,7 @@ from .errors import ExploreError, front
 from .samples.names import NamedOp
 from .table import frame
 from .table.summary import left_out
-from .torchapi import compiler, opinfo, schemas
+from .torchapi import opinfo, schemas
 from .torchapi.sandbox import quietly, sandbox
 
 
@@ -97,8 +97,6 @@ def explore(
             "reference is a function that takes the same arguments as op: give both functions, "
             "and the arguments."
         )
-    if not (isinstance(op, str) or schemas.is_operator(op) or schemas.is_native_function(op)):
-        compiler.prepare()
     with sandbox():
         if calls is None:
             blocks, notes = quietly(lambda: explore_opinfo(op, options))

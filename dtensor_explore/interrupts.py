@@ -5,6 +5,7 @@ finaliser. One that lands in our clean-up would leave patches behind. One that l
 would leave half of a module's ops registered, so that the module can never be imported again.
 """
 
+import gc
 import signal
 import sys
 import threading
@@ -99,3 +100,22 @@ class Undo(ExitStack):
     def __exit__(self, *details: Any) -> Any:
         with deferred():
             return super().__exit__(*details)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Around an import of large modules. An interrupt takes effect when it is over.
+
+    They make a million lasting objects, which the garbage collector would scan many times.
+    """
+    pause = gc.isenabled() and not gc.get_freeze_count()
+    try:
+        if pause:
+            gc.disable()
+        with remembered():
+            yield
+    finally:
+        if pause:
+            gc.freeze()  # with the next line, this files them as old without a scan
+            gc.unfreeze()
+            gc.enable()

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from ..errors import ExploreError, describe
+from ..errors import ExploreError, describe, is_our_bug
 from ..placements.notation import Pattern
 from ..torchapi import schemas
-from ..torchapi.convert import is_dtensor, local_part, our_layout
+from ..torchapi.convert import is_dtensor, local_part, our_layout, spec_of
+from ..torchapi.private import unsupported
 from ..torchapi.trees import in_name_order, tensors_in
 from .call import OpCall
 from .copies import is_dense
@@ -182,7 +183,7 @@ def from_call(
         callee = callee if device == "cpu" else callee.to(device)
     call = OpCall.of(callee, args, kwargs).function
     tensors += parameters.values() if exposed else ()
-    fixed = tuple(our_layout(t.placements, t.ndim) if is_dtensor(t) else None for t in tensors)  # type: ignore[attr-defined]
+    fixed = tuple(our_layout(spec_of(t)) if is_dtensor(t) else None for t in tensors)
     autograd = list(map(_autograd_kind, tensors))
     names = list(parameters) if exposed else []
     function = _WithState(call, names) if exposed else call
@@ -196,6 +197,8 @@ def from_call(
     except ExploreError:
         raise
     except Exception as error:
+        if is_our_bug(error):
+            raise unsupported(f"it fails with {describe(error)}") from error
         given = ", ".join(filter(None, [*(show_tensor(t.dtype, t.shape) for t in tensors), text]))
         why = f"{name} rejects the arguments ({given}): {describe(error)}"
         if not whole and (any(fixed) or _NEEDS_DTENSORS.search(describe(error))):

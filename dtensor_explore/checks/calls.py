@@ -22,7 +22,7 @@ from ..explorer import explore
 from ..placements.notation import Layout, Mesh, replicated, show
 from ..table import frame
 from ..torchapi import registry
-from ..torchapi.convert import has_dtensor, is_dtensor, our_layout
+from ..torchapi.convert import has_dtensor, is_dtensor, our_layout, spec_of
 from ..torchapi.modes import ModeBesideCompiler, in_backward, is_symbolic, unwatched
 from ..torchapi.trees import leaves, replace, tensors_in
 from .rank_process import RankProcess
@@ -151,7 +151,7 @@ def _one_for_each_tensor(op: Any, args: Any, kwargs: Any) -> list[Any]:
 def _described(tensor: Any, mesh: Mesh | None, with_values: bool) -> TensorArgument:
     layout: Layout = replicated(mesh or (1,))
     if is_dtensor(tensor):
-        layout = our_layout(tensor.placements, tensor.ndim)
+        layout = our_layout(spec_of(tensor))
     values = None
     if with_values:
         flat = local_values(tensor).detach().to_dense().flatten()

@@ -33,7 +33,7 @@ def _module(name: str) -> str:
     return f"`{name}`" if name else "the root module"
 
 
-def request(key: Key) -> str:
+def tensor_in_words(key: Key) -> str:
     """What a tensor is, to follow "the"."""
     where = _module(key.name) + (f" (call {key.call + 1})" if key.call else "")
     which = f" `{key.path}`" if key.path else ""
@@ -60,9 +60,9 @@ def _place(module: str, phase: str) -> str:
     return others.get(phase, f"the {phase} pass of {_module(module)}")
 
 
-def _some(requests: Sequence[str]) -> str:
-    more = f" and {len(requests) - 3:,} more" if len(requests) > 3 else ""
-    return f"the {', the '.join(requests[:3])}{more}"
+def _some(tensors: Sequence[str]) -> str:
+    more = f" and {len(tensors) - 3:,} more" if len(tensors) > 3 else ""
+    return f"the {', the '.join(tensors[:3])}{more}"
 
 
 def _paragraphs(*texts: str) -> str:
@@ -99,9 +99,9 @@ def _not_compared(record: Record) -> list[str]:
     for each in record.compared:
         if each.status == UNCHECKED and (each.is_result or each.key.kind == OUTPUT):
             what = "Not compared" if each.is_result else "Passed over on the way to the results"
-            requests = by_reason.setdefault(f"{what}, as {each.difference.text}", {})
-            requests[request(each.key)] = None
-    lines = [f"{why}: {_some(list(requests))}." for why, requests in by_reason.items()]
+            tensors = by_reason.setdefault(f"{what}, as {each.difference.text}", {})
+            tensors[tensor_in_words(each.key)] = None
+    lines = [f"{why}: {_some(list(tensors))}." for why, tensors in by_reason.items()]
     names = list(dict.fromkeys(each.name for each in record.uncompared))
     if record.outcome == "inconclusive" and names:
         listed = ", ".join(map(repr, names[:3])) + (", ..." if names[3:] else "")
@@ -137,7 +137,7 @@ def explain_run(title: str, record: Record) -> str:
         return _paragraphs(headline(title, record), _why_unfinished(record))
     wrong = [each for each in record.compared if each.status == WRONG]
     differences = [
-        f"On rank {each.ranks[0]}, the {request(each.key)} is wrong: {each.difference.text}."
+        f"On rank {each.ranks[0]}, the {tensor_in_words(each.key)} is wrong: {each.difference.text}."
         for each in wrong[:3]
     ]
     if wrong[3:]:
@@ -208,13 +208,13 @@ def explain_check(plan: Plan, record: Record) -> str:
 def _what_is_wrong(blame: Blame) -> str:
     module, _, first, result = blame
     when = f"In step {first.step + 1}, the" if first.step else "The"
-    lines = [f"{when} {request(first.key)} is wrong: {first.difference.text}."]
+    lines = [f"{when} {tensor_in_words(first.key)} is wrong: {first.difference.text}."]
     if first.key.kind == INPUT:
         lines.append(
             f"Nothing before it is, so look at the code of {_module(module)} between its submodules."
         )
     if result.key != first.key:
-        lines.append(f"That spoils the {request(result.key)}: {result.difference.text}.")
+        lines.append(f"That spoils the {tensor_in_words(result.key)}: {result.difference.text}.")
     return " ".join(lines)
 
 
@@ -246,7 +246,9 @@ def _what_was_compared(plan: Plan, record: Record) -> list[str]:
             lines.append(f"Each rank's output is only a piece of the whole, read as {read_as}.")
     gradients = [c for c in record.compared if c.key.kind == GRADIENT and c.status == OK]
     telling = {each.key for each in gradients if each.largest or each.difference.kind}
-    zeros = [request(each.key) for each in gradients if not each.step and each.key not in telling]
+    zeros = [
+        tensor_in_words(each.key) for each in gradients if not each.step and each.key not in telling
+    ]
     if zeros:
         lines.append(f"All zeros on this batch, here and on the ranks: {_some(zeros)}.")
     return lines
@@ -297,7 +299,7 @@ def _advice(plan: Plan, record: Record, blame: Blame) -> str:
         return _forward_advice(plan, record, first) or mend
     shares = _shares_before(plan, record, first, [OUTPUT_GRADIENT, INPUT_GRADIENT])
     if key.kind == GRADIENT and shares:
-        return f"{mend} The {request(shares[-1].key)} is already only a share on each rank.".strip()
+        return f"{mend} The {tensor_in_words(shares[-1].key)} is already only a share on each rank.".strip()
     if key.kind == GRADIENT:
         return f"{mend} {_how_many_gradients(plan, record, first)}".strip()
     return mend
@@ -332,7 +334,7 @@ def _forward_advice(plan: Plan, record: Record, first: Compared) -> str:
     if shares:
         over = plan.dim_name(_summed_dims(plan, shares[-1])[0])
         return (
-            f"Just before, the {request(shares[-1].key)} is a partial sum: it is right only once it "
+            f"Just before, the {tensor_in_words(shares[-1].key)} is a partial sum: it is right only once it "
             f"is added up over {over}. All-reduce it there, as RowwiseParallel does with "
             "output_layouts=Replicate(), its default."
         )

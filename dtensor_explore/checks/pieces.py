@@ -72,7 +72,7 @@ class PieceWriter:
                 ranks = _ranks_of(mesh)
                 if self._rank not in ranks:
                     return None
-                placed = (ranks, tuple(mesh.shape), our_layout(tensor.placements, tensor.ndim))
+                placed = (ranks, tuple(mesh.shape), our_layout(spec_of(tensor)))
                 for mask in masks_of(spec_of(tensor)):
                     if mask.data is not None:
                         local = local.clone()

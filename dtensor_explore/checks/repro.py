@@ -15,7 +15,7 @@ from ..repro.functions import user_code
 from ..repro.write import block
 from ..text import Code
 from ..torchapi.imports import with_what_it_needs
-from .explaining import headline, request, title_of
+from .explaining import headline, tensor_in_words, title_of
 from .plan import Plan
 from .records import OK, WRONG, Compared, Record
 from .training import GRADIENT, PARAMETER, START, USED_GRADIENT
@@ -28,7 +28,7 @@ def repro_check(plan: Plan, record: Record) -> Code:
     if record.blame:
         asserted = _plainly_wrong(record)
         steps = record.blame.result.step + 1
-        seen = f"The {request(asserted[0].key)} is wrong: {asserted[0].difference.text}."
+        seen = f"The {tensor_in_words(asserted[0].key)} is wrong: {asserted[0].difference.text}."
     else:
         # Without the ranks' own gradients to step with, only the first step's are sure to agree.
         sound = [c for c in record.compared if c.is_result and c.status == OK and c.ranks]

@@ -56,7 +56,7 @@ def _over_world(submesh: Submesh, mesh: Mesh) -> Layout:
 
 
 def hold_piece(local: torch.Tensor, spec: Any, own_mesh: Any, copy: bool) -> LocalPiece:
-    local, layout = waited(local), our_layout(spec.placements, len(spec.shape))
+    local, layout = waited(local), our_layout(spec)
     masks = [mask for mask in masks_of(spec) if mask.data is not None]
     with unwatched():
         values = local.detach().clone() if copy or masks else local.detach()

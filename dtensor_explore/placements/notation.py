@@ -151,10 +151,19 @@ def _split_commas(text: str) -> list[str]:
 
 
 def as_text(value: object) -> str:
-    """Torch's Placement objects print in the notation, so text is the one way in."""
+    """Torch's own Placement objects print in the notation, so text is the one way in."""
     if isinstance(value, Sequence) and not isinstance(value, (str, Placement)):
         return "[" + ", ".join(map(as_text, value)) + "]"
+    kind = type(value)
+    if hasattr(value, "is_partial") and kind is not Placement and not _is_torchs(kind):
+        raise ExploreError(
+            f"{kind.__name__} is not one of torch's own placements: use one of those."
+        )
     return str(value)
+
+
+def _is_torchs(kind: type) -> bool:
+    return kind.__module__.startswith("torch.")
 
 
 def parse_pattern(value: object, mesh_ndim: int | None = None) -> Pattern:

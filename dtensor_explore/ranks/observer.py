@@ -118,7 +118,7 @@ class RankObserver:
             self.report.moved = True
         if is_symbolic(local):
             return move()
-        target = our_layout(after.placements, after.ndim)
+        target = our_layout(after)
         if after.mesh is not self.mesh:
             target = self._piece(local, after).layout
         owners = self._inputs_holding(local)
@@ -238,7 +238,7 @@ def _preferring(op: Any, output: tuple[Layout | None, ...]) -> Callable[..., Any
 
     def select(strategy: Any, schema: Any) -> Any:
         for offer in strategy.strategies if schema is not None and schema.op is op else ():
-            layouts = [s and our_layout(s.placements) for s in leaves(offer.output_specs)]
+            layouts = [s and our_layout(s) for s in leaves(offer.output_specs)]
             free = not any(map(any, offer.redistribute_cost or ()))
             pairs = zip(offer.input_specs or (), schema.args_spec, strict=False)
             if free and tuple(layouts) == output and all(_stays(b, a) for a, b in pairs):

@@ -23,7 +23,7 @@ from ..calls.program import name_of
 from ..calls.pysource import dotted, literal
 from ..errors import ExploreError
 from ..torchapi import schemas
-from ..torchapi.convert import is_dtensor, is_placement, our_layout
+from ..torchapi.convert import is_dtensor, is_placement, our_placement
 from ..torchapi.installed import is_users_file
 from .literals import placements_literal, tensor_literal
 
@@ -142,7 +142,7 @@ class _Writer:
             pairs = [f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items()]
             return f"{{{', '.join(pairs)}}}"
         if is_placement(value):
-            return placements_literal(our_layout([value]))[1:-1]
+            return placements_literal((our_placement(value),))[1:-1]
         if callable(value) and (schemas.is_operator(value) or schemas.is_native_function(value)):
             return dotted(name_of(value))
         if isinstance(value, functools.partial):

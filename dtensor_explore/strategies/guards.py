@@ -149,20 +149,20 @@ def _aimed_at(
     for guard in guards or [()]:
         passing = examples.passing(clause, [guard])[0] & outcomes.good
         numbers = [n for n in required if passing >> n & 1] or [n for n, _ in examples.at(passing)]
-        split_inputs = examples.points[numbers[0]].probe
+        failing_probe = examples.points[numbers[0]].probe
         sizes = {
             shape[placement.dim]
             for n, point in examples.at(passing)
-            if point.probe is split_inputs
-            for shape, layout in zip(split_inputs.shapes, outcomes.rules[n].source, strict=True)
+            if point.probe is failing_probe
+            for shape, layout in zip(failing_probe.shapes, outcomes.rules[n].source, strict=True)
             for placement in layout
             if placement.is_shard
         }
-        found += neighbours.around(split_inputs) + neighbours.other_sizes(split_inputs, sizes)
+        found += neighbours.around(failing_probe) + neighbours.other_sizes(failing_probe, sizes)
         # Where shards must fit an argument, it takes another value and another size to tell.
-        alike = [p.probe for _, p in examples.at(passing) if p.probe.shapes == split_inputs.shapes]
+        alike = [p.probe for _, p in examples.at(passing) if p.probe.shapes == failing_probe.shapes]
         steps = [
-            probe for probe in alike if _largest_int(probe) > max(1, _largest_int(split_inputs))
+            probe for probe in alike if _largest_int(probe) > max(1, _largest_int(failing_probe))
         ]
         for probe in sorted(dict.fromkeys(steps), key=_largest_int)[:2] if guard else ():
             found += neighbours.other_sizes(probe, sizes)
@@ -170,7 +170,7 @@ def _aimed_at(
             near_misses = examples.only_just_outside(clause, guard, predicate) & outcomes.bad
             failing = list(dict.fromkeys(point.probe for _, point in examples.at(near_misses)))
             for probe in dict.fromkeys(failing[:1] + failing[-1:]):
-                found += neighbours.between(split_inputs, probe)
+                found += neighbours.between(failing_probe, probe)
     return found
 
 

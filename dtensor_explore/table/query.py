@@ -24,10 +24,10 @@ from ..placements.notation import (
 from ..samples import catalog, names
 from ..torchapi.sandbox import sandbox
 from ..torchapi.schemas import is_operator, unwrap_custom_op
-from ..view_ops.outcomes import OUTCOMES
 from .case import Case
 from .columns import COLUMNS
 from .frame import cases_of, has_cases, require, with_all_columns
+from .view_classes import OUTCOMES
 
 Mask = np.ndarray[Any, np.dtype[np.bool_]]
 

@@ -1,20 +1,19 @@
 """The table that `dx.views` gives, its summary, and what changed between two of them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
 from ..errors import ExploreError
-from ..placements.notation import show_mesh
 from ..text import Markdown, bullets, code_span
-from ..view_ops.classes import ViewClass
-from ..view_ops.outcomes import OUTCOMES, UNKNOWN
-from .case import Case
 from .display import Table
 from .faults import faults
 from .frame import cases_of, require
 
+UNKNOWN = "untested"  # of a case that needs a run and has none, or whose run decided nothing
+
+
+OUTCOMES = ("wrong", "diverges", "refuses", "gathers", "passes", UNKNOWN)  # the gravest first
 _FAULTY = ("wrong", "diverges")
 _CHANGES = ("broken", "fixed", "lost", "gained", "dispatch", "unmatched")
 _DIFF_COLUMNS = ["change", "op", "mesh", "when", "outcome_before", "outcome_after", "cases"]
@@ -35,36 +34,6 @@ def checked(frame: pd.DataFrame) -> pd.DataFrame:
     if frame[columns].isna().any(axis=None):
         raise ExploreError("Some rows of this table are not classes from dx.views: drop them.")
     return frame.reset_index(drop=True)
-
-
-def build(classes: Sequence[ViewClass]) -> pd.DataFrame:
-    """For each op and mesh the gravest outcome comes first, and then the largest class."""
-    rows = []
-    for each in classes:
-        smallest, example = each.members[0], each.example
-        rows.append(
-            {
-                "op": str(smallest.call.op),
-                "mesh": show_mesh(smallest.mesh),
-                "when": each.when,
-                "outcome": each.outcome,
-                "false_negative": each.false_negative,
-                "cases": len(each.members),
-                "case": Case(example.sample_info, example.source_result, example.row),
-                "ran": each.ran,
-                "example": str(smallest),
-                "members": "\n".join(map(str, each.members)),
-            }
-        )
-    tables = list(dict.fromkeys((row["op"], row["mesh"]) for row in rows))
-    rows.sort(
-        key=lambda row: (
-            tables.index((row["op"], row["mesh"])),
-            OUTCOMES.index(row["outcome"]),
-            not row["false_negative"],
-        )
-    )
-    return Table(rows)
 
 
 def summary(frame: pd.DataFrame) -> Markdown:

@@ -19,7 +19,6 @@ from typing import Any
 
 import cloudpickle
 import torch
-from torch._library import custom_ops
 
 from ..errors import ExploreError, describe
 from . import registry, schemas, settings
@@ -38,7 +37,7 @@ class Pickler(cloudpickle.Pickler):
     """`torch.ops` and its operators cannot be pickled, so they travel by name."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, custom_ops.CustomOpDef):
+        if isinstance(value, torch.library.CustomOpDef):
             state = ({name: getattr(value, name) for name in _CUSTOM_OP_FIELDS}, _kernels(value))
             return (
                 _custom_op,
@@ -67,10 +66,10 @@ def _kernels(op: Any) -> dict[Any, Any]:
 
 def _custom_op(name: str, schema: str, function: Any) -> Any:
     """Loading `function` may have imported a module that defines the op."""
-    if name not in custom_ops.OPDEFS:
+    if name not in private.custom_ops:
         namespace, _, own = name.partition("::")
-        _defined.append(custom_ops.CustomOpDef(namespace, own, schema, function))
-    return custom_ops.OPDEFS[name]
+        _defined.append(torch.library.CustomOpDef(namespace, own, schema, function))
+    return private.custom_ops[name]
 
 
 _defined: list[Any] = []  # torch holds custom ops only weakly
@@ -166,11 +165,11 @@ def _pickled(value: Any, what: str) -> bytes:
 
 
 def _op_names() -> set[str]:
-    return {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    return {name.partition(".")[0] for name in private.all_op_names()}
 
 
 def pack(job: Any) -> bytes:
-    ops = [op for op in custom_ops.OPDEFS.values() if any(_functions_inside(op._init_fn, 0))]
+    ops = [op for op in private.custom_ops.values() if any(_functions_inside(op._init_fn, 0))]
     ops = [op for op in ops if is_users_file(op._init_fn.__code__.co_filename)]
     changes = []
     for module, owner, attribute, value in _changes_to_modules():

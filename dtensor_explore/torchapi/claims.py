@@ -41,7 +41,6 @@ class Propagation:
     def __init__(self, op: schemas.Overload, args: Any, kwargs: Any, topology: Topology) -> None:
         self._op, self._call, self._topology = op, (args, kwargs), topology
         self._tensors = tensors_in(self._call)
-        self._ndims = [t.ndim for t in self._tensors]
         self._mesh = _mesh_of_rank_0(topology, self._tensors[0].device.type, 0)
         self._layouts: dict[Any, Layout] = {}
         # Offers recur from source to source. Each entry holds its specs, so that the id stays theirs.
@@ -79,7 +78,7 @@ class Propagation:
                 private.check_partials(torch_layout(layout))
             # As in the dispatcher, autograd is off; with it on, decompositions trace other ops.
             with (
-                torch._C._AutoDispatchBelowADInplaceOrView(),
+                private.below_autograd(),
                 hooks.selecting(listen),
                 priced_for(self._topology),
             ):
@@ -113,14 +112,14 @@ class Propagation:
         costs = each.redistribute_cost
         return Offer(inputs, outputs, None if costs is None else sum(map(sum, costs)))
 
-    def _layout(self, spec: Any, ndim: int) -> Layout:
-        key = (spec.placements, ndim)
+    def _layout(self, spec: Any) -> Layout:
+        key = (spec.placements, spec.shard_order, spec.tensor_meta and len(spec.tensor_meta.shape))
         if key not in self._layouts:
-            self._layouts[key] = our_layout(*key)
+            self._layouts[key] = our_layout(spec)
         return self._layouts[key]
 
     def _inputs(self, specs: Sequence[Any], source: Layouts) -> Layouts:
-        named = tuple(map(self._layout, [s for s in specs if s is not None], self._ndims))
+        named = tuple(self._layout(spec) for spec in specs if spec is not None)[: len(source)]
         return named + source[len(named) :]  # DTensor leaves keyword tensors where they are
 
     def _outputs(self, specs: Any) -> tuple[Layout | None, ...]:
@@ -131,6 +130,5 @@ class Propagation:
             elif any(placement is None for placement in spec.placements):
                 layouts.append(())
             else:
-                ndim = len(spec.tensor_meta.shape) if spec.tensor_meta else 0
-                layouts.append(self._layout(spec, ndim))
+                layouts.append(self._layout(spec))
         return tuple(layouts)

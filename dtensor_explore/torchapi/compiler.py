@@ -1,25 +1,16 @@
 """torch.compile: off for the unsplit call, and with a cache of its own on each rank."""
 
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
 
-import torch
-
 from .patch import patched
-from .private import importing
+from .private import private
 
 _here = threading.local()
-
-
-def prepare() -> None:
-    """Call it before running code that may compile. The import takes a second."""
-    with importing():
-        import torch._dynamo  # noqa: F401
 
 
 class _OwnCache:
@@ -37,11 +28,8 @@ class _OwnCache:
 def watching() -> Iterator[list[bool]]:
     """Compiled functions run as they are, except inside `for_one_run`. Yields a list that is
     filled if one is called."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
+    frames = private.eval_frame
     called: list[bool] = []
-    if frames is None:
-        yield called
-        return
 
     def choose(callback: Any) -> Any:
         if callback in (None, False):
@@ -60,7 +48,7 @@ def watching() -> Iterator[list[bool]]:
 def _without_limits() -> Any:
     """Entries of other ranks count towards the limits, past which Dynamo stops compiling."""
     limits = {"recompile_limit": 2**14, "accumulated_recompile_limit": 2**14}
-    return torch._dynamo.config.patch({"automatic_dynamic_shapes": False, **limits})
+    return private.dynamo_config.patch({"automatic_dynamic_shapes": False, **limits})
 
 
 @contextmanager
@@ -82,4 +70,4 @@ def for_one_run() -> Iterator[Callable[[], AbstractContextManager[None]]]:
             yield compiling
     finally:
         for code in codes:
-            torch._C._dynamo.eval_frame.reset_code(code)
+            private.reset_compiled_code(code)

@@ -9,7 +9,17 @@ from typing import Any
 import torch
 
 from ..errors import ExploreError
-from ..placements.notation import Layout, Placement, Topology, parse_layout
+from ..placements.notation import (
+    MASK,
+    REDUCE_OPS,
+    Layout,
+    Placement,
+    R,
+    Topology,
+    parse_layout,
+    partial,
+    shard,
+)
 from .patch import patched
 from .private import expecting_known_api, private
 
@@ -36,16 +46,46 @@ def torch_layout(layout: Layout) -> tuple[Any, ...]:
     return tuple(map(torch_placement, layout))
 
 
-@functools.lru_cache(maxsize=4096)
-def _read(text: str, ndim: int) -> Layout:
-    layout = parse_layout(text)
-    return tuple(p._replace(dim=p.dim + ndim) if p.is_shard and p.dim < 0 else p for p in layout)
+def our_placement(placement: Any, ndim: int = 0) -> Placement:
+    """A subclass of torch's placements may mean anything, so it is refused."""
+    kind, types = type(placement), private.placement_types
+    if kind is types.Replicate:
+        return R
+    if kind in (types.Shard, private.StridedShard):
+        dim = placement.dim + ndim if placement.dim < 0 else placement.dim
+        if kind is types.Shard:
+            return shard(dim)
+        return Placement("_S", dim, factor=int(placement.split_factor))
+    if kind is types.Partial and placement.reduce_op in REDUCE_OPS:
+        return partial(placement.reduce_op)
+    if kind is private.NormPartial:
+        return parse_layout(f"_NormP({placement.norm_type})")[0]
+    if kind is private.MaskPartial:
+        return MASK
+    raise ExploreError(
+        f"The placement {placement!r}, of the class {kind.__name__}, is not one of torch's own, so "
+        "there is no telling how its pieces make up the tensor."
+    )
 
 
-def our_layout(placements: Any, ndim: int = 0) -> Layout:
-    if any(placement is None for placement in placements):
-        raise ExploreError(f"DTensor gives a tensor the placements {tuple(placements)}")
-    return _read("".join(map(str, placements)), ndim)
+def our_layout(spec: Any) -> Layout:
+    """The layout of a DTensorSpec. Shards in another order than the mesh's become strided ones."""
+    shape = spec.tensor_meta.shape if spec.tensor_meta else ()
+    layout = [our_placement(placement, len(shape)) for placement in spec.placements]
+    for entry in spec.shard_order or () if len(layout) > 1 else ():
+        order = list(entry.mesh_dims)
+        if order == sorted(order):
+            continue
+        if shape and shape[entry.tensor_dim] % math.prod(map(spec.mesh.size, order)):
+            raise ExploreError(
+                f"Dim {entry.tensor_dim} is sharded unevenly, over the mesh dims in the order "
+                f"{order}. No placements say that: use a size that the ranks divide."
+            )
+        for position, mesh_dim in enumerate(order):
+            blocks = math.prod(spec.mesh.size(k) for k in order[:position] if k > mesh_dim)
+            if blocks > 1:
+                layout[mesh_dim] = Placement("_S", entry.tensor_dim, factor=blocks)
+    return tuple(layout)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -14,9 +14,10 @@ import torch
 import torch.distributed as dist
 
 from ..errors import ExploreError
+from ..interrupts import importing
 from . import hooks
 from .portable import intercept_collectives
-from .private import importing, private
+from .private import expecting_known_api, private
 from .trees import tensors_in
 
 # What a rank's first step would import, each rank for itself, if its parent had not.
@@ -54,7 +55,7 @@ class CollectiveCall(NamedTuple):
 
 def import_what_ranks_need() -> None:
     private.resolve()
-    with importing():
+    with importing(), expecting_known_api():
         for name in _IMPORTED_BY_RANKS:
             importlib.import_module(name)
     _warm_up()
@@ -64,7 +65,7 @@ def import_what_ranks_need() -> None:
 def _warm_up() -> None:
     """The first use of each of these fills tables, which every rank would do again."""
     dist.BackendConfig(dist.Backend("gloo"))
-    with torch._subclasses.FakeTensorMode():  # DTensor finds shapes with it
+    with private.FakeTensorMode():  # DTensor finds shapes with it
         matrix = torch.empty(2, 2, device="cpu")
         torch.addmm(matrix, matrix.t(), matrix.view(2, 2)).detach().sum(0)
 
@@ -91,7 +92,7 @@ def run_exit_handlers() -> None:
 
 def compiled_frames() -> int:
     """How many frames torch.compile has traced in this process."""
-    return int(torch._dynamo.utils.counters["frames"]["total"])
+    return int(private.dynamo_counters["frames"]["total"])
 
 
 def hide_gpus() -> None:
@@ -144,7 +145,7 @@ def use_gloo(
             announce(_describe(op.name(), arguments, group))
 
     # DTensor has a cache of its own above this one, which then only costs the making of keys.
-    torch._dynamo.config.fake_tensor_cache_enabled = False
+    private.dynamo_config.fake_tensor_cache_enabled = False
     c10d.rendezvous = rendezvous
     c10d._get_default_timeout = lambda backend: c10d.default_pg_timeout  # it warns of NCCL
     c10d._new_process_group_helper = make_gloo_group

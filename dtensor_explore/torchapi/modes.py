@@ -1,11 +1,17 @@
 """Watching aten calls, and stepping out from under the watchers."""
 
-from typing import Any
+from contextlib import AbstractContextManager
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-unwatched: Any = torch._C._DisableTorchDispatch
+from .private import private
+
+
+def unwatched() -> AbstractContextManager[None]:
+    """Inside this block, no dispatch mode sees a call."""
+    block: AbstractContextManager[None] = private.without_dispatch_modes()
+    return block
 
 
 class Mode(TorchDispatchMode):
@@ -28,8 +34,10 @@ def is_symbolic(tensor: torch.Tensor) -> bool:
     """Whether it has no values, as in DTensor's pass over shapes or under the compiler."""
     while isinstance(getattr(tensor, "elem", None), torch.Tensor):
         tensor = tensor.elem  # type: ignore[attr-defined]  # a wrapper of the compiler or a collective
-    return tensor.is_meta or hasattr(tensor, "fake_mode") or torch._is_functional_tensor(tensor)
+    return bool(
+        tensor.is_meta or hasattr(tensor, "fake_mode") or private.is_functional_tensor(tensor)
+    )
 
 
 def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return bool(private.current_graph_task() != -1)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .private import importing
+from ..interrupts import importing
+from .private import expecting_known_api
 
 OpInfo = Any
 
@@ -24,7 +25,7 @@ def database() -> list[OpInfo]:
     hypothesis = sys.modules.get("hypothesis")
     profile = hypothesis and hypothesis.settings._current_profile
     try:
-        with importing():
+        with importing(), expecting_known_api():
             from torch.testing._internal.common_methods_invocations import op_db
     finally:
         flags["__allow_nonbracketed_mutation_flag"] = mutable

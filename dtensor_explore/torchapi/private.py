@@ -1,6 +1,5 @@
 """Every private name of torch that we import, in one table, resolved on first use."""
 
-import gc
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,6 +55,40 @@ _NAMES = {
     "collective_utils": f"{_DT}._collective_utils:",
     "api": f"{_DT}._api:",
     "random": f"{_DT}._random:",
+    "MaskPartial": f"{_DT}.placement_types:_MaskPartial",
+    "bindings": "torch._C:",
+    "python_dispatch": "torch.utils._python_dispatch:",
+    "below_autograd": "torch._C:_AutoDispatchBelowADInplaceOrView",
+    "without_autocast": "torch._C:_DisableAutocast",
+    "current_graph_task": "torch._C:_current_graph_task_id",
+    "schemas_for_operator": "torch._C:_jit_get_schemas_for_operator",
+    "has_kernel_for_key": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "has_computed_kernel_for_key": "torch._C:_dispatch_has_computed_kernel_for_dispatch_key",
+    "has_kernel": "torch._C:_dispatch_has_kernel",
+    "all_op_names": "torch._C:_dispatch_get_all_op_names",
+    "is_functorch_wrapped": "torch._C:_functorch.is_functorch_wrapped_tensor",
+    "native_functions": "torch._C:_VariableFunctions",
+    "native_nn_functions": "torch._C:_nn",
+    "set_grad_enabled": "torch._C:_set_grad_enabled",
+    "set_version_counter": "torch._C:_autograd._unsafe_set_version_counter",
+    "set_is_in_mode": "torch._C:_dynamo.guards.set_is_in_mode_without_ignore_compile_internals",
+    "reset_compiled_code": "torch._C:_dynamo.eval_frame.reset_code",
+    "is_functional_tensor": "torch:_is_functional_tensor",
+    "custom_ops": "torch._library.custom_ops:OPDEFS",
+    "FakeTensorMode": "torch._subclasses:FakeTensorMode",
+    "without_dispatch_modes": "torch._C:_DisableTorchDispatch",
+    "set_deterministic": "torch._C:_set_deterministic_algorithms",
+    "get_sdp_priority": "torch._C:_get_sdp_priority_order",
+    "set_sdp_priority": "torch._C:_set_sdp_priority_order",
+    "get_overrideable_sdp": "torch._C:_get_overrideable_sdp_enabled",
+    "set_overrideable_sdp": "torch._C:_set_sdp_use_overrideable",
+    "get_mkldnn": "torch._C:_get_mkldnn_enabled",
+    "set_mkldnn": "torch._C:_set_mkldnn_enabled",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "OpOverload": "torch._ops:OpOverload",
+    "eval_frame": "torch._dynamo.eval_frame:",
+    "dynamo_config": "torch._dynamo.config:",
+    "dynamo_counters": "torch._dynamo.utils:counters",
 }
 
 
@@ -75,44 +108,34 @@ def expecting_known_api() -> Iterator[None]:
         raise unsupported(f"a private API has moved ({describe(error)})") from error
 
 
-@contextmanager
-def importing() -> Iterator[None]:
-    """Around an import of torch's large modules. An interrupt takes effect when it is over.
-
-    They make a million lasting objects, which the garbage collector would scan many times.
-    """
-    pause = gc.isenabled() and not gc.get_freeze_count()
-    try:
-        if pause:
-            gc.disable()
-        with interrupts.remembered(), expecting_known_api():
-            yield
-    finally:
-        if pause:
-            gc.freeze()  # with the next line, this files them as old without a scan
-            gc.unfreeze()
-            gc.enable()
+def _look_up(place: str) -> Any:
+    """`place` is a module, a colon, and the attributes that lead on from it."""
+    module, path = place.split(":")
+    found = importlib.import_module(module)
+    for attribute in filter(None, path.split(".")):
+        found = getattr(found, attribute)
+    return found
 
 
 class _Private:
     """Gives each name of the table as an attribute, and imports it when first asked for."""
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _NAMES:
+        place = _NAMES.get(name)
+        if place is None:
             raise AttributeError(name)
-        self.resolve()
+        if not torch.distributed.is_available():
+            raise unsupported("it was built without torch.distributed")
+        with interrupts.importing(), expecting_known_api():
+            setattr(self, name, _look_up(place))
         return vars(self)[name]
 
     def resolve(self) -> None:
-        if not torch.distributed.is_available():
-            raise unsupported("it was built without torch.distributed")
-        with expecting_known_api() if vars(self) else importing():
+        """Look every name up before the user's code runs, which would get the blame for a lost one."""
+        self.eval_frame, self.DTensor  # noqa: B018  (the slow imports, with the collector paused)
+        with expecting_known_api():
             for name, place in _NAMES.items():
-                module, path = place.split(":")
-                found = importlib.import_module(module)
-                for attribute in filter(None, path.split(".")):
-                    found = getattr(found, attribute)
-                setattr(self, name, found)
+                setattr(self, name, _look_up(place))
 
 
 private = _Private()

@@ -77,7 +77,7 @@ def _set_up(stack: ExitStack) -> None:
         # Ranks run in fresh threads, so the unsplit call gets a fresh thread's modes too.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(private.without_autocast())
     torch.set_anomaly_enabled(False)  # its own checks raise on DTensors, before any gradient
     # Odd pieces make kernels warn about data that the user never passed.
     stack.enter_context(warnings.catch_warnings(action="ignore"))

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
+from .private import private
 from .trees import tensors_in
 
 Overload = Any
@@ -25,7 +25,7 @@ class Parameter(NamedTuple):
 
 
 def is_overload(value: object) -> bool:
-    return isinstance(value, OpOverload)
+    return isinstance(value, private.OpOverload)
 
 
 def unwrap_custom_op(value: Any) -> Any:
@@ -38,7 +38,7 @@ def find_operator(name: str) -> Any:
     parts = name.removeprefix("torch.").removeprefix("ops.").replace("::", ".").split(".")
     if len(parts) not in (2, 3) or not all(map(str.isidentifier, parts)):
         return None
-    if not torch._C._jit_get_schemas_for_operator("::".join(parts[:2])):
+    if not private.schemas_for_operator("::".join(parts[:2])):
         return None
     packet = getattr(getattr(torch.ops, parts[0]), parts[1])
     if len(parts) == 2:
@@ -48,7 +48,7 @@ def find_operator(name: str) -> Any:
 
 def is_dispatched(op: Overload) -> bool:
     """False for TorchScript's own operators, such as `aten.add.int`."""
-    return bool(torch._C._dispatch_has_kernel(op.name()))
+    return bool(private.has_kernel(op.name()))
 
 
 def overloads_of(op: Any) -> list[Overload]:
@@ -58,7 +58,7 @@ def overloads_of(op: Any) -> list[Overload]:
 
 
 def aten_overloads() -> list[Overload]:
-    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    names = (name for name in private.all_op_names() if name.startswith("aten::"))
     found = (find_operator(name if "." in name else f"{name}.default") for name in names)
     return [op for op in found if op is not None]
 
@@ -81,13 +81,13 @@ def is_composite(op: Overload) -> bool:
 
 
 def _has_kernel(op: Overload, key: str) -> bool:
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+    return bool(private.has_kernel_for_key(op.name(), key))
 
 
 def lacks_fake_kernel(op: Overload) -> bool:
     if op.namespace == "aten" or not op._schema.returns:
         return False
-    definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
+    definition = private.custom_ops.get(op._schema.name)
     if definition is not None:
         return definition._abstract_fn is None
     return not any(_has_kernel(op, key) for key in ("Meta", "CompositeExplicitAutograd"))
@@ -95,7 +95,7 @@ def lacks_fake_kernel(op: Overload) -> bool:
 
 def python_kernel(op: Overload, device_type: str) -> Any:
     """The function behind a `torch.library.custom_op` that writes to no input, or None."""
-    definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
+    definition = private.custom_ops.get(op._schema.name)
     if definition is None or op._schema.is_mutable:
         return None
     return definition._backend_fns.get(device_type) or definition._backend_fns.get(None)
@@ -103,7 +103,7 @@ def python_kernel(op: Overload, device_type: str) -> Any:
 
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether it is the stand-in for a tensor inside `vmap` or its like."""
-    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+    return bool(private.is_functorch_wrapped(tensor))
 
 
 def is_view(op: Overload) -> bool:
@@ -161,16 +161,16 @@ def function_homes() -> dict[str, Any]:
         "torch.linalg": torch.linalg,
         "torch.special": torch.special,
         "torch.fft": torch.fft,
-        "torch._C": torch._C,
-        "torch._C._nn": torch._C._nn,
+        "torch._C": private.bindings,
+        "torch._C._nn": private.native_nn_functions,
     }
 
 
 def is_native_function(value: object) -> bool:
     """Whether it is one of torch's generated bindings of an aten op."""
     name = getattr(value, "__name__", "")
-    homes = (torch._C._VariableFunctions, torch._C._nn)
-    return value is torch._C._set_grad_enabled or (
+    homes = (private.native_functions, private.native_nn_functions)
+    return value is private.set_grad_enabled or (
         not name.startswith("__") and any(getattr(home, name, None) is value for home in homes)
     )
 
@@ -188,13 +188,11 @@ def from_names(op: Overload, named: Mapping[str, Any]) -> tuple[tuple[Any, ...],
 
 
 def has_cpu_kernel(op: Overload) -> bool:
-    return is_dispatched(op) and torch._C._dispatch_has_computed_kernel_for_dispatch_key(
-        op.name(), "CPU"
-    )
+    return is_dispatched(op) and private.has_computed_kernel_for_key(op.name(), "CPU")
 
 
 def is_operator(value: object) -> bool:
-    return isinstance(value, (OpOverload, OpOverloadPacket))
+    return isinstance(value, (private.OpOverload, private.OpOverloadPacket))
 
 
 def has_own_cpu_kernel(op: Overload) -> bool:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils import _python_dispatch
 
 from .private import private
 
@@ -61,13 +60,13 @@ def mode_flags() -> list[Setting]:
     quiet = "_is_in_any_mode_without_ignore_compile_internals"
 
     def write(value: bool) -> None:
-        setattr(_python_dispatch, quiet, value)
-        torch._C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals(value)
+        setattr(private.python_dispatch, quiet, value)
+        private.set_is_in_mode(value)
 
     return [
-        _attribute(_python_dispatch, "_is_in_torch_dispatch_mode"),
-        _attribute(_python_dispatch, "_is_in_non_infra_torch_dispatch_mode"),
-        _flag(lambda: getattr(_python_dispatch, quiet), write),
+        _attribute(private.python_dispatch, "_is_in_torch_dispatch_mode"),
+        _attribute(private.python_dispatch, "_is_in_non_infra_torch_dispatch_mode"),
+        _flag(lambda: getattr(private.python_dispatch, quiet), write),
     ]
 
 
@@ -85,41 +84,47 @@ def process_settings() -> list[Setting]:
 
 def torch_flags() -> list[Setting]:
     """The switches that change what torch computes. Their values can be pickled."""
-    c: Any = torch._C
-    kernels = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    attention = [
+        _flag(
+            getattr(torch.backends.cuda, f"{kernel}_sdp_enabled"),
+            getattr(torch.backends.cuda, f"enable_{kernel}_sdp"),
+        )
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
+    ]
     return [
-        *(
-            _flag(getattr(c, f"_get_{kernel}_sdp_enabled"), getattr(c, f"_set_sdp_use_{kernel}"))
-            for kernel in kernels
-        ),
-        _flag(c._get_sdp_priority_order, c._set_sdp_priority_order),
-        _flag(c._get_mkldnn_enabled, c._set_mkldnn_enabled),
+        *attention,
+        _flag(private.get_overrideable_sdp, private.set_overrideable_sdp),
+        _flag(private.get_sdp_priority, private.set_sdp_priority),
+        _flag(private.get_mkldnn, private.set_mkldnn),
         _flag(torch.get_default_dtype, torch.set_default_dtype),
         _flag(
             lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
             lambda flags: torch.set_anomaly_enabled(*flags),
         ),
-        _flag(
-            lambda: (
-                c._get_deterministic_algorithms(),
-                c._get_deterministic_algorithms_warn_only(),
-            ),
-            lambda flags: c._set_deterministic_algorithms(flags[0], warn_only=flags[1]),
-        ),
+        _flag(_read_determinism, _write_determinism),
     ]
 
 
+def _read_determinism() -> tuple[bool, bool]:
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled(), only_warns
+
+
+def _write_determinism(flags: tuple[bool, bool]) -> None:
+    """The public setter would import the compiler."""
+    private.set_deterministic(flags[0], warn_only=flags[1])
+
+
 def set_write_count(tensor: torch.Tensor, count: int) -> None:
-    torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+    private.set_version_counter((tensor,), (count,))
 
 
 @contextmanager
 def fresh_memory_as_nan() -> Iterator[None]:
     """Inside the block, torch fills what it allocates with NaN or with the largest integer."""
-    c: Any = torch._C
-    before = c._get_deterministic_algorithms(), c._get_deterministic_algorithms_warn_only()
-    c._set_deterministic_algorithms(True, warn_only=True)
+    before = _read_determinism()
+    _write_determinism((True, True))
     try:
         yield
     finally:
-        c._set_deterministic_algorithms(before[0], warn_only=before[1])
+        _write_determinism(before)

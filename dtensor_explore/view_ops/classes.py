@@ -7,6 +7,7 @@ from ..engine.records import Block, CaseData
 from ..placements.notation import Layout, Mesh, Topology
 from ..ranks.world import World, open_world
 from ..strategies.learner import Predicate, classify
+from ..table.view_classes import UNKNOWN
 from ..torchapi import schemas
 from . import outcomes, vocabulary
 from .calls import Bounds, calls_of
@@ -78,7 +79,7 @@ def _run_some(
     smallest, largest = group[0], group[-1]
     seen = {smallest: outcomes.run(smallest, world)}
     negative = outcomes.run(largest.respelled(), world)
-    if seen[smallest] == negative == predicted != outcomes.UNKNOWN:
+    if seen[smallest] == negative == predicted != UNKNOWN:
         advance(len(group) * (1 - _SHARE_OF_CLAIMS))
         return {**seen, largest: negative}
     for case in group:
@@ -96,9 +97,9 @@ def _run_some(
 
 def _label(case: ViewCase, predicted: str | None, seen: str | None) -> tuple[str, bool, bool]:
     """The outcome, whether it is a false negative, and whether a refusal is a fault."""
-    outcome = seen or predicted or outcomes.UNKNOWN
+    outcome = seen or predicted or UNKNOWN
     # To raise because of a false claim, or in the user's own rule, is unlike an honest refusal.
-    is_fault = outcome == "refuses" and predicted == outcomes.UNKNOWN
+    is_fault = outcome == "refuses" and predicted == UNKNOWN
     needless = outcome in ("gathers", "refuses") and case.free_output is not None
     return outcome, needless, is_fault
 

@@ -19,6 +19,7 @@ from ..errors import Refused
 from ..placements.at_hand import layouts_at_hand
 from ..placements.notation import Layout, Mesh, Topology
 from ..ranks.world import World
+from ..table.view_classes import OUTCOMES, UNKNOWN
 from ..torchapi import registry, schemas, sites
 from ..torchapi.claims import Propagation
 from ..torchapi.real_meta import without_fake_tensors
@@ -27,9 +28,6 @@ from ..truth.trials import OWN_VALUES
 from .calls import ViewCall, sources_of
 from .cases import ViewCase, dim_groups
 from .truth import ViewTruth
-
-UNKNOWN = "untested"  # of a case that needs a run and has none, or whose run decided nothing
-OUTCOMES = ("wrong", "diverges", "refuses", "gathers", "passes", UNKNOWN)  # the gravest first
 
 
 class Claimed(NamedTuple):

@@ -7,12 +7,14 @@ import pandas as pd
 
 from ..engine.options import checked_mesh
 from ..errors import ExploreError, front
-from ..placements.notation import Mesh, is_count
+from ..placements.notation import Mesh, is_count, show_mesh
 from ..progress import Progress
-from ..table import view_classes
+from ..table.case import Case
+from ..table.display import Table
+from ..table.view_classes import OUTCOMES
 from ..torchapi.sandbox import sandbox
 from .calls import Bounds, count_cases, overloads_named
-from .classes import find_classes
+from .classes import ViewClass, find_classes
 
 
 @front
@@ -46,7 +48,7 @@ def views(
         for overload in ops:
             for shape in meshes:
                 classes += find_classes(overload, bounds, shape, progress.advance)
-    return view_classes.build(classes)
+    return _table_of(classes)
 
 
 def _meshes(mesh: Any) -> list[Mesh]:
@@ -57,3 +59,33 @@ def _meshes(mesh: Any) -> list[Mesh]:
             "of several dims give a tuple, as in mesh=(2, 2)."
         )
     return meshes
+
+
+def _table_of(classes: Sequence[ViewClass]) -> pd.DataFrame:
+    """For each op and mesh the gravest outcome comes first, and then the largest class."""
+    rows = []
+    for each in classes:
+        smallest, example = each.members[0], each.example
+        rows.append(
+            {
+                "op": str(smallest.call.op),
+                "mesh": show_mesh(smallest.mesh),
+                "when": each.when,
+                "outcome": each.outcome,
+                "false_negative": each.false_negative,
+                "cases": len(each.members),
+                "case": Case(example.sample_info, example.source_result, example.row),
+                "ran": each.ran,
+                "example": str(smallest),
+                "members": "\n".join(map(str, each.members)),
+            }
+        )
+    tables = list(dict.fromkeys((row["op"], row["mesh"]) for row in rows))
+    rows.sort(
+        key=lambda row: (
+            tables.index((row["op"], row["mesh"])),
+            OUTCOMES.index(row["outcome"]),
+            not row["false_negative"],
+        )
+    )
+    return Table(rows)

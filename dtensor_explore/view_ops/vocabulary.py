@@ -194,7 +194,7 @@ def _of_any_sharded_dim(test: Callable[[ShardedDim], bool]) -> Callable[[ViewCas
 
 def in_words(found: ExampleClass) -> str:
     """The class's guard as one phrase, which names the sharded dim once."""
-    request = "the sharded dim "
-    guard = sorted(found.guard, key=lambda predicate: not predicate.words.startswith(request))
-    first, named, rest = found._replace(guard=tuple(guard)).words.partition(request)
-    return first + named + rest.replace(request, "")
+    subject = "the sharded dim "
+    guard = sorted(found.guard, key=lambda predicate: not predicate.words.startswith(subject))
+    first, named, rest = found._replace(guard=tuple(guard)).words.partition(subject)
+    return first + named + rest.replace(subject, "")

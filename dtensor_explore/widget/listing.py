@@ -12,8 +12,8 @@ from ..table import query, view_classes
 from ..table.faults import faults
 from ..table.frame import cases_of, with_all_columns
 from ..table.rules import COUNTS, by_rule, gravest_rows
+from ..table.view_classes import OUTCOMES
 from ..text import shorten
-from ..view_ops.outcomes import OUTCOMES
 
 PAGE_SIZE = 15
 _LONGEST_CELL = 2000
