@@ -17,7 +17,7 @@ _INTEGER_ROLES = {
     "fixed": re.compile(".*(pivots|offset.*|lengths|sorter|bag_size|batch_sizes|maximum_indices)"),
 }
 _SORTED = ("boundaries", "sorted_sequence", "bins")
-_BATCHED = re.compile(
+_SAFE_ON_NAN = re.compile(
     "(add|badd)?b?m[mv]|v?dot|cum(sum|prod)|_(log_)?softmax|cat|stack|flip|tri[lu]|_unsafe_view"
 )
 _STATISTICS = ("running_mean", "running_var")
@@ -39,7 +39,6 @@ class Facts(NamedTuple):
     copies: bool  # its result holds its inputs' values as they are
     elementwise: bool  # it is a view, a pointwise op or a reduction, whose kernel checks its inputs
     takes_non_finite: bool  # its kernel is of a kind that is safe on NaN and inf
-    batches: bool  # its rule for `torch.vmap` is a plain one, and safe on any shapes
     trusting: bool  # torch's own code is its only caller, so its kernel may check nothing
     backward_kernel: bool  # a backward op that is not made of other ops, which would check
     unchecked_indices: bool  # an index out of range is not refused
@@ -75,8 +74,7 @@ def facts_of(op: schemas.Overload) -> Facts:
         resizes=stem.startswith("resize"),
         copies=view or bool(re.match("clone|_to_copy|cat|stack", stem)),
         elementwise=elementwise,
-        takes_non_finite=elementwise or bool(_BATCHED.fullmatch(stem)),
-        batches=op.namespace == "aten" and (simple or bool(_BATCHED.fullmatch(stem))),
+        takes_non_finite=elementwise or bool(_SAFE_ON_NAN.fullmatch(stem)),
         trusting=op.namespace == "aten" and bool(internal) and not simple,
         backward_kernel="backward" in stem and schemas.has_own_cpu_kernel(op),
         squeezes=bool(re.fullmatch("squeeze(_|_copy)?", stem)),

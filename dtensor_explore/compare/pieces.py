@@ -139,7 +139,7 @@ def put_together(pieces: Sequence[Array], layout: Layout, mesh: Mesh) -> tuple[A
 
 
 class Screened(NamedTuple):
-    """For results that are stacked on dim 0, what can be said of each row at a glance."""
+    """For results that are stacked on dim 0, what can be said of each row without measuring noise."""
 
     agrees: Array
     may_differ: Array  # a row that is neither is undecided, as its pieces met inf or NaN
@@ -185,8 +185,7 @@ def _within_rounding_of_summands(
         return np.zeros(want.shape, bool)
     sizes = np.abs(want).reshape(len(want), -1)
     low = np.sort(sizes, 1)[:, sizes.shape[1] // 4].reshape(-1, *[1] * (want.ndim - 1))
-    # An exact zero has no size of its own, and gets the most that `Expected.scale` gives it.
-    ceiling = math.sqrt(eps_of(dtype)) * np.maximum(np.where(want == 0, 1.0, np.abs(want)), low)
+    ceiling = math.sqrt(eps_of(dtype)) * np.maximum(np.abs(want), low)
     allowed = np.minimum(2 * eps_of(dtype) * summands, ceiling)
     return np.asarray(np.isfinite(allowed) & (np.abs(whole - want) <= allowed))
 

@@ -115,6 +115,8 @@ class Divider:
         if placement.kind == "_NormP":
             return self._norm(x, placement.factor, count)
         op = placement.op
+        if x.dtype == bool and op == "avg":  # only equal booleans have a boolean for their mean
+            return [x] * count
         if x.dtype == bool:
             op = {"sum": "bor", "max": "bor", "min": "band", "product": "band"}.get(op, op)
         if op == "sum":

@@ -13,10 +13,10 @@ from ..compare.arrays import Comparison, compare_arrays, difference
 from ..compare.disturb import MASK_FILL
 from ..errors import Refused, attempt
 from ..placements.notation import Layout, Layouts, Mesh
+from ..placements.options import allows
 from ..placements.pieces import to_array
 from .judgement import Judgement, Tally
 from .local_call import LocalCalls
-from .screen import takes_stacks
 from .source_trials import SourceTrials
 from .stack import Stack, TrialDataMaker
 from .trial_data import TrialData, norm_inputs
@@ -70,7 +70,6 @@ class GroundTruth:
         self.maker = TrialDataMaker(sample, mesh, seed)
         self.calls = LocalCalls(sample, mesh)
         self._chosen = chosen or trials_for(sample)
-        self._batched = takes_stacks(sample)
         self._stacks: dict[tuple[str, tuple[int, ...]], Stack] = {}  # by first trial and norms
 
     @functools.cached_property
@@ -129,8 +128,11 @@ class GroundTruth:
     def unsafe(self, source: Layouts) -> str:
         """Why no pieces can be made for this source, or ""."""
         for i, (role, layout) in enumerate(zip(self.sample.traits.roles, source, strict=True)):
-            if self.sample.tensors[i].is_complex() and {p.op for p in layout} & {"min", "max"}:
-                return f"input {i} is complex, so its pieces have no order"
+            dtype = self.sample.tensors[i].dtype
+            for placement in layout:
+                # Beside a float, DTensor moves an integer or a mask to P(avg) too.
+                if placement.op != "avg" and not allows(dtype, placement):
+                    return f"input {i} has the dtype {dtype}, which has no pieces of {placement}"
             if role == "fixed" and any(placement.is_partial for placement in layout):
                 return (
                     f"input {i} holds pivots, offsets or lengths; partial pieces of those are "
@@ -159,7 +161,7 @@ class GroundTruth:
                     break
                 stack = self._stack(group, norms, keep=len(self._groups) <= 4)
                 for source, tally in alive.items():
-                    SourceTrials(self.calls, stack, source, tally, first_order).run(self._batched)
+                    SourceTrials(self.calls, stack, source, tally, first_order).run()
                 for refusal in stack.refusals.values():
                     why_no_result = refusal.why or why_no_result
                 first_order += len(group)
@@ -193,11 +195,12 @@ class GroundTruth:
         if len(output) != len(trial_data.outputs):
             text = f"the call has {len(trial_data.outputs)} outputs, not {len(output)}"
             return difference("count", text)
-        results = self.calls.results(trial_data, source, self.calls.plan(output[0]))
-        if isinstance(results, Comparison):
-            return results
+        results = self.calls.results([trial_data], source, self.calls.plan(output[0]))
+        if results.failure is not None:
+            return results.failure
         found = [
-            trial_data.compare(source, k, results[k], layout) for k, layout in enumerate(output)
+            trial_data.compare(source, k, results.pieces(0, k), layout)
+            for k, layout in enumerate(output)
         ]
         differing = [comparison for comparison in found if comparison.differs]
         return min(differing, key=lambda each: (each.kind, each.text), default=None)

@@ -78,10 +78,6 @@ class Tally:
         self.agreed: dict[tuple[int, Layout], int] = collections.defaultdict(int)
         self.open: dict[tuple[int, Layout], list[str]] = {}  # what each undecided trial said
 
-    def candidates(self) -> list[tuple[int, Layout]]:
-        """The output positions and layouts that still stand."""
-        return [(k, layout) for k, layouts in enumerate(self.standing) for layout in layouts]
-
     def refute(self, k: int, refutations: Mapping[Layout, Refutation]) -> None:
         self.refuted[k].update(refutations)
         self.standing[k] = [layout for layout in self.standing[k] if layout not in refutations]

@@ -8,7 +8,7 @@ follows from the shapes and the candidate placements.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -25,7 +25,38 @@ from ..torchapi import schemas
 from ..torchapi.settings import fresh_memory_as_nan
 from .trial_data import TrialData
 
-LocalResults = list[list[Array]] | Comparison  # by output and then by rank, or why there are none
+
+class LocalResults:
+    """What the ranks compute on the data of some trials, up to the first on which a call fails."""
+
+    def __init__(self, outputs: list[list[Tensors]], failure: Comparison | None) -> None:
+        """`outputs` are by rank and then by trial. Ranks that hold the same share one list."""
+        self._outputs, self.failure = outputs, failure
+        self.count = min(map(len, outputs))  # of the trials on which every rank has a result
+        self._arrays: dict[tuple[int | None, int], Any] = {}
+
+    def pieces(self, trial: int, k: int) -> list[Array]:
+        """Each rank's output `k` in one trial."""
+        if (trial, k) not in self._arrays:
+            self._arrays[trial, k] = self._for_each_rank(lambda own: own[trial][k])
+        pieces: list[Array] = self._arrays[trial, k]
+        return pieces
+
+    def stacked(self, k: int) -> list[Array] | None:
+        """Each rank's output `k` in all the trials; None if its shape depends on the data."""
+        if (None, k) not in self._arrays:
+            self._arrays[None, k] = None
+            if all(len({outputs[k].shape for outputs in own}) == 1 for own in self._outputs):
+                self._arrays[None, k] = self._for_each_rank(
+                    lambda own: torch.stack([outputs[k] for outputs in own[: self.count]])
+                )
+        stacks: list[Array] | None = self._arrays[None, k]
+        return stacks
+
+    def _for_each_rank(self, pick: Callable[[list[Tensors]], torch.Tensor]) -> list[Array]:
+        distinct = {id(own): own for own in self._outputs}
+        arrays = {key: to_array(pick(own)) for key, own in distinct.items()}
+        return [arrays[id(own)] for own in self._outputs]
 
 
 class LocalCalls:
@@ -70,30 +101,34 @@ class LocalCalls:
         assert self._resize is not None
         return self._ending_in(self._resize(list(plan[1][rank])))
 
-    def results(self, trial_data: TrialData, source: Layouts, plan: Hashable) -> LocalResults:
-        """What each rank computes. Ranks that hold the same pieces share one call."""
-        known: dict[Hashable, list[Array] | Comparison] = {}
+    def results(self, trials: Sequence[TrialData], source: Layouts, plan: Hashable) -> LocalResults:
+        """What each rank computes in these trials. Ranks that hold the same pieces share one call."""
+        pieces = [trial_data.by_rank(source) for trial_data in trials]
+        known: dict[Hashable, list[Tensors]] = {}
         if plan is None:
-            known[tuple(map(id, trial_data.tensors))] = [each.array for each in trial_data.expected]
-        by_rank = []
-        for rank, pieces in enumerate(trial_data.by_rank(source)):
-            key = tuple(map(id, pieces)) if plan is None else rank
+            known[tuple(map(id, trials[0].tensors))] = [each.outputs for each in trials]
+        by_rank, failure = [], None
+        for rank, first_pieces in enumerate(pieces[0]):
+            key = tuple(map(id, first_pieces)) if plan is None else rank
             if key not in known:
-                known[key] = self._run(trial_data, self.function(source, plan, rank), rank, pieces)
-            outputs = known[key]
-            if isinstance(outputs, Comparison):
-                return outputs
-            by_rank.append(outputs)
-        return [list(pieces) for pieces in zip(*by_rank, strict=True)]
+                known[key], function = [], self.function(source, plan, rank)
+                # On an empty shard some kernels leave their result unfilled, which may be right by chance.
+                is_empty = not all(piece.numel() for piece in first_pieces)
+                with fresh_memory_as_nan() if is_empty else nullcontext():
+                    for trial_data, own in zip(trials, pieces, strict=False):
+                        outputs = self._run(trial_data, function, rank, own[rank])
+                        if isinstance(outputs, Comparison):
+                            failure, trials = outputs, trials[: len(known[key])]
+                            break
+                        known[key].append(outputs)
+            by_rank.append(known[key])
+        return LocalResults(by_rank, failure)
 
     def _run(
         self, trial_data: TrialData, function: Function, rank: int, pieces: Tensors
-    ) -> list[Array] | Comparison:
-        # On an empty shard some kernels leave their result unfilled, which may be right by chance.
-        is_empty = not all(piece.numel() for piece in pieces)
+    ) -> Tensors | Comparison:
         try:
-            with fresh_memory_as_nan() if is_empty else nullcontext():
-                outputs = self._sample.run(pieces, function)
+            outputs = self._sample.run(pieces, function)
         except ExploreError:
             raise  # ours, and no verdict on the pieces
         except Exception as error:
@@ -105,7 +140,7 @@ class LocalCalls:
         for output, wanted in zip(outputs, trial_data.outputs, strict=True):
             if output.dtype != wanted.dtype:
                 return difference("dtype", f"rank {rank} gets {output.dtype}, not {wanted.dtype}")
-        return [to_array(output) for output in outputs]
+        return outputs
 
     def _ending_in(self, last: TorchCall) -> Program:
         program = self._sample.program

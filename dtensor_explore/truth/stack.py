@@ -11,7 +11,7 @@ import torch
 
 from ..calls.copies import keep_strides
 from ..calls.facts import is_half
-from ..calls.sample import Sample, Tensors
+from ..calls.sample import Sample
 from ..errors import Refused, attempt
 from ..placements.notation import Layout, Mesh, replicated, show_layout
 from ..placements.partials import Divider
@@ -162,14 +162,6 @@ class _Splits:
         pieces = {id(stack): stack[number] for stack in stacked}
         if len(self._rows) > 1:
             pieces = {key: piece.clone() for key, piece in pieces.items()}
-        return [pieces[id(stack)] for stack in stacked]
-
-    def of_rows(self, numbers: slice, i: int, layout: Layout) -> list[Tensors]:
-        """Each rank's pieces in several rows. Ranks that hold the same get the same object."""
-        if layout == replicated(self._mesh):
-            return [[row.tensors[i] for row in self._rows[numbers]]] * math.prod(self._mesh)
-        stacked = self.stacked(i, layout)
-        pieces = {id(stack): stack[numbers].unbind() for stack in stacked}
         return [pieces[id(stack)] for stack in stacked]
 
     def _divider(self, i: int) -> Divider:

@@ -4,16 +4,15 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from ..calls.sample import Sample, Tensors
-from ..compare.arrays import AGREEMENT, DIFFERS, Comparison, Expected, values_text
+from ..compare.arrays import Comparison, Expected
 from ..compare.noise import Results
-from ..compare.pieces import compare_pieces, compare_shapes, replicas_differ
+from ..compare.pieces import compare_pieces
 from ..compare.reference import Reference, Summands, largest_summands
 from ..placements.notation import Layout, Layouts, Mesh
-from ..placements.pieces import Array, assemble, replica_pairs
+from ..placements.pieces import Array
 from ..torchapi.trees import replace
 from .trials import Trial, trial_named
 
@@ -122,41 +121,11 @@ class TrialData:
         self, source: Layouts, k: int, pieces: Sequence[Array], layout: Layout
     ) -> Comparison:
         """Compare the ranks' pieces of output `k`, read by this layout, with the unsplit call's."""
-        glance = self._at_a_glance(source, k, pieces, layout)
-        if glance is not None:
-            return glance
 
         def compare(expected: Expected) -> Comparison:
             return compare_pieces(pieces, layout, self.mesh, expected, has_partials(source))
 
         return self._reference.compare(k, compare, lambda: self.summands(source))
-
-    def _at_a_glance(
-        self, source: Layouts, k: int, pieces: Sequence[Array], layout: Layout
-    ) -> Comparison | None:
-        """Nearly every candidate misses by far or not at all, which takes little work to see."""
-        want = self.expected[k].array
-        shapes = tuple([piece.shape for piece in pieces])
-        found = compare_shapes(shapes, want.shape, layout, self.mesh)
-        if found is not AGREEMENT:
-            return found
-        if want.dtype.kind != "f" or not want.size or any(p.op == "product" for p in layout):
-            return None
-        pairs = [(a, b) for a, b in replica_pairs(layout, self.mesh) if pieces[a] is not pieces[b]]
-        if pairs:
-            a, b = pairs[0]
-            gaps = np.abs(pieces[b] - pieces[a])
-        else:
-            gaps = np.abs(assemble(pieces, layout, self.mesh) - want)
-        gap = float(gaps.max(initial=0))
-        if gap == 0 and not pairs:
-            return AGREEMENT
-        added = len(pieces) * float(np.abs(pieces[0]).max(initial=0))
-        if not self._reference.is_gross(gap, k, self.summands(source), added):
-            return None
-        if pairs:
-            return replicas_differ(a, b)._replace(gaps=gaps)
-        return Comparison(DIFFERS, "values", values_text(gap), gaps)
 
 
 @functools.lru_cache(maxsize=4096)
