@@ -10,10 +10,11 @@ import pandas as pd
 import torch
 
 from .calls import user
+from .calls.call import Call
 from .engine.budget import work_per_own_sample
 from .engine.options import Options, checked_mesh
 from .engine.pipeline import Explored, explore_opinfo, explore_samples
-from .engine.sample_requests import Arguments, own_requests
+from .engine.sample_requests import own_requests
 from .errors import ExploreError, front
 from .samples.names import NamedOp
 from .table import frame
@@ -99,24 +100,24 @@ def explore(
         )
     with sandbox():
         if calls is None:
-            blocks, notes = quietly(lambda: explore_opinfo(op, options))
+            cases, notes = quietly(lambda: explore_opinfo(op, options))
         else:
-            blocks, notes = quietly(
+            cases, notes = quietly(
                 lambda: _explore_calls(op, reference, calls, options, mesh is _TWO_RANKS)
             )
-    notes += left_out((block.sample_info for block in blocks), only_unasked=True)
+    notes += left_out((case.sample_info for case in cases), only_unasked=True)
     for note in dict.fromkeys(notes):
         warnings.warn(note, stacklevel=3)
-    return frame.build(blocks)
+    return frame.build(cases)
 
 
-def _own_calls(args: Any, kwargs: Any, samples: Any) -> list[Arguments] | None:
+def _own_calls(args: Any, kwargs: Any, samples: Any) -> list[Call] | None:
     if kwargs is not None and not (
         isinstance(kwargs, dict) and all(isinstance(k, str) for k in kwargs)
     ):
         raise ExploreError(f"kwargs must be a dict of keyword arguments, not {kwargs!r}.")
     if samples is None:
-        return [(args, kwargs or {})] if args or kwargs else None
+        return [Call.of(None, args, kwargs)] if args or kwargs else None
     if args:
         raise ExploreError("Give either arguments or samples=, not both.")
     if isinstance(samples, (torch.Tensor, str, dict)) or not hasattr(samples, "__iter__"):
@@ -131,19 +132,19 @@ def _own_calls(args: Any, kwargs: Any, samples: Any) -> list[Arguments] | None:
             raise ExploreError(
                 f"samples[{i}] is {type(each).__name__}; give a tuple of arguments or a SampleInput."
             )
-        calls.append((own_args, {**(kwargs or {}), **own_kwargs}))
+        calls.append(Call.of(None, own_args, {**(kwargs or {}), **own_kwargs}))
     if not calls:
         raise ExploreError("samples is empty. Give at least one call, such as [(x, 0)].")
     return calls
 
 
 def _explore_calls(
-    op: Any, reference: Any, calls: list[Arguments], options: Options, default_mesh: bool
+    op: Any, reference: Any, calls: list[Call], options: Options, default_mesh: bool
 ) -> Explored:
     if options.dtype is not None:
         raise ExploreError("dtype= chooses OpInfo's samples. Convert your own tensors with .to().")
     callee = NamedOp(op).function
-    own_mesh = user.mesh_of([calls, user.parameters_of(callee)])
+    own_mesh = user.mesh_of([[call.tensors for call in calls], user.parameters_of(callee)])
     if own_mesh is not None:
         if not default_mesh and tuple(own_mesh.shape) != options.mesh:
             raise ExploreError(
@@ -157,7 +158,7 @@ def _explore_calls(
     name, work = user.callable_name(callee), work_per_own_sample(count)
     explored = explore_samples(name, requests, len(calls), options, work)
     for request in requests:
-        warning = user.sharing_memory(request.sample, *calls[request.sample_id])
+        warning = user.sharing_memory(request.sample, calls[request.sample_id].tensors)
         if warning:
             explored.warnings.append(warning)
     return explored

@@ -1,10 +1,10 @@
-"""The record of a call that has not been run: a callable, its arguments and its tensors."""
+"""The one record of a call: a callable, its arguments and its tensors."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,14 +12,17 @@ from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
 from ..torchapi.trees import leaves, replace, tensors_in
 from .program import Ref
-from .sample import Sample
+
+if TYPE_CHECKING:
+    from .sample import Sample
 
 _TYPES = {bool: "bool", int: "int", float: "float", str: "str", torch.dtype: "ScalarType"}
 
 
 @dataclass(frozen=True, eq=False)
-class OpCall:
-    """A call as the user, OpInfo or variation offers it. Running it once makes a `Sample`.
+class Call:
+    """A call as the user, OpInfo or variation offers it, or as the dispatcher saw it. Running it
+    once, to learn what it is, makes a `Sample`.
 
     It is also a function: given other tensors, it makes the same call on those.
     """
@@ -28,16 +31,17 @@ class OpCall:
     args: tuple[Any, ...]  # with a Ref in the place of each tensor, as in `kwargs`
     kwargs: dict[str, Any]
     tensors: tuple[torch.Tensor, ...] = ()  # what the Refs stand for
+    result: Any = None  # what it gave, if it comes from a trace
     name: str = ""  # of the op, for the table
     made_by: str = ""  # where it comes from, if not from the user or straight from OpInfo
     problem: str = ""  # why it is known to be of no use
-    parent: Sample | None = None  # the sample that it was made from by changes
+    parent: "Sample | None" = None  # the sample that it was made from by changes
     roles: tuple[str, ...] = ()  # if it has a parent: what each tensor may hold, as in its traits
 
     @classmethod
     def of(
         cls, callee: Callable[..., Any] | None, args: Any = (), kwargs: Any = None, **fields: Any
-    ) -> "OpCall":
+    ) -> "Call":
         """From arguments that hold the tensors themselves."""
         given = (tuple(args), kwargs or {})
         tensors = tensors_in(given)
@@ -49,14 +53,30 @@ class OpCall:
         args, kwargs = self.filled_with(tensors)
         return self.callee(*args, **kwargs)
 
+    @property
+    def op(self) -> schemas.Overload:
+        """The callee, where that is an overload."""
+        return self.callee
+
     def filled_with(self, tensors: Sequence[Any]) -> Any:
         """The args and kwargs, with these in the places of the tensors."""
         return replace((self.args, self.kwargs), Ref, lambda ref: tensors[ref.number])
 
     @property
-    def function(self) -> "OpCall":
+    def given(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The args and kwargs, with the call's own tensors."""
+        arguments: tuple[Any, Any] = self.filled_with(self.tensors)
+        return arguments
+
+    @functools.cached_property
+    def named(self) -> dict[str, Any]:
+        """An overload's arguments by name, with the call's own tensors."""
+        return schemas.named_arguments(self.callee, *self.given)
+
+    @property
+    def function(self) -> "Call":
         """The call without its tensors, so that whoever keeps it does not keep them alive."""
-        return OpCall(self.callee, self.args, self.kwargs)
+        return Call(self.callee, self.args, self.kwargs)
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
@@ -91,11 +111,11 @@ class OpCall:
     def ndim(self) -> int:
         return max(tensor.ndim for tensor in self.tensors)
 
-    def with_tensors(self, changed: Mapping[int, torch.Tensor]) -> "OpCall":
+    def with_tensors(self, changed: Mapping[int, torch.Tensor]) -> "Call":
         tensors = tuple(changed.get(i, tensor) for i, tensor in enumerate(self.tensors))
         return dataclasses.replace(self, tensors=tensors)
 
-    def with_arguments(self, changes: Mapping[str, Any]) -> "OpCall":
+    def with_arguments(self, changes: Mapping[str, Any]) -> "Call":
         """A tensor among the changes becomes a new input, and one that is replaced goes."""
         if not changes:
             return self

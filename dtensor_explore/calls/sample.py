@@ -11,7 +11,8 @@ import torch
 
 from ..text import same_in_any_process
 from ..torchapi import schemas
-from ..torchapi.trees import leaves, outputs_in, replace, result_leaves, tensors_in
+from ..torchapi.trees import leaves, outputs_in, replace, result_leaves
+from .call import Call
 from .copies import is_dense, same_values, snapshot
 from .facts import is_inexact
 from .guards import Guarded
@@ -209,11 +210,11 @@ def _random_elsewhere(trace: Trace) -> str:
     for call in trace.calls:
         if not call.args or not schemas.has_tag(call.op, "nondeterministic_seeded"):
             continue
-        first = call.args[0]
+        (first, *others), kwargs = call.given
         if not (isinstance(first, torch.Tensor) and first.is_floating_point() and first.numel()):
             continue
         negative = -1 - first.detach().abs()
-        args, kwargs = replace((call.args[1:], call.kwargs), torch.Tensor, snapshot)
+        args, kwargs = replace((others, kwargs), torch.Tensor, snapshot)
         again = record(functools.partial(call.op, negative, *args, **kwargs), [negative], Trace())
         if again.random:
             return again.random
@@ -223,7 +224,7 @@ def _random_elsewhere(trace: Trace) -> str:
 def _aten_program(trace: Trace, inputs: Tensors, outputs: Tensors) -> Program:
     writer = Writer(inputs)
     for call in trace.calls:
-        writer.add(call.op, writer.refer((tuple(call.args), call.kwargs)), call.result)
+        writer.add(call.op, writer.refer(call.given), call.result)
     return writer.finish(outputs)
 
 
@@ -232,7 +233,7 @@ def _one_aten_call(trace: Trace, inputs: Tensors, outputs: Tensors) -> Program |
         return None
     call, program = trace.calls[0], _aten_program(trace, inputs, outputs)
     is_clean = set(program.outputs) <= set(program.calls[0].results) and not program.constants
-    return program if is_clean and tensors_in((call.args, call.kwargs)) else None
+    return program if is_clean and call.tensors else None
 
 
 def _first_run(
@@ -303,7 +304,7 @@ def capture(
     writes = [schemas.write_count(t) for t in inputs]
     first, outside = _first_run(function, inputs, strict)
     # An op on a list of tensors counts no write, and may leave these values as they were.
-    declared = {id(t) for c in first.calls for t in schemas.written_tensors(c.op, c.args, c.kwargs)}
+    declared = {id(t) for c in first.calls for t in schemas.written_tensors(c.op, *c.given)}
     mutated = tuple(
         i
         for i, t in enumerate(inputs)
@@ -359,16 +360,18 @@ def as_aten_call(sample: Sample, every_output: bool = False) -> Sample:
     ):
         return dataclasses.replace(sample, function=None)
     kept = None if every_output else sample.output_slots
-    return of_aten_call(call.function, *sample.aten_arguments(), kept=kept)
+    return of_aten_call(Call.of(call.function, *sample.aten_arguments()), kept)
 
 
-def of_aten_call(
-    op: Any, args: Any, kwargs: Any, kept: Sequence[int] | None = None, strict: bool = False
-) -> Sample:
-    def call(tensors: Tensors) -> Any:
-        supply = iter(tensors)
-        own_args, own_kwargs = replace((args, kwargs), torch.Tensor, lambda _: next(supply))
-        result = op(*own_args, **own_kwargs)
-        return result if kept is None else [list(leaves(result))[i] for i in kept]
+def of_aten_call(call: Call, kept: Sequence[int] | None = None) -> Sample:
+    """The sample of a call of an overload. `kept` are the positions of the results that count."""
+    function: Function = call.function if kept is None else some_results(call.function, kept)
+    return capture(function, call.tensors, name=str(call.callee))
 
-    return capture(call, tensors_in((args, kwargs)), name=str(op), strict=strict)
+
+def some_results(function: Function, kept: Sequence[int]) -> Function:
+    def call(tensors: Tensors) -> list[Any]:
+        results = list(leaves(function(tensors)))
+        return [results[k] for k in kept]
+
+    return call

@@ -13,6 +13,7 @@ from ..torchapi.convert import has_dtensor
 from ..torchapi.modes import Mode
 from ..torchapi.trees import leaves, replace, tensors_in
 from . import guards, stand_ins
+from .call import Call
 from .copies import snapshot
 from .facts import facts_of
 from .outside import OutsideWatcher
@@ -22,20 +23,10 @@ _MAX_INTERMEDIATE = 2**27
 
 
 @dataclass
-class AtenCall:
-    """One call that reached the dispatcher, with the objects that it got and gave."""
-
-    op: schemas.Overload
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any = None
-
-
-@dataclass
 class Trace:
     """The aten calls of one run of a function, and what was noticed about them."""
 
-    calls: list[AtenCall] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     result: Any = None
     random: str = ""  # the op that drew random numbers
     uninitialised: str = ""  # the op that allocated memory without filling it
@@ -95,7 +86,6 @@ class _Recorder(Mode):
             for tensor in given:
                 watcher.saw(tensor)
         kept = replace((args, kwargs), torch.Tensor, snapshot) if self.copy else (args, kwargs)
-        call = AtenCall(op, *kept)
         seeded = schemas.has_tag(op, "nondeterministic_seeded")
         if seeded and any(isinstance(leaf, torch.Generator) for leaf in leaves((args, kwargs))):
             # The user's generator must not advance.
@@ -108,30 +98,30 @@ class _Recorder(Mode):
         doubt = guards.doubt_about(op, args, kwargs)
         if doubt:
             self.trace.doubted = True
-            call.result = guards.call_doubted(op, args, kwargs, doubt, not self.trace.strict)
+            result = guards.call_doubted(op, args, kwargs, doubt, not self.trace.strict)
         else:
-            call.result = op(*args, **kwargs)
+            result = op(*args, **kwargs)
         if before is not None and not torch.equal(before, _generator_state(self.device)):
             self.trace.random = str(op)
-        if facts.allocates or (size is not None and call.result.numel() > size):
+        if facts.allocates or (size is not None and result.numel() > size):
             self.trace.uninitialised = str(op)
-            if call.result.layout == torch.strided:
-                call.result.fill_(self.poison)
+            if result.layout == torch.strided:
+                result.fill_(self.poison)
         if watcher:
-            watcher.made(tensors_in(call.result), given)
-        self.trace.calls.append(call)
-        return call.result
+            watcher.made(tensors_in(result), given)
+        self.trace.calls.append(Call.of(op, *kept, result=result))
+        return result
 
 
-def looked_into(call: AtenCall) -> list[AtenCall]:
+def looked_into(call: Call) -> list[Call]:
     """The calls that a custom op's Python kernel makes, found by running it again; any other
     call stands for itself."""
-    tensors = tensors_in((call.args, call.kwargs))
+    tensors = list(call.tensors)
     kernel = schemas.python_kernel(call.op, tensors[0].device.type) if tensors else None
     if kernel is None:
         return [call]
     with torch.no_grad():
-        inner = record(lambda: kernel(*call.args, **call.kwargs), tensors, Trace()).calls
+        inner = record(lambda: kernel(*call.given[0], **call.given[1]), tensors, Trace()).calls
     return [each for one in inner for each in looked_into(one)] or [call]
 
 
@@ -150,9 +140,9 @@ def record(
     # Autograd detaches a view that it cannot differentiate; look through that.
     made = {id(t) for call in trace.calls for t in tensors_in(call.result)}
     detaches = [
-        c for c in trace.calls if c.op is torch.ops.aten.detach.default and id(c.args[0]) in made
+        c for c in trace.calls if c.op is torch.ops.aten.detach.default and id(c.tensors[0]) in made
     ]
-    originals = {id(call.result): call.args[0] for call in detaches}
+    originals = {id(call.result): call.tensors[0] for call in detaches}
     if originals:
         trace.result = replace(trace.result, torch.Tensor, lambda t: originals.get(id(t), t))
     trace.calls = [c for c in trace.calls if not facts_of(c.op).bookkeeping] or trace.calls[:1]

@@ -12,8 +12,9 @@ import torch
 from ..torchapi import schemas
 from ..torchapi.trees import leaves, tensors_in, unreadable_in
 from . import guards
+from .call import Call, refs_in
 from .facts import ROLES, coarsest, facts_of, is_half, is_inexact, role_of, size_parameter
-from .trace import AtenCall, Trace, looked_into
+from .trace import Trace, looked_into
 
 
 class Meta(NamedTuple):
@@ -49,19 +50,19 @@ class Traits:
         return not {"fixed", "unchecked"} & set(self.roles)
 
 
-def _takes_sizes(call: AtenCall) -> bool:
+def _takes_sizes(call: Call) -> bool:
     result = call.result
     return isinstance(result, torch.Tensor) and bool(
         size_parameter(call.op, call.args, call.kwargs, result.shape)
     )
 
 
-def _roles(calls: Sequence[AtenCall], inputs: Sequence[torch.Tensor]) -> tuple[str, ...]:
+def _roles(calls: Sequence[Call], inputs: Sequence[torch.Tensor]) -> tuple[str, ...]:
     roles = ["data"] * len(inputs)
     origins = {id(tensor): {i} for i, tensor in enumerate(inputs)}
     for call in calls:
         feeding: set[int] = set()
-        for name, value in schemas.named_arguments(call.op, call.args, call.kwargs).items():
+        for name, value in call.named.items():
             for tensor in tensors_in(value):
                 role = role_of(call.op, name, tensor)
                 for i in origins.get(id(tensor), ()):
@@ -83,18 +84,18 @@ def _roles(calls: Sequence[AtenCall], inputs: Sequence[torch.Tensor]) -> tuple[s
     return tuple("data" if tensor.dtype == torch.bool else role for role, tensor in pairs)
 
 
-def _scalars(calls: Sequence[AtenCall]) -> tuple[float, ...]:
+def _scalars(calls: Sequence[Call]) -> tuple[float, ...]:
     found: set[float] = set()
     for call in calls:
-        named = schemas.named_arguments(call.op, call.args, call.kwargs)
+        named = call.named
         for parameter in schemas.parameters(call.op):
             if re.search("number|float|Tensor", parameter.type):
                 found.update(v for v in leaves(named[parameter.name]) if type(v) in (int, float))
     return tuple(sorted(v for v in found if math.isfinite(v) and v not in (0, 1))[:16])
 
 
-def _ignored(calls: Sequence[AtenCall]) -> tuple[int, ...]:
-    named = [schemas.named_arguments(call.op, call.args, call.kwargs) for call in calls]
+def _ignored(calls: Sequence[Call]) -> tuple[int, ...]:
+    named = [call.named for call in calls]
     found = {each["ignore_index"] for each in named if "ignore_index" in each}
     found |= {each["padding_idx"] for each in named if (each.get("padding_idx") or -1) >= 0}
     # Any other index of the call would be out of range with such a value.
@@ -102,22 +103,22 @@ def _ignored(calls: Sequence[AtenCall]) -> tuple[int, ...]:
 
 
 def _overwritten(
-    calls: Sequence[AtenCall], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    calls: Sequence[Call], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
 ) -> tuple[tuple[int, int], ...]:
     buffers = {id(t) for c in calls if schemas.writes_out(c.op) for t in tensors_in(c.result)}
     pairs = itertools.product(enumerate(outputs), enumerate(inputs))
     return tuple((k, i) for (k, made), (i, given) in pairs if made is given and id(made) in buffers)
 
 
-def _casts_to_integer(call: AtenCall) -> bool:
+def _casts_to_integer(call: Call) -> bool:
     """Which is undefined for NaN and inf."""
     dtype = call.kwargs.get("dtype")
     return dtype not in (None, torch.bool) and not is_inexact(dtype)
 
 
-def _casts_to_half(call: AtenCall) -> bool:
+def _casts_to_half(call: Call) -> bool:
     dtypes = [leaf for leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, torch.dtype)]
-    return bool(tensors_in(call.args)) and any(map(is_half, dtypes))
+    return bool(refs_in(call.args)) and any(map(is_half, dtypes))
 
 
 def read_traits(

@@ -16,7 +16,7 @@ from ..torchapi import schemas
 from ..torchapi.convert import is_dtensor, local_part, our_layout, spec_of
 from ..torchapi.private import unsupported
 from ..torchapi.trees import in_name_order, tensors_in
-from .call import OpCall
+from .call import Call
 from .copies import is_dense
 from .facts import is_inexact
 from .sample import Sample, Tensors, capture, show_arguments, show_tensor
@@ -37,7 +37,7 @@ def _copy_of(module: Any, stand_ins: dict[int, Any]) -> Any:
 class _WithState:
     """A module call whose last tensors are parameters or buffers of the module."""
 
-    def __init__(self, call: OpCall, names: list[str]) -> None:
+    def __init__(self, call: Call, names: list[str]) -> None:
         self._call, self._names = call, names
         self._own = threading.local()  # ranks must not swap parameters in one shared module
 
@@ -49,7 +49,7 @@ class _WithState:
         def call(*args: Any, **kwargs: Any) -> Any:
             return torch.func.functional_call(self._own.module, parameters, args, kwargs)
 
-        return OpCall(call, self._call.args, self._call.kwargs)(tensors)
+        return Call(call, self._call.args, self._call.kwargs)(tensors)
 
 
 def callable_name(callee: Any) -> str:
@@ -121,7 +121,7 @@ def _autograd_kind(tensor: torch.Tensor) -> str:
     return "leaf" if tensor.is_leaf else "inner"
 
 
-def _with_state(sample: Sample, call: OpCall, names: list[str], backward: bool) -> Sample:
+def _with_state(sample: Sample, call: Call, names: list[str], backward: bool) -> Sample:
     """A run can only check a module's gradients and buffers if they are inputs."""
     module: Any = call.callee
     written = set(map(id, sample.outside.tensors))
@@ -137,9 +137,8 @@ def _with_state(sample: Sample, call: OpCall, names: list[str], backward: bool) 
     return dataclasses.replace(made, state=tuple(state))
 
 
-def sharing_memory(sample: Sample, args: Any, kwargs: Any) -> str:
+def sharing_memory(sample: Sample, tensors: Tensors) -> str:
     """A warning if a chain of calls writes to an argument that overlaps another."""
-    tensors = tensors_in((args, kwargs))
     plain = {i: t for i, t in enumerate(tensors) if not (is_dtensor(t) or t.is_meta)}
     where = {i: t.untyped_storage().data_ptr() for i, t in plain.items()}
     for i, k in itertools.permutations(where, 2):
@@ -181,7 +180,7 @@ def from_call(
         except Exception as error:
             raise ExploreError(f"{name} cannot be copied: {describe(error)}") from error
         callee = callee if device == "cpu" else callee.to(device)
-    call = OpCall.of(callee, args, kwargs).function
+    call = Call.of(callee, args, kwargs).function
     tensors += parameters.values() if exposed else ()
     fixed = tuple(our_layout(spec_of(t)) if is_dtensor(t) else None for t in tensors)
     autograd = list(map(_autograd_kind, tensors))
@@ -219,6 +218,6 @@ def with_reference(
     )
     meaning.__name__ = "reference"
     sample, fixed = from_call(meaning, args, kwargs, device, None, backward, whole=True)
-    parallel = OpCall.of(callee, args, kwargs).function
+    parallel = Call.of(callee, args, kwargs).function
     name = callable_name(callee)
     return dataclasses.replace(sample, name=name, has_reference=True, parallel=parallel), fixed

@@ -15,7 +15,7 @@ from ..calls.program import name_of
 from ..calls.pysource import dotted, literal
 from ..calls.sample import refused
 from ..engine.options import Options
-from ..engine.pipeline import untested_block
+from ..engine.pipeline import untested_case
 from ..engine.records import SampleInfo
 from ..errors import ExploreError, describe
 from ..explorer import explore
@@ -174,7 +174,7 @@ def _check(call: _SeenCall) -> CheckedCall:
         sample_info = SampleInfo(
             refused(str(call.op), "", (), str(error)), str(call.op), 0, Options(call.mesh or (1,))
         )
-        table, is_smaller = frame.build([untested_block(sample_info, str(error))]), False
+        table, is_smaller = frame.build([untested_case(sample_info, str(error))]), False
         table = table.assign(source=source, shapes=", ".join(str(list(t.shape)) for t in given))
     if is_smaller:
         note = f"checked at smaller sizes than {', '.join(str(list(t.shape)) for t in given)}"

@@ -3,16 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from ..calls.program import Ref
 from ..calls.sample import Sample
 from ..errors import describe
 from ..placements.notation import Layout, Layouts, Rule, Topology, replicated, unmasked
 from ..ranks.rank_report import Step
 from ..torchapi import registry, schemas, sites
 from ..torchapi.claims import Answer, Offer, Propagation
-from ..torchapi.trees import leaves, replace
 from .fitting import MalformedRule
 from .records import Claim
 
@@ -131,16 +127,7 @@ def answer_for_step(step: Step, topology: Topology) -> Answer:
     call = step.call
     if call is None or registry.path_of(call.op) == "handler" or step.inputs[0].submesh is not None:
         return Answer(None)
-    source = []
-    for leaf in leaves((call.args, call.kwargs)):
-        if isinstance(leaf, Ref):
-            source.append(step.inputs[leaf.number].layout)
-        elif isinstance(leaf, torch.Tensor):  # DTensor takes a plain tensor as replicated
-            source.append(replicated(topology.mesh))
-
-    def whole(ref: Ref) -> torch.Tensor:
-        held = step.inputs[ref.number]
-        return held.local.new_empty_strided(held.shape, held.stride, dtype=held.dtype)
-
-    args, kwargs = replace((call.args, call.kwargs), Ref, whole)
-    return Propagation(call.op, args, kwargs, topology).ask(tuple(source))
+    wholes = [h.local.new_empty_strided(h.shape, h.stride, dtype=h.dtype) for h in step.inputs]
+    source = tuple(held.layout for held in step.inputs)
+    args, kwargs = call.filled_with(wholes)
+    return Propagation(call.op, args, kwargs, topology).ask(source)

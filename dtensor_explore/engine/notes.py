@@ -1,7 +1,8 @@
 """What the user should be told about a sample, beyond its rows."""
 
+from ..calls.call import Call
 from ..calls.sample import Sample
-from ..calls.trace import AtenCall, Trace, record
+from ..calls.trace import Trace, record
 from ..errors import describe
 from ..placements.notation import Mesh, replicated
 from ..torchapi import registry, schemas
@@ -10,9 +11,9 @@ from .explore_sample import SampleResults
 from .fitting import MalformedRule, fit
 
 
-def _aten_calls(sample: Sample) -> list[AtenCall]:
+def _aten_calls(sample: Sample) -> list[Call]:
     if sample.single:
-        return [AtenCall(sample.op, *sample.aten_arguments())]
+        return [Call.of(sample.op, *sample.aten_arguments())]
     inputs = sample.prepare(sample.tensors)
     return record(lambda: sample.call(inputs), inputs, Trace()).calls
 
@@ -30,7 +31,7 @@ def misfits(sample: Sample, mesh: Mesh) -> tuple[list[str], list[str]]:
         if not rules.get(op):
             continue
         single_dim = trial is not None and trial.single_dim
-        args, kwargs = registry.describe_call(call.args, call.kwargs, mesh, single_dim)
+        args, kwargs = registry.describe_call(*call.given, mesh, single_dim)
         try:
             fitted = fit(op, rules[op], single_dim, args, kwargs)
         except MalformedRule as error:

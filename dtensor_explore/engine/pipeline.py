@@ -16,15 +16,15 @@ from .cache_keys import with_stale_rules
 from .claims import Claims
 from .explore_sample import SampleResults, explore_sample
 from .options import Options
-from .records import VARIED, Block, Claim, Row, SampleInfo, SourceResult
-from .rows import blocks_of, mixed_outputs
+from .records import VARIED, CaseData, Claim, Row, SampleInfo, SourceResult
+from .rows import mixed_outputs, rows_of
 from .sample_requests import SampleRequest, opinfo_requests, patterns_of, varied_requests
 
 
 class Explored(NamedTuple):
     """The rows of a table, and what the user should be told beside them."""
 
-    blocks: list[Block]
+    cases: list[CaseData]
     warnings: list[str]
 
 
@@ -50,19 +50,19 @@ def explore_samples(
     """These samples, of the `available` that exist, and then the varied calls made from them."""
     with Progress(origin, len(requests) + options.vary / 2) as progress:
         job = _Job(origin, (len(requests), available), options, work, progress)
-        blocks, warnings = _explore(requests, job)
+        cases, warnings = _explore(requests, job)
         if not options.vary:
-            return Explored(blocks, warnings)
-        by_mesh, shortfall = varied_requests(requests, available, blocks, options)
+            return Explored(cases, warnings)
+        by_mesh, shortfall = varied_requests(requests, available, cases, options)
         varied = []
         for mesh, own in by_mesh.items():
             own_options = dataclasses.replace(options, mesh=mesh, incorrect_only=True)
             own_job = job._replace(options=own_options, work=budget.WORK_PER_OPINFO_SAMPLE)
-            varied += _explore(own, own_job).blocks
-    varied.sort(key=lambda block: block.sample_info.sample_id)
+            varied += _explore(own, own_job).cases
+    varied.sort(key=lambda case: case.sample_info.sample_id)
     if shortfall:
         warnings.append(f"{origin}: {shortfall}")
-    return Explored(blocks + varied, warnings)
+    return Explored(cases + varied, warnings)
 
 
 def _explore(requests: Sequence[SampleRequest], job: _Job) -> Explored:
@@ -78,23 +78,21 @@ def _explore(requests: Sequence[SampleRequest], job: _Job) -> Explored:
     explored = Explored([], [])
     for request in requests:
         if request in why_left_out:
-            explored.blocks.append(
-                untested_block(_sample_info(request, job), why_left_out[request])
-            )
+            explored.cases.append(untested_case(_sample_info(request, job), why_left_out[request]))
             continue
         found = results[request]
         warnings = notes.warnings_about(found) + misfits.get(request, [])
         sample_info = _sample_info(
             request, job, (len(found.source_results), source_counts[request])
         )
-        blocks = blocks_of(sample_info, found, mixed.get(found.sample.name, {}), warnings)
-        if not blocks:
+        cases = rows_of(sample_info, found, mixed.get(found.sample.name, {}), warnings)
+        if not cases:
             why = next(
                 (source_result.reason for source_result in found.source_results.values()), ""
             )
             why = f"only claimed rules were asked for, and there is none: {why}"
-            blocks = [untested_block(sample_info, why)]
-        explored.blocks.extend(blocks)
+            cases = [untested_case(sample_info, why)]
+        explored.cases.extend(cases)
         explored.warnings.extend(warnings)
     return explored
 
@@ -193,12 +191,12 @@ def _sample_info(
     )
 
 
-def untested_block(sample_info: SampleInfo, reason: str) -> Block:
+def untested_case(sample_info: SampleInfo, reason: str) -> CaseData:
     """The one row of a sample that has no source to show."""
     sample = sample_info.sample
     path = "composite" if sample.traits.ops else "none"
     if sample.single:
         path = registry.path_of(sample.op)
-    return Block(
-        sample_info, SourceResult((), Claim(path)), [Row((), None, "", None, "untested", reason)]
+    return CaseData(
+        sample_info, SourceResult((), Claim(path)), Row((), None, "", None, "untested", reason)
     )

@@ -140,14 +140,6 @@ class Row(NamedTuple):
     reason: str
 
 
-class Block(NamedTuple):
-    """The rows of one source."""
-
-    sample_info: SampleInfo
-    source_result: SourceResult
-    rows: list[Row]
-
-
 class CaseData:
     """The three records behind one row."""
 

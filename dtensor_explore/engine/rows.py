@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from ..placements.notation import Layouts
 from ..placements.options import implying_layouts
 from .explore_sample import SampleResults
-from .records import Block, Row, SampleInfo, SourceResult
+from .records import CaseData, Row, SampleInfo, SourceResult
 from .verdicts import verdict
 from .worth import Worth
 
@@ -31,24 +31,23 @@ def mixed_outputs(samples: Sequence[SampleResults]) -> dict[str, Outputs]:
     return dict(mixed)
 
 
-def blocks_of(
+def rows_of(
     sample_info: SampleInfo, found: SampleResults, mixed: Outputs, warnings: Sequence[str]
-) -> list[Block]:
-    """The rows of each source that has any. Equal rows are one object, to save memory."""
+) -> list[CaseData]:
+    """The sample's rows, source by source. Equal rows are one object, to save memory."""
     if found.sample.traits.untestable:
         by_source = {source: [_untested_row(found, source)] for source in found.source_results}
     else:
         by_source = _judged_rows(found, mixed)
     shared: dict[Row, Row] = {}
-    blocks = []
+    cases = []
     for source, rows in by_source.items():
-        for n, row in enumerate(rows):
+        source_result = found.source_results[source]
+        for row in rows:
             if warnings and not row.reason and row.verdict != "invalid":
                 row = row._replace(reason=warnings[0])
-            rows[n] = shared.setdefault(row, row)
-        if rows:
-            blocks.append(Block(sample_info, found.source_results[source], rows))
-    return blocks
+            cases.append(CaseData(sample_info, source_result, shared.setdefault(row, row)))
+    return cases
 
 
 def _untested_row(found: SampleResults, source: Layouts) -> Row:

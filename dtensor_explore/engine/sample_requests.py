@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..calls import user
-from ..calls.call import OpCall
+from ..calls.call import Call
 from ..calls.sample import Sample
 from ..errors import ExploreError
 from ..placements.notation import Mesh, Pattern, Rule, parse_pattern, replicated
@@ -17,12 +17,10 @@ from ..samples.offered import inner_calls, most_telling, sample_of
 from ..torchapi import schemas
 from . import budget, sources
 from .options import Options
-from .records import VARIED, Block
+from .records import VARIED, CaseData
 
 _VARIED_FROM = 8  # samples; those with the most dims to cut
 _RECHECKED_RULES = 8  # missing rules for each varied call
-
-Arguments = tuple[Any, dict[str, Any]]  # args and kwargs
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +31,7 @@ class SampleRequest:
     sample: Sample
     fixed: Pattern | None = None  # the layouts that DTensor arguments bring
     made_by: str = ""  # where it comes from, if not from the user or straight from OpInfo
-    python_call: OpCall | None = None  # to vary, where the sample is only its aten call
+    python_call: Call | None = None  # to vary, where the sample is only its aten call
     extra_rules: Sequence[Rule] = ()  # these get a row whether or not DTensor claims them
 
 
@@ -75,11 +73,12 @@ def opinfo_requests(op: Any, options: Options) -> tuple[list[SampleRequest], int
 
 
 def own_requests(
-    callee: Any, reference: Any, calls: Sequence[Arguments], options: Options
+    callee: Any, reference: Any, calls: Sequence[Call], options: Options
 ) -> list[SampleRequest]:
     """The samples of the user's own calls."""
     requests = []
-    for i, (args, kwargs) in enumerate(calls):
+    for i, call in enumerate(calls):
+        args, kwargs = call.given
         if reference is None:
             placed = _count_of_placements(options)
             made = user.from_call(callee, args, kwargs, options.device, placed, options.backward)
@@ -90,7 +89,7 @@ def own_requests(
         sample, fixed = made
         python_call = None
         is_python = not (reference or schemas.is_operator(callee))
-        if options.vary and is_python and isinstance(sample.function, OpCall):
+        if options.vary and is_python and isinstance(sample.function, Call):
             given = dataclasses.replace(sample.function, tensors=sample.tensors)
             python_call = python_call_of(sample, given)
         requests.append(SampleRequest(i, sample, fixed, python_call=python_call))
@@ -107,20 +106,18 @@ def _count_of_placements(options: Options) -> int | None:
 
 
 def varied_requests(
-    given: Sequence[SampleRequest], available: int, blocks: Sequence[Block], options: Options
+    given: Sequence[SampleRequest], available: int, cases: Sequence[CaseData], options: Options
 ) -> tuple[dict[Mesh, list[SampleRequest]], str]:
     """The varied calls by their mesh, and what to tell the user if there are too few.
 
-    `blocks` are the rows of the given samples, whose missing rules are tried again.
+    `cases` are the rows of the given samples, whose missing rules are tried again.
     """
     seeds = [request for request in given if not request.sample.traits.untestable]
     missing: dict[str, dict[Rule, None]] = {}  # by the name of the op
-    for sample_info, source_result, rows in blocks:
-        for row in rows:
-            if row.verdict == "missing":
-                missing.setdefault(sample_info.sample.name, {})[
-                    source_result.source, row.output
-                ] = None
+    for case in cases:
+        if case.row.verdict == "missing":
+            rules_of_op = missing.setdefault(case.sample_info.sample.name, {})
+            rules_of_op[case.source_result.source, case.row.output] = None
     fixed = next((seed.fixed for seed in seeds if any(seed.fixed or ())), None)
     pinned = options.inputs or fixed or options.mesh_names
     meshes = itertools.repeat(options.mesh) if pinned else vary.meshes(options.mesh)
@@ -145,7 +142,7 @@ def varied_requests(
     return by_mesh, shortfall
 
 
-def _calls_to_vary(seeds: Sequence[SampleRequest]) -> list[OpCall]:
+def _calls_to_vary(seeds: Sequence[SampleRequest]) -> list[Call]:
     """Aten calls where there are any; and Python calls for chains, and for the richest sample."""
     richest = sorted(seeds, key=lambda seed: -seed.sample.long_dims)[:_VARIED_FROM]
     calls = [call_of(s.sample) for s in richest if s.sample.single or not s.python_call]

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from ..calls import guards
+from ..calls.call import Call
 from ..calls.copies import is_dense, keep_strides, overlaps, same_values, snapshot
 from ..calls.facts import facts_of
-from ..calls.program import Ref
 from ..calls.sample import Tensors
-from ..calls.trace import AtenCall, Trace, record
+from ..calls.trace import Trace, record
 from ..compare.arrays import AGREEMENT, Comparison, Expected, difference
 from ..compare.disturb import eps_of
 from ..compare.held import LocalPiece, meshes_of, wholes
@@ -25,7 +25,7 @@ from ..placements.notation import Mesh, R
 from ..placements.pieces import to_array, to_tensor
 from ..ranks.rank_report import Step
 from ..torchapi import schemas
-from ..torchapi.trees import replace, tensors_in
+from ..torchapi.trees import tensors_in
 from .unsplit import returned_numbers
 
 # What a step's comparisons are about. Each goes with a position, or with a tensor's number.
@@ -42,8 +42,8 @@ class StepComparison(NamedTuple):
     rounding: float = 0.0  # the largest difference, whether or not it counts
 
 
-def _plain_call(call: AtenCall, tensors: Tensors) -> Any:
-    args, kwargs = replace((call.args, call.kwargs), Ref, lambda ref: tensors[ref.number])
+def _plain_call(call: Call, tensors: Tensors) -> Any:
+    args, kwargs = call.filled_with(tensors)
     may_draw = schemas.has_tag(call.op, "nondeterministic_seeded")
     if not may_draw and not facts_of(call.op).allocates:
         return guards.call(call.op, args, kwargs, isolate=True)
@@ -64,7 +64,7 @@ def _results(result: Any, inputs: Tensors) -> Results:
     return results
 
 
-def _results_on_copies(call: AtenCall, tensors: Tensors) -> Results:
+def _results_on_copies(call: Call, tensors: Tensors) -> Results:
     copies = list(map(snapshot, tensors))
     return _results(_plain_call(call, copies), copies)
 
@@ -138,7 +138,7 @@ class StepReplay:
 
     def _compare_call(
         self,
-        call: AtenCall,
+        call: Call,
         ranks: Sequence[Step],
         by_input: Sequence[Sequence[LocalPiece]],
         inputs: Tensors,

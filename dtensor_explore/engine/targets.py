@@ -11,13 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..calls.call import Call
 from ..calls.facts import facts_of
-from ..calls.program import Ref
-from ..calls.trace import AtenCall
 from ..placements.notation import Layout, Layouts, Placement, R, shard
 from ..placements.pieces import Shape
 from ..ranks.rank_report import RankReport
-from ..torchapi.trees import replace, tensors_in
+from ..torchapi.trees import tensors_in
 
 _COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
 
@@ -26,9 +25,7 @@ class _View(NamedTuple):
     """A tensor that holds the elements of one input, perhaps in another arrangement."""
 
     input: int
-    calls: tuple[
-        tuple[AtenCall, int], ...
-    ]  # those that lead to it, each with its output's position
+    calls: tuple[tuple[Call, int], ...]  # those that lead to it, each with its output's position
 
 
 def targets_of(report: RankReport) -> Layouts:
@@ -58,14 +55,8 @@ def _in_own_dims(layout: Layout, view: _View, shape: Shape) -> Layout:
         return layout
     indices = torch.arange(math.prod(shape), device="cpu").view(shape)
     for call, k in view.calls:
-        indices = _viewed(call, indices)[k]
+        indices = tensors_in(call([indices.clone(memory_format=torch.contiguous_format)]))[k]
     return tuple(_own_shard(p, indices, shape) if p.is_shard else p for p in layout)
-
-
-def _viewed(call: AtenCall, indices: torch.Tensor) -> list[torch.Tensor]:
-    own = indices.clone(memory_format=torch.contiguous_format)
-    args, kwargs = replace((call.args, call.kwargs), Ref, lambda _: own)
-    return tensors_in(call.op(*args, **kwargs))
 
 
 def _own_shard(placement: Placement, indices: torch.Tensor, shape: Sequence[int]) -> Placement:

@@ -3,10 +3,9 @@
 from typing import Any
 
 import pandas as pd
-import torch
 
+from ..calls.call import Call
 from ..calls.sample import show_tensor
-from ..calls.trace import AtenCall
 from ..engine.case_replay import replay_of
 from ..engine.records import CaseData
 from ..engine.steps import CheckedStep
@@ -14,7 +13,6 @@ from ..placements.notation import show
 from ..ranks.rank_report import Step
 from ..ranks.wires import most_bytes
 from ..torchapi import schemas
-from ..torchapi.trees import replace
 
 _COLUMNS = [
     *("op", "source", "target", "result", "local_call", "collectives", "status", "first_wrong"),
@@ -28,9 +26,9 @@ class _Unquoted(str):
     __repr__ = str.__str__
 
 
-def _show_call(call: AtenCall) -> str:
-    args, kwargs = replace(
-        (call.args, call.kwargs), torch.Tensor, lambda t: _Unquoted(show_tensor(t.dtype, t.shape))
+def _show_call(call: Call) -> str:
+    args, kwargs = call.filled_with(
+        [_Unquoted(show_tensor(t.dtype, t.shape)) for t in call.tensors]
     )
     given = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
     return f"{call.op}({', '.join(given)})"

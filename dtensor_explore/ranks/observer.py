@@ -10,9 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from ..calls import guards
+from ..calls.call import Call
 from ..calls.facts import facts_of
-from ..calls.program import Ref
-from ..calls.trace import AtenCall
 from ..compare.held import LocalPiece, hold, hold_piece
 from ..errors import describe
 from ..placements.notation import Layout
@@ -29,7 +28,7 @@ from ..torchapi.convert import (
 from ..torchapi.modes import Mode, ModeBesideCompiler, in_backward, is_symbolic
 from ..torchapi.sandbox import quietly
 from ..torchapi.settings import Setting, under_loss_parallel
-from ..torchapi.trees import leaves, numbers_in, replace, tensors_in
+from ..torchapi.trees import leaves, numbers_in, tensors_in
 from .rank_report import Move, ObservedRun, RankReport, Step
 from .wires import BeyondSimulation, Collective
 from .world import Member, World
@@ -168,8 +167,7 @@ class RankObserver:
     @ours
     def open_step(self, op: Any, args: Any, kwargs: Any) -> Step:
         tensors = tensors_in((args, kwargs))
-        inputs, refs = [self.hold(t) for t in tensors], map(Ref, range(len(tensors)))
-        call = AtenCall(op, *replace((args, kwargs), torch.Tensor, lambda _: next(refs)))
+        inputs, call = [self.hold(t) for t in tensors], Call.of(op, args, kwargs).function
         step = Step(call, inputs, [held.layout for held in inputs], in_backward())
         step.fused = step.backward and under_loss_parallel(op)
         step.given = list(map(self._number, tensors))
@@ -207,7 +205,7 @@ class RankObserver:
 class _LocalCalls(Mode):
     """Steps aside for DTensor, and so sees what it runs on the local tensors."""
 
-    def __init__(self, calls: list[AtenCall]) -> None:
+    def __init__(self, calls: list[Call]) -> None:
         super().__init__()
         self.calls = calls
 
@@ -216,7 +214,7 @@ class _LocalCalls(Mode):
             return NotImplemented
         tensors = tensors_in((args, kwargs))
         if tensors and not any(map(is_symbolic, tensors)):
-            self.calls.append(AtenCall(op, args, kwargs or {}))
+            self.calls.append(Call.of(op, args, kwargs))
         return op(*args, **(kwargs or {}))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..calls.trace import AtenCall
+from ..calls.call import Call
 from ..compare.held import LocalPiece
 from ..placements.notation import Layout
 from .wires import Collective
@@ -22,7 +22,7 @@ class Move(NamedTuple):
 class Step:
     """One aten call on DTensors, or one redistribution that the code asks for, on one rank."""
 
-    call: AtenCall | None  # with a Ref for each tensor; None for a redistribution
+    call: Call | None  # without its tensors; None for a redistribution
     inputs: list[LocalPiece]
     target: list[Layout]  # where DTensor moves each input
     backward: bool
@@ -35,7 +35,7 @@ class Step:
     made: list[int] = field(default_factory=list)
     # The rest is kept only in a detailed run.
     moves: dict[int, Move] = field(default_factory=dict)  # by input
-    local_calls: list[AtenCall] = field(default_factory=list)  # what it runs on local tensors
+    local_calls: list[Call] = field(default_factory=list)  # what it runs on local tensors
     afterwards: dict[int, LocalPiece] = field(
         default_factory=dict
     )  # its inputs, and views of those

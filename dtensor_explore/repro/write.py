@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from ..calls.call import OpCall
+from ..calls.call import Call
 from ..calls.pysource import comment, literal
 from ..calls.sample import Sample
 from ..calls.stand_ins import STAND_IN
@@ -162,7 +162,7 @@ def _users_functions(sample: Sample) -> list[str]:
     wanted = {"op": sample.function}
     if sample.has_reference:
         wanted["parallel_op"] = sample.parallel
-    calls = {name: call for name, call in wanted.items() if isinstance(call, OpCall)}
+    calls = {name: call for name, call in wanted.items() if isinstance(call, Call)}
     if len(calls) < len(wanted):
         raise ExploreError(
             "This repro needs the function's source, which a table does not keep. Explore it again."

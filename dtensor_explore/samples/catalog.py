@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..calls import stand_ins
-from ..calls.call import OpCall
+from ..calls.call import Call
 from ..calls.facts import facts_of
 from ..errors import ExploreError, describe
 from ..progress import Progress
@@ -28,7 +28,7 @@ _SCANNED = 40  # samples of each OpInfo that are traced to learn which aten ops 
 _USUAL = (torch.float32, torch.int64, torch.complex64, torch.float64, torch.int32, torch.bool)
 
 
-def calls_for(op: Any, device: str, dtype: Dtype) -> list[OpCall]:
+def calls_for(op: Any, device: str, dtype: Dtype) -> list[Call]:
     """Every call that OpInfo has for a name, a torch function, a packet or an overload."""
     named = NamedOp(op)
     infos, in_place = named.opinfos
@@ -59,31 +59,31 @@ def _require_dtype(infos: Sequence[OpInfo], device: str, dtype: Dtype) -> None:
         )
 
 
-def _calls_of_info(info: OpInfo, device: str, dtype: Dtype, in_place: bool) -> Iterator[OpCall]:
+def _calls_of_info(info: OpInfo, device: str, dtype: Dtype, in_place: bool) -> Iterator[Call]:
     name, callee = (info.name + "_", info.inplace_variant) if in_place else (info.name, info.op)
     dtype = _dtype_for(info, device, dtype)
     try:
         for args, kwargs in opinfo.calls(info, device, dtype) if dtype else ():
-            yield OpCall.of(callee, args, kwargs, name=name)
+            yield Call.of(callee, args, kwargs, name=name)
     except Exception as error:
         problem = f"OpInfo could not make its samples: {describe(error)}"
-        yield OpCall.of(callee, name=name, problem=problem)
+        yield Call.of(callee, name=name, problem=problem)
 
 
 def _opinfo_calls(
     infos: Sequence[OpInfo], device: str, dtype: Dtype, in_place: bool = False
-) -> list[OpCall]:
+) -> list[Call]:
     found = [call for info in infos for call in _calls_of_info(info, device, dtype, in_place)]
     if infos and not found:
-        return [OpCall.of(None, name=infos[0].name, problem="OpInfo has no samples for it")]
+        return [Call.of(None, name=infos[0].name, problem="OpInfo has no samples for it")]
     return found
 
 
-def _operator_calls(operator: Any, device: str, dtype: Dtype) -> list[OpCall]:
+def _operator_calls(operator: Any, device: str, dtype: Dtype) -> list[Call]:
     """From the OpInfos of its name, else from any that reach it, else derived."""
     ops, stem = schemas.overloads_of(operator), schemas.stem(operator)
     namespace = str(operator).partition(".")[0]
-    found: list[OpCall] = []
+    found: list[Call] = []
     if namespace == "aten":
         infos, in_place = infos_for_stem(stem)
         _require_dtype(infos, device, dtype)
@@ -126,7 +126,7 @@ def _reaching(ops: Iterable[Overload]) -> list[OpInfo]:
     return [info for op in sorted(ops, key=str) for info in reached_ops().get(op, ())][:8]
 
 
-def derived_calls(op: Overload, device: str, dtype: Dtype) -> list[OpCall]:
+def derived_calls(op: Overload, device: str, dtype: Dtype) -> list[Call]:
     """Calls of an overload that OpInfo's samples do not reach. Each says where it comes from."""
     found = _made_by_torch(op, device, dtype, False)
     can_guess = not facts_of(op).trusting and not stand_ins.meaning_of(op)
@@ -139,7 +139,7 @@ def derived_calls(op: Overload, device: str, dtype: Dtype) -> list[OpCall]:
 
 
 @functools.lru_cache(maxsize=64)
-def _made_by_torch(op: Overload, device: str, dtype: Dtype, search: bool) -> list[OpCall]:
+def _made_by_torch(op: Overload, device: str, dtype: Dtype, search: bool) -> list[Call]:
     """Calls of this very overload that torch's own code makes."""
     stem = schemas.stem(op)
     if op.namespace != "aten" or schemas.writes_out(op) or stand_ins.meaning_of(op):
@@ -153,19 +153,19 @@ def _made_by_torch(op: Overload, device: str, dtype: Dtype, search: bool) -> lis
     return found
 
 
-def _calls_inside(calls: Sequence[OpCall], op: Overload) -> list[OpCall]:
+def _calls_inside(calls: Sequence[Call], op: Overload) -> list[Call]:
     chosen = [calls[i] for i in most_telling(calls, 2 * _SCANNED)]
     return [call for call in inner_calls(chosen, {op}) if not call.problem]
 
 
-def _from_autograd(op: Overload, device: str, dtype: Dtype) -> list[OpCall]:
+def _from_autograd(op: Overload, device: str, dtype: Dtype) -> list[Call]:
     """The calls of a backward op that autograd makes for samples of its forward op."""
 
     @functools.cache
     def with_backward(callee: Any) -> Any:
         return functools.partial(_forward_and_backward, callee)
 
-    def from_infos(infos: Sequence[OpInfo]) -> list[OpCall]:
+    def from_infos(infos: Sequence[OpInfo]) -> list[Call]:
         differentiated = [
             dataclasses.replace(call, callee=with_backward(call.callee), made_by="autograd")
             for call in _opinfo_calls(infos, device, dtype)
@@ -188,7 +188,7 @@ def _forward_and_backward(callee: Any, /, *args: Any, **kwargs: Any) -> None:
     torch.autograd.grad(outputs, leaves, list(map(torch.randn_like, outputs)), allow_unused=True)
 
 
-def _from_optimizers(op: Overload, device: str) -> list[OpCall]:
+def _from_optimizers(op: Overload, device: str) -> list[Call]:
     """The calls of a fused op that its optimizer makes."""
 
     def two_steps(kind: Any, options: dict[str, Any], value: torch.Tensor) -> None:
@@ -204,7 +204,7 @@ def _from_optimizers(op: Overload, device: str) -> list[OpCall]:
         {"lr": 0.5, "amsgrad": True},
     )
     calls = [
-        OpCall.of(two_steps, (kind, each, torch.randn(4, 6, device=device)), made_by="torch.optim")
+        Call.of(two_steps, (kind, each, torch.randn(4, 6, device=device)), made_by="torch.optim")
         for name, kind in vars(torch.optim).items()
         if schemas.stem(op) == f"_fused_{name.lower()}_"
         for each in choices

@@ -1,7 +1,6 @@
 """Changing the shapes of a sample's call, and running the changed call safely."""
 
 import dataclasses
-import functools
 import math
 import random
 import re
@@ -12,36 +11,35 @@ from typing import Any
 import torch
 
 from ..calls import guards
-from ..calls.call import OpCall
+from ..calls.call import Call
 from ..calls.facts import is_inexact, names_a_choice, names_dims
-from ..calls.sample import Sample, show_arguments
+from ..calls.sample import Sample, show_arguments, some_results
 from ..errors import Refused, attempt
 from ..torchapi import schemas
-from ..torchapi.trees import leaves
 
 Shape = Sequence[int]
 MOST_ELEMENTS = 20_000  # of a call that is made larger
 
 
-def call_of(sample: Sample) -> OpCall:
+def call_of(sample: Sample) -> Call:
     """The sample's call, ready to be changed: the aten call, if the sample is one."""
     program = sample.program
     if sample.has_reference:
-        call = OpCall(None, (), {})
+        call = Call(None, (), {})
     elif (
         len(program.calls) == 1
         and schemas.is_overload(program.calls[0].function)
         and not (sample.state or program.constants)
     ):
-        call = OpCall(program.calls[0].function, program.calls[0].args, program.calls[0].kwargs)
-    elif isinstance(sample.function, OpCall):
+        call = Call(program.calls[0].function, program.calls[0].args, program.calls[0].kwargs)
+    elif isinstance(sample.function, Call):
         call = sample.function
     else:
-        call = OpCall(None, (), {})
+        call = Call(None, (), {})
     return python_call_of(sample, dataclasses.replace(call, tensors=sample.tensors))
 
 
-def python_call_of(sample: Sample, call: OpCall) -> OpCall:
+def python_call_of(sample: Sample, call: Call) -> Call:
     """The call that made the sample, ready to be changed. With other shapes, a Python function
     may turn into other aten calls than the sample's."""
     roles = sample.traits.roles
@@ -50,7 +48,7 @@ def python_call_of(sample: Sample, call: OpCall) -> OpCall:
     return dataclasses.replace(call, parent=sample, roles=roles)
 
 
-def is_resizable(call: OpCall) -> bool:
+def is_resizable(call: Call) -> bool:
     """False if an input holds values, such as pivots, that are safe only with its own shapes."""
     assert call.parent is not None
     if schemas.is_overload(call.callee):  # such an input may have been optional, and be gone
@@ -83,7 +81,7 @@ def _is_square(shape: Shape) -> bool:
     return len(shape) > 1 and shape[-1] == shape[-2]
 
 
-def with_shapes(call: OpCall, shapes: Sequence[Shape], rng: random.Random) -> OpCall:
+def with_shapes(call: Call, shapes: Sequence[Shape], rng: random.Random) -> Call:
     """Indices are kept below the smallest size that changed. Huge shapes change nothing."""
     old = call.shapes
     if sum(map(math.prod, shapes)) > max(MOST_ELEMENTS, sum(map(math.prod, old))):
@@ -97,7 +95,7 @@ def with_shapes(call: OpCall, shapes: Sequence[Shape], rng: random.Random) -> Op
     return call.with_tensors(changed)
 
 
-def resized(call: OpCall, sizes: Mapping[int, int], rng: random.Random, follow: bool) -> OpCall:
+def resized(call: Call, sizes: Mapping[int, int], rng: random.Random, follow: bool) -> Call:
     """Every dim of one size gets another, and if `follow`, so do arguments that say that size."""
     shapes = [[sizes.get(n, n) for n in shape] for shape in call.shapes]
     changes: dict[str, Any] = {}
@@ -119,12 +117,7 @@ def resized(call: OpCall, sizes: Mapping[int, int], rng: random.Random, follow: 
     return with_shapes(call, shapes, rng).with_arguments(changes)
 
 
-def _some_results(call: OpCall, slots: Sequence[int], tensors: Sequence[torch.Tensor]) -> Any:
-    results = list(leaves(call(tensors)))
-    return [results[k] for k in slots]
-
-
-def changed_sample(call: OpCall, fit_out: bool = True) -> Sample | Refused:
+def changed_sample(call: Call, fit_out: bool = True) -> Sample | Refused:
     """Run a call that was made from a sample. It is refused unless the plain op accepts it."""
     parent = call.parent
     assert parent is not None
@@ -132,7 +125,7 @@ def changed_sample(call: OpCall, fit_out: bool = True) -> Sample | Refused:
         return Refused("it takes no tensor")
     function: Any = None if call.callee is None else call.function
     if parent.single and call.callee is parent.op and not parent.program.returns_last_result:
-        function = functools.partial(_some_results, function, parent.output_slots)
+        function = some_results(function, parent.output_slots)
     # Under one more mode, torch.compile would leave its function as it is.
     with nullcontext() if parent.traits.compiles else guards.Guarded(made_up=True):
         made = attempt(parent.with_tensors, call.tensors, function)
@@ -153,7 +146,7 @@ def changed_sample(call: OpCall, fit_out: bool = True) -> Sample | Refused:
     return dataclasses.replace(made, args=show_arguments(call.args, call.kwargs))
 
 
-def testable_sample(call: OpCall) -> Sample | Refused:
+def testable_sample(call: Call) -> Sample | Refused:
     """As `changed_sample`, but a call whose result cannot be compared is refused too."""
     made = changed_sample(call)
     if made and made.traits.untestable:

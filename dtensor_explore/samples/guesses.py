@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..calls.call import OpCall, refs_in
+from ..calls.call import Call, refs_in
 from ..calls.facts import is_inexact, names_a_choice, names_dims
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
@@ -28,7 +28,7 @@ _WORDS = (
 )
 
 
-def other_sizes(call: OpCall, rng: Rng, choices: Sizes) -> Iterator[OpCall]:
+def other_sizes(call: Call, rng: Rng, choices: Sizes) -> Iterator[Call]:
     """Sizes that are equal may have to stay so, and some must remain multiples of others."""
     sizes = sorted({n for shape in call.shapes for n in shape})
     for size in rng.sample(sizes, len(sizes)):
@@ -39,7 +39,7 @@ def other_sizes(call: OpCall, rng: Rng, choices: Sizes) -> Iterator[OpCall]:
     yield resized(call, {n: rng.choice(choices) for n in sizes if n > 1}, rng, follow=True)
 
 
-def parted_sizes(call: OpCall, rng: Rng, choices: Sizes) -> Iterator[OpCall]:
+def parted_sizes(call: Call, rng: Rng, choices: Sizes) -> Iterator[Call]:
     """One dim alone, or at one place in every tensor: broadcasts, and sizes equal by chance."""
     places = [(i, d) for i, shape in enumerate(call.shapes) for d in range(len(shape))]
     for i, d in rng.sample(places, len(places)):
@@ -53,7 +53,7 @@ def parted_sizes(call: OpCall, rng: Rng, choices: Sizes) -> Iterator[OpCall]:
             yield with_shapes(call, shapes, rng)
 
 
-def other_ranks(call: OpCall, rng: Rng, choices: Sizes) -> Iterator[OpCall]:
+def other_ranks(call: Call, rng: Rng, choices: Sizes) -> Iterator[Call]:
     """A dim more or fewer: in every tensor, in those with the most dims, and in each alone."""
     everyone = range(len(call.tensors))
     longest = [i for i in everyone if call.tensors[i].ndim == call.ndim]
@@ -68,7 +68,7 @@ def other_ranks(call: OpCall, rng: Rng, choices: Sizes) -> Iterator[OpCall]:
             yield with_shapes(call, shapes, rng)
 
 
-def squeezed(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
+def squeezed(call: Call, rng: Rng, _: Sizes = ()) -> Iterator[Call]:
     """One size becomes 1 everywhere, and one tensor then does without that dim."""
     for size in sorted({n for shape in call.shapes for n in shape}):
         for i in (i for i, shape in enumerate(call.shapes) if size in shape):
@@ -77,18 +77,18 @@ def squeezed(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
             yield with_shapes(call, shapes, rng)
 
 
-def one_shape(call: OpCall, rng: Rng) -> Iterator[OpCall]:
+def one_shape(call: Call, rng: Rng) -> Iterator[Call]:
     """Every tensor in the shape of one of them, and the same with a batch dim in front."""
     for shape, batch in itertools.product(call.shapes, ([], [4])):
         yield with_shapes(call, [batch + shape] * len(call.tensors), rng)
 
 
-def batched(call: OpCall) -> OpCall:
+def batched(call: Call) -> Call:
     """Four copies of each tensor along a new dim. Pivots and the like still fit their data."""
     return call.with_tensors({i: torch.stack([t] * 4) for i, t in enumerate(call.tensors)})
 
 
-def other_arguments(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
+def other_arguments(call: Call, rng: Rng, _: Sizes = ()) -> Iterator[Call]:
     """Each value that an argument might have, taking the arguments in turn."""
     streams = []
     for parameter in call.parameters:
@@ -103,7 +103,7 @@ def other_arguments(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
         yield _with_arguments(call, changes)
 
 
-def _with_arguments(call: OpCall, changes: dict[str, Any]) -> OpCall:
+def _with_arguments(call: Call, changes: dict[str, Any]) -> Call:
     """A tensor that goes may have given the order of another, which must then be sorted itself."""
     changed = call.with_arguments(changes)
     if len(changed.tensors) == len(call.tensors):
@@ -114,7 +114,7 @@ def _with_arguments(call: OpCall, changes: dict[str, Any]) -> OpCall:
     )
 
 
-def other_values(parameter: Parameter, call: OpCall, rng: Rng) -> list[Any]:
+def other_values(parameter: Parameter, call: Call, rng: Rng) -> list[Any]:
     """What else an argument that holds no tensor might be."""
     kind, value, ndim = parameter.real_type, call.arguments[parameter.name], call.ndim
     optional = [None] if kind.startswith("Optional") else []
@@ -154,13 +154,13 @@ def is_guessable(parameter: Parameter) -> bool:
     return not unknown and parameter.name != "pin_memory"
 
 
-def with_optional_tensors(call: OpCall, rng: Rng) -> Iterator[OpCall]:
+def with_optional_tensors(call: Call, rng: Rng) -> Iterator[Call]:
     for parameter in call.plain_parameters:
         for tensor in _optional_tensors(call, rng) if parameter.type == "Optional[Tensor]" else ():
             yield call.with_arguments({parameter.name: tensor})
 
 
-def _optional_tensors(call: OpCall, rng: Rng) -> list[torch.Tensor]:
+def _optional_tensors(call: Call, rng: Rng) -> list[torch.Tensor]:
     """Positive weights, in the shape of another tensor or of one of its dims."""
     shapes = [t.shape for t in call.tensors] + [(n,) for t in call.tensors for n in t.shape] + [()]
     like = next((t for t in call.tensors if t.is_floating_point()), call.tensors[0])
@@ -168,7 +168,7 @@ def _optional_tensors(call: OpCall, rng: Rng) -> list[torch.Tensor]:
     return [refilled(weights, shape, "data", rng) for shape in dict.fromkeys(shapes)]
 
 
-def _other_lists(value: Any, call: OpCall, rng: Rng) -> list[Any]:
+def _other_lists(value: Any, call: Call, rng: Rng) -> list[Any]:
     if not value or not isinstance(value, (list, tuple)):
         return []
     items, k = list(value), rng.randrange(len(value))
@@ -201,7 +201,7 @@ def beside(number: float) -> list[float]:
     return [number - step, number + step]
 
 
-def edge_arguments(call: OpCall) -> Iterator[OpCall]:
+def edge_arguments(call: Call) -> Iterator[Call]:
     """Numbers where a guard is likely to be wrong: equal, swapped, zero, negated, or just beside."""
     given = {p.name: call.arguments[p.name] for p in call.plain_parameters if is_quantity(p)}
     if not is_resizable(call):
@@ -221,7 +221,7 @@ def edge_arguments(call: OpCall) -> Iterator[OpCall]:
         yield from (call.with_arguments({name: each}) for each in values)
 
 
-def other_kinds(call: OpCall, rng: Rng) -> Iterator[OpCall]:
+def other_kinds(call: Call, rng: Rng) -> Iterator[Call]:
     """Calls that may need other rules: with the defaults, with each flag, mode and dim, and with
     a tensor more or fewer."""
     defaults = {p.name: p.default for p in call.parameters if p.default is not schemas.REQUIRED}
@@ -243,7 +243,7 @@ def other_kinds(call: OpCall, rng: Rng) -> Iterator[OpCall]:
         yield from (_with_arguments(call, {parameter.name: each}) for each in values)
 
 
-def other_dtypes(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
+def other_dtypes(call: Call, rng: Rng, _: Sizes = ()) -> Iterator[Call]:
     """Integers for floats or floats for integers, in all the data and in each tensor alone."""
     data = [i for i, role in enumerate(call.roles) if role in ("data", "sorted")]
     inexact = [i for i in data if is_inexact(call.tensors[i].dtype)]
@@ -264,7 +264,7 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (tensor * 3).nan_to_num(0).clamp(-20, 20).ceil().to(dtype)
 
 
-def other_data(call: OpCall, rng: Rng, _: Sizes = ()) -> Iterator[OpCall]:
+def other_data(call: Call, rng: Rng, _: Sizes = ()) -> Iterator[Call]:
     """Other layouts in memory, and ties."""
     yield call.with_tensors({i: _strided(t, rng) for i, t in enumerate(call.tensors)})
     tied = {

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..calls.call import OpCall, refs_in
+from ..calls.call import Call, refs_in
 from ..calls.copies import is_dense, same_values, snapshot
 from ..calls.sample import Sample, as_aten_call, capture, refused, show_arguments
-from ..calls.trace import AtenCall, Trace, record
+from ..calls.trace import Trace, record
 from ..errors import describe
 from ..torchapi.trees import leaves
 
@@ -18,7 +18,7 @@ LARGE = 2**14  # elements; such samples come last
 _MOST_RANKED = 128  # samples; choosing more by novelty is slow, and gains little
 
 
-def sample_of(call: OpCall) -> Sample:
+def sample_of(call: Call) -> Sample:
     """Run the call. One that cannot be used gives an untestable sample, which says why."""
     text = show_arguments(call.args, call.kwargs)
     if call.problem or not all(map(is_dense, call.tensors)):
@@ -43,7 +43,7 @@ def _without_wrapper(sample: Sample) -> Sample:
     return bare if faithful else sample
 
 
-def aten_calls(call: OpCall) -> tuple[list[AtenCall], str]:
+def aten_calls(call: Call) -> tuple[list[Call], str]:
     """What the call turns into, and why it stopped early if it did."""
     if call.problem:
         return [], call.problem
@@ -55,11 +55,11 @@ def aten_calls(call: OpCall) -> tuple[list[AtenCall], str]:
     return trace.calls, ""
 
 
-def inner_calls(calls: Sequence[OpCall], ops: Collection[Any] | None = None) -> list[OpCall]:
+def inner_calls(calls: Sequence[Call], ops: Collection[Any] | None = None) -> list[Call]:
     """The aten calls inside these calls, each distinct one once; only those of `ops` if given.
     If there are any, a call that raises stays among them, so that the table says why."""
-    found: dict[str, OpCall] = {}
-    failed: dict[str, OpCall] = {}
+    found: dict[str, Call] = {}
+    failed: dict[str, Call] = {}
     for call in calls:
         traced, problem = aten_calls(call)
         if problem:
@@ -67,9 +67,7 @@ def inner_calls(calls: Sequence[OpCall], ops: Collection[Any] | None = None) -> 
         for each in traced:
             if ops is not None and each.op not in ops:
                 continue
-            inner = OpCall.of(
-                each.op, each.args, each.kwargs, name=str(each.op), made_by=call.made_by
-            )
+            inner = dataclasses.replace(each, result=None, name=str(each.op), made_by=call.made_by)
             if inner.tensors:
                 outline = inner.filled_with(list(map(_outline, inner.tensors)))
                 found.setdefault(repr((each.op, outline)), inner)
@@ -80,7 +78,7 @@ def _outline(tensor: torch.Tensor) -> Any:
     return (tensor.dtype, tensor.shape, tensor.stride()) if is_dense(tensor) else tensor.layout
 
 
-def _features(call: OpCall) -> set[Any]:
+def _features(call: Call) -> set[Any]:
     """What sets a call apart from others: its ranks, odd sizes and arguments."""
     tensors = list(filter(is_dense, call.tensors))
     found: set[Any] = {call.callee, tuple(t.ndim for t in tensors)}
@@ -92,7 +90,7 @@ def _features(call: OpCall) -> set[Any]:
     return found
 
 
-def _weight(call: OpCall) -> float:
+def _weight(call: Call) -> float:
     """Empty and large calls are the last resort, and those of single elements show little."""
     sizes = [t.numel() for t in call.tensors if is_dense(t)]
     if not sizes or not all(0 < size <= LARGE for size in sizes):
@@ -100,7 +98,7 @@ def _weight(call: OpCall) -> float:
     return 1 if max(sizes) > 1 else 0.2
 
 
-def most_telling(calls: Sequence[OpCall], count: int) -> list[int]:
+def most_telling(calls: Sequence[Call], count: int) -> list[int]:
     """The positions of `count` calls that differ the most in ranks, sizes and arguments,
     the most telling first."""
     features, weights = list(map(_features, calls)), list(map(_weight, calls))

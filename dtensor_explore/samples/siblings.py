@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ..calls import stand_ins
-from ..calls.call import OpCall
+from ..calls.call import Call
 from ..calls.copies import is_dense
 from ..calls.facts import names_dims
-from ..calls.trace import AtenCall, Trace, record
+from ..calls.trace import Trace, record
 from ..errors import Refused, attempt
 from ..torchapi import schemas
 from ..torchapi.schemas import Overload, Parameter
@@ -58,9 +58,9 @@ def of(op: Overload) -> list[Overload]:
     return sorted(found, key=lambda each: len(own ^ {(p.name, p.type) for p in _inputs(each)}))
 
 
-def adapted(op: Overload, calls: Sequence[OpCall]) -> list[OpCall]:
+def adapted(op: Overload, calls: Sequence[Call]) -> list[Call]:
     """Calls of the op, from those of one relative."""
-    found: list[OpCall] = []
+    found: list[Call] = []
     for i in most_telling(calls, 3 * _MOST_CALLS):
         if not all(is_dense(t) and 0 < t.numel() < LARGE for t in calls[i].tensors):
             continue
@@ -74,9 +74,9 @@ def adapted(op: Overload, calls: Sequence[OpCall]) -> list[OpCall]:
     return found
 
 
-def guessed(op: Overload, device: str, dtype: torch.dtype | None) -> list[OpCall]:
+def guessed(op: Overload, device: str, dtype: torch.dtype | None) -> list[Call]:
     """Calls from the schema alone, for an op whose kernel checks its arguments."""
-    found: list[OpCall] = []
+    found: list[Call] = []
     for each in [dtype] if dtype else [torch.float32, torch.int64]:
         for shape in ((4, 6), (5, 2, 3)):
             scattered = torch.arange(torch.Size(shape).numel(), device=device) * 7 % 11
@@ -97,9 +97,9 @@ def _inputs(op: Overload) -> list[Parameter]:
     return [p for p in schemas.parameters(op) if not (p.written and p.keyword_only)]
 
 
-def _adapted(op: Overload, call: AtenCall, list_length: int) -> OpCall | None:
+def _adapted(op: Overload, call: Call, list_length: int) -> Call | None:
     """Arguments go over by name, then those that are left in their order. The rest are guessed."""
-    theirs = schemas.named_arguments(call.op, call.args, call.kwargs)
+    theirs = call.named
     like, own = tensors_in(theirs)[0], _inputs(op)
     stood_in = stand_ins.meaning_of(op) is not None
     spare = [name for name in theirs if name not in {p.name for p in own} and not stood_in]
@@ -154,7 +154,7 @@ def _converted(value: Any, parameter: Parameter, list_length: int, like: torch.T
 
 def _if_accepted(
     op: Overload, named: dict[str, Any], results: Sequence[torch.Tensor], made_by: str
-) -> OpCall | None:
+) -> Call | None:
     """The call, with a buffer of the right size for each `out=`, if the op takes it."""
     outs = [p for p in schemas.parameters(op) if p.written and p.keyword_only]
     if not tensors_in(named) or any("List" in p.type for p in outs):
@@ -169,4 +169,4 @@ def _if_accepted(
     ):
         return None
     named |= {p.name: torch.zeros_like(kwargs[p.name]) for p in outs}
-    return OpCall.of(op, *schemas.from_names(op, named), name=str(op), made_by=made_by)
+    return Call.of(op, *schemas.from_names(op, named), name=str(op), made_by=made_by)

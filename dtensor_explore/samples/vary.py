@@ -9,7 +9,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..calls.call import OpCall
+from ..calls.call import Call
 from ..calls.facts import facts_of
 from ..calls.sample import Sample
 from ..errors import Refused
@@ -38,7 +38,7 @@ class Varier:
 
     def __init__(
         self,
-        seeds: Sequence[OpCall],
+        seeds: Sequence[Call],
         seed: int = 0,
         long_dims: bool = False,
         random_too: bool = False,
@@ -81,7 +81,7 @@ class Varier:
             if made:
                 yield made
 
-    def accept(self, call: OpCall) -> Sample | None:
+    def accept(self, call: Call) -> Sample | None:
         """The sample of a guess, if that is a valid call, a new one, and of a modest size."""
         if not call.tensors or call.ndim > _MOST_DIMS or _misleads_a_kernel(call):
             return None
@@ -121,7 +121,7 @@ def in_turn(streams: Sequence[Iterator[Any]]) -> Iterator[Any]:
                 yield item
 
 
-def _changes_for(call: OpCall) -> list[Callable[..., Iterator[OpCall]]]:
+def _changes_for(call: Call) -> list[Callable[..., Iterator[Call]]]:
     """The kinds of change, each as often as it should come."""
     if not is_resizable(call):
         return [guesses.other_arguments, guesses.other_data]
@@ -137,7 +137,7 @@ def _changes_for(call: OpCall) -> list[Callable[..., Iterator[OpCall]]]:
     ]
 
 
-def _outline(call: OpCall) -> str:
+def _outline(call: Call) -> str:
     """Equal for calls that differ only in their values, unless one of them is full of ties."""
     tensors = []
     for t in call.tensors:
@@ -150,7 +150,7 @@ def _output_sizes(sample: Sample) -> list[int]:
     return [math.prod(meta.shape) for meta in sample.traits.outputs]
 
 
-def _misleads_a_kernel(call: OpCall) -> bool:
+def _misleads_a_kernel(call: Call) -> bool:
     """A backward kernel trusts autograd to keep a gradient in its saved tensor's shape, so it is
     no sign of a valid call that it takes two shapes where the sample has one."""
     parent = call.parent
@@ -206,7 +206,7 @@ def grown(sample: Sample) -> Iterator[Sample]:
     if not ones:
         return
 
-    def grown_at(places: Sequence[tuple[int, int]]) -> OpCall:
+    def grown_at(places: Sequence[tuple[int, int]]) -> Call:
         larger = call.shapes
         for i, d in places:
             larger[i][d] = new

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..calls.call import OpCall
+from ..calls.call import Call
 from ..engine.case_replay import replay_of
 from ..engine.records import CaseData, SampleInfo
 from ..engine.sources import suits
@@ -116,7 +116,7 @@ class FixedClause:
         return all(size % math.lcm(*steps) == 0 for size in sizes)
 
 
-def call_to_vary(sample_info: SampleInfo) -> OpCall:
+def call_to_vary(sample_info: SampleInfo) -> Call:
     """The sample's call. For a chain of ops from OpInfo, that is OpInfo's own Python call, since
     the sample keeps only the calls that it made, whose sizes and arguments are fixed."""
     sample, options = sample_info.sample, sample_info.options

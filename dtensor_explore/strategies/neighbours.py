@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from ..calls.call import OpCall
+from ..calls.call import Call
 from ..calls.sample import Sample
 from ..placements.notation import Mesh
 from ..samples import guesses
@@ -51,9 +51,7 @@ class Neighbours(Generic[_Probe]):
         probes = filter(self._admits, map(self._probe, samples, self._meshes))
         return list(itertools.islice(probes, count))
 
-    def accepted(
-        self, calls: Iterable[OpCall], mesh: Mesh, most: int | None = None
-    ) -> list[_Probe]:
+    def accepted(self, calls: Iterable[Call], mesh: Mesh, most: int | None = None) -> list[_Probe]:
         """The guesses that are valid calls, and new."""
         samples = filter(None, map(self._varier.accept, calls))
         probes = filter(self._admits, (self._probe(sample, mesh) for sample in samples))
@@ -122,7 +120,7 @@ class Neighbours(Generic[_Probe]):
         self._done.add((probe, change))
         return is_first
 
-    def _ladder(self, call: OpCall, size: int) -> Iterator[_Probe]:
+    def _ladder(self, call: Call, size: int) -> Iterator[_Probe]:
         for i, new in itertools.product(range(len(call.tensors)), (size - 2, size + 2)):
             shapes = call.shapes
             shapes[i] = [max(2, new) if n == size else n for n in shapes[i]]
@@ -133,7 +131,7 @@ class Neighbours(Generic[_Probe]):
                 meshes = [(n,) for n in ranks] if len(self._mesh) == 1 else [self._mesh]
                 yield from self._on_meshes(sample, meshes)
 
-    def _resized(self, call: OpCall, sizes: dict[int, int]) -> Sample | None:
+    def _resized(self, call: Call, sizes: dict[int, int]) -> Sample | None:
         """Arguments that say one of the sizes change with it, if the op needs that."""
         accept, rng = self._varier.accept, self._varier.rng
         return accept(resized(call, sizes, rng, False)) or accept(resized(call, sizes, rng, True))
@@ -142,7 +140,7 @@ class Neighbours(Generic[_Probe]):
         return list(filter(self._admits, (self._probe(sample, mesh) for mesh in meshes)))
 
     def _probe(self, sample: Sample, mesh: Mesh) -> _Probe:
-        if self._is_aten or not isinstance(sample.function, OpCall):
+        if self._is_aten or not isinstance(sample.function, Call):
             call = call_of(sample)
         else:
             call = python_call_of(

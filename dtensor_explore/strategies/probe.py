@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..calls.call import OpCall
+from ..calls.call import Call
 from ..calls.sample import Sample
 from ..engine.claims import Claims
 from ..engine.options import Options
@@ -50,7 +50,7 @@ class Probe:
     """A call on a mesh. It remembers which rules ground truth has found true or false there."""
 
     def __init__(
-        self, call: OpCall, sample: Sample, mesh: Mesh, seed: int = 0, share: slice = slice(None)
+        self, call: Call, sample: Sample, mesh: Mesh, seed: int = 0, share: slice = slice(None)
     ) -> None:
         """`share` picks from the later trials. Many calls that each take a few meet them all."""
         self.call, self.sample, self.mesh = call, sample, mesh
@@ -197,9 +197,4 @@ def run_in_dtensor(samples: Sequence[Sample], most_sources: int) -> list[CaseDat
     """The samples' rows on a mesh of two ranks, with the real run."""
     requests = [SampleRequest(i, sample) for i, sample in enumerate(samples)]
     options = Options(max_sources=most_sources)
-    blocks = explore_samples(samples[0].name, requests, len(requests), options, 400).blocks
-    return [
-        CaseData(sample_info, source_result, row)
-        for sample_info, source_result, rows in blocks
-        for row in rows
-    ]
+    return explore_samples(samples[0].name, requests, len(requests), options, 400).cases

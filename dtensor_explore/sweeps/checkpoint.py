@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import json
 import shutil
 from collections.abc import Sequence
 from types import CodeType
@@ -15,6 +14,7 @@ import torch
 from ..engine.options import Options
 from ..errors import ExploreError
 from ..table import storage
+from ..table.encoding import decode_settings, encode_settings
 from ..table.frame import by_origin
 
 
@@ -40,7 +40,7 @@ def _fingerprint(setup: Any) -> str | None:
 
 def _as_saved(settings: dict[str, Any]) -> Any:
     """As they come back from a file, with lists for tuples, so that the two can be compared."""
-    return json.loads(json.dumps(settings))
+    return decode_settings(encode_settings(settings))
 
 
 class Checkpoint:
@@ -53,6 +53,8 @@ class Checkpoint:
         self._is_on_disk = out is not None
         if self._is_on_disk:
             self._file, self._folder = storage.sweep_paths(out)
+            if not self._file.exists():
+                storage.check_suffix(self._file)
             given = {"torch": str(torch.__version__), "setup": _fingerprint(setup)}
             self._settings = _as_saved({**given, **options.as_dict()})
             self._resume()
@@ -65,11 +67,11 @@ class Checkpoint:
         manifest = self._folder / "settings.json"
         try:
             if manifest.exists():
-                self._check(json.loads(manifest.read_bytes()))
+                self._check(decode_settings(manifest.read_bytes()))
             self._folder.mkdir(parents=True, exist_ok=True)
         except (OSError, ValueError) as error:
             raise ExploreError(f"Cannot keep a sweep in {self._folder}: {error}") from error
-        storage.write_atomically(manifest, json.dumps(self._settings).encode())
+        storage.write_atomically(manifest, encode_settings(self._settings).encode())
         for part in sorted(self._folder.glob("*.parquet")):
             self._keep(*storage.read(part))
 

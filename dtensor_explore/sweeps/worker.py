@@ -18,8 +18,8 @@ from loky.process_executor import TerminatedWorkerError
 
 from ..calls.sample import refused
 from ..engine.options import Options
-from ..engine.pipeline import explore_opinfo, untested_block
-from ..engine.records import Block, SampleInfo
+from ..engine.pipeline import explore_opinfo, untested_case
+from ..engine.records import CaseData, SampleInfo
 from ..errors import ExploreError, describe
 from ..progress import Progress
 from ..table import frame
@@ -49,14 +49,14 @@ class Task(NamedTuple):
     sweep_id: str
 
 
-def _saved(task: Task, blocks: list[Block]) -> bytes:
+def _saved(task: Task, cases: list[CaseData]) -> bytes:
     """The op's table as a file, which records the limits that it was made under."""
-    return to_bytes(frame.build(blocks), {"limits": {task.name: task.limits}})
+    return to_bytes(frame.build(cases), {"limits": {task.name: task.limits}})
 
 
 def _untested(task: Task, reason: str) -> bytes:
     sample_info = SampleInfo(refused(task.name, "", (), reason), task.name, 0, task.options)
-    return _saved(task, [untested_block(sample_info, reason)])
+    return _saved(task, [untested_case(sample_info, reason)])
 
 
 def _end_with_parent() -> None:
@@ -95,7 +95,7 @@ def _start(packed_setup: bytes) -> int:
 def _explore(task: Task) -> bytes:
     try:
         with sandbox():
-            return _saved(task, quietly(lambda: explore_opinfo(task.name, task.options)).blocks)
+            return _saved(task, quietly(lambda: explore_opinfo(task.name, task.options)).cases)
     except ExploreError as error:
         return _untested(task, describe(error))
     except Exception as error:  # it must not end a sweep of hours, nor pass for the op's doing

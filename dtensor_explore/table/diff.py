@@ -1,5 +1,6 @@
 """`diff`: what changed between two tables."""
 
+import re
 import warnings
 
 import numpy as np
@@ -27,6 +28,15 @@ def _depth_needed(case: Case) -> int:
     return 2 if fault and fault.where == GRADIENT else 1
 
 
+def _with_sizes_as_tuples(args: str) -> str:
+    """A `torch.Size` is the same argument as a tuple, and tables have shown it in both ways."""
+
+    def as_tuple(found: re.Match[str]) -> str:
+        return str(tuple(map(int, re.findall(r"-?\d+", found[1]))))
+
+    return re.sub(r"torch\.Size\(\[([-\d, ]*)\]\)", as_tuple, args)
+
+
 def _keyed(frame: pd.DataFrame) -> pd.DataFrame:
     """The rows with what it takes to match them. Samples match by what they are, since their
     numbers differ between torch versions; `twin` numbers those that differ only in their values."""
@@ -40,13 +50,15 @@ def _keyed(frame: pd.DataFrame) -> pd.DataFrame:
             (
                 sample_info.sample.name,
                 sample_info.sample.shapes,
-                sample_info.sample.args,
+                _with_sizes_as_tuples(sample_info.sample.args),
                 sample_info.mesh,
             ),
             {},
         )
         keys[sample_info] = (str(sample_info.mesh), twins.setdefault(sample_info.key, len(twins)))
     rows = frame[[*columns, *_COMPARED, "case"]].reset_index(drop=True)
+    spellings = {args: _with_sizes_as_tuples(args) for args in rows["args"].unique()}
+    rows["args"] = rows["args"].map(spellings).astype(str)
     rows["mesh"] = pd.Series([keys[sample_info][0] for sample_info in sample_infos], dtype=str)
     rows["twin"] = np.array([keys[sample_info][1] for sample_info in sample_infos], dtype=int)
     rows["depth"] = [

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +16,12 @@ from ..calls.traits import Traits
 from ..engine.options import Options
 from ..engine.records import Claim, Row, SampleInfo, SourceResult
 from ..engine.run import Fault, Run, StrideMismatch
+from ..errors import ExploreError
 from ..placements.notation import Placement, parse_layout, parse_layouts, show
+from ..torchapi.trees import replace
 from ..truth.trial_data import SplitInputs
 
-FORMAT = 3
+FORMAT = 4
 # The tags are part of the file format, so they stay as they are when a class is renamed. Fields are
 # saved under their names: one that is renamed or removed needs an entry in migrations.py.
 RECORDS: dict[str, Any] = {
@@ -72,6 +75,8 @@ def _is_layout(value: Any) -> bool:
 
 def _pack(value: Any) -> Any:
     """JSON values stand for themselves; anything else is an object with one key, its kind."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(float(value))}
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Placement):
@@ -92,7 +97,7 @@ def _pack(value: Any) -> Any:
     if isinstance(value, torch.device):
         return {"device": str(value)}
     if isinstance(value, complex):
-        return {"complex": [value.real, value.imag]}
+        return {"complex": _pack([value.real, value.imag])}
     if isinstance(value, slice):
         return {"slice": _pack([value.start, value.stop, value.step])}
     if value is Ellipsis:
@@ -122,12 +127,20 @@ def _saved_fields(record: Any) -> dict[str, Any]:
 def make_record(tag: str, fields: dict[str, Any]) -> Any:
     if tag not in RECORDS or any(name in _LIVE_ONLY for name in fields):
         raise ValueError(f"unknown value {tag!r}")
+    unknown = fields.keys() - {field.name for field in dataclasses.fields(RECORDS[tag])}
+    if unknown:
+        raise ExploreError(
+            f"This table records {', '.join(sorted(unknown))}, which a later dtensor_explore has "
+            "added. Upgrade dtensor_explore."
+        )
     return RECORDS[tag](**fields)
 
 
 def _unpack(tagged: dict[str, Any], make: MakeRecord) -> Any:
     ((kind, value),) = tagged.items()
     match kind:
+        case "float":
+            return float(value)
         case "placement":
             return parse_layout(value)[0]
         case "layouts":
@@ -156,9 +169,21 @@ def _unpack(tagged: dict[str, Any], make: MakeRecord) -> Any:
 
 
 def encode(value: Any) -> str:
-    return json.dumps(_pack(value), separators=(",", ":"))
+    return json.dumps(_pack(value), separators=(",", ":"), allow_nan=False)
 
 
 def decode(text: str, make: MakeRecord = make_record) -> Any:
     """`make` builds a record from its tag and its saved fields."""
     return json.loads(text, object_hook=lambda tagged: _unpack(tagged, make))
+
+
+def encode_settings(settings: dict[str, Any]) -> str:
+    """Plain dicts and lists as JSON, with the form that records use for an infinite limit."""
+    return json.dumps(replace(settings, float, _pack), allow_nan=False)
+
+
+def decode_settings(text: str | bytes) -> Any:
+    return json.loads(
+        text,
+        object_hook=lambda found: float(found["float"]) if found.keys() == {"float"} else found,
+    )

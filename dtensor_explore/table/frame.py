@@ -1,14 +1,13 @@
 """Building the DataFrame from cases, and getting the cases back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..engine.records import Block
+from ..engine.records import CaseData
 from ..errors import ExploreError
-from ..placements.notation import Layouts, show, show_layout, show_mesh
 from .case import Case
 from .columns import COLUMNS
 from .display import Table
@@ -18,65 +17,21 @@ def _object_array(items: Sequence[Any]) -> np.ndarray[Any, Any]:
     return np.fromiter(items, dtype=object, count=len(items))
 
 
-def _gradients(block: Block) -> str:
-    """As `source` is written, with "-" for an input that gets none."""
-    layouts = block.source_result.run.gradients[: block.sample_info.sample.placed]
-    return ", ".join("-" if layout is None else show_layout(layout) for layout in layouts)
-
-
-def _placed(block: Block, layouts: Layouts | None) -> str:
-    """Without a module's own state, which is replicated and not in the table."""
-    return show((layouts or ())[: block.sample_info.sample.placed])
-
-
-def _flags(values: list[bool | None]) -> Any:
-    is_missing = np.array([value is None for value in values], dtype=bool)
-    return pd.arrays.BooleanArray(np.array(values, dtype=bool), is_missing)
-
-
-def build(blocks: Sequence[Block]) -> pd.DataFrame:
-    """`explore`'s table. docs/architecture.md says what else a new column takes."""
-    rows = [row for block in blocks for row in block.rows]
-    block_of_row = np.repeat(np.arange(len(blocks)), [len(block.rows) for block in blocks])
-
-    def by_source(value: Callable[[Block], Any], dtype: Any = object) -> Any:
-        """Object arrays of text get pandas' own string dtype."""
-        return np.fromiter(map(value, blocks), dtype, len(blocks))[block_of_row]
-
-    sources = by_source(lambda b: _placed(b, b.source_result.source))
-    outputs = [show(row.output) for row in rows]
-    rules = [f"{a} -> {b}" if b else "" for a, b in zip(sources, outputs, strict=True)]
-    sizes = by_source(lambda b: b.source_result.run.comm_bytes or 0, np.int64)
-    no_size = by_source(lambda b: b.source_result.run.comm_bytes is None, bool)
-    columns = {
-        "op": by_source(lambda b: b.sample_info.sample.name),
-        "sample_id": by_source(lambda b: b.sample_info.sample_id, np.int64),
-        "shapes": by_source(lambda b: b.sample_info.sample.shapes),
-        "args": by_source(lambda b: b.sample_info.sample.args),
-        "source": sources,
-        "output": _object_array(outputs),
-        "rule": _object_array(rules),
-        "valid": _flags([row.valid for row in rows]),
-        "refuted_by": _object_array([row.refuted_by for row in rows]),
-        "claimed": _flags([row.claimed for row in rows]),
-        "path": by_source(lambda b: b.source_result.claim.path),
-        "target": by_source(lambda b: _placed(b, b.source_result.target)),
-        "result": by_source(lambda b: show(b.source_result.result)),
-        "dispatch": by_source(lambda b: b.source_result.dispatch),
-        "strides": by_source(lambda b: b.source_result.run.strides),
-        "verdict": _object_array([row.verdict for row in rows]),
-        "reason": _object_array([row.reason for row in rows]),
-        "case": _object_array(
-            [Case(b.sample_info, b.source_result, row) for b in blocks for row in b.rows]
-        ),
-        "mesh": by_source(lambda b: show_mesh(b.sample_info.mesh)),
-        "site": by_source(lambda b: b.source_result.site),
-        "collectives": by_source(lambda b: ", ".join(b.source_result.run.collectives)),
-        "comm_bytes": pd.arrays.IntegerArray(sizes, no_size),
-        "gradients": by_source(_gradients),
-        "inferred": by_source(lambda b: b.source_result.run.inferred, bool),
-        "made_by": by_source(lambda b: b.sample_info.made_by),
-    }
+def build(rows: Sequence[CaseData]) -> pd.DataFrame:
+    """`explore`'s table. What the rows of one source share is read once for them all."""
+    cases = [Case(each.sample_info, each.source_result, each.row) for each in rows]
+    source_of_row, firsts = [], cases[:1]
+    for case in cases:
+        if case.source_result is not firsts[-1].source_result:
+            firsts.append(case)
+        source_of_row.append(len(firsts) - 1)
+    positions = np.array(source_of_row, dtype=int)
+    columns = {}
+    for name, column in COLUMNS.items():
+        values = _object_array(list(map(column.value, cases if column.by_row else firsts)))
+        if column.dtype != "object":
+            values = pd.Series(values.tolist(), dtype=column.dtype).array
+        columns[name] = values if column.by_row else values[positions]
     return Table(columns, copy=False)
 
 
@@ -93,9 +48,7 @@ def with_all_columns(frame: pd.DataFrame) -> pd.DataFrame:
     """
     if set(COLUMNS) <= set(frame.columns) or not has_cases(frame):
         return frame
-    rows = build(
-        [Block(case.sample_info, case.source_result, [case.row]) for case in cases_of(frame)]
-    )
+    rows = build(cases_of(frame))
     return frame.assign(**{name: rows[name].array for name in COLUMNS if name not in frame})
 
 

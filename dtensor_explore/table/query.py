@@ -39,10 +39,8 @@ _CHOICES = {
     "strides": ("ok", "mismatch", "skipped"),
     "outcome": OUTCOMES,
 }
-_SEARCHED = (
-    *("op", "shapes", "args", "rule", "target", "refuted_by", "dispatch", "verdict", "reason"),
-    *("site", "collectives", "made_by", "when", "outcome", "example"),
-)
+_SEARCHED = [name for name, column in COLUMNS.items() if column.searched]
+_SEARCHED += ["when", "outcome", "example"]  # of a table of views
 _KINDS: dict[str, Callable[[list[Placement]], bool]] = {
     "replicate": lambda found: bool(found) and all(p.kind == "R" for p in found),
     "shard": lambda found: any(p.is_shard for p in found),

@@ -1,7 +1,6 @@
 """Tables in Parquet files. docs/command-line.md describes the format."""
 
 import functools
-import json
 import os
 import shutil
 import uuid
@@ -24,6 +23,8 @@ from .frame import by_origin, cases_of
 _HEADER_KEY = b"dtensor_explore"
 # Each row holds the JSON of its case's three records, so it needs no other row.
 _CASE_COLUMNS = ["case.sample", "case.source", "case.rule"]
+_OTHER_FORMATS = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".html", ".md", ".xls", ".xlsx"}
+_OTHER_FORMATS |= {".pkl", ".pickle", ".pt", ".feather", ".arrow", ".h5", ".py", ".ipynb"}
 SWEEP_FILE = "sweep.parquet"  # inside a folder given as `out`
 
 
@@ -31,6 +32,15 @@ def as_path(path: Any) -> Path:
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
         raise ExploreError(f"Expected the path of a file, not {path!r}.")
     return Path(path).expanduser()
+
+
+def check_suffix(path: Path) -> None:
+    """Refuse to write Parquet under a name that promises another format."""
+    if _OTHER_FORMATS.intersection(suffix.lower() for suffix in path.suffixes[-2:]):
+        raise ExploreError(
+            f"Tables are saved as Parquet, so name the file {path.stem}.parquet. For "
+            f"{path.name}, use pandas' own writer, such as df.to_csv or df.to_pickle."
+        )
 
 
 def _json_column(records: Sequence[Any]) -> Any:
@@ -69,7 +79,7 @@ def to_bytes(frame: pd.DataFrame, extra_header: dict[str, Any] | None = None) ->
         ],
         **(extra_header or {}),
     }
-    metadata = {**table.schema.metadata, _HEADER_KEY: json.dumps(header)}
+    metadata = {**table.schema.metadata, _HEADER_KEY: encoding.encode_settings(header)}
     sink = pa.BufferOutputStream()
     pq.write_table(
         table.replace_schema_metadata(metadata),
@@ -106,6 +116,7 @@ def save(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     file = as_path(path)
     if file.is_dir():
         raise ExploreError(f"{file} is a folder. Name a file, such as {file / 'table.parquet'}.")
+    check_suffix(file)
     write_atomically(file, to_bytes(frame))
 
 
@@ -142,7 +153,7 @@ def _cases(texts: Sequence[list[str]], decode: Callable[[str], Any]) -> list[Cas
 def _header(schema: Any, name: str) -> dict[str, Any]:
     metadata = schema.metadata or {}
     if _HEADER_KEY in metadata:
-        header: dict[str, Any] = json.loads(metadata[_HEADER_KEY])
+        header: dict[str, Any] = encoding.decode_settings(metadata[_HEADER_KEY])
     elif set(_CASE_COLUMNS) <= set(schema.names):  # another tool has dropped the metadata
         return {"format": 3}
     elif set(migrations.CASE_COLUMNS) <= set(schema.names):

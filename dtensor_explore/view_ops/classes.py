@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..engine.records import Block, CaseData
+from ..engine.records import CaseData
 from ..placements.notation import Layout, Mesh, Topology
 from ..ranks.world import World, open_world
 from ..strategies.learner import Predicate, classify
@@ -47,12 +47,12 @@ def find_classes(
     # A run may have added a case in another spelling that the claims had added already.
     cases = sorted({str(case): case for case in predicted | seen}.values(), key=lambda c: c.size)
     found = classify(predicates, cases, [_label(c, predicted.get(c), seen.get(c)) for c in cases])
-    blocks = outcomes.explored([cases[each.members[0]] for each in found])
+    explored = outcomes.explored([cases[each.members[0]] for each in found])
     classes = []
-    for each, block in zip(found, blocks, strict=True):
+    for each, rows in zip(found, explored, strict=True):
         outcome, needless, _ = each.label
         members = [cases[i] for i in each.members]
-        example = _telling_row(block, members[0].free_output if needless else None)
+        example = _telling_row(rows, members[0].free_output if needless else None)
         ran = sum(case in seen for case in members)
         classes.append(
             ViewClass(vocabulary.in_words(each), outcome, needless, members, ran, example)
@@ -104,16 +104,14 @@ def _label(case: ViewCase, predicted: str | None, seen: str | None) -> tuple[str
     return outcome, needless, is_fault
 
 
-def _telling_row(block: Block, free_output: Layout | None) -> CaseData:
+def _telling_row(rows: Sequence[CaseData], free_output: Layout | None) -> CaseData:
     """A fault's row; else the rule that would spare the move; else the one that DTensor picks."""
-    source_result = block.source_result
-    row = min(
-        block.rows,
-        key=lambda row: (
-            row.verdict != "incorrect",
-            row.output != (free_output,),
-            row.output != source_result.result,
-            row.output != source_result.source,
+    return min(
+        rows,
+        key=lambda case: (
+            case.row.verdict != "incorrect",
+            case.row.output != (free_output,),
+            case.row.output != case.source_result.result,
+            case.row.output != case.source_result.source,
         ),
     )
-    return CaseData(block.sample_info, source_result, row)

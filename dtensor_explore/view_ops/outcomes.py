@@ -13,7 +13,7 @@ from ..engine.fitting import MalformedRule
 from ..engine.options import Options
 from ..engine.pipeline import explore_samples
 from ..engine.real_run import RealRun
-from ..engine.records import Block
+from ..engine.records import CaseData
 from ..engine.sample_requests import SampleRequest
 from ..errors import Refused
 from ..placements.at_hand import layouts_at_hand
@@ -110,11 +110,14 @@ def run(case: ViewCase, world: World) -> str:
     return ended.dispatch if ended.dispatch in OUTCOMES else UNKNOWN
 
 
-def explored(cases: Sequence[ViewCase]) -> list[Block]:
+def explored(cases: Sequence[ViewCase]) -> list[list[CaseData]]:
     """The rows that `explore` gives each of these cases, which share an op and a mesh."""
     requests = [
         SampleRequest(i, _sample(case.call), (case.source,)) for i, case in enumerate(cases)
     ]
     options = Options(mesh=cases[0].mesh, infer=False)
     name = str(cases[0].call.op)
-    return explore_samples(name, requests, len(cases), options, WORK_PER_OPINFO_SAMPLE).blocks
+    rows: list[list[CaseData]] = [[] for _ in cases]
+    for row in explore_samples(name, requests, len(cases), options, WORK_PER_OPINFO_SAMPLE).cases:
+        rows[row.sample_info.sample_id].append(row)
+    return rows

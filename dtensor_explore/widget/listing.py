@@ -9,6 +9,7 @@ import pandas as pd
 
 from ..engine.records import SYMBOLS, VERDICTS
 from ..table import query, view_classes
+from ..table.columns import COLUMNS
 from ..table.faults import faults
 from ..table.frame import cases_of, with_all_columns
 from ..table.rules import COUNTS, by_rule, gravest_rows
@@ -23,11 +24,8 @@ _RULE_COLUMNS = ("verdict", "op", "rule", *COUNTS, "condition", "saves", *_RUN)
 _CLASS_COLUMNS = ("outcome", "false_negative", "when", "cases", "ran", "example", "op", "mesh")
 # The columns that the user may add, by the name of their switch.
 EXTRAS = {
-    "costs": ("collectives", "comm_bytes"),
-    "mesh": ("mesh",),
-    "site": ("site",),
-    "gradients": ("gradients",),
-    "reason": ("reason",),
+    switch: [name for name, column in COLUMNS.items() if column.switch == switch]
+    for switch in sorted({column.switch for column in COLUMNS.values()} - {""})
 }
 _SYMBOLS = SYMBOLS | dict(zip(OUTCOMES, "✗✗⊘⇄✓?", strict=True))
 
