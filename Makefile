@@ -1,13 +1,15 @@
 # make lab                 JupyterLab on the notebooks
-# make test                the tests, on torch 2.13.0
+# make test                the quick tests, which cover every part, on torch 2.13.0
+# make test-all            those and the slow ones: notebooks, browser, findings, installs, gloo
 # make test TORCH=2.16.0   the same on another torch, in an environment of its own
 TORCH ?= 2.13.0
 PYTHON ?= python3
 ENV := .venvs/$(TORCH)
 BIN := $(abspath $(ENV))/bin
 READY := $(ENV)/.ready
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: lab test lint bench images
+.PHONY: lab test test-all lint bench images
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(ENV)
@@ -17,10 +19,13 @@ $(READY): pyproject.toml
 lab: $(READY)
 	PATH="$(BIN):$$PATH" jupyter lab notebooks $(ARGS)
 
-# Many tests start a fresh process, which is quicker when it finds the package compiled.
 test: $(READY)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Many slow tests start a fresh process, which is quicker when it finds the package compiled.
+test-all: $(READY)
 	$(BIN)/python -m compileall -q dtensor_explore
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Strings that know how to show themselves in a notebook."""
 
 import html
+import linecache
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -71,3 +72,12 @@ def number(value: Any, digits: int = 6) -> str:
     if isinstance(value, complex):
         return f"{value.real:.{digits}g}{value.imag:+.{digits}g}j"
     return f"{value + 0.0:.{digits}g}" if isinstance(value, float) else str(value)
+
+
+def at_line(site: str) -> str:
+    """Words to append to a sentence, such as " at train.py:7 (`loss.backward()`)"."""
+    if not site:
+        return ""
+    filename, _, number = site.rpartition(":")
+    source = linecache.getline(filename, int(number)).strip()[:100]
+    return f" at {site} (`{source}`)" if source else f" at {site}"

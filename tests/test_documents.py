@@ -22,6 +22,7 @@ SITES = re.findall(r"`([\w/.]+):(\d+)`( †)?", FINDINGS)
 CALLS = re.findall(r"`(dx\.explore.*?)`", FINDINGS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
@@ -32,6 +33,7 @@ def test_notebook(path, monkeypatch):
             assert len(pictures) == 1, cell.source
 
 
+@pytest.mark.slow
 def test_the_readme_runs():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     names = {}
@@ -45,6 +47,7 @@ def test_the_findings_are_counted():
     assert f"**{sum('`dx.explore(' in line for line in counted)}** in all" in FINDINGS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("site", "call"), list(zip(SITES, CALLS, strict=True)))
 def test_each_listed_finding_is_found(site, call):
     """The lines are those of torch 2.16. On 2.13 a fault is in the same file, or is marked."""
@@ -66,6 +69,7 @@ def test_each_listed_finding_is_found(site, call):
         assert found.str.contains(file, regex=False).any() != bool(only_in_2_16)
 
 
+@pytest.mark.slow
 def test_a_wheel_works_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],

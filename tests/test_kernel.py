@@ -48,7 +48,10 @@ def test_importing_is_light_and_opinfo_changes_no_flag():
 import os, sys, torch, dtensor_explore as dx
 heavy = ("matplotlib", "ipywidgets", "anywidget", "torch.testing._internal.common_methods")
 assert not [name for name in sys.modules if name.startswith(heavy)]
-dx.explore(torch.abs, torch.ones(2))
+table = dx.explore(torch.abs, torch.ones(2))
+table.dx.browse(), table.dx.plot(), table.dx.summary(), table.iloc[0].case.repro()
+above = ("strategies", "view_ops", "sweeps", "checks")
+assert not [name for name in above if f"dtensor_explore.{name}" in sys.modules]
 torch.manual_seed(7)
 def flags():
     mkldnn = torch.backends.mkldnn
@@ -131,13 +134,22 @@ def test_an_interrupt_in_the_real_run_leaves_the_kernel_usable(registries, inter
     assert set(dx.explore(torch.abs, values(4))["dispatch"]) == {"ok"}
 
 
-def test_a_torch_that_has_moved_is_named(monkeypatch):
-    monkeypatch.delattr(_sharding_prop, "_select_min_cost_strategy")
+@pytest.mark.parametrize(
+    "owner, name",
+    [
+        (_sharding_prop, "_select_min_cost_strategy"),
+        (torch._C._functorch, "is_functorch_wrapped_tensor"),
+        (torch._C, "_dispatch_has_kernel"),
+    ],
+)
+def test_a_torch_that_has_moved_is_named(owner, name, monkeypatch):
+    monkeypatch.delattr(owner, name)
     with pytest.raises(dx.ExploreError, match="private API has moved") as raised:
-        dx.explore(torch.abs, values(4))
+        dx.explore(lambda x: x.abs() + 1, values(4))
     assert torch.__version__ in str(raised.value)
 
 
+@pytest.mark.slow
 def test_a_torch_without_distributed_is_named():
     result = python("""
 import torch
@@ -174,6 +186,7 @@ for module, call in [
 """
 
 
+@pytest.mark.slow
 def test_an_interrupt_during_the_first_imports_leaves_the_kernel_usable():
     result = python(STOP_DURING_IMPORTS)
     assert result.returncode == 0, result.stderr

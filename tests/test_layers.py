@@ -23,8 +23,10 @@ MODULES = {name_of(path): ast.parse(path.read_text()) for path in PACKAGE.rglob(
 
 def imported(module):
     """Our modules that it imports anywhere, inside functions too."""
+    checks = [n for n in MODULES[module].body if ast.unparse(n).startswith("if TYPE_CHECKING")]
+    only_for_types = {node for check in checks for node in ast.walk(check)}
     for node in ast.walk(MODULES[module]):
-        if isinstance(node, ast.ImportFrom) and node.level:
+        if isinstance(node, ast.ImportFrom) and node.level and node not in only_for_types:
             base = [*module.split(".")[: -node.level], *filter(None, [node.module])]
             names = [".".join(base), *(".".join([*base, alias.name]) for alias in node.names)]
             yield from filter(MODULES.__contains__, names)

@@ -1,8 +1,12 @@
 """Copying tensors exactly, and telling whether two are the same."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+
+from ..placements.pieces import wide_dtype
+from ..torchapi.trees import replace
 
 
 def storage_span(shape: Sequence[int], stride: Sequence[int]) -> int:
@@ -59,4 +63,13 @@ def keep_strides(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         values.new_zeros(storage_span(like.shape, like.stride()))
         .as_strided(like.shape, like.stride())
         .copy_(values)
+    )
+
+
+def widened(tree: Any, least: torch.dtype = torch.float64) -> Any:
+    """A copy of nested arguments, in which each tensor and dtype has at least that precision."""
+    return replace(
+        replace(tree, torch.dtype, lambda dtype: wide_dtype(dtype, least)),
+        torch.Tensor,
+        lambda tensor: tensor.to(wide_dtype(tensor.dtype, least)),
     )

@@ -7,22 +7,16 @@ import torch
 
 from ..torchapi.modes import Mode
 from ..torchapi.schemas import python_kernel
-from ..torchapi.trees import replace, tensors_in
-from .facts import is_half
+from ..torchapi.trees import tensors_in
+from .copies import widened
 from .sample import Function, Sample, Tensors
-
-
-def _widened(value: torch.Tensor | torch.dtype) -> Any:
-    if isinstance(value, torch.dtype):
-        return torch.float32 if is_half(value) else value
-    return value.float() if is_half(value.dtype) else value
 
 
 class _InFloat32(Mode):
     """Gives each aten call float32 in the place of half precision."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = replace((args, kwargs or {}), (torch.Tensor, torch.dtype), _widened)
+        args, kwargs = widened((args, kwargs or {}), torch.float32)
         tensors = tensors_in((args, kwargs))
         kernel = python_kernel(op, tensors[0].device.type) if tensors else None
         if kernel is None:
@@ -36,7 +30,7 @@ class _WideSample(Sample):
 
     def run(self, tensors: Tensors, function: Function | None = None) -> list[torch.Tensor]:
         with _InFloat32():
-            return super().run(list(map(_widened, tensors)), function)
+            return super().run(widened(tensors, torch.float32), function)
 
 
 def without_half_precision(sample: Sample) -> Sample | None:

@@ -2,15 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
-from ..compare.arrays import Comparison, Expected, plain_tolerance
-from ..compare.noise import PROBES, NoiseMeter, is_half_precision
+from ..compare.arrays import (
+    Comparison,
+    Expected,
+    best_factor,
+    is_reordered,
+    largest_value,
+    plain_tolerance,
+)
+from ..compare.noise import NoiseMeter, is_half_precision
+from ..compare.reference import compare_with_enough_probes
 from ..placements.pieces import Array, to_tensor
-from .differences import best_factor, describe_difference, is_reordered, largest_value
+from .differences import describe_difference
 from .endings import listed_ranks
 from .on_ranks import RankLog, half_precision_on_ranks
 from .parameters import ParameterMatcher, pieces_of
@@ -34,25 +42,6 @@ from .training import (
 )
 
 OF_PARAMETERS = (GRADIENT, USED_GRADIENT, PARAMETER)
-_FEW_PROBES, _MANY_PROBES = 2, 3 * PROBES
-
-
-def compare_with_enough_probes(
-    compare: Callable[[], Comparison], expected: Expected, meter: NoiseMeter, may_jump: bool
-) -> Comparison:
-    """A few probes are enough to see agreement. `may_jump` says that rounding may have crossed a
-    kink of relu, or sent a token to another expert, which only some of many probes repeat."""
-    meter.probes = _FEW_PROBES
-    found = compare()
-    meter.probes = PROBES
-    if not found.agrees:
-        found = compare()
-    if may_jump and found.differs and found.kind == "values":
-        is_half = is_half_precision(expected.noise(1).eps)
-        if is_half or found.gap < expected.largest / 4:
-            expected.measure_again(_MANY_PROBES)
-            found = compare()
-    return found
 
 
 def with_answer(

@@ -4,8 +4,14 @@ import math
 
 import numpy as np
 
-from ..compare.arrays import Comparison, Expected, compare_arrays
-from ..compare.noise import distances
+from ..compare.arrays import (
+    Comparison,
+    Expected,
+    best_factor,
+    is_mended_by,
+    is_reordered,
+    largest_value,
+)
 from ..placements.notation import R
 from ..placements.pieces import Array
 from .pieces import AVERAGE, SUM, Pieces, Reading
@@ -38,31 +44,6 @@ def describe_difference(
         return Difference(text, kind="values")
     share = gap / (largest_value(expected.array) or 1)
     return Difference(f"its values differ by up to {share:.2g} of the largest", kind="values")
-
-
-def largest_value(array: Array) -> float:
-    sizes = np.abs(array.astype(float) if array.dtype == bool else array)
-    return float(sizes.max(initial=0, where=np.isfinite(sizes)))
-
-
-def _explains(mended: Array, got: Array, expected: Expected, closer: float) -> bool:
-    """Whether `mended` is right, and not merely because rounding allows much."""
-    before, after = (distances(each, expected.array).max(initial=0) for each in (got, mended))
-    return bool(after < before / closer) and not compare_arrays(mended, expected).differs
-
-
-def is_reordered(got: Array, expected: Expected) -> bool:
-    """Sorting brings any two samples of one distribution close, so it must help very much."""
-    if got.dtype.kind == "c":
-        return False
-    ordered = np.empty(got.size, got.dtype)
-    ordered[np.argsort(expected.array, None)] = np.sort(got, None)
-    ordered = ordered.reshape(got.shape)
-    moved = distances(got, expected.array) > 16 * distances(ordered, expected.array).max(initial=0)
-    # A few wrong elements among many right ones also sort away, so those must match by themselves.
-    alone = distances(np.sort(got[moved]), np.sort(expected.array[moved])).max(initial=0)
-    is_closer = alone < distances(got, expected.array).max(initial=0) / 16
-    return bool(is_closer) and _explains(ordered, got, expected, 16)
 
 
 def _as_shares(
@@ -105,18 +86,11 @@ def _as_shares(
     return None
 
 
-def best_factor(got: Array, want: Array) -> float:
-    """The factor that brings `want` nearest to `got`; 1 if there is none."""
-    with np.errstate(all="ignore"):
-        factor = float(np.vdot(want, got).real / np.vdot(want, want).real)
-    return factor if factor and math.isfinite(factor) else 1.0
-
-
 def _as_multiple(key: Key, got: Array, expected: Expected, plan: Plan) -> Difference | None:
     if got.dtype.kind != "f":
         return None
     factor = best_factor(got, expected.array)
-    if not _explains(np.asarray(got / factor), got, expected, 2):
+    if not is_mended_by(np.asarray(got / factor), got, expected, 2):
         return None
     text = f"it is {factor:.4g} times what it should be" if got.size > 1 else ""
     mend = ""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..ranks.matching import Announced, CollectiveMatcher
+from ..text import at_line
 from .rank_process import Activity, Raised, Returned
-from .user_lines import at_line
 
 
 @dataclass

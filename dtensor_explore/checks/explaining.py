@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..placements.notation import R, show_mesh
+from ..text import at_line
 from .endings import listed_ranks
 from .pieces import SUM
 from .plan import Plan
@@ -24,7 +25,6 @@ from .training import (
     WRITTEN_INPUT,
     Key,
 )
-from .user_lines import at_line
 
 _OUTCOMES = {"ok": "is ok", "wrong": "is wrong", "inconclusive": "is inconclusive"}
 

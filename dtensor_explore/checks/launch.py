@@ -6,8 +6,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +17,7 @@ import psutil
 import torch
 
 from .. import interrupts
+from ..calls.isolate import answer_of_child, end_with_parent
 from ..errors import ExploreError
 from ..torchapi import carry, gloo
 from .processes import Launcher
@@ -58,21 +57,14 @@ def _can_fork() -> bool:
         return False
     if sys.platform != "linux" or torch.cuda.is_initialized():
         return False
-    with interrupts.deferred(), warnings.catch_warnings(action="ignore"):
-        pid = os.fork()
-        if pid == 0:
-            status = 1
-            try:
-                signal.signal(signal.SIGALRM, signal.SIG_DFL)
-                signal.alarm(20)
-                # This renews torch's thread pool, as autograd's new threads would race to do.
-                torch.set_num_threads(1)
-                with torch.inference_mode(False), torch.enable_grad():
-                    torch.ones((), device="cpu", requires_grad=True).backward()
-                status = 0
-            finally:
-                os._exit(status)
-        return os.waitpid(pid, 0)[1] == 0
+    with interrupts.deferred():
+        return bool(answer_of_child(_one_backward_pass))
+
+
+def _one_backward_pass() -> bytes:
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device="cpu", requires_grad=True).backward()
+    return b"done"
 
 
 def _on_fork_server(work: Callable[[Launcher], Any], launcher: Launcher) -> Any:
@@ -108,7 +100,7 @@ def _end_server(server: subprocess.Popen[bytes]) -> None:
 
 def serve(folder: str) -> None:
     """The main function of the fork server, which serves one call."""
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    end_with_parent()  # the ranks then end themselves, and remove the folder
     gloo.import_what_ranks_need()
     lacking_ops: list[str] = []
     result: Any
@@ -125,9 +117,3 @@ def serve(folder: str) -> None:
     result = carry.lacking_ops_error(lacking_ops, failure) or result
     Path(folder, "result").write_bytes(cloudpickle.dumps(result))
     os._exit(0)
-
-
-def _end_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.25)
-    os._exit(1)  # the ranks then end themselves, and remove the folder

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..compare.arrays import Expected, compare_arrays
 from ..compare.noise import distances
+from ..compare.pieces import compare_replicas
 from ..placements.pieces import Array, to_array
 from .on_ranks import RankLog
 from .pieces import Pieces, Reading, SavedPiece
@@ -206,7 +206,7 @@ class ParameterMatcher:
             is_constant = len(np.unique(starts[rank])) <= 1
             mark = (starts[rank].tobytes(), place if is_constant else ())
             first = first_with.setdefault(mark, rank)
-            if compare_arrays(now[rank], Expected(torch.tensor(now[first]).float())).differs:
+            if compare_replicas([now[first], now[rank]], torch.float32).differs:
                 return first, rank
         return None
 

@@ -13,11 +13,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..calls.copies import is_dense, same_values
 from ..errors import ExploreError, describe
-from ..placements.notation import Topology, is_count, parse_mesh, parse_mesh_names
+from ..placements.notation import Topology, checked_count, parse_mesh, parse_mesh_names
+from ..text import at_line
 from ..torchapi.convert import is_dtensor
 from .portable import cast_half_to_float32, copy_of_inputs, fill_zero_parameters, named_leaves
 from .processes import MAX_PROCESSES
-from .user_lines import at_line, line_of_error
+from .user_lines import line_of_error
 
 MAX_HELD = 2**30  # parameters, counted for each rank and for two whole copies
 MAX_INPUT_ELEMENTS = 2**24
@@ -125,8 +126,7 @@ def checked_plan(
             raise ExploreError(f"{name} must be a function, not {type(value).__name__}.")
     if functions["step"] and (functions["loss"] or functions["context"]):
         raise ExploreError("step replaces loss and context: move them into your step.")
-    if not is_count(steps) or steps > MAX_STEPS:
-        raise ExploreError(f"steps must be a whole number from 1 to {MAX_STEPS}, not {steps!r}.")
+    steps = checked_count("steps", steps, most=MAX_STEPS)
     if steps > 1 and functions["optimizer"] is None and functions["step"] is None:
         raise ExploreError("steps needs optimizer=, such as lambda p: torch.optim.AdamW(p).")
     kwargs = {} if kwargs is None else kwargs
@@ -139,7 +139,7 @@ def checked_plan(
         (tuple(inputs), dict(kwargs)),
         topology,
         _split_dims(split, topology),
-        steps=int(steps),
+        steps=steps,
         **functions,
     )
     _check_inputs(plan, split)

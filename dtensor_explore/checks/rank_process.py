@@ -21,10 +21,12 @@ import numpy as np
 import torch
 
 from ..errors import ExploreError, describe
-from ..ranks.matching import Announced
+from ..ranks.matching import Announced, Collective
+from ..text import at_line
 from ..torchapi import gloo
 from ..torchapi.portable import attention_as_on_gpus
-from .user_lines import at_line, current_line, line_of_error
+from .collectives import collective_of
+from .user_lines import current_line, line_of_error
 
 _WATCH_SECONDS = 0.25
 _IDLE_SHARE = 0.1  # of a core; gloo's own threads use a little while a rank waits
@@ -87,10 +89,16 @@ class RankProcess:
             with self._pipe_lock:
                 self._pipe.send_bytes(packed)
 
-    def announce(self, call: gloo.CollectiveCall) -> None:
+    def announce(self, call: Collective) -> None:
         self.sent_bytes += call.sent_bytes
         self.sent_dtypes |= call.dtypes
         self.tell_parent(Announced(self.rank, call, current_line(), self.position))
+
+    def _on_new_group(self, name: str, members: tuple[int, ...]) -> None:
+        self.announce(Collective("new_group", f" of ranks {list(members)}", name, members))
+
+    def _on_collective(self, op_name: str, arguments: dict[str, Any], group: Any) -> None:
+        self.announce(collective_of(op_name, arguments, group))
 
     def run_job(self, job: Callable[["RankProcess"], Any], parent: int, on_cpu: bool) -> NoReturn:
         """Call it right after the fork. It never returns into the code that forked.
@@ -148,7 +156,9 @@ class RankProcess:
             os.environ.pop(name, None)
         if self.world_size is not None:
             os.environ.update(_torchrun_environment(self.rank, self.world_size))
-            gloo.use_gloo(self.folder, self.rank, self.world_size, self.announce)
+            gloo.use_gloo(
+                self.folder, self.rank, self.world_size, self._on_new_group, self._on_collective
+            )
             attention_as_on_gpus(functools.cache(lambda: self.tell_parent(UsedGpuAttention())))
 
     def _redirect_output(self) -> None:

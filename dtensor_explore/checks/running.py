@@ -22,6 +22,8 @@ import torch.distributed as dist
 
 from ..compare.arrays import Expected, compare_arrays
 from ..compare.noise import NoiseMeter, distances
+from ..compare.pieces import compare_replicas
+from ..compare.reference import compare_with_enough_probes
 from ..errors import ExploreError, describe
 from ..placements.notation import Mesh, R
 from ..placements.pieces import to_array, to_tensor
@@ -30,7 +32,7 @@ from ..torchapi.convert import is_dtensor
 from ..torchapi.installed import is_users_file
 from .calls import CallRecorder, CheckedCall
 from .checking import record_of
-from .comparing import changed, compare_with_enough_probes, with_answer
+from .comparing import changed, with_answer
 from .pieces import Pieces, PieceWriter, SavedPiece
 from .portable import named_leaves, named_tensors, seed_everything
 from .processes import Launcher
@@ -210,7 +212,7 @@ def _replicas_that_differ(
             ours, theirs = tensors[rank].get(path), tensors[piece.ranks[0]].get(path)
             if ours is None or theirs is None or ours.shape != theirs.shape:
                 continue
-            if compare_arrays(to_array(ours), Expected(theirs, of_long_sums=True)).differs:
+            if compare_replicas([to_array(theirs), to_array(ours)], ours.dtype).differs:
                 why = f"it is a DTensor whose replica on rank {piece.ranks[0]} has other values"
                 blank = Compared(0, Key(RESULT, "", path), True, OK, ranks=(rank,))
                 found.append(changed(blank, WRONG, why, "replicas"))

@@ -1,6 +1,5 @@
 """Finding the user's own line in a stack, and quoting it."""
 
-import linecache
 import os
 import re
 import sys
@@ -47,12 +46,3 @@ def line_in_dump(dump: str) -> str:
     """From a stack that `faulthandler` wrote."""
     frames = re.findall(r'File "(.*)", line (\d+) in (.*)', dump)
     return _innermost_user_line((name, int(number), function) for name, number, function in frames)
-
-
-def at_line(site: str) -> str:
-    """Words to append to a sentence, such as " at train.py:7 (`loss.backward()`)"."""
-    if not site:
-        return ""
-    filename, _, number = site.rpartition(":")
-    source = linecache.getline(filename, int(number)).strip()[:100]
-    return f" at {site} (`{source}`)" if source else f" at {site}"

@@ -16,14 +16,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..compare.arrays import Expected, typical
-from ..compare.noise import NoiseMeter, distances
+from ..compare.arrays import Expected, largest_value, typical
+from ..compare.noise import NoiseMeter
+from ..compare.pieces import compare_replicas
 from ..errors import ExploreError, describe
 from ..placements.pieces import to_array, to_tensor
+from ..text import at_line
 from ..torchapi.modes import unwatched
 from ..torchapi.portable import InFloat32
 from .comparing import Comparer, can_be_joined, changed
-from .differences import largest_value
 from .on_ranks import RankLog, half_precision_on_ranks
 from .parameters import ParameterMatch, ParameterMatcher, Saved, pieces_of
 from .plan import Plan
@@ -40,7 +41,7 @@ from .training import (
     ModuleCall,
     Training,
 )
-from .user_lines import at_line, line_of_error
+from .user_lines import line_of_error
 
 Tensors = dict[str, torch.Tensor]  # by the name of a parameter or buffer
 
@@ -356,13 +357,14 @@ def replicas_with_randomness(
         pieces = pieces_of(saved, each.key, plan, each.ranks) if each.status == OK else None
         reading = pieces and pieces.reading_with(each.free_placements)
         if pieces and reading and pieces.whole_shape(reading.layout) is not None:
-            first, *others = pieces.replicas(reading)
-            gap = max((distances(other, first).max(initial=0) for other in others), default=0)
+            replicas = pieces.replicas(reading)
             # Each replica may lie on its own side of the right value, and the values are new.
-            if gap > 4 * each.allowed * max(each.largest, largest_value(first)):
+            drift = 4 * each.allowed * max(each.largest, largest_value(replicas[0]))
+            found = compare_replicas(replicas, pieces.first.dtype, drift)
+            if found.differs:
                 why = "ranks that should hold replicas disagree, as they draw different random numbers"
                 mend = "Where ranks hold the same activations, their generators must be in the same state."
-                how, error = Difference(why, mend, "replicas"), gap / (each.largest or 1)
+                how, error = Difference(why, mend, "replicas"), found.gap / (each.largest or 1)
                 each = dataclasses.replace(each, status=WRONG, difference=how, error=error)
         checked.append(each)
     return checked

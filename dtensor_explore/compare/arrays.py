@@ -23,6 +23,7 @@ AGREES, DIFFERS, UNDECIDED = "agrees", "differs", "undecided"
 NON_FINITE = "non-finite"  # the kind of an undecided comparison in which pieces met inf or NaN
 
 _GROSS = 1000  # so many times the largest noise of one probe needs no further probes
+_FLOAT64_NOISE = 1e-12
 _OUTLIERS = 0.01  # the share of elements that may pass the usual margin
 
 
@@ -109,8 +110,7 @@ class Expected:
     @functools.cached_property
     def largest(self) -> float:
         """The largest finite magnitude in it."""
-        sizes = np.abs(self.array)
-        return float(sizes.max(initial=0, where=np.isfinite(sizes)))
+        return largest_value(self.array)
 
     @functools.cached_property
     def rough_noise(self) -> tuple[float, float]:
@@ -163,7 +163,7 @@ def bulk(arrays: Iterable[Array]) -> float:
     return float(sizes[sizes / 2**14 <= _low(sizes)].max()) if sizes.size else 0.0
 
 
-def tolerance_for(eps: float) -> float:
+def _tolerance_for(eps: float) -> float:
     """A relative tolerance that most right results meet, for code that cannot measure noise."""
     return min(4 * eps, 1 / 32) if is_half_precision(eps) else 64 * eps
 
@@ -189,6 +189,28 @@ def plain_tolerance(dtype: torch.dtype) -> tuple[float, float]:
     # Half precision reaches its subnormal numbers on ordinary data.
     absolute = 4 * info.eps * info.tiny if info.tiny > 1e-10 else 0.0
     return relative, absolute
+
+
+def allowance_of_long_sums(want: Array, dtype: torch.dtype) -> Array:
+    """By element, for a tensor whose elements all round at the size of a typical one."""
+    if want.dtype.kind not in "fc":
+        return np.zeros(want.shape)
+    sizes = np.abs(want) + 3 * typical(want.ravel()[:: want.size // 4096 + 1])
+    return np.asarray(plain_tolerance(dtype)[0] * np.where(np.isfinite(sizes), sizes, 0.0))
+
+
+def after_widening(narrow: Comparison, wide: Comparison | None) -> Comparison:
+    """A slight difference, in the light of the same comparison on wider inputs, if there are any.
+
+    Another formula than the reference's may lose more digits than that does. Its difference then
+    all but goes on wider inputs, while a mistake or a cast of its own stays.
+    """
+    if wide is not None:
+        return AGREEMENT if wide.agrees or wide.gap < narrow.gap / 100 else narrow
+    if narrow.gap > _FLOAT64_NOISE:
+        return narrow
+    why = "it differs in the last digits of float64, as another formula may"
+    return Comparison(UNDECIDED, "values", why)
 
 
 def plainly_agrees(got: Array, want: Array, dtype: torch.dtype) -> Array:
@@ -244,8 +266,7 @@ def compare_arrays(
         return AGREEMENT
     if expected.of_long_sums and want.dtype.kind in "fc" and expected.dtype.itemsize >= 4:
         # This is far below the ceiling, and spares a right model the cost of measuring noise.
-        sizes = np.abs(want) + 3 * typical(want.ravel()[:: want.size // 4096 + 1])
-        allowance = plain_tolerance(expected.dtype)[0] * np.where(np.isfinite(sizes), sizes, 0.0)
+        allowance = allowance_of_long_sums(want, expected.dtype)
         if (distances(got, want) <= allowance).all():
             return Comparison(AGREES, allowed=float(allowance.max()))
     if expected.summands is not None:
@@ -370,3 +391,45 @@ def _relative_size(added: Array | float, sizes: Array) -> float:
     if not 0 < total < math.inf:
         return 0.0
     return float(np.sqrt(np.sum((added * sizes) ** 2))) / total
+
+
+def largest_value(array: Array) -> float:
+    sizes = np.abs(array.astype(float) if array.dtype == bool else array)
+    return float(sizes.max(initial=0, where=np.isfinite(sizes)))
+
+
+def is_mended_by(mended: Array, got: Array, expected: Expected, closer: float) -> bool:
+    """Whether `mended` is right, and not merely because rounding allows much."""
+    before, after = (distances(each, expected.array).max(initial=0) for each in (got, mended))
+    return bool(after < before / closer) and not compare_arrays(mended, expected).differs
+
+
+def is_reordered(got: Array, expected: Expected) -> bool:
+    """Sorting brings any two samples of one distribution close, so it must help very much."""
+    if got.dtype.kind == "c":
+        return False
+    ordered = np.empty(got.size, got.dtype)
+    ordered[np.argsort(expected.array, None)] = np.sort(got, None)
+    ordered = ordered.reshape(got.shape)
+    moved = distances(got, expected.array) > 16 * distances(ordered, expected.array).max(initial=0)
+    # A few wrong elements among many right ones also sort away, so those must match by themselves.
+    alone = distances(np.sort(got[moved]), np.sort(expected.array[moved])).max(initial=0)
+    is_closer = alone < distances(got, expected.array).max(initial=0) / 16
+    return bool(is_closer) and is_mended_by(ordered, got, expected, 16)
+
+
+def best_factor(got: Array, want: Array) -> float:
+    """The factor that brings `want` nearest to `got`; 1 if there is none."""
+    with np.errstate(all="ignore"):
+        factor = float(np.vdot(want, got).real / np.vdot(want, want).real)
+    return factor if factor and math.isfinite(factor) else 1.0
+
+
+def closeness(eps: float, scale: float, failure: Comparison | float | None) -> str:
+    """Tolerances that a right result meets and, if there is one, the failure does not."""
+    relative = _tolerance_for(eps)
+    if failure is None:
+        return f"rtol={16 * relative:.2g}, atol={16 * relative * scale:.2g}"
+    # Replicas that differ by the tolerance may each be half of it from the right value.
+    gap = failure.gap if isinstance(failure, Comparison) else failure
+    return f"rtol={relative / 5:.2g}, atol={min(relative * scale, gap / 5):.2g}"

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..placements.notation import Layout, Mesh, R, replicated
+from ..placements.options import why_not_reducible
 from ..placements.pieces import Array, assemble, local_shapes, to_array
 from ..torchapi.convert import is_dtensor, masks_of, our_layout, raw_local, spec_of, waited
 from ..torchapi.modes import unwatched
@@ -107,6 +108,8 @@ def wholes(ranks: Sequence[LocalPiece], mesh: Mesh) -> list[Array] | None:
     found = []
     for members, layout, shape in meshes_of(ranks, mesh):
         if local_shapes(members[0].shape, layout, shape) != tuple(h.local.shape for h in members):
+            return None
+        if why_not_reducible(members[0].local.dtype, layout):
             return None
         found.append(assemble([to_array(held.local) for held in members], layout, shape))
     return found

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..placements.notation import Layout, Mesh, partial, show_layout
+from ..placements.options import why_not_reducible
 from ..placements.pieces import (
     Array,
     Shape,
@@ -24,15 +25,18 @@ from .arrays import (
     DIFFERS,
     Comparison,
     Expected,
+    allowance_of_long_sums,
     both_non_finite,
     compare_arrays,
     difference,
+    largest_value,
     plainly_agrees,
     typical,
     worst,
 )
 from .disturb import eps_of
 from .held import LocalPiece, meshes_of
+from .noise import distances
 
 
 @functools.lru_cache(maxsize=8192)
@@ -81,9 +85,9 @@ def compare_pieces(
     found = compare_shapes(shapes, expected.array.shape, layout, mesh)
     if found.differs:
         return found
-    if expected.dtype.is_complex and any(p.op in ("min", "max") for p in layout):
-        text = f"complex numbers have no order, as {show_layout(layout)} needs"
-        return difference("placement", text)
+    why = why_not_reducible(expected.dtype, layout)
+    if why:
+        return difference("placement", why)
     of_partials = of_partials or any(placement.is_partial for placement in layout)
     with np.errstate(all="ignore"):
         return worst(_comparisons(pieces, layout, mesh, expected, of_partials))
@@ -223,3 +227,30 @@ def compare_move(
     scale = 0.0 if summands is None else min(typical(summands), 1.0)
     expected = Expected(to_tensor(whole, before[0].local), scale=scale, summands=summands)
     return compare_held(after, expected, mesh, any(p.is_partial for p in layout))
+
+
+def compare_replicas(replicas: Sequence[Array], dtype: torch.dtype, drift: float = 0) -> Comparison:
+    """Compare copies of one tensor with each other, where there is no reference to measure on.
+
+    `drift` is how far rounding before them is known to part them, beyond a few steps of their own.
+    """
+    first = replicas[0]
+    for number, other in enumerate(replicas):
+        if _same(first, other):
+            continue
+        gaps = distances(other, first)
+        beyond = gaps > drift + allowance_of_long_sums(first, dtype)
+        if beyond.any():
+            return replicas_differ(0, number)._replace(gaps=np.where(beyond, gaps, 0.0))
+    return AGREEMENT
+
+
+def compare_replicas_held(ranks: Sequence[LocalPiece], mesh: Mesh) -> Comparison:
+    """Whether the ranks' copies of a tensor are alike, but for the drift of earlier steps."""
+    copies = []
+    for members, layout, sizes in meshes_of(ranks, mesh):
+        pieces = [to_array(held.local) for held in members]
+        for group in replica_groups(layout, sizes):
+            copies.append(assemble([pieces[rank] for rank in group], layout, sizes))
+    dtype = ranks[0].dtype
+    return compare_replicas(copies, dtype, math.sqrt(eps_of(dtype)) * largest_value(copies[0]))

@@ -12,7 +12,7 @@ from ..errors import Refused, attempt
 from ..placements.notation import Layout, Mesh, partial
 from ..placements.pieces import assemble, local_shapes, to_array, to_tensor
 from .arrays import Comparison, Expected, typical
-from .noise import PROBES, NoiseMeter, Results
+from .noise import PROBES, NoiseMeter, Results, is_half_precision
 
 Tensors = Sequence[torch.Tensor]
 Summands = Mapping[int, torch.Tensor]  # `largest_summands` of each input that is held as a sum
@@ -120,3 +120,24 @@ class Reference:
             meter = self._meter_on(tensors, results)
             self._beside_summands[name] = self._expected(tensors, meter)
         return self._beside_summands[name]
+
+
+_FEW_PROBES, _MANY_PROBES = 2, 3 * PROBES
+
+
+def compare_with_enough_probes(
+    compare: Callable[[], Comparison], expected: Expected, meter: NoiseMeter, may_jump: bool
+) -> Comparison:
+    """A few probes are enough to see agreement. `may_jump` says that rounding may have crossed a
+    kink of relu, or sent a token to another expert, which only some of many probes repeat."""
+    meter.probes = _FEW_PROBES
+    found = compare()
+    meter.probes = PROBES
+    if not found.agrees:
+        found = compare()
+    if may_jump and found.differs and found.kind == "values":
+        is_half = is_half_precision(expected.noise(1).eps)
+        if is_half or found.gap < expected.largest / 4:
+            expected.measure_again(_MANY_PROBES)
+            found = compare()
+    return found

@@ -11,7 +11,7 @@ import torch
 from ..compare.arrays import Expected, plainly_agrees
 from ..compare.pieces import compare_pieces
 from ..errors import ExploreError
-from ..placements.at_hand import layouts_at_hand
+from ..placements.at_hand import layouts_at_hand, numbered
 from ..placements.notation import Layout, Mesh
 from ..placements.pieces import Array, assemble, local_shapes, replica_pairs, to_array
 from ..ranks.rank_report import Move, Step
@@ -230,8 +230,7 @@ def view_map(replay: CaseReplay) -> ViewMap | None:
     row, shape = replay.row, replay.sample.tensors[0].shape
     if row.valid:
         return ViewMap(indices, [row.output[0]], [row.output[0]])
-    numbered = np.arange(shape.numel()).reshape(shape)
-    found = layouts_at_hand(numbered, indices, replay.source[0], replay.mesh)
+    found = layouts_at_hand(numbered(shape), indices, replay.source[0], replay.mesh)
     at_hand = list(itertools.islice(found, 8))
     passing = [
         layout

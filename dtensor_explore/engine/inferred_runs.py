@@ -12,8 +12,8 @@ from ..calls.sample import Sample
 from ..compare.arrays import Expected
 from ..compare.pieces import compare_held
 from ..placements.notation import Layout, Layouts, Mesh
+from ..ranks.matching import Collective
 from ..ranks.rank_report import ObservedRun
-from ..ranks.wires import Collective
 from ..torchapi import registry
 from ..truth.trial_data import TrialData
 from .options import Options

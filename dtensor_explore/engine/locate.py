@@ -3,15 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 
-import torch
-
-from ..calls.program import Ref
 from ..placements.notation import Layouts, Topology
 from ..placements.pieces import local_shapes
 from ..ranks.rank_report import Step
 from ..torchapi import registry, sites
 from ..torchapi.sites import Site
-from ..torchapi.trees import leaves, tensors_in
+from ..torchapi.trees import tensors_in
 from ..truth.trial_data import TrialData
 from .claims import answer_for_step
 from .real_run import RealRun, RunOptions
@@ -29,16 +26,16 @@ def steps_of(
     return run, check_steps(seen, real.mesh) if seen else []
 
 
-def _leaves_a_keyword(step: Step, topology: Topology) -> bool:
-    """Whether the rule wants a keyword tensor elsewhere, which the dispatcher never moves."""
-    call = step.call
-    if call is None or not any(isinstance(leaf, Ref) for leaf in leaves(call.kwargs)):
+def _departs_from_its_rule(step: Step, topology: Topology) -> bool:
+    """Whether the call finished with other inputs or output shapes than the op's rule gives it."""
+    answer = answer_for_step(step, topology)
+    if answer.picked is None or step.outputs is None:
         return False
-    count = sum(isinstance(leaf, Ref) for leaf in leaves(call.args))
-    offers = answer_for_step(step, topology).weighed
-    target, result = tuple(step.target), tuple(held.layout for held in step.outputs or ())
-    used = [o for o in offers if o.inputs[:count] == target[:count] and result in ((), o.outputs)]
-    return bool(used) and all(offer.inputs != target for offer in used)
+    if [held.shape for held in step.outputs] != answer.shapes:
+        return True
+    result = tuple(held.layout for held in step.outputs)
+    used = [offer.inputs for offer in answer.weighed if offer.outputs == result]
+    return bool(used) and tuple(step.target) not in used
 
 
 def _blame_first_bad_step(
@@ -74,12 +71,10 @@ def _site_outside_the_rule(
         # On several mesh dims, a shard makes the move take further steps.
         is_direct = len(changes) == 1 and (len(before) == 1 or not any(p.is_shard for p in before))
         return sites.of_move(*changes.pop()) if is_direct else sites.of_redistribution()
-    if step.call.op is torch.ops.aten._local_scalar_dense.default:
-        return sites.of_reading()
-    if bad.resizes_out:
-        return sites.of_out_tensors()
-    if not raised_in_dtensor and _leaves_a_keyword(step, topology):
-        return sites.of_keywords()
+    if not raised_in_dtensor and (
+        registry.path_of(step.call.op) == "none" or _departs_from_its_rule(step, topology)
+    ):
+        return sites.of_dispatcher(step.call.op)
     return None
 
 

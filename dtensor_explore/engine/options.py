@@ -1,7 +1,6 @@
 """The options of `explore`, checked before any work starts."""
 
 import math
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from ..placements.notation import (
     Mesh,
     Topology,
     as_text,
+    checked_count,
     is_count,
     parse_mesh,
     parse_mesh_names,
@@ -65,16 +65,12 @@ class Options:
         values["mesh"], values["mesh_names"] = checked_mesh(values["mesh"])
         if isinstance(values["dispatch"], str) and values["dispatch"] == "all":
             values["dispatch"], values["infer"] = True, False
-        vary, devices = values["vary"], values["devices_per_host"]
-        if not (is_count(vary) or vary in (0, None)) or (vary or 0) > MAX_VARY:
-            raise ExploreError(
-                f"vary must be a number of calls from 0 to {MAX_VARY:,}, not {vary!r}."
+        values["vary"] = checked_count("vary", values["vary"] or 0, 0, MAX_VARY)
+        values["seed"] = checked_count("seed", values["seed"], 0)
+        if values["devices_per_host"] is not None:
+            values["devices_per_host"] = checked_count(
+                "devices_per_host", values["devices_per_host"]
             )
-        if devices is not None and not is_count(devices):
-            raise ExploreError(
-                f"devices_per_host must be a positive whole number, not {devices!r}."
-            )
-        values["vary"], values["devices_per_host"] = int(vary or 0), devices and int(devices)
         values["inputs"] = _inputs(values["inputs"])
         values["dtype"] = _dtype(values["dtype"])
         values["device"] = _device(values["device"])
@@ -84,9 +80,6 @@ class Options:
             if values[name] not in (True, False):
                 raise ExploreError(f"{name} must be True or False, not {values[name]!r}.")
             values[name] = bool(values[name])
-        if not isinstance(values["seed"], numbers.Integral) or int(values["seed"]) < 0:
-            raise ExploreError(f"seed must be a whole number from 0 up, not {values['seed']!r}.")
-        values["seed"] = int(values["seed"])
         if values["composites"] not in ("whole", "skip", "split"):
             raise ExploreError(
                 f"composites must be 'whole', 'skip' or 'split', not {values['composites']!r}."

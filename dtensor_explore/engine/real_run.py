@@ -9,16 +9,17 @@ import torch
 
 from ..calls.copies import same_values
 from ..calls.sample import Sample, Tensors
-from ..compare.arrays import AGREEMENT, UNDECIDED, Comparison, Expected, difference
+from ..compare.arrays import AGREEMENT, Comparison, Expected, after_widening, difference
 from ..compare.held import LocalPiece
 from ..compare.pieces import compare_held, compare_move
 from ..compare.reference import Reference
 from ..errors import ExploreError, Refused, attempt
 from ..placements.notation import Layout, Layouts, R, show_layout
 from ..placements.pieces import split, to_array, to_tensor
+from ..ranks.matching import Collective
 from ..ranks.observer import ObserveOptions, RankObserver, observe, ours
 from ..ranks.rank_report import ObservedRun, RankReport, how_it_ended
-from ..ranks.wires import Collective, most_bytes
+from ..ranks.wires import most_bytes
 from ..ranks.world import World
 from ..torchapi.convert import from_piece, gathered, is_dtensor, masks_of, spec_of
 from ..torchapi.settings import mode_flags, process_settings
@@ -48,7 +49,6 @@ from .unsplit import (
 
 # A run that differs is called a bug, so its reference is measured more closely than a trial's.
 _PROBES = 16
-_FLOAT64_NOISE = 1e-12
 _ROUNDS_OTHERWISE = "it loses more digits than its reference, and agrees with it in a wider dtype"
 
 ExpectedGroups = dict[str, dict[int, Expected]]  # by group, then by position
@@ -197,14 +197,10 @@ class RealRun:
     def _in_wider_dtypes(
         self, narrow: _Compared, source: Layouts, trial_data: TrialData, run_options: RunOptions
     ) -> _Compared:
-        """Another formula than the reference's may lose more digits than that does. Its difference
-        then all but goes on wider inputs, while a mistake or a cast of its own stays."""
+        """A slight difference, weighed again after a run on the same values in wider dtypes."""
         split_inputs = trial_data.split_inputs(source).widened()
         if split_inputs is None:
-            if narrow.comparison.gap > _FLOAT64_NOISE:
-                return narrow
-            why = "it differs in the last digits of float64, as another formula may"
-            return narrow._replace(comparison=Comparison(UNDECIDED, "values", why))
+            return narrow._replace(comparison=after_widening(narrow.comparison, None))
         wide = attempt(TrialData.of, self.sample, self.mesh, split_inputs)
         if isinstance(wide, Refused):
             return narrow
@@ -214,8 +210,7 @@ class RealRun:
         seen = self.observe(source, wide, run_options._replace(detailed=False))
         for group, position, found in self._comparisons(seen.reports, reference, source, wide):
             if (group, position) == (narrow.group, narrow.position):
-                vanishes = found.agrees or found.gap < narrow.comparison.gap / 100
-                return narrow._replace(comparison=AGREEMENT) if vanishes else narrow
+                return narrow._replace(comparison=after_widening(narrow.comparison, found))
         return narrow
 
     def reference(self, trial_data: TrialData, backward: bool) -> Reference | Refused:
@@ -298,7 +293,7 @@ class RealRun:
             return whole
         sizes, ranks, placed = held.submesh or (self.mesh, None, held.layout)
         layout = tuple(p if p.is_shard else R for p in placed)
-        pieces = split(to_array(whole), layout, sizes, lambda *_: [])
+        pieces = split(to_array(whole), layout, sizes)
         piece = to_tensor(pieces[ranks.index(observer.rank) if ranks else observer.rank], whole)
         return from_piece(piece, spec_of(output).mesh, layout, whole)
 

@@ -1,7 +1,6 @@
 """Repeating one observed step with plain tensors, and comparing what the ranks made of it."""
 
 import functools
-import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,10 +14,9 @@ from ..calls.facts import facts_of
 from ..calls.sample import Tensors
 from ..calls.trace import Trace, record
 from ..compare.arrays import AGREEMENT, Comparison, Expected, difference
-from ..compare.disturb import eps_of
 from ..compare.held import LocalPiece, meshes_of, wholes
 from ..compare.noise import Results, distances
-from ..compare.pieces import compare_held, compare_move, compare_pieces
+from ..compare.pieces import compare_held, compare_move, compare_pieces, compare_replicas_held
 from ..compare.reference import Reference, Summands, largest_summands
 from ..errors import ExploreError, Refused, attempt
 from ..placements.notation import Mesh, R
@@ -38,7 +36,6 @@ class StepComparison(NamedTuple):
     what: str
     position: int
     comparison: Comparison
-    shape: tuple[int, ...]  # of the plain op's result
     rounding: float = 0.0  # the largest difference, whether or not it counts
 
 
@@ -103,14 +100,8 @@ class StepReplay:
         if found is None:
             raise ExploreError("an input's local shapes contradict its placement")
         whole = to_tensor(found[0], torch.empty(0, dtype=first.dtype, device=first.local.device))
-        if is_read and len(ranks) > 1:
-            expected = Expected(whole)
-            among_ranks = compare_held(ranks, expected, self._mesh)
-            # Replicas may have drifted apart by the rounding of earlier steps.
-            drift = math.sqrt(eps_of(whole.dtype)) * expected.largest if whole.numel() else 0.0
-            in_values = among_ranks.kind in ("replicas", "values")
-            if among_ranks.differs and in_values and among_ranks.gap > drift:
-                raise ExploreError("the ranks do not agree on an input")
+        if is_read and compare_replicas_held(ranks, self._mesh).differs:
+            raise ExploreError("the ranks do not agree on an input")
         whole = whole.clone()  # off NumPy's memory, which an `out=` call could not resize
         if len(first.stride) != whole.ndim:
             return whole
@@ -134,7 +125,7 @@ class StepReplay:
         whole: torch.Tensor,
     ) -> StepComparison:
         comparison = compare_move(before, after, self._mesh)
-        return StepComparison(what, position, comparison, whole.shape, self._rounding(after, whole))
+        return StepComparison(what, position, comparison, self._rounding(after, whole))
 
     def _compare_call(
         self,
@@ -153,7 +144,7 @@ class StepReplay:
             raise ExploreError("an output is sparse, nested or quantized")
         if any(len(own.outputs or ()) != len(outputs) for own in ranks):
             text = f"there are {len(step.outputs or ())} outputs, not {len(outputs)}"
-            yield StepComparison(OUTPUT, 0, difference("count", text), ())
+            yield StepComparison(OUTPUT, 0, difference("count", text))
             return
         self._shadows.update(zip(step.made, outputs, strict=False))
         results = _results(result, shadows)
@@ -177,7 +168,7 @@ class StepReplay:
                 key, lambda want: compare_held(held, want, self._mesh, partial), summands
             )
             plain = results[key]
-            return StepComparison(what, position, found, plain.shape, self._rounding(held, plain))
+            return StepComparison(what, position, found, self._rounding(held, plain))
 
         rounding = 0.0
         for k in range(len(outputs)):
@@ -185,9 +176,7 @@ class StepReplay:
         for k in range(0 if outputs else len(step.numbers)):
             numbers = [np.asarray(own.numbers[k] + 0.0) for own in ranks]
             expected = reference.expected[NUMBER, k]
-            yield StepComparison(
-                NUMBER, k, compare_pieces(numbers, (R,), (len(ranks),), expected), ()
-            )
+            yield StepComparison(NUMBER, k, compare_pieces(numbers, (R,), (len(ranks),), expected))
         # The inputs come first, and then the tensors that share their memory.
         for number in sorted(step.afterwards, key=lambda number: number not in step.given):
             if number not in self._shadows or any(number not in own.afterwards for own in ranks):
@@ -208,7 +197,7 @@ class StepReplay:
         comparison = compare_held(ranks, Expected(shadow), self._mesh)
         if comparison.kind == "values" and comparison.gap <= rounding:
             comparison = AGREEMENT
-        return StepComparison(TENSOR, number, comparison, shadow.shape)
+        return StepComparison(TENSOR, number, comparison)
 
     def _rounding(self, ranks: Sequence[LocalPiece], plain: torch.Tensor) -> float:
         found = wholes(ranks, self._mesh)

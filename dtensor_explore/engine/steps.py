@@ -9,7 +9,7 @@ from ..errors import ExploreError, Refused
 from ..placements.notation import Mesh, show_layout
 from ..ranks.rank_report import ObservedRun, Step, how_it_ended
 from ..torchapi import schemas
-from .step_replay import MOVE, OUTPUT, TENSOR, StepComparison, StepReplay
+from .step_replay import MOVE, TENSOR, StepComparison, StepReplay
 
 
 class CheckedStep(NamedTuple):
@@ -21,7 +21,6 @@ class CheckedStep(NamedTuple):
     bad_move: int | None = None  # the input whose redistribution is wrong
     copy_at: int | None = None  # the earlier step that gave a copy where a view was due
     empty_shard: bool = False
-    resizes_out: bool = False  # the plain call gives an `out=` tensor another shape
     rounds_otherwise: bool = False  # it is right, but not to the last bit
 
     @property
@@ -101,15 +100,7 @@ def _wrong(
     if compared.what == TENSOR:
         return _wrong_write(ranks, position, how, earlier)
     text = f"{compared.what} {position}: {how}"
-    if step.call is None:
-        return CheckedStep(ranks, "wrong", text, bad_move=0)
-    resizes_out = (
-        compared.what == OUTPUT
-        and compared.comparison.kind == "shape"
-        and schemas.writes_out(step.call.op)
-        and (step.outputs or ())[position].shape != compared.shape
-    )
-    return CheckedStep(ranks, "wrong", text, resizes_out=resizes_out)
+    return CheckedStep(ranks, "wrong", text, bad_move=0 if step.call is None else None)
 
 
 def _wrong_write(

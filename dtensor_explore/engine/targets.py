@@ -4,7 +4,6 @@
 makes DTensor redistribute anything. Such a move is told in the dims of the input itself.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 
 from ..calls.call import Call
 from ..calls.facts import facts_of
+from ..placements.at_hand import numbered
 from ..placements.notation import Layout, Layouts, Placement, R, shard
 from ..placements.pieces import Shape
 from ..ranks.rank_report import RankReport
@@ -53,7 +53,7 @@ def targets_of(report: RankReport) -> Layouts:
 def _in_own_dims(layout: Layout, view: _View, shape: Shape) -> Layout:
     if not view.calls or not any(placement.is_shard for placement in layout):
         return layout
-    indices = torch.arange(math.prod(shape), device="cpu").view(shape)
+    indices = torch.from_numpy(numbered(shape))
     for call, k in view.calls:
         indices = tensors_in(call([indices.clone(memory_format=torch.contiguous_format)]))[k]
     return tuple(_own_shard(p, indices, shape) if p.is_shard else p for p in layout)

@@ -1,5 +1,6 @@
 """Which layouts of a view's output need no data to move, found from each element's index."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -19,12 +20,9 @@ def _cut(pieces: Sequence[Array], placement: Placement, ranks: int) -> list[Arra
     ]
 
 
-def pieces_of(whole: Array, layout: Layout, mesh: Mesh) -> list[Array]:
-    """Each rank's piece, for a layout without partials."""
-    pieces = [whole]
-    for placement, ranks in zip(layout, mesh, strict=True):
-        pieces = _cut(pieces, placement, ranks)
-    return pieces
+def numbered(shape: Sequence[int]) -> Array:
+    """An array in which each element is its own flat index."""
+    return np.arange(math.prod(shape)).reshape(tuple(shape))
 
 
 def _shards_to_try(pieces: Sequence[Array], owned: Array, shape: Shape) -> Iterator[Placement]:

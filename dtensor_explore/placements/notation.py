@@ -5,7 +5,7 @@ import numbers
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import ExploreError
 
@@ -204,6 +204,18 @@ def fit_layout(layout: Layout, ndim: int, mesh: Mesh, what: str) -> Layout:
 
 def is_count(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def checked_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    """The argument as an int, if it is a whole number within these bounds."""
+    if (
+        isinstance(value, numbers.Integral)
+        and not isinstance(value, bool)
+        and least <= int(value) <= most
+    ):
+        return int(value)
+    bounds = f"from {least} up" if most == math.inf else f"from {least} to {most:,}"
+    raise ExploreError(f"{name} must be a whole number {bounds}, not {value!r}.")
 
 
 def parse_mesh(mesh: object) -> Mesh:

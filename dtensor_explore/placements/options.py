@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from .notation import Layout, Mesh, Placement, R, partial, shard
+from .notation import Layout, Mesh, Placement, R, partial, shard, show_layout
 
 ORDINARY = ("sum", "avg", "min", "max")
 
@@ -27,6 +27,16 @@ def allows(dtype: torch.dtype, placement: Placement) -> bool:
     if placement.op in ORDINARY:
         return placement.op in reduce_ops(dtype)
     return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def why_not_reducible(dtype: torch.dtype, layout: Layout) -> str:
+    """Why pieces of this dtype cannot be put together by this layout, or ""."""
+    for placement in layout:
+        if dtype.is_complex and placement.op in ("min", "max"):
+            return f"complex numbers have no order, as {show_layout(layout)} needs"
+        if placement.op in ("band", "bor", "bxor") and not allows(dtype, placement):
+            return f"{dtype} has no bitwise operations, as {show_layout(layout)} needs"
+    return ""
 
 
 def placements_for(ndim: int, dtype: torch.dtype) -> list[Placement]:

@@ -30,10 +30,11 @@ _COMBINE: dict[str, Any] = {
 }
 
 
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+def wide_dtype(dtype: torch.dtype, least: torch.dtype = torch.float64) -> torch.dtype:
+    """The dtype with at least the precision of `least`. Integers and booleans stay as they are."""
     if dtype.is_complex:
-        return torch.complex128
-    return torch.float64 if dtype.is_floating_point else dtype
+        return dtype if dtype.itemsize > 2 * least.itemsize else least.to_complex()
+    return least if dtype.is_floating_point and dtype.itemsize < least.itemsize else dtype
 
 
 def to_array(tensor: torch.Tensor) -> Array:
@@ -111,7 +112,7 @@ def stacked_layout(layout: Layout) -> Layout:
     return tuple(p._replace(dim=p.dim + 1) if p.is_shard else p for p in layout)
 
 
-def split(array: Array, layout: Layout, mesh: Mesh, divide: Divide) -> list[Array]:
+def split(array: Array, layout: Layout, mesh: Mesh, divide: Divide | None = None) -> list[Array]:
     """Each rank's piece. `divide` makes the pieces of a partial; replicas are one object."""
 
     def parts(piece: Array, placement: Placement, count: int) -> list[Array]:
@@ -120,6 +121,7 @@ def split(array: Array, layout: Layout, mesh: Mesh, divide: Divide) -> list[Arra
             return [piece.take(indices, placement.dim) for indices in held]
         if placement.kind in ("R", "MaskP") or count == 1:
             return [piece] * count  # an index is masked only once it meets its table
+        assert divide is not None
         return divide(piece, placement, count)
 
     pieces = parts(array, layout[0], mesh[0])

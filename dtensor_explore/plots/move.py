@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from ..engine.exhibits import Redistribution
-from ..placements.at_hand import pieces_of
 from ..placements.notation import Layout, Mesh, R, show_layout
-from ..placements.pieces import Array, coordinates, local_shapes, to_array
+from ..placements.pieces import Array, coordinates, local_shapes, split, to_array
 from ..ranks.rank_report import Move
 from .canvas import MUTED, WIDEST, Grid, Panel, Words, column
 from .tensor import Look, TensorPanel, shard_numbers
@@ -25,7 +24,7 @@ _WHAT_IT_DOES = {
 def _collectives(moves: Sequence[Move]) -> Panel:
     lines: list[Panel] = [Words("\n→", fontsize=18, color=MUTED)]
     for ranks in zip(*(move.collectives for move in moves), strict=False):
-        name, size = ranks[0].name, max(each.size for each in ranks)
+        name, size = ranks[0].name, max(each.sent_bytes for each in ranks)
         among = ", ".join(map(str, ranks[0].members[:8]))
         group = f"\nin groups such as ranks {among}" if len(ranks[0].members) < len(moves) else ""
         detail = f"{_WHAT_IT_DOES.get(name, '')}\n{size:,} bytes from a rank{group}".strip()
@@ -59,7 +58,7 @@ def _side(
     """The ranks' pieces before or after. `shards` colours the elements of the whole tensor."""
     colours: Sequence[Array | None] = [None] * len(pieces)
     if shards is not None:
-        colours = pieces_of(shards, tuple(p if p.is_shard else R for p in layout), mesh)
+        colours = split(shards, tuple(p if p.is_shard else R for p in layout), mesh)
     panels = []
     for rank, piece in enumerate(pieces[:_MOST_RANKS]):
         title = f"rank {rank} at {coordinates(mesh)[rank]}" if len(mesh) > 1 else f"rank {rank}"

@@ -9,9 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PatchCollection
 from matplotlib.patches import Rectangle
 
-from ..placements.at_hand import pieces_of
 from ..placements.notation import Layout, Mesh, R
-from ..placements.pieces import Array, coordinates, local_shapes
+from ..placements.pieces import Array, coordinates, local_shapes, split
 from ..text import number
 from .canvas import ALARM, CHAR, LINE, MUTED, WIDEST, Words, column, write
 
@@ -41,7 +40,7 @@ def shard_numbers(shape: Sequence[int], layout: Layout, mesh: Mesh) -> tuple[Any
         tuple(i for i, p in zip(at, layout, strict=True) if p.is_shard) for at in coordinates(mesh)
     ]
     numbers = np.zeros(math.prod(shape), dtype=int)
-    indices = pieces_of(np.arange(numbers.size).reshape(shape), sharding, mesh)
+    indices = split(np.arange(numbers.size).reshape(shape), sharding, mesh)
     for key, held in zip(keys, indices, strict=True):
         numbers[held] = sorted(set(keys)).index(key)
     return numbers.reshape(shape), [numbers[held] for held in indices]

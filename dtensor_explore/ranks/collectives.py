@@ -11,8 +11,9 @@ from ..torchapi import hooks
 from ..torchapi.convert import is_dtensor, waited
 from ..torchapi.modes import unwatched
 from ..torchapi.trees import tensors_in
+from .matching import Announced, Collective
 from .scheduler import Rank, current
-from .wires import BeyondSimulation, Collective, Meeting, Ticket, Wires
+from .wires import BeyondSimulation, Meeting, Ticket, Wires
 
 # A build without torch.distributed is refused later, with a message.
 _WorkBase: Any = getattr(dist, "Work", object)
@@ -31,7 +32,7 @@ class Work(_WorkBase):
 
     def wait(self, timeout: Any = None) -> bool:
         for ticket in self._tickets:
-            self._me.wait_until(lambda t=ticket: t.done, ticket.what)  # type: ignore[misc]
+            self._me.wait_until(lambda t=ticket: t.done, str(ticket.announced))  # type: ignore[misc]
             if ticket.error:
                 raise ticket.error
         self._unwaited.pop(id(self), None)
@@ -128,7 +129,7 @@ class Group(_GroupBase):
         """Groups of one name and the same members, one on each rank, talk to each other."""
         super().__init__(members.index(me.number), len(members))
         self.me, self.members, self.unwaited = me, members, unwaited
-        self._wires, self._channel, self._index = wires, (name, members), members.index(me.number)
+        self._wires, self._name, self._index = wires, name, members.index(me.number)
         self._label = f"dtensor_explore:{id(wires):x}:{me.number}:{name}"
 
     @property
@@ -144,20 +145,17 @@ class Group(_GroupBase):
     def _get_backend(self, device: Any) -> Any:
         return hooks.Imitation(supports_coalescing=False)
 
-    def _log(self, name: str, sent: Any) -> None:
-        caller = getattr(current, "rank", None)
-        if caller is not self.me:  # it would wait with a turn that is not its own
+    def _start(self, name: str, signature: str, sent: Any, deliver: Any, **details: Any) -> Ticket:
+        """`details` are further fields of the `Collective`."""
+        if getattr(current, "rank", None) is not self.me:  # it would wait with another's turn
             raise BeyondSimulation(
                 "a collective from another thread, or on a group that another rank made and left "
                 "in a global; dx.run has real gloo ranks"
             )
         size = sum(tensor.nbytes for tensor in tensors_in(sent))
-        self._wires.log[self.me.number].append(Collective(name, size, self.members))
-
-    def _start(self, name: str, detail: str, sent: Any, deliver: Any) -> Ticket:
-        ticket = Ticket(self.me.number, name + detail, sent, deliver)
-        self._log(name, sent)
-        self._wires.join(self._channel, self.members, ticket)
+        call = Collective(name, signature, self._name, self.members, size, **details)
+        ticket = Ticket(Announced(self.me.number, call), sent, deliver)
+        self._wires.start(ticket)
         return ticket
 
     def _reducing(
@@ -299,20 +297,16 @@ class Group(_GroupBase):
 
     def send(self, tensors: Any, receiver: int, tag: int) -> Work:
         """As on gloo, it is over only once the receiver has asked for it."""
-        ticket = Ticket(self.me.number, f"send to rank {self.members[receiver]}", _copy(tensors[0]))
-        self._log("send", tensors)
-        self._wires.send((self._channel, receiver, tag), self._index, ticket)
-        return Work(self, [ticket], [])
+        peer, sent = self.members[receiver], _copy(tensors[0])
+        signature = f" to rank {peer}{_sized(sent)}"
+        return Work(self, [self._start("send", signature, sent, None, peer=peer, tag=tag)], [])
 
     def recv(self, tensors: Any, sender: int | None, tag: int) -> Work:
-        whom = "any rank" if sender is None else f"rank {self.members[sender]}"
-        deliver = _filler(
-            tensors[0], lambda meeting: meeting.sent[0].reshape(-1).view(tensors[0].dtype)
-        )
-        ticket = Ticket(self.me.number, f"recv from {whom}", tensors[0].nbytes, deliver)
-        self._log("recv", [])
-        self._wires.receive((self._channel, self._index, tag), sender, ticket)
-        return Work(self, [ticket], tensors)
+        into, peer = tensors[0], None if sender is None else self.members[sender]
+        signature = f" from {'any rank' if peer is None else f'rank {peer}'}{_sized(into)}"
+        deliver = _filler(into, lambda meeting: meeting.sent[0].reshape(-1).view(into.dtype))
+        details = {"peer": peer, "tag": tag, "bytes_from_each": (into.nbytes,)}
+        return Work(self, [self._start("recv", signature, [], deliver, **details)], tensors)
 
     def recv_anysource(self, tensors: Any, tag: int) -> Work:
         return self.recv(tensors, None, tag)

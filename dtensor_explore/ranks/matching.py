@@ -1,19 +1,35 @@
-"""Pairing up the collectives that rank processes announce, to see mismatches before gloo hangs."""
+"""Pairing up the collectives that ranks start, be they threads or processes, to see mismatches."""
 
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
-from ..checks.user_lines import at_line
-from ..torchapi.gloo import CollectiveCall
+import torch
+
+from ..text import at_line
+
+
+class Collective(NamedTuple):
+    """One rank's part in a collective, a send, a receive or the creation of a group."""
+
+    name: str  # such as "all_reduce"
+    signature: str  # what all its ranks must agree on, such as "(sum) of 8 x torch.float32"
+    group: str  # the name of the process group
+    members: tuple[int, ...]  # the ranks of that group in the world
+    sent_bytes: int = 0  # the size of this rank's input
+    dtypes: frozenset[torch.dtype] = frozenset()
+    peer: int | None = None  # the other rank of a send or receive; None for any rank
+    tag: int = 0
+    bytes_to_each: tuple[int, ...] = ()  # of an all-to-all
+    bytes_from_each: tuple[int, ...] = ()  # of an all-to-all or a receive
 
 
 class Announced(NamedTuple):
     """A collective that a rank is about to enter."""
 
     rank: int
-    call: CollectiveCall
-    line: str  # the user's line that led to it, as path:number; "" if there is none
-    position: Any  # how far the rank's job had got, in the job's own terms
+    call: Collective
+    line: str = ""  # the user's line that led to it, as path:number; "" if there is none
+    position: Any = None  # how far the rank's job had got, in the job's own terms
 
     def __str__(self) -> str:
         return f"{self.call.name}{self.call.signature}{at_line(self.line)}"
@@ -29,12 +45,13 @@ class CollectiveMatcher:
         self._sends: list[Announced] = []
         self._receives: list[Announced] = []
 
-    def add(self, announced: Announced) -> None:
+    def add(self, announced: Announced) -> list[Announced]:
+        """All the parts of the collective if this was the last, by rank in its group; of a send and
+        its receive, those two."""
         call = announced.call
         if call.name in ("send", "recv"):
             (self._sends if call.name == "send" else self._receives).append(announced)
-            self._pair_sends()
-            return
+            return self._pair_sends()
         # A group's collectives pair up in the order in which each rank starts them.
         self._started[call.group, call.members, announced.rank] += 1
         key = (call.group, call.members, self._started[call.group, call.members, announced.rank])
@@ -43,8 +60,10 @@ class CollectiveMatcher:
             if not _match(earlier, announced):
                 self._report_mismatch(earlier, announced)
         arrived[announced.rank] = announced
-        if len(arrived) == len(call.members):
-            del self._open[key]
+        if len(arrived) < len(call.members):
+            return []
+        del self._open[key]
+        return [arrived[member] for member in call.members]
 
     def unanswered(self, rank: int) -> list[tuple[Announced, set[int]]]:
         """What this rank has started and others have not joined, each with those other ranks."""
@@ -59,7 +78,7 @@ class CollectiveMatcher:
                 found.append((announced, {announced.call.peer}))
         return found
 
-    def _pair_sends(self) -> None:
+    def _pair_sends(self) -> list[Announced]:
         for receive in self._receives:
             for send in self._sends:
                 same_box = (send.call.group, send.call.tag) == (
@@ -72,7 +91,8 @@ class CollectiveMatcher:
                         self._report_mismatch(send, receive)
                     self._sends.remove(send)
                     self._receives.remove(receive)
-                    return
+                    return [send, receive]
+        return []
 
     def _report_mismatch(self, one: Announced, other: Announced) -> None:
         if self.mismatch:

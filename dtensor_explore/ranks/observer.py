@@ -29,8 +29,9 @@ from ..torchapi.modes import Mode, ModeBesideCompiler, in_backward, is_symbolic
 from ..torchapi.sandbox import quietly
 from ..torchapi.settings import Setting, under_loss_parallel
 from ..torchapi.trees import leaves, numbers_in, tensors_in
+from .matching import Collective
 from .rank_report import Move, ObservedRun, RankReport, Step
-from .wires import BeyondSimulation, Collective
+from .wires import BeyondSimulation
 from .world import Member, World
 
 _Result = TypeVar("_Result")
@@ -291,9 +292,9 @@ def observe(
             raise error
         if error is not None and not rank.stranded:
             _note_error(report, error)
-    clash = world.wires.mismatch
+    clash = world.wires.matcher.mismatch
     if not clash and not any(r.error or r.stranded for r in reports):
-        left = [f"rank {t.rank} starts {t.what}" for t in world.wires.unanswered()]
+        left = [f"rank {each.rank} starts {each}" for each in world.wires.unanswered()]
         if left:
             clash = f"{' and '.join(left[:4])}, which no other rank answers"
     return ObservedRun(reports, clash)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..calls.call import Call
 from ..compare.held import LocalPiece
 from ..placements.notation import Layout
-from .wires import Collective
+from .matching import Collective
 
 
 class Move(NamedTuple):

@@ -1,14 +1,15 @@
 """How ranks meet: a collective once all its members have come, a send once it is received."""
 
 import functools
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..torchapi.modes import unwatched
+from .matching import Announced, Collective, CollectiveMatcher
 
 _REDUCERS: dict[str, Any] = {
     "sum": torch.add,
@@ -26,25 +27,16 @@ class BeyondSimulation(BaseException):
     """Our own limit or mistake on a rank. No handler in torch or in the user's code may hide it."""
 
 
-class Collective(NamedTuple):
-    """One collective that a rank has made."""
-
-    name: str
-    size: int  # of this rank's input, in bytes
-    members: tuple[int, ...]
-
-
 def most_bytes(ranks: Iterable[Sequence[Collective]]) -> int:
     """What the busiest rank hands to its collectives."""
-    return max(sum(each.size for each in own) for own in ranks)
+    return max(sum(each.sent_bytes for each in own) for own in ranks)
 
 
 @dataclass(eq=False)
 class Ticket:
     """One rank's part in one collective, send or receive."""
 
-    rank: int
-    what: str  # equal on all ranks, if they agree
+    announced: Announced
     sent: Any
     deliver: Callable[["Meeting"], Any] | None = None
     done: bool = False
@@ -98,60 +90,23 @@ class Wires:
         self.clear()
 
     def clear(self) -> None:
-        self._rounds: Counter[Any] = Counter()
-        self._open: defaultdict[Any, dict[int, Ticket]] = defaultdict(dict)
-        self._sends: defaultdict[Any, deque[tuple[int, Ticket]]] = defaultdict(deque)
-        self._receives: defaultdict[Any, deque[tuple[int | None, Ticket]]] = defaultdict(deque)
-        self.log: defaultdict[int, list[Collective]] = defaultdict(list)
-        self.mismatch = ""
+        self.matcher = CollectiveMatcher()
+        self.log: defaultdict[int, list[Collective]] = defaultdict(list)  # by rank
+        self._waiting: dict[int, Ticket] = {}  # by the id of its announcement
 
-    def join(self, channel: Hashable, members: tuple[int, ...], ticket: Ticket) -> None:
-        """A group's collectives pair up in the order in which each rank starts them."""
-        self._rounds[channel, ticket.rank] += 1
-        key = (channel, self._rounds[channel, ticket.rank])
-        self._open[key][ticket.rank] = ticket
-        if len(self._open[key]) < len(members):
-            return
-        come = self._open.pop(key)
-        tickets = [come[member] for member in members]
-        calls = {each.what: each.rank for each in reversed(tickets)}
-        if len(calls) == 1:
+    def start(self, ticket: Ticket) -> None:
+        """Once the last rank has come, each one gets its result."""
+        rank, call = ticket.announced[:2]
+        self.log[rank].append(call)
+        self._waiting[id(ticket.announced)] = ticket
+        tickets = [self._waiting.pop(id(each)) for each in self.matcher.add(ticket.announced)]
+        if self.matcher.mismatch:
+            for each in tickets:
+                each.done, each.error = True, RuntimeError(self.matcher.mismatch)
+        elif tickets:
+            tickets[-1].peer = call.members.index(tickets[0].announced.rank)
             _settle(tickets, Meeting([each.sent for each in tickets]))
-            return
-        listed = ", but ".join(
-            f"rank {r} calls {what}" for what, r in sorted(calls.items(), key=lambda c: c[1])
-        )
-        self._clash(f"the ranks make collectives that do not match: {listed}", tickets)
 
-    def _clash(self, text: str, tickets: Sequence[Ticket]) -> None:
-        self.mismatch = self.mismatch or text
-        for ticket in tickets:
-            ticket.done, ticket.error = True, RuntimeError(text)
-
-    def send(self, box: Hashable, sender: int, ticket: Ticket) -> None:
-        self._sends[box].append((sender, ticket))
-        self._pair(box)
-
-    def receive(self, box: Hashable, sender: int | None, ticket: Ticket) -> None:
-        self._receives[box].append((sender, ticket))
-        self._pair(box)
-
-    def _pair(self, box: Hashable) -> None:
-        for wanted, receipt in list(self._receives[box]):
-            found = next((each for each in self._sends[box] if wanted in (None, each[0])), None)
-            if found:
-                self._receives[box].remove((wanted, receipt))
-                self._sends[box].remove(found)
-                receipt.peer, parcel = found
-                if parcel.sent.nbytes != receipt.sent:
-                    text = f"rank {parcel.rank} sends {parcel.sent.nbytes} bytes"
-                    text += f", but rank {receipt.rank} expects {receipt.sent}"
-                    self._clash(text, [parcel, receipt])
-                else:
-                    _settle([receipt, parcel], Meeting([parcel.sent]))
-
-    def unanswered(self) -> list[Ticket]:
+    def unanswered(self) -> list[Announced]:
         """What was started and never met its other side."""
-        queues: tuple[Any, ...] = (*self._sends.values(), *self._receives.values())
-        collectives = [ticket for come in self._open.values() for ticket in come.values()]
-        return collectives + [ticket for queue in queues for _, ticket in queue]
+        return [ticket.announced for ticket in self._waiting.values()]

@@ -10,7 +10,7 @@ import torch
 from ..calls.guards import Guarded
 from ..calls.isolate import UnsafeCall
 from ..calls.program import Program, Transcript
-from ..compare.arrays import Comparison, bulk, tolerance_for
+from ..compare.arrays import bulk, closeness
 from ..engine.case_replay import CaseReplay
 from ..errors import describe
 from ..placements.notation import Layout, Mesh, Placement
@@ -103,16 +103,6 @@ def _assembled(k: int, shape: tuple[int, ...], layout: Layout, mesh: Mesh) -> st
 def _opening(replay: CaseReplay, trial_data: TrialData) -> list[str]:
     arguments = ", ".join(inputs_literal(trial_data.tensors, replay.sample.autograd))
     return [f"expected = op({arguments})"]
-
-
-def closeness(eps: float, scale: float, failure: Comparison | float | None) -> str:
-    """Tolerances that a right result meets and, if there is one, the failure does not."""
-    relative = tolerance_for(eps)
-    if failure is None:
-        return f"rtol={16 * relative:.2g}, atol={16 * relative * scale:.2g}"
-    # Replicas that differ by the tolerance may each be half of it from the right value.
-    gap = failure.gap if isinstance(failure, Comparison) else failure
-    return f"rtol={relative / 5:.2g}, atol={min(relative * scale, gap / 5):.2g}"
 
 
 def _closeness(replay: CaseReplay, trial_data: TrialData, k: int) -> str:

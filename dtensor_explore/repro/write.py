@@ -9,6 +9,7 @@ from ..calls.call import Call
 from ..calls.pysource import comment, literal
 from ..calls.sample import Sample
 from ..calls.stand_ins import STAND_IN
+from ..compare.arrays import closeness
 from ..engine.case_replay import CaseReplay, replay_of
 from ..engine.records import CaseData
 from ..engine.reproduction import (
@@ -128,7 +129,7 @@ def _device(case: CaseData) -> str:
 
 
 def _closeness(data: RunData) -> str:
-    return plain.closeness(data.eps, data.scale, data.fault.gap if data.fault else None)
+    return closeness(data.eps, data.scale, data.fault.gap if data.fault else None)
 
 
 def _test_name(case: CaseData) -> str:

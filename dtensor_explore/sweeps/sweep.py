@@ -14,7 +14,7 @@ import pandas as pd
 
 from ..engine.options import Options
 from ..errors import ExploreError, describe, front
-from ..placements.notation import is_count
+from ..placements.notation import checked_count
 from ..progress import Progress
 from ..samples import names
 from ..table.frame import cases_of
@@ -101,8 +101,8 @@ def _results(
 
 
 def _check_arguments(workers: Any, executor: Any, timeout: Any, max_memory: Any) -> None:
-    if workers is not None and not is_count(workers):
-        raise ExploreError(f"workers must be a positive whole number, not {workers!r}.")
+    if workers is not None:
+        checked_count("workers", workers)
     for name, limit in (("timeout", timeout), ("max_memory", max_memory)):
         if not (isinstance(limit, numbers.Real) and float(limit) > 0):
             raise ExploreError(f"{name} must be a positive number, not {limit!r}.")

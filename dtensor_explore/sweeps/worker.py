@@ -16,6 +16,7 @@ import psutil
 import torch
 from loky.process_executor import TerminatedWorkerError
 
+from ..calls.isolate import end_with_parent
 from ..calls.sample import refused
 from ..engine.options import Options
 from ..engine.pipeline import explore_opinfo, untested_case
@@ -59,16 +60,6 @@ def _untested(task: Task, reason: str) -> bytes:
     return _saved(task, [untested_case(sample_info, reason)])
 
 
-def _end_with_parent() -> None:
-    """A killed sweep must not leave a worker behind in the middle of a long op."""
-    try:
-        parent = psutil.Process(os.getppid())
-        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(1)
-    finally:
-        os._exit(1)
-
-
 def pack_setup(setup: Any) -> bytes:
     buffer = io.BytesIO()
     try:
@@ -79,7 +70,7 @@ def pack_setup(setup: Any) -> bytes:
 
 
 def _start(packed_setup: bytes) -> int:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     # Loky would replace a worker that grows, with one that we have neither set up nor watch.
     loky.process_executor._MAX_MEMORY_LEAK_SIZE = float("inf")
     torch.set_num_threads(1)

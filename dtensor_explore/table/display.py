@@ -260,7 +260,9 @@ def _as_text(lines: list[Line], footer: str, width: int) -> str:
     return "\n".join([*text, "", textwrap.fill(footer, width)])
 
 
-def _as_html(lines: list[Line], footer: str) -> str:
+def as_html(lines: list[Line], footer: str) -> str:
+    """Every table that we show without a kernel is drawn here."""
+
     def cell(tag: str, text: str, style: str = "white-space: nowrap", span: int = 1) -> str:
         return (
             f'<{tag} colspan="{span}" style="text-align: left; {style}">{html.escape(text)}</{tag}>'
@@ -268,7 +270,7 @@ def _as_html(lines: list[Line], footer: str) -> str:
 
     has_notes = any(line.note for line in lines)
     names = [*lines[0].cells, *[""] * has_notes] if lines else []
-    rows, heading = [], None
+    rows, heading = [], ""
     for line in lines:
         if line.heading != heading:
             heading = line.heading
@@ -299,4 +301,4 @@ class Table(pd.DataFrame):
         if kind is None or not pd.get_option("display.notebook_repr_html"):
             plain: str | None = super()._repr_html_()
             return plain
-        return _as_html(*_shown(self, kind))
+        return as_html(*_shown(self, kind))

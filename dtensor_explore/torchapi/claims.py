@@ -30,6 +30,7 @@ class Answer(NamedTuple):
     weighed: Sequence[Offer] = ()
     error: Exception | None = None
     chosen: Offer | None = None  # the weighed offer behind `picked`
+    shapes: Sequence[tuple[int, ...]] = ()  # of the outputs, as propagation has them
 
 
 _mesh_of_rank_0 = functools.lru_cache(maxsize=64)(device_mesh)
@@ -96,9 +97,9 @@ class Propagation:
             picked = Offer(self._inputs(specs, source), self._outputs(sharding.output_spec))
             offers = [self._offer(each, source) for each in weighed]
             pairs = zip(offers, weighed, strict=True)
-            return Answer(
-                picked, offers, chosen=next((o for o, w in pairs if w is chosen[-1]), None)
-            )
+            behind_the_pick = next((o for o, w in pairs if w is chosen[-1]), None)
+            metas = [spec.tensor_meta for spec in leaves(sharding.output_spec) if spec]
+            return Answer(picked, offers, None, behind_the_pick, [m.shape for m in metas if m])
 
     def _offer(self, each: Any, source: Layouts) -> Offer:
         known = self._offered.get(id(each.input_specs))

@@ -8,7 +8,7 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,6 @@ from ..interrupts import importing
 from . import hooks
 from .portable import intercept_collectives
 from .private import expecting_known_api, private
-from .trees import tensors_in
 
 # What a rank's first step would import, each rank for itself, if its parent had not.
 _IMPORTED_BY_RANKS = (
@@ -27,30 +26,7 @@ _IMPORTED_BY_RANKS = (
     "torch.distributed.tensor.parallel",
     "torch.distributed.tensor.debug",
 )
-# From a part of the name of an op of c10d to the name that users know.
-_COLLECTIVE_NAMES = {
-    "allreduce": "all_reduce",
-    "allgather": "all_gather",
-    "alltoall": "all_to_all",
-    **{n: n for n in ("reduce_scatter", "reduce", "gather", "scatter", "broadcast")},
-    **{n: n for n in ("barrier", "send", "recv")},
-}
 _inherited_groups: list[Any] = []  # kept, as their destructors would wait for the parent's threads
-
-
-class CollectiveCall(NamedTuple):
-    """One rank's part in a collective, a send, a receive or the creation of a group."""
-
-    name: str  # such as "all_reduce"
-    signature: str  # what all its ranks must agree on, such as "(sum) of 8 x torch.float32"
-    group: str  # the name of the process group
-    members: tuple[int, ...]  # the ranks of that group in the world
-    sent_bytes: int = 0  # the size of this rank's input
-    dtypes: frozenset[torch.dtype] = frozenset()
-    peer: int | None = None  # the other rank of a send or receive; None for any rank
-    tag: int = 0
-    bytes_to_each: tuple[int, ...] = ()  # of an all-to-all
-    bytes_from_each: tuple[int, ...] = ()  # of an all-to-all or a receive
 
 
 def import_what_ranks_need() -> None:
@@ -118,9 +94,16 @@ def hide_gpus() -> None:
 
 
 def use_gloo(
-    folder: str, rank: int, world_size: int, announce: Callable[[CollectiveCall], None]
+    folder: str,
+    rank: int,
+    world_size: int,
+    on_new_group: Callable[[str, tuple[int, ...]], None],
+    on_collective: Callable[[str, dict[str, Any], Any], None],
 ) -> None:
-    """From now on every process group is gloo's, and its ranks meet through files in `folder`."""
+    """From now on every process group is gloo's, and its ranks meet through files in `folder`.
+
+    `on_new_group` gets a group's name and ranks, and `on_collective` an op's name, arguments and group.
+    """
     c10d, attempts = private.c10d, itertools.count()
     make_group = c10d._new_process_group_helper
 
@@ -135,14 +118,13 @@ def use_gloo(
             given.update(backend=dist.Backend("gloo"), backend_options=None, device_id=None)
             members = tuple(given["global_ranks_in_group"] or range(world_size))
             if rank in members:
-                listed = f" of ranks {list(members)}"
-                announce(CollectiveCall("new_group", listed, given["group_name"], members))
+                on_new_group(given["group_name"], members)
         return make_group(**given)
 
     def observe(op: Any, arguments: dict[str, Any]) -> None:
         group = dist.ProcessGroup.unbox(arguments["process_group"])
         if dist.get_backend(group) == "gloo":
-            announce(_describe(op.name(), arguments, group))
+            on_collective(op.name(), arguments, group)
 
     # DTensor has a cache of its own above this one, which then only costs the making of keys.
     private.dynamo_config.fake_tensor_cache_enabled = False
@@ -161,58 +143,3 @@ def may_wait_for_ranks(filename: str) -> bool:
     """Whether a thread whose innermost frame is in this file can be waiting for a collective."""
     parts = ("distributed/", "autograd/", "futures/", "nn/parallel/", "_ops.py", "_tensor.py")
     return filename == __file__ or any(f"/torch/{part}" in filename for part in parts)
-
-
-def _bytes(tensor: torch.Tensor) -> int:
-    return tensor._indices().nbytes + tensor._values().nbytes if tensor.is_sparse else tensor.nbytes
-
-
-def _split_bytes(tensors: Any, rows: list[int] | None, count: int) -> tuple[int, ...]:
-    """How many bytes of one side of an all-to-all belong to each rank."""
-    if isinstance(tensors, list):
-        return tuple(tensor.nbytes for tensor in tensors)
-    if not rows:
-        return (tensors.nbytes // count,) * count
-    return tuple(tensors.nbytes // max(1, len(tensors)) * each for each in rows)
-
-
-def _describe(op_name: str, arguments: dict[str, Any], group: Any) -> CollectiveCall:
-    """`arguments` are those of an op of c10d, by name: first its outputs, then any inputs."""
-    name = next(ours for part, ours in _COLLECTIVE_NAMES.items() if part in op_name)
-    members = tuple(dist.get_process_group_ranks(group))
-    values = list(arguments.values())
-    outputs, inputs = values[0], values[list(arguments).index("process_group") - 1]
-    sent = [] if name in ("barrier", "recv") else tensors_in(inputs)
-    dtypes = frozenset(tensor.dtype for tensor in sent)
-    call = CollectiveCall(name, "", group.group_name, members, sum(map(_bytes, sent)), dtypes)
-    if name == "barrier":
-        return call
-    if name == "all_to_all":
-        return call._replace(
-            signature=f" of {sent[0].dtype}",
-            bytes_to_each=_split_bytes(inputs, arguments.get("input_split_sizes"), len(members)),
-            bytes_from_each=_split_bytes(
-                outputs, arguments.get("output_split_sizes"), len(members)
-            ),
-        )
-    sized = tensors_in(outputs if name == "scatter" else inputs)  # only its root has inputs
-    signature = " of " + ", ".join(f"{tensor.numel()} x {tensor.dtype}" for tensor in sized)
-    if name == "all_gather" and len({t.numel() for t in tensors_in(outputs)}) > len(sized):
-        signature = f" into {[tensor.numel() for tensor in tensors_in(outputs)]} elements"
-    if name in ("send", "recv"):
-        index = arguments.get("dst", arguments.get("src"))
-        peer = None if index is None else members[index]
-        whom = "any rank" if peer is None else f"rank {peer}"
-        return call._replace(
-            signature=f" {'to' if name == 'send' else 'from'} {whom}{signature}",
-            peer=peer,
-            tag=arguments["tag"],
-            bytes_from_each=(sized[0].nbytes,),
-        )
-    if "root_rank" in arguments:
-        direction = "to" if name in ("reduce", "gather") else "from"
-        signature = f" {direction} rank {members[arguments['root_rank']]}{signature}"
-    if "reduce_op" in arguments:
-        reduction = dist.ReduceOp.RedOpType(arguments["reduce_op"].op())
-        signature = f"({reduction.name.lower()}){signature}"
-    return call._replace(signature=signature)

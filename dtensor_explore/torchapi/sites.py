@@ -135,28 +135,10 @@ def of_redistribution() -> Site:
     return _only(of_function(private.redistribute_local))
 
 
-def of_keywords() -> Site:
-    """Where the dispatcher moves the positional tensors, and no others."""
-    return _only(of_function(private.dispatcher.redistribute_local_args))
-
-
-def of_out_tensors() -> Site:
-    """Where the dispatcher hands back the `out=` tensors, in the shapes that they came in."""
-    return _line_with(private.finish_dispatch, "out_dt._spec")
-
-
-def of_reading() -> Site:
-    """Where the propagator lets `.item()` through with any placement."""
-    return _line_with(private.propagate, "_local_scalar_dense")
-
-
-def _line_with(function: Any, word: str) -> Site:
-    """The function's first line that holds the word, or else its `def`."""
-    code = function.__code__
-    for number in sorted({line for _, _, line in code.co_lines() if line}):
-        if word in linecache.getline(code.co_filename, number):
-            return _only(_at(code.co_filename, number))
-    return _only(of_function(function))
+def of_dispatcher(op: schemas.Overload) -> Site:
+    """The function that carries out an op's rule; or the one that lets it pass without any."""
+    has_rule = registry.path_of(op) != "none"
+    return _only(of_function(private.finish_dispatch if has_rule else private.propagate))
 
 
 def in_users_rule(error: BaseException) -> str:

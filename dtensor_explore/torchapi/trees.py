@@ -10,12 +10,14 @@ import numpy as np
 import torch
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, (list, tuple, dict)):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(item)
+def leaves(tree: Any, opened: Callable[[Any], Any] | None = None) -> Iterator[Any]:
+    """What nested lists, tuples and dicts hold. `opened` may first turn any node into one of those."""
+    node = opened(tree) if opened else tree
+    if isinstance(node, (list, tuple, dict)):
+        for item in node.values() if isinstance(node, dict) else node:
+            yield from leaves(item, opened)
     else:
-        yield tree
+        yield node
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -43,17 +45,17 @@ def result_leaves(result: Any, by_name: bool = False) -> list[Any]:
 
     `by_name` sorts the keys, for results whose dicts may have been filled in different orders.
     """
-    if isinstance(result, torch.Tensor):
-        return [result]
-    if isinstance(result, SimpleNamespace):
-        result = vars(result)
-    elif dataclasses.is_dataclass(result) and not isinstance(result, (type, Mapping)):
-        result = {f.name: getattr(result, f.name) for f in dataclasses.fields(result)}
-    if isinstance(result, Mapping):
-        result = [result[key] for key in (sorted(result, key=str) if by_name else result)]
-    if isinstance(result, (list, tuple)):
-        return [leaf for item in result for leaf in result_leaves(item, by_name)]
-    return [result]
+
+    def opened(node: Any) -> Any:
+        if isinstance(node, SimpleNamespace):
+            node = vars(node)
+        elif dataclasses.is_dataclass(node) and not isinstance(node, (type, Mapping)):
+            node = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        if isinstance(node, Mapping):
+            return [node[key] for key in (sorted(node, key=str) if by_name else node)]
+        return node
+
+    return [result] if isinstance(result, torch.Tensor) else list(leaves(result, opened))
 
 
 def in_name_order(result: Any) -> Any:

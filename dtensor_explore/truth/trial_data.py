@@ -3,25 +3,21 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from ..calls.copies import widened
+from ..calls.facts import is_half
 from ..calls.sample import Sample, Tensors
 from ..compare.arrays import Comparison, Expected
 from ..compare.noise import Results
 from ..compare.pieces import compare_pieces
 from ..compare.reference import Reference, Summands, largest_summands
 from ..placements.notation import Layout, Layouts, Mesh
-from ..placements.pieces import Array
+from ..placements.pieces import Array, wide_dtype
 from ..torchapi.trees import replace
 from .trials import Trial, trial_named
-
-_WIDER = {
-    torch.float16: torch.float32,
-    torch.bfloat16: torch.float32,
-    torch.float32: torch.float64,
-    torch.complex64: torch.complex128,
-}
 
 Splitter = Callable[[int, Layout], list[torch.Tensor]]  # gives each rank's piece of an input
 
@@ -36,13 +32,13 @@ class SplitInputs:
 
     def widened(self) -> "SplitInputs | None":
         """The same values in the next wider dtypes, or None if there are none."""
-        if not any(tensor.dtype in _WIDER for tensor in self.tensors):
+
+        def wider(tensor: torch.Tensor) -> Any:
+            return widened(tensor, torch.float32 if is_half(tensor.dtype) else torch.float64)
+
+        if all(wide_dtype(tensor.dtype) == tensor.dtype for tensor in self.tensors):
             return None
-
-        def widen(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
-
-        return SplitInputs(self.trial, *replace((self.tensors, self.pieces), torch.Tensor, widen))
+        return SplitInputs(self.trial, *replace((self.tensors, self.pieces), torch.Tensor, wider))
 
 
 class TrialData:

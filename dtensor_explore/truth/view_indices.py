@@ -1,13 +1,12 @@
 """Where a view's elements go, read off a tensor that holds each element's own index."""
 
-import numpy as np
 import torch
 
 from ..calls.copies import keep_strides
 from ..calls.facts import facts_of
 from ..calls.sample import Sample
 from ..errors import Refused, attempt
-from ..placements.at_hand import layouts_at_hand
+from ..placements.at_hand import layouts_at_hand, numbered
 from ..placements.notation import Layout, Mesh
 from ..placements.pieces import Array
 
@@ -24,8 +23,8 @@ def output_indices(sample: Sample) -> Array | None:
         return None
     if like.numel() > _MOST_ELEMENTS:
         return None
-    numbered = torch.arange(like.numel(), dtype=torch.float64, device=like.device).view(like.shape)
-    made = attempt(sample.run, [keep_strides(numbered, like)])
+    indices = torch.from_numpy(numbered(like.shape)).to(like.device, torch.float64)
+    made = attempt(sample.run, [keep_strides(indices, like)])
     if isinstance(made, Refused) or not made[0].numel():
         return None
     return made[0].detach().cpu().numpy().astype(int)
@@ -35,7 +34,5 @@ def strided_output(sample: Sample, indices: Array, source: Layout, mesh: Mesh) -
     """The output layout with an `_S` that needs no data to move, unless a plain one does."""
     if not any(placement.is_shard for placement in source):
         return None
-    shape = sample.tensors[0].shape
-    numbered = np.arange(shape.numel()).reshape(shape)
-    first = next(layouts_at_hand(numbered, indices, source, mesh), None)
+    first = next(layouts_at_hand(numbered(sample.tensors[0].shape), indices, source, mesh), None)
     return first if first and any(placement.kind == "_S" for placement in first) else None

@@ -16,7 +16,7 @@ from ..engine.real_run import RealRun
 from ..engine.records import CaseData
 from ..engine.sample_requests import SampleRequest
 from ..errors import Refused
-from ..placements.at_hand import layouts_at_hand
+from ..placements.at_hand import layouts_at_hand, numbered
 from ..placements.notation import Layout, Mesh, Topology
 from ..ranks.world import World
 from ..table.view_classes import OUTCOMES, UNKNOWN
@@ -39,7 +39,7 @@ class Claimed(NamedTuple):
 
 
 def _numbered(call: ViewCall) -> torch.Tensor:
-    return torch.arange(float(torch.Size(call.shape).numel())).reshape(call.shape)
+    return torch.from_numpy(numbered(call.shape)).float()
 
 
 def _claims(call: ViewCall, sources: Sequence[Layout], mesh: Mesh) -> list[Claimed]:

@@ -4,15 +4,14 @@ The input holds each element's own index. A rule is then true for all data exact
 each rank's piece, gives that rank's piece of the output.
 """
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from ..placements.at_hand import layouts_at_hand, pieces_of
+from ..placements.at_hand import layouts_at_hand, numbered
 from ..placements.notation import Layout, Mesh, R
-from ..placements.pieces import Array
+from ..placements.pieces import Array, split
 from .calls import ViewCall
 
 
@@ -21,7 +20,7 @@ class ViewTruth:
 
     def __init__(self, call: ViewCall) -> None:
         self._call = call
-        self.input = np.arange(math.prod(call.shape)).reshape(call.shape)
+        self.input = numbered(call.shape)
         self.output = call.apply(torch.from_numpy(self.input)).numpy()
 
     def _local_results(
@@ -29,8 +28,8 @@ class ViewTruth:
     ) -> Iterator[tuple[Array, Array]]:
         """For each rank, what the op makes of its piece, and its piece of the output."""
         call = self._call
-        wanted = pieces_of(self.output, output, mesh)
-        for piece, own in zip(pieces_of(self.input, source, mesh), wanted, strict=True):
+        wanted = split(self.output, output, mesh)
+        for piece, own in zip(split(self.input, source, mesh), wanted, strict=True):
             if call.size_argument is not None:  # a rank is told the sizes of its own piece
                 first = call.args[0] if call.size_argument else 0  # unflatten names only some
                 sizes = own.shape[first : first + len(call.args[-1])]

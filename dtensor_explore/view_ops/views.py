@@ -7,7 +7,7 @@ import pandas as pd
 
 from ..engine.options import checked_mesh
 from ..errors import ExploreError, front
-from ..placements.notation import Mesh, is_count, show_mesh
+from ..placements.notation import Mesh, checked_count, show_mesh
 from ..progress import Progress
 from ..table.case import Case
 from ..table.display import Table
@@ -36,10 +36,7 @@ def views(
         mesh: a world size or a shape such as (2, 2), or a list of those.
     """
     ops, meshes = overloads_named(op), _meshes(mesh)
-    for name, value in (("max_dims", max_dims), ("max_size", max_size)):
-        if not is_count(value):
-            raise ExploreError(f"{name} must be a positive whole number, not {value!r}.")
-    bounds = Bounds(int(max_dims), int(max_size))
+    bounds = Bounds(checked_count("max_dims", max_dims), checked_count("max_size", max_size))
     total = count_cases(ops, bounds, meshes)
     if not total:
         raise ExploreError(f"No call of {ops[0]} has at most {max_dims} dim(s): raise max_dims.")

@@ -10,6 +10,7 @@ import pandas as pd
 from ..engine.records import SYMBOLS, VERDICTS
 from ..table import query, view_classes
 from ..table.columns import COLUMNS
+from ..table.display import Line, as_html
 from ..table.faults import faults
 from ..table.frame import cases_of, with_all_columns
 from ..table.rules import COUNTS, by_rule, gravest_rows
@@ -167,14 +168,9 @@ def _cell(value: Any) -> str:
 
 def static_html(page: dict[str, Any], notes: Sequence[str], css_class: str) -> str:
     """The page as a plain table under some notes, for a notebook that is read without a kernel."""
-
-    def row(tag: str, cells: list[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
+    lines = [
+        Line("", dict(zip(page["columns"], row["cells"], strict=True))) for row in page["rows"]
+    ]
     lead = "".join(f"<p>{html.escape(note)}</p>" for note in notes if note)
-    body = "".join(row("td", each["cells"]) for each in page["rows"])
-    return (
-        f'<div class="{css_class} tex2jax_ignore">{lead}'
-        f"<table><thead>{row('th', page['columns'])}</thead><tbody>{body}</tbody></table>"
-        f"<p>{html.escape(page['status'])}. Run the cell to browse.</p></div>"
-    )
+    table = as_html(lines, f"{page['status']}. Run the cell to browse.")
+    return f'<div class="{css_class} tex2jax_ignore">{lead}{table}</div>'

@@ -9,6 +9,7 @@ import dtensor_explore as dx
 from ..helpers import python, values
 
 
+@pytest.mark.slow
 def test_kernels_that_check_nothing_do_not_end_the_process():
     """The first gets pieces that do not fit, and the second a varied call with scalars."""
     script = """
@@ -23,6 +24,7 @@ print(len(dx.explore(torch._chunk_cat, [r(1), r(1)], 0, 2, inputs="R, R", vary=3
     assert min(map(int, result.stdout.split())) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["aten._fused_adam_", "aten.adaptive_max_pool2d_backward.grad_input"]
 )

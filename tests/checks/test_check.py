@@ -263,6 +263,7 @@ def test_a_fault_of_dtensor_comes_with_the_call_that_shows_it():
     assert "incorrect" in set(eval(call.strip())["verdict"])
 
 
+@pytest.mark.slow
 def test_deep_bfloat16_raises_no_alarm_and_hides_no_fault():
     dx.check(stack(12, torch.bfloat16), tp, X.bfloat16()).assert_ok()
     report = dx.check(stack(3, torch.bfloat16, inner=Centre), tp, X.bfloat16())
@@ -270,6 +271,7 @@ def test_deep_bfloat16_raises_no_alarm_and_hides_no_fault():
     assert "another order" not in report.explain()
 
 
+@pytest.mark.slow
 def test_dropout_must_agree_only_between_replicas():
     build = stack(drop=0.3)
     dx.check(build, tp, X).assert_ok()
@@ -288,6 +290,7 @@ def test_other_random_draws_raise_no_alarm():
     assert (report.outcome, set(report.parameters["status"])) == ("ok", {"ok"})
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_checked_and_its_fault_located():
     def compiled(model, mesh):
         return torch.compile(tp(model, mesh), backend="aot_eager")
@@ -473,6 +476,7 @@ def compressed_fsdp(model, mesh):
     return fsdp(model, mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.bfloat16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compressed", [compressed_ddp, compressed_fsdp])
 def test_gradients_sent_in_half_precision_hide_no_small_fault(compressed):
     report = dx.check(stack(), compressed, X, **DP, optimizer=adam, steps=2)
@@ -490,6 +494,7 @@ def test_gradients_sent_in_half_precision_hide_no_small_fault(compressed):
     assert off(lambda y: y * 2 - y.detach()) == ("1.down", "backward")
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_computes_in_half_precision():
     def muon(lr_on_ranks):
         return lambda p: torch.optim.Muon(p, lr=lr_on_ranks if dist.is_initialized() else 0.02)

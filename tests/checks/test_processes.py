@@ -106,6 +106,7 @@ dx.run(program)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ending, server", [(signal.SIGINT, "0"), (signal.SIGKILL, "0"), (signal.SIGKILL, "1")]
 )
@@ -156,12 +157,14 @@ print(json.dumps([report.outcome, total.tolist(), str(total.dtype), *rest]))
 """
 
 
+@pytest.mark.slow
 def test_the_fork_server_gets_what_a_notebook_defined():
     done = python(NOTEBOOK, env={**os.environ, FORK_SERVER_VARIABLE: "1"})
     seen = '["wrong", [1.0, 2.0, 1.0, 2.0], "torch.float64", "patched", "set"]'
     assert done.stdout.strip() == seen, done.stderr
 
 
+@pytest.mark.slow
 def test_what_cannot_be_carried_to_the_fork_server_is_an_error(monkeypatch):
     monkeypatch.setenv(FORK_SERVER_VARIABLE, "1")
     lock = threading.Lock()
@@ -176,6 +179,7 @@ def test_what_cannot_be_carried_to_the_fork_server_is_an_error(monkeypatch):
         library._destroy()
 
 
+@pytest.mark.slow
 def test_forking_is_safe_after_explore_and_ranks_train_after_a_backward_pass_too():
     """On a CUDA build without a GPU, fake tensors make autograd start threads for eight devices."""
     script = """

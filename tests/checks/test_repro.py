@@ -45,6 +45,7 @@ CHECKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_repro_ends_as_it_says(name, tmp_path):
     check, words = CHECKS[name]

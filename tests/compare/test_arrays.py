@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dtensor_explore.compare.arrays import Expected, compare_arrays
 from dtensor_explore.compare.noise import NoiseMeter
-from dtensor_explore.compare.pieces import compare_pieces
+from dtensor_explore.compare.pieces import compare_pieces, screen_rows
 from dtensor_explore.placements.notation import parse_layout
 from dtensor_explore.placements.pieces import to_array
 
@@ -125,3 +125,10 @@ def test_replicas_that_differ_are_named():
     pieces = [expected.array[:2], expected.array[:2], expected.array[2:], expected.array[2:] + 1]
     found = compare_pieces(pieces, parse_layout("S(0)R"), (2, 2), expected)
     assert (found.kind, found.pair) == ("replicas", (2, 3))
+
+
+def test_the_screen_gives_an_exact_zero_no_more_room_than_its_neighbours():
+    want = np.array([[0.0, 1e-6, 2e-6, 3e-6]] * 2)
+    pieces = [want + 100, np.array([[1e-5, 0, 0, 0]] * 2) - 100]
+    screened = screen_rows(pieces, parse_layout("P(sum)"), (2,), want, torch.float32, True)
+    assert screened.may_differ.all() and not screened.agrees.any()

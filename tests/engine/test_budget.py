@@ -10,6 +10,7 @@ import dtensor_explore as dx
 from ..helpers import rules, valid_rules, values
 
 
+@pytest.mark.slow
 def test_the_budget_says_what_it_left_out():
     with pytest.warns(UserWarning, match="left out .* samples; max_samples="):
         found = dx.explore("max_pool2d", dispatch=False)
@@ -22,6 +23,7 @@ def test_the_budget_says_what_it_left_out():
     assert ", ".join(["R"] * 11 + ["P(max)"]) + " -> P(max)" in valid_rules(wide)
 
 
+@pytest.mark.slow
 def test_a_huge_opinfo_sample_is_left_out_unasked():
     with pytest.warns(UserWarning, match="left out .* samples"):
         found = dx.explore("grid_sampler_3d", inputs="R, R", dispatch=False)

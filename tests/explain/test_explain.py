@@ -97,6 +97,7 @@ def test_sites_are_quoted():
     assert site.startswith("torch/_refs/")
 
 
+@pytest.mark.slow
 def test_vary_fells_a_rule_that_the_sample_lets_pass():
     call = (rms_norm, values(4, 6), values(6))
     with dx.try_rule(rms_norm, "S(0), R -> S(0)"):

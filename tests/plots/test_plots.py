@@ -96,6 +96,7 @@ def test_the_denoising_of_larger_tensors_stays_legible():
     assert words(dx.explore(torch.add, values(5, 10) / 3, values(5, 10)).dx.plot_denoising())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "shapes", "source"),
     [

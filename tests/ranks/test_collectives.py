@@ -216,6 +216,7 @@ def on_gloo(tmp_path_factory):
     return [cloudpickle.loads((folder / str(rank)).read_bytes()) for rank in range(4)]
 
 
+@pytest.mark.slow
 def test_the_ranks_get_what_gloo_gives(on_gloo):
     for program in PROGRAMS:
         seen, results = simulated(program)
@@ -223,6 +224,7 @@ def test_the_ranks_get_what_gloo_gives(on_gloo):
         assert results == [rank[program.__name__] for rank in on_gloo], program.__name__
 
 
+@pytest.mark.slow
 def test_repros_end_on_gloo_as_they_say(on_gloo):
     for name, (_, words) in REPROS.items():
         failures = [rank[name] for rank in on_gloo if rank[name] is not None]

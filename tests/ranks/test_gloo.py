@@ -79,6 +79,7 @@ def classified(ranks, expected, mesh):
     return "ok"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [(2,), (3,), (2, 2)], ids=str)
 def test_gloo_agrees(mesh, tmp_path):
     calls = [(call, None) for call in SPREAD] + [

@@ -129,6 +129,7 @@ def test_a_custom_op_is_named_and_untested_rows_refuse():
         dx.explore(F.dropout, values(2)).iloc[0].case.repro()
 
 
+@pytest.mark.slow
 def test_fresh_processes(tmp_path):
     table = dx.explore(
         F.mse_loss, values(4, 2), values(4, 2, seed=1), inputs="S(0), S(0)", backward=True

@@ -55,6 +55,7 @@ def only_replicas(*args):
 """
 
 
+@pytest.mark.slow
 def test_an_upstream_file_fails_until_the_rule_is_right(tmp_path):
     code = case_of("S(0), S(0) -> P(avg)", F.mse_loss, values(5), -values(5)).repro("upstream")
     assert fails_on_threads(code)

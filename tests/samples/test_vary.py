@@ -155,6 +155,7 @@ def test_out_tensors_that_are_not_resized_are_one_fault():
     assert tables[0].iloc[0].case.steps()["status"].tolist() == ["wrong"]
 
 
+@pytest.mark.slow
 def test_a_varied_gradient_keeps_the_shape_of_its_saved_tensor():
     calls = varied(aten._log_softmax_backward_data.default, X, X.log_softmax(1), 1, torch.float32)
     assert len({call.tensors[0].shape for call in calls}) > 5

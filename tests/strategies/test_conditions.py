@@ -60,6 +60,7 @@ def test_the_recheck_can_be_left_out():
     assert set(table.loc[table["verdict"] != "missing", "condition"]) == {""}
 
 
+@pytest.mark.slow
 def test_the_arguments_of_a_composite_are_varied_too():
     """At p=1 the result is zero whatever the input. At other values it is random."""
     table = dx.explore("nn.functional.dropout2d", inputs="P(sum)", max_samples=4, dispatch=False)

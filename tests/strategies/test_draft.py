@@ -42,6 +42,7 @@ DRAFTS = {  # the samples to draft from, others to check on, the form, and a phr
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DRAFTS)
 def test_a_draft_is_short_and_holds_on_other_calls(registries, name):
     op, seen, unseen, form, phrase = DRAFTS[name]
@@ -63,6 +64,7 @@ def test_a_guard_relates_two_arguments(histc):
     assert "if min != max:" in histc.dx.draft()
 
 
+@pytest.mark.slow
 def test_the_authors_guard_is_used_or_refuted(registries, histc):
     with pytest.raises(dx.ExploreError, match=r"refuted by the call .*min=(\S+), max=\1\)"):
         histc.dx.draft(when="max > 0")
@@ -89,6 +91,7 @@ def test_bad_options_name_the_cause(histc, options, message):
         histc.dx.draft(**options)
 
 
+@pytest.mark.slow
 def test_the_default_call_and_both_ways_of_broadcasting_get_clauses(registries):
     table = dx.explore(aten.mse_loss.default, values(5), -values(5), 0, dispatch=False)
     exec(table.dx.draft(), {})
@@ -111,6 +114,7 @@ def test_the_header_says_what_is_lost_and_why():
     assert '"avg"' not in code
 
 
+@pytest.mark.slow
 def test_partials_are_sum_and_those_kept_today_unless_others_are_asked_for():
     table = dx.explore(torch.neg, W, dispatch=False)
     assert '[Partial("min")], [Partial("max")]' in table.dx.draft()
@@ -125,6 +129,7 @@ def test_a_draft_counts_on_no_argument_being_fitted_to_a_rank(registries):
     assert "S(0) -> S(0)" in rules(found, "correct")
 
 
+@pytest.mark.slow
 def test_a_guard_can_be_asked_of_a_batch_of_one_with_a_scalar_target(registries):
     op = aten.multi_margin_loss.default
     exec(dx.explore(op, X, torch.tensor([0, 2, 1, 5])).dx.draft(partials=[]), {})
@@ -136,6 +141,7 @@ def test_a_scalar_named_self(registries):
     assert row(dx.explore(torch.pow, 3.0, W), "S(0) -> S(0)").verdict == "correct"
 
 
+@pytest.mark.slow
 def test_a_draft_is_checked_on_long_dims(registries):
     def by_block(x: torch.Tensor) -> torch.Tensor:
         return x + torch.arange(x.shape[-1]) // 64
@@ -147,6 +153,7 @@ def test_a_draft_is_checked_on_long_dims(registries):
     assert not rules(found, "incorrect")
 
 
+@pytest.mark.slow
 def test_a_draft_does_not_shard_inside_a_window(registries):
     exec(dx.explore(aten.avg_pool2d.default, values(2, 2, 8, 8), [2, 2]).dx.draft(), {})
     calls = [(values(2, 8, 8), [3, 3]), (values(2, 6, 8), [2, 2]), (values(2, 8, 6), [2, 2])]

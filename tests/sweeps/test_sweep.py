@@ -45,6 +45,7 @@ def test_names_and_globs():
             dx.sweep(ops, **options)
 
 
+@pytest.mark.slow
 def test_a_crash_a_hang_and_a_blow_up_each_cost_one_op():
     def sabotage():
         import ctypes
@@ -72,6 +73,7 @@ def test_a_crash_a_hang_and_a_blow_up_each_cost_one_op():
     pd.testing.assert_frame_equal(found.iloc[3:].reset_index(drop=True), explored("abs", "neg"))
 
 
+@pytest.mark.slow
 def test_on_a_dask_cluster():
     local = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": None}
     with (
@@ -82,6 +84,7 @@ def test_on_a_dask_cluster():
     pd.testing.assert_frame_equal(found, explored("abs", "mm"))
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes(tmp_path, monkeypatch):
     out, names = tmp_path / "sweep.parquet", ["T", "t", "abs", "neg"]
     dx.sweep("neg", out=out, **SMALL)
@@ -114,6 +117,7 @@ dx.sweep({names}, out={str(out)!r}, executor=Stalling(1), **{SMALL})
         dx.sweep(names, out=out, **SMALL)
 
 
+@pytest.mark.slow
 def test_a_stopped_op_is_retried_with_more_time_but_not_with_another_setup(tmp_path):
     def sweep(rule, **limits):
         return dx.sweep("abs", out=f"{tmp_path}/new/", setup=lambda: rule(), **limits, **SMALL)
@@ -125,6 +129,7 @@ def test_a_stopped_op_is_retried_with_more_time_but_not_with_another_setup(tmp_p
         sweep(lambda: 2)
 
 
+@pytest.mark.slow
 def test_coverage_agrees_with_the_validator(capsys):
     strategy_validation.report_registrations()
     counts = [int(n) for n in re.findall(r":\s+(\d+)$", capsys.readouterr().out, re.MULTILINE)]
@@ -161,11 +166,13 @@ def test_the_command_line(tmp_path, capsys):
     ):
         assert expected in printed
     assert cli.main([*flags, "--baseline", saved]) == 0
-    assert "0 new fault(s), 0 new incorrect" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "0 new fault(s), 0 new incorrect" in printed and printed.count("Against the base") == 1
     assert cli.main([*flags, "--world-size", "3"]) == 2
     assert "mesh was" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_claimed_rules_only_of_a_composite_and_its_ops(tmp_path):
     flags = ["--op", "outer", "--allow-composite", "--incorrect-only", "--out", str(tmp_path)]
     assert cli.main([*flags, "--workers", "1", "--dtype", "float64"]) == 0
@@ -174,6 +181,7 @@ def test_claimed_rules_only_of_a_composite_and_its_ops(tmp_path):
     assert set(found["verdict"]) == {"correct"}
 
 
+@pytest.mark.slow
 def test_an_op_without_a_rule_is_not_dropped_from_claimed_rules_only():
     found = dx.sweep("addbmm", incorrect_only=True, workers=1, **SMALL)
     assert found["reason"].str.contains("no rule").tolist() == [True]
@@ -187,12 +195,14 @@ def test_bad_usage(flags, capsys):
     assert capsys.readouterr().err.startswith("dtensor-explore: ")
 
 
+@pytest.mark.slow
 def test_the_module_runs():
     report = python("", "-m", "dtensor_explore", "--report-full")
     assert report.returncode == 0
     assert "aten.mm.default" in report.stdout
 
 
+@pytest.mark.slow
 def test_max_samples_0_means_all_and_a_pipe_gets_no_progress_bar(tmp_path):
     flags = ["--op", "trace,flip", "--max-samples", "0", "--incorrect-only", "--workers", "1"]
     done = python("", "-m", "dtensor_explore", *flags, "--out", tmp_path)
@@ -204,6 +214,7 @@ def test_max_samples_0_means_all_and_a_pipe_gets_no_progress_bar(tmp_path):
     assert found["sample_id"].nunique() > 4
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly():
     command = [sys.executable, "-m", "dtensor_explore", "--report-full"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -212,6 +223,7 @@ def test_a_closed_pipe_ends_quietly():
     assert process.returncode == 141
 
 
+@pytest.mark.slow
 def test_the_exit_status_is_not_clean_when_nothing_was_checked(capsys):
     assert cli.main(["--op", "bernoulli,addbmm", "--max-samples", "1", "--workers", "1"]) == 3
     assert "Nothing was checked of 2 op(s)" in capsys.readouterr().out

@@ -71,3 +71,12 @@ def test_no_change_between_untested_tables_is_no_all_clear():
     table = dx.explore(F.dropout, X)
     with pytest.warns(UserWarning, match="Nothing was checked"):
         assert "Nothing was checked" in dx.diff(table, table).dx.summary()
+
+
+def test_a_size_is_the_same_argument_as_a_tuple():
+    def tiled(x, counts):
+        return x.tile(counts) + 1
+
+    tables = [dx.explore(tiled, X, kind([2, 1]), inputs="S(1)") for kind in (torch.Size, tuple)]
+    written = tables[0].assign(args="torch.Size([2, 1])")  # as format 2 has it
+    assert dx.diff(written, tables[1]).empty

@@ -1,5 +1,6 @@
 """Files and pickles of each format. They were made on torch 2.13.0."""
 
+import math
 from pathlib import Path
 
 import pandas as pd
@@ -56,6 +57,7 @@ def test_each_kind_of_fault_in_format_2_is_kept():
         compile(case.repro(), "repro", "exec")
 
 
+@pytest.mark.slow
 def test_an_old_pickle_opens_before_the_package_is_imported():
     paths = [DATA / name for name in STORED if "pickle" in name]
     result = python("import sys, pandas; [*map(pandas.read_pickle, sys.argv[1:])]", *paths)
@@ -71,3 +73,9 @@ def test_an_old_file_that_another_tool_sorted_or_filtered(tmp_path):
     pq.write_table(stored.slice(1), path)
     with pytest.raises(dx.ExploreError, match="Rows were removed"):
         dx.load(path)
+
+
+def test_the_infinities_of_format_3_are_read():
+    table = opened("format-3-infinite.parquet")
+    assert table.attrs["options"][0]["max_sources"] == math.inf
+    assert "-torch.inf" in table.iloc[0].case.repro()

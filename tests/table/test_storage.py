@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import pickle
 import pickletools
@@ -38,7 +39,7 @@ def saved(table, tmp_path):
 def test_a_round_trip(table, saved):
     loaded = dx.load(saved)
     pd.testing.assert_frame_equal(loaded, table)
-    assert (loaded.attrs["format"], loaded.attrs["torch"]) == (3, [torch.__version__])
+    assert (loaded.attrs["format"], loaded.attrs["torch"]) == (4, [torch.__version__])
     assert [options["mesh"] for options in loaded.attrs["options"]][:2] == [[2], [2, 2]]
     assert loaded.dx.summary() == table.dx.summary()
     for before, after in zip(table["case"][::9], loaded["case"][::9], strict=True):
@@ -47,6 +48,7 @@ def test_a_round_trip(table, saved):
     assert list(dx.load(saved).columns) == list(table.columns)
 
 
+@pytest.mark.slow
 def test_a_fault_of_an_undefined_op_still_explains_itself(tmp_path, registries):
     registries["op_to_rules"][torch.ops.dx_tests.labelled.default] = lambda schema: (
         torch.distributed.tensor._op_schema.OutputSharding(schema.args_schema[0])
@@ -204,7 +206,28 @@ pandas.concat([random, refused]).to_pickle(sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_equal_calls_give_equal_tables_in_two_processes(tmp_path):
     for seed in "12":
         python(TWO_TABLES, tmp_path / seed, env={**os.environ, "PYTHONHASHSEED": seed})
     pd.testing.assert_frame_equal(pd.read_pickle(tmp_path / "1"), pd.read_pickle(tmp_path / "2"))
+
+
+def test_a_file_holds_strict_json(tmp_path):
+    call = (torch.clamp, values(4), -math.inf, 1.0)
+    table = dx.explore(*call, max_sources=math.inf)
+    table.dx.save(tmp_path / "x.parquet")
+    stored = pq.read_table(tmp_path / "x.parquet")
+    texts = [stored.schema.metadata[b"dtensor_explore"], *stored["case.sample"].to_pylist()]
+    for text in texts:
+        json.loads(text, parse_constant=pytest.fail)
+    loaded = dx.load(tmp_path / "x.parquet")
+    assert loaded.attrs["options"][0]["max_sources"] == math.inf
+    assert "-torch.inf" in loaded.iloc[0].case.repro()
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.CSV.gz", "t.pkl"])
+def test_a_name_that_promises_another_format_is_refused(table, tmp_path, name):
+    with pytest.raises(dx.ExploreError, match="saved as Parquet"):
+        table.dx.save(tmp_path / name)
+    assert not list(tmp_path.iterdir())

@@ -103,6 +103,7 @@ def test_rounding_refutes_no_true_rule(dtype):
     assert not rules(found, "incorrect")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("mesh", [2, 3, 4])
 @pytest.mark.parametrize(
@@ -284,6 +285,7 @@ def test_squeeze_keeps_a_dim_that_is_one_only_locally():
     assert refused["reason"].str.contains("raises").all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["squeeze", "view", "reshape", "expand", "unbind", "split"])
 def test_every_sample_of_a_view_op_is_compared(name):
     found = dx.explore(name)

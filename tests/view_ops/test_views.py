@@ -67,6 +67,7 @@ def test_squeeze_takes_a_few_lines():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "mesh"), [("reshape", 2), ("expand", 3), ("squeeze", 2)])
 def test_random_members_agree_with_a_fresh_explore(name, mesh):
     classes = dx.views(name, max_dims=2, max_size=4, mesh=mesh)
@@ -137,6 +138,7 @@ def test_a_bad_request_is_refused(request_, message):
         dx.views(**request_)
 
 
+@pytest.mark.slow
 def test_without_a_name_it_does_every_op_on_every_mesh():
     classes = dx.views(max_dims=2, max_size=1, mesh=[2, 3])
     assert len(classes.groupby(["op", "mesh"])) == 2 * len(overloads_named(None))

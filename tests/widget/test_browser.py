@@ -33,6 +33,7 @@ def lab(tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 def test_a_visit(lab):
     page = lab.run("visit.ipynb", CELL, "print('open:', browser.selected)")
     rows, status = page.locator(".dx-table tbody tr"), page.locator(".dx-status")
@@ -107,6 +108,7 @@ table.dx.browse()
 """
 
 
+@pytest.mark.slow
 def test_a_narrow_window_and_a_kernel_that_ends(lab):
     page = lab.run("narrow.ipynb", NARROW)
     page.set_viewport_size({"width": 900, "height": 1400})
@@ -173,6 +175,7 @@ BROKEN_WORDS = """pre => {
 }"""
 
 
+@pytest.mark.slow
 def test_tables_and_explanations_can_be_read(lab):
     page = lab.run("reading.ipynb", *READING)
     page.set_viewport_size({"width": 1250, "height": 2600})
@@ -195,6 +198,7 @@ def test_tables_and_explanations_can_be_read(lab):
     page.screenshot(path=lab.folder / "reading.png")
 
 
+@pytest.mark.slow
 def test_progress_and_errors_leave_little_behind(lab):
     cells = [
         "import torch, dtensor_explore as dx; table = dx.explore('where')",
