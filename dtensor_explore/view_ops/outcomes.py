@@ -49,7 +49,7 @@ def _claims(call: ViewCall, sources: Sequence[Layout], mesh: Mesh) -> list[Claim
         inner = record(lambda: op(*args), [tensor], Trace()).calls
         if len(inner) != 1:
             return [Claimed()] * len(sources)
-        op, args, kwargs = inner[0].op, inner[0].args, inner[0].kwargs
+        op, (args, kwargs) = inner[0].op, inner[0].given
     if registry.path_of(op) == "handler":
         return [Claimed()] * len(sources)
     propagation, claims = Propagation(op, args, kwargs, Topology(mesh)), []
