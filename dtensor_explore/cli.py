@@ -11,7 +11,6 @@ from typing import Any
 
 import pandas as pd
 
-from .checks.checker import run
 from .checks.command import run_command
 from .engine.records import VARIED
 from .errors import ExploreError
@@ -262,7 +261,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     flags = None if words[:1] == ["run"] else _parser().parse_args(words)
     try:
-        status = run_command(words[1:], run) if flags is None else _sweep_command(flags)
+        status = run_command(words[1:]) if flags is None else _sweep_command(flags)
         sys.stdout.flush()
         return status
     except BrokenPipeError:

@@ -79,5 +79,6 @@ def at_line(site: str) -> str:
     if not site:
         return ""
     filename, _, number = site.rpartition(":")
+    linecache.checkcache(filename)  # the file may have been edited since it was last quoted
     source = linecache.getline(filename, int(number)).strip()[:100]
     return f" at {site} (`{source}`)" if source else f" at {site}"

@@ -5,13 +5,13 @@ import torch
 from hypothesis import settings
 from torch.distributed.tensor import DTensor, debug
 
+from dtensor_explore.torchapi.sandbox import start_autograd
+
 os.environ.setdefault("TQDM_DISABLE", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-# On a CUDA build, a first backward pass after fake tensors would start threads for devices that are
-# not there, and send every later `check` by way of the slow fork server.
-torch.ones((), requires_grad=True).backward()
+start_autograd()  # before any test's own fake tensors
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..placements.pieces import wide_dtype
+from ..placements.pieces import Array, wide_dtype
 from ..torchapi.trees import replace
 
 
@@ -73,3 +73,10 @@ def widened(tree: Any, least: torch.dtype = torch.float64) -> Any:
         torch.Tensor,
         lambda tensor: tensor.to(wide_dtype(tensor.dtype, least)),
     )
+
+
+def raw_bytes(tensor: torch.Tensor) -> Array:
+    """Its elements in order, as an array of bytes, whatever its dtype."""
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return flat.view(torch.uint8).numpy()

@@ -1,5 +1,6 @@
 """`check` and `run`: is a parallel model or program right, and if not, where does it go wrong?"""
 
+import argparse
 import functools
 import math
 import os
@@ -16,6 +17,7 @@ from .launch import launch
 from .plan import checked_plan, checked_topology
 from .report import CheckReport, RunReport
 from .running import UserProgram, run_program
+from .script import flags_for
 
 
 @front
@@ -30,7 +32,7 @@ def check(
     context: Callable[[], AbstractContextManager[Any]] | None = None,
     step: Callable[..., Any] | None = None,
     optimizer: Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer] | None = None,
-    steps: int = 1,
+    steps: int | None = None,
 ) -> CheckReport:
     """Run a module once whole and once on gloo processes, and compare the two.
 
@@ -50,7 +52,8 @@ def check(
             `step(module, mesh, *inputs, **kwargs)`, with mesh=None for the whole module, and may
             return a loss to compare.
         optimizer: takes the parameters, and makes an optimizer whose steps are compared too.
-        steps: how many, all on the same inputs.
+        steps: how many, all on the same inputs. By default two with an optimizer, so that its
+            state counts, and otherwise one.
     """
     functions = {"loss": loss, "context": context, "step": step, "optimizer": optimizer}
     with sandbox():  # it calls `build`, which seeds the generators
@@ -66,10 +69,11 @@ def run(
     mesh: int | Sequence[int] | Mapping[str, int] = 2,
     reference: Callable[..., Any] | None = None,
 ) -> RunReport:
-    """Run a program on gloo processes, and check each distinct DTensor call that it makes.
+    """Run a program on gloo processes, and judge what its DTensor calls really compute.
 
-    Without `reference`, ok says only that the ranks finished, that their collectives match, and that
-    no DTensor call is wrong. It does not say that the program computes what it is meant to.
+    Without `reference`, ok says that the ranks finished, that their collectives match, that no DTensor
+    call is wrong and that no plain parameters part. It does not say that the program computes what it
+    is meant to.
 
     Args:
         program: a function, which each rank calls with the process group ready; or the path of a
@@ -83,17 +87,25 @@ def run(
         raise ExploreError(f"reference must be a function, not {type(reference).__name__}.")
     if callable(program):
         name = getattr(program, "__name__", "The program")
-    elif not isinstance(program, (str, os.PathLike)):
+        return _run_and_report(name, UserProgram(program, args, world_size, reference))
+    if not isinstance(program, (str, os.PathLike)):
         kind = type(program).__name__
         raise ExploreError(f"program must be a function or the path of a script, not {kind}.")
-    elif reference is not None:
+    if reference is not None:
         raise ExploreError("A script returns nothing to compare with reference=. Give a function.")
-    else:
-        program = os.path.abspath(os.path.expanduser(program))
-        name = os.path.basename(program)
-        if not os.path.isfile(program):
-            raise ExploreError(f"There is no script at {program}. Give its arguments separately.")
-    record = launch(
-        functools.partial(run_program, UserProgram(program, args, world_size, reference))
-    )
-    return RunReport(f"{name} on {world_size} rank{'s' if world_size > 1 else ''}", record)
+    return run_script(flags_for(os.path.abspath(os.path.expanduser(program)), args, world_size))
+
+
+def run_script(flags: argparse.Namespace) -> RunReport:
+    """`flags` are torchrun's, with a number of ranks."""
+    name, world_size = flags.training_script, int(flags.nproc_per_node)
+    checked_topology(world_size)
+    if not flags.module and not os.path.isfile(name):
+        raise ExploreError(f"There is no script at {name}. Give its arguments separately.")
+    return _run_and_report(os.path.basename(name), UserProgram(flags, (), world_size, None))
+
+
+def _run_and_report(name: str, program: UserProgram) -> RunReport:
+    record = launch(functools.partial(run_program, program), forks_ranks=callable(program.main))
+    count = program.world_size
+    return RunReport(f"{name} on {count} rank{'s' if count > 1 else ''}", record)

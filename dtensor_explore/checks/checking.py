@@ -13,7 +13,7 @@ from .comparing import changed
 from .dropout_masks import shards_with_one_mask
 from .endings import ProcessRun
 from .on_ranks import RankLog, half_precision_on_ranks, parallelize_indices, train_on_ranks
-from .plan import Plan
+from .plan import Plan, varied_inputs
 from .processes import Launcher
 from .records import OK, UNCHECKED, WRONG, Compared, Record, outcome_of
 from .training import GRADIENT, OUTPUT, START
@@ -22,6 +22,8 @@ from .whole import WholeComparison, compare_with_whole, first_pass, replicas_wit
 _WHOLE = "the whole module"
 _FLOAT32 = "a copy in float32"
 _OTHER_VALUES = "a run with other values for the weights that start at zero"
+_OTHER_SHARDS = "a run with different values in the shards that start out equal"
+_OTHER_INPUTS = "a run with varied inputs, as the given ones repeat themselves"
 
 
 def check_plan(plan: Plan, launcher: Launcher) -> Record:
@@ -54,6 +56,17 @@ def check_plan(plan: Plan, launcher: Launcher) -> Record:
     if not record.blame and _zeros_may_hide_a_fault(record, whole.zero_parameters):
         filled = _further_run(launcher, plan, {**changes, "fills_zeros": True})
         record = _merged_with_further_run(record, filled, _OTHER_VALUES, _is_zero_gradient)
+    if not record.blame and whole.equal_shards:
+        varied = _further_run(launcher, plan, {**changes, "varies_shards": True})
+        if not all(whole.equal_shards.values()) and not varied.blame:
+            varied = Record(
+                "raises", (), (), reason="some of them are cut by hand. Seed each shard differently"
+            )
+        record = _merged_with_further_run(record, varied, _OTHER_SHARDS, lambda each: True)
+    inputs = None if record.blame else varied_inputs(plan)
+    if inputs is not None:
+        varied = _further_run(launcher, plan, {**changes, "inputs": inputs})
+        record = _merged_with_further_run(record, varied, _OTHER_INPUTS, lambda each: True)
     if changes["without_randomness"] and not record.blame:
         record = _with_randomness_kept(launcher, plan, record, whole)
     if record.outcome in ("raises", "diverges"):
@@ -76,11 +89,12 @@ def record_of(run: ProcessRun) -> Record:
         run.outcome,
         collectives=[state.collectives for state in run.ranks],
         output=[state.output for state in run.ranks],
+        notes=run.notes,
         uses_gpu_attention=any(state.used_gpu_attention for state in run.ranks),
     )
     if run.outcome == "ok":
         return record
-    stops = [None if state.returned else state.position for state in run.ranks]
+    stops = [None if state.has_finished else state.position for state in run.ranks]
     return dataclasses.replace(record, reason=run.reason, stops=stops)
 
 

@@ -1,12 +1,16 @@
-"""Reading a call of one of c10d's ops as a collective."""
+"""A rank's collectives: reading each off a call of c10d's ops, and where gloo and NCCL differ on it."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from ..calls.copies import overlaps, storage_span
 from ..ranks.matching import Collective
-from ..torchapi.trees import tensors_in
+from ..text import at_line
+from ..torchapi.trees import replace, tensors_in
+from .user_lines import current_line
 
 # From a part of the name of an op of c10d to the name that users know.
 _COLLECTIVE_NAMES = {
@@ -16,6 +20,9 @@ _COLLECTIVE_NAMES = {
     **{n: n for n in ("reduce_scatter", "reduce", "gather", "scatter", "broadcast")},
     **{n: n for n in ("barrier", "send", "recv")},
 }
+
+
+_IN_PLACE = ("all_reduce", "reduce", "broadcast", "scatter", "reduce_scatter")
 
 
 def _bytes(tensor: torch.Tensor) -> int:
@@ -64,6 +71,8 @@ def collective_of(op_name: str, arguments: dict[str, Any], group: Any) -> Collec
             tag=arguments["tag"],
             bytes_from_each=(sized[0].nbytes,),
         )
+    if name in _IN_PLACE and not sized[0].is_sparse and not sized[0].is_contiguous():
+        signature += f" with strides {sized[0].stride()}"  # both backends go by the order in memory
     if "root_rank" in arguments:
         direction = "to" if name in ("reduce", "gather") else "from"
         signature = f" {direction} rank {members[arguments['root_rank']]}{signature}"
@@ -71,3 +80,115 @@ def collective_of(op_name: str, arguments: dict[str, Any], group: Any) -> Collec
         reduction = dist.ReduceOp.RedOpType(arguments["reduce_op"].op())
         signature = f"({reduction.name.lower()}){signature}"
     return call._replace(signature=signature)
+
+
+class Use(NamedTuple):
+    """One rank's call of a collective, as the table of differences sees it."""
+
+    rank: int
+    call: Collective
+    outputs: list[torch.Tensor]
+    factor: Any  # of a PREMUL_SUM, where we can read it
+
+
+class Gap(NamedTuple):
+    """A kind of call that one backend takes and the other does not."""
+
+    what: str
+    lacking: str  # the backend that does not
+    applies: Callable[[Use], bool]
+
+
+def _is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+TAGS = Gap("tags", "nccl", lambda use: use.call.tag != 0)
+# From the docs of torch.distributed, and from running each on gloo.
+DIFFERENCES = [
+    TAGS,
+    Gap(
+        "a receive from any source",
+        "nccl",
+        lambda use: use.call.name == "recv" and use.call.peer is None,
+    ),
+    Gap(
+        "a bitwise reduction",
+        "nccl",
+        lambda use: use.call.signature.startswith(("(band)", "(bor)", "(bxor)")),
+    ),
+    Gap(
+        "an all_gather of uneven sizes", "gloo", lambda use: use.call.signature.startswith(" into ")
+    ),
+    Gap("a send to oneself", "gloo", lambda use: use.call.peer == use.rank),
+    Gap(
+        "a reduction in float8",
+        "gloo",
+        lambda use: "reduce" in use.call.name and any(map(_is_float8, use.call.dtypes)),
+    ),
+    Gap(
+        "PREMUL_SUM in a functional collective",
+        "gloo",
+        lambda use: use.call.signature.startswith("(premul_sum)") and use.factor is None,
+    ),
+]
+
+
+class Announcer:
+    """Tells a rank's parent of each collective, and of what the user's own cluster would do with it."""
+
+    def __init__(
+        self,
+        rank: int,
+        announce: Callable[[Collective], None],
+        note: Callable[[str], None],
+        give_up: Callable[[str], None],
+    ) -> None:
+        """`give_up` ends the run without a verdict, and does not return."""
+        self._rank, self._announce, self._note, self._give_up = rank, announce, note, give_up
+        self._backends: dict[str, str] = {}  # by group, the one that the program asked for
+
+    def new_group(self, name: str, members: tuple[int, ...], backend: str) -> None:
+        self._backends[name] = backend
+        if "nccl" in backend:
+            self._note("The program asks for NCCL. It ran on the CPU, with gloo in its place.")
+        self._announce(Collective("new_group", f" of ranks {list(members)}", name, members))
+
+    def collective(self, op_name: str, arguments: dict[str, Any], group: Any, factor: Any) -> None:
+        call, backend = (
+            collective_of(op_name, arguments, group),
+            self._backends.get(group.group_name),
+        )
+        use = Use(self._rank, call, tensors_in(next(iter(arguments.values()))), factor)
+        if call.name in _IN_PLACE and any(map(_has_gaps, use.outputs)):
+            raise ValueError(
+                f"{call.name} is given a tensor with gaps in its memory. Gloo would use the wrong "
+                "elements in silence, and NCCL refuses it. Pass a .contiguous() copy"
+            )
+        for difference in DIFFERENCES:
+            if difference.applies(use):
+                self._meet(difference, backend)
+        if backend == "nccl" and call.tag:
+            arguments["tag"] = 0
+        if backend != "gloo" and any(map(_is_float8, call.dtypes | {t.dtype for t in use.outputs})):
+            arguments.update(replace(arguments, torch.Tensor, lambda t: t.view(torch.uint8)))
+        self._announce(call._replace(ignores_tag=backend == "nccl"))
+
+    def _meet(self, difference: Gap, backend: str | None) -> None:
+        what = f"{difference.what}{at_line(current_line())}"
+        if difference is TAGS:
+            self._note(f"NCCL ignores {what}: there, sends and receives pair up in their order.")
+        elif difference.lacking == backend == "nccl":
+            raise RuntimeError(f"NCCL does not support {difference.what}")
+        elif difference.lacking == "nccl":
+            self._note(f"On GPUs this would raise, as NCCL does not support {what}.")
+        elif backend == "gloo":
+            self._note(f"Gloo does not support {what}, though NCCL does.")
+        else:
+            self._give_up(f"NCCL takes {what}, but gloo does not, so the ranks could go no further")
+
+
+def _has_gaps(tensor: torch.Tensor) -> bool:
+    if tensor.is_sparse or not tensor.numel():
+        return False
+    return overlaps(tensor) or storage_span(tensor.shape, tensor.stride()) != tensor.numel()

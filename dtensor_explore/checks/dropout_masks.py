@@ -42,12 +42,9 @@ class MaskRecorder(ModeBesideCompiler):
         if draws and self._values is not None and not is_symbolic(args[0]):
             mask = (result[1] if name == "native_dropout" else result).bool()
             # A mask with few zeros or few ones may be equal to another by chance.
-            if min(int(mask.sum()), int((~mask).sum())) >= 4:
-                sums = (_checksum(mask), _checksum(self._values))
-                module = self._process.position.module
-                self._masks.append(DropoutMask(module, *sums, self._of_dtensor))
-            else:
-                self._masks.append(DropoutMask("", self._process.rank, 0, self._of_dtensor))
+            is_telling = min(int(mask.sum()), int((~mask).sum())) >= 4
+            sums = (_checksum(mask) if is_telling else self._process.rank, _checksum(self._values))
+            self._masks.append(DropoutMask(self._process.position.module, *sums, self._of_dtensor))
         return result
 
 
@@ -59,11 +56,17 @@ def shards_with_one_mask(by_rank: Sequence[Sequence[DropoutMask]]) -> list[str]:
     """Ranks that drop the same positions of different values train with less randomness."""
     modules: dict[str, None] = {}
     ranks, on_dtensors = set(), True
+    pairs: list[tuple[int, int]] = []  # of ranks that drew one mask for different values
+    seeds = list(range(len(by_rank)))  # equal for ranks that must draw alike, as they hold replicas
     for masks in zip(*by_rank, strict=False):
         first_with: dict[int, int] = {}
+        holder_of: dict[int, int] = {}
         for rank, mask in enumerate(masks):
             first = first_with.setdefault(mask.mask, rank)
+            twin = holder_of.setdefault(mask.values, rank)
+            seeds = [seeds[twin] if seed == seeds[rank] else seed for seed in seeds]
             if masks[first].values != mask.values:
+                pairs.append((first, rank))
                 modules[f"`{mask.module}`" if mask.module else "the root module"] = None
                 ranks |= {first, rank}
                 on_dtensors = on_dtensors and mask.of_dtensor
@@ -75,4 +78,15 @@ def shards_with_one_mask(by_rank: Sequence[Sequence[DropoutMask]]) -> list[str]:
     )
     if on_dtensors:
         return [f"{note} Only a CPU mesh does so: on GPUs, DTensor gives each shard its own."]
-    return [f"{note} Give ranks that hold different data seeds of their own."]
+    if any(seeds[a] == seeds[b] for a, b in pairs):
+        return [
+            f"{note} Keep their seeds alike, since they also draw for replicas elsewhere: those "
+            "layers would need a generator of their own."
+        ]
+    groups = [
+        [rank for rank, own in enumerate(seeds) if own == seed] for seed in sorted(set(seeds))
+    ]
+    if len(groups) == len(seeds):
+        return [f"{note} Give the ranks seeds of their own."]
+    listed = "; ".join(map(listed_ranks, groups[:4])) + ("; and so on" if groups[4:] else "")
+    return [f"{note} Give each of these groups, which hold replicas, a seed of its own: {listed}."]

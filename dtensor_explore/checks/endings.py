@@ -2,7 +2,7 @@
 
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,10 +16,12 @@ class RankState:
     """What one rank process has told its parent."""
 
     rank: int
-    pid: int
+    pid: int | None = None  # None until a rank that torch's launcher starts has said it
+    is_our_child: bool = False
     collectives: list[Announced] = field(default_factory=list)  # in order
     activity: Activity = field(default_factory=lambda: Activity(is_idle=False))
     position: Any = None  # the last that its job reported
+    is_waiting: bool = False  # for the others, with the program behind it
     returned: Returned | None = None
     raised: Raised | None = None
     exit_code: int | None = None  # only if it died by itself; negative for a signal
@@ -29,8 +31,12 @@ class RankState:
     _distinct: dict[Announced, Announced] = field(default_factory=dict)
 
     @property
+    def has_finished(self) -> bool:
+        return self.is_waiting or self.returned is not None
+
+    @property
     def has_stopped(self) -> bool:
-        return self.returned is not None or self.raised is not None or self.exit_code is not None
+        return self.has_finished or self.raised is not None or self.exit_code is not None
 
     def note_collective(self, announced: Announced) -> None:
         self.position = announced.position
@@ -43,8 +49,9 @@ class ProcessRun(NamedTuple):
     """One job, run on some processes."""
 
     ranks: list[RankState]
-    outcome: str  # ok if all returned; raises if all raised alike; otherwise diverges
+    outcome: str  # ok if all returned; raises if all raised alike; inconclusive; or diverges
     reason: str  # why it is not ok
+    notes: Sequence[str] = ()  # what the ranks have to say for the report
 
     @property
     def values(self) -> list[Any]:
@@ -66,13 +73,13 @@ def how_the_run_ended(ranks: list[RankState], matcher: CollectiveMatcher) -> tup
     """The outcome and its reason."""
     if matcher.mismatch:
         return "diverges", matcher.mismatch
-    if all(state.returned and not matcher.unanswered(state.rank) for state in ranks):
+    if all(state.has_finished and not matcher.unanswered(state.rank) for state in ranks):
         return "ok", ""
     errors = [state.raised for state in ranks if state.raised]
     texts = {re.sub(r"0x[0-9a-f]+|(?i:rank)\W{0,2}\d+", "", error.text) for error in errors}
     note = ""
     if errors and all(error.by_gloo for error in errors) and len(errors) == len(ranks):
-        note = ". Gloo raised this, and NCCL may take the call"
+        note = ". Gloo raised this"
     if len(errors) == len(ranks) and len(texts) == 1:
         return "raises", f"every rank raises {errors[0].text}{at_line(errors[0].line)}{note}"
     fates: dict[str, list[int]] = {}
@@ -91,12 +98,12 @@ def _fate(state: RankState, matcher: CollectiveMatcher) -> str:
     # Gloo raises in a collective whose other rank has gone, which only follows from the cause.
     if state.raised and not (unanswered and state.raised.by_gloo):
         return f"raises {state.raised.text}{at_line(state.raised.line)}"
-    if unanswered and state.returned:
+    if unanswered and state.has_finished:
         return f"starts {unanswered[0][0]}, which no other rank answers"
     if unanswered:
         announced, missing = unanswered[-1]
         return f"waits forever for {listed_ranks(sorted(missing))} in {announced}"
-    if state.returned:
+    if state.has_finished:
         return "has finished"
     if state.activity.is_idle:
         return f"does nothing{at_line(state.activity.line)}"

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 from ..placements.notation import R, show_mesh
 from ..text import at_line
+from .call_rows import CheckedCall
 from .endings import listed_ranks
 from .pieces import SUM
 from .plan import Plan
 from .records import OK, UNCHECKED, WRONG, Blame, Compared, Record
 from .training import (
     BUFFER,
+    CALL,
     GRADIENT,
     INPUT,
     INPUT_GRADIENT,
@@ -50,6 +52,7 @@ def tensor_in_words(key: Key) -> str:
         USED_GRADIENT: f"gradient of `{key.name}` as the optimizer's step leaves it",
         PARAMETER: f"parameter `{key.name}` after the step",
         RESULT: f"result{which}",
+        CALL: f"calls of {key.name}",
     }[key.kind]
 
 
@@ -107,26 +110,38 @@ def _not_compared(record: Record) -> list[str]:
         listed = ", ".join(map(repr, names[:3])) + (", ..." if names[3:] else "")
         lines.append(f"To accept that in a test, write assert_ok(allow=[{listed}]).")
     elif record.outcome == "inconclusive":
-        lines.append("There was no result to compare.")
+        lines.append("There was nothing to compare, so this says nothing of the program.")
     return lines
 
 
 def _wrong_calls(record: Record) -> list[str]:
-    wrong = [call for call in record.calls if call.status == "wrong"]
-    paragraphs = []
-    for call in list({call.op: call for call in wrong}.values())[:3]:
-        text = (
-            f"DTensor's own {call.op}{at_line(call.line)} differs from the same call on whole "
-            f"tensors: {call.reason.rstrip('.')}."
+    """DTensor's own faults come first, as they leave pieces that later calls find wrong too."""
+    wrong = [call for call in record.calls if call.outcome.status == "wrong"]
+    wrong.sort(key=lambda call: (call.outcome.users, call.moment))
+    first_of_each = list({(call.op, call.outcome.users): call for call in reversed(wrong)}.values())
+    return [_wrong_call(call) for call in wrong if any(call is each for each in first_of_each)][:3]
+
+
+def _wrong_call(call: CheckedCall) -> str:
+    what, reason = f"{call.op}{at_line(call.line)}", call.outcome.reason.rstrip(".")
+    if call.outcome.users:
+        return (
+            f"The pieces in {what} are not what their placements say: {reason}. That is no fault of "
+            "this call. `from_local` takes a placement and a shape on trust, and ranks that are "
+            "seeded differently draw different values."
         )
-        if call.op == "aten._local_scalar_dense.default":
-            text += " `item()` reads the rank's own piece, so call `full_tensor()` first."
-        paragraphs.append(f"{text} To see the rule:\n  {call.code}")
-    return paragraphs
+    text = f"DTensor's own {what} differs from the same call on whole tensors: {reason}."
+    if call.op == "aten._local_scalar_dense.default":
+        text += " `item()` reads the rank's own piece, so call `full_tensor()` first."
+    if call.cause:
+        text += f" {call.cause}."
+    site = call.row["site"].iloc[0]
+    text += f" The code behind it is at {site}." if site else ""
+    return f"{text} To see the rule:\n  {call.code}" if call.code else text
 
 
 def _counted_calls(record: Record) -> str:
-    counts = Counter(call.status for call in record.calls)
+    counts = Counter(call.outcome.status for call in record.calls)
     text = f"{counts['ok']:,} right"
     text += f", {counts['wrong']:,} wrong" if counts["wrong"] else ""
     return text + (f", {counts['untested']:,} untested" if counts["untested"] else "")
@@ -142,21 +157,34 @@ def explain_run(title: str, record: Record) -> str:
     ]
     if wrong[3:]:
         differences.append(f"So are {len(wrong) - 3:,} more.")
-    lines = ["The ranks' collectives match. The program makes no call on DTensors."]
+    matched = (
+        "The ranks' collectives match" if any(record.collectives) else "No rank makes a collective"
+    )
+    lines = [f"{matched}. The program makes no call on DTensors."]
     if record.calls:
-        lines = [f"Distinct DTensor calls, checked one by one: {_counted_calls(record)}."]
-    untested = list(dict.fromkeys(call.op for call in record.calls if call.status == "untested"))
+        made = sum(call.count_made for call in record.calls)
+        compared = sum(call.count_compared for call in record.calls)
+        lines = [
+            f"Distinct DTensor calls, each judged on its real values: {_counted_calls(record)}.",
+            f"They were made {made:,} times, of which {compared:,} were compared.",
+        ]
+    untested = list(dict.fromkeys(c.op for c in record.calls if c.outcome.status == "untested"))
     if untested:
         lines.append(f"Untested, with the reasons in report.calls: {', '.join(untested[:6])}.")
     if any(each.difference.kind == "replicas" for each in wrong):
         lines.append(
             "`from_local` takes a placement on trust, and unseeded ranks draw their own values."
         )
-    elif record.compared:
+    elif any(each.key.kind == RESULT for each in record.compared):
         count = sum(each.status != UNCHECKED for each in record.compared)
         lines.append(f"Compared with the reference: {count:,} results of the ranks.")
     elif record.outcome != "inconclusive":
         lines.append("No result was compared, as there is no reference=.")
+    if any(each.key.kind == PARAMETER for each in record.uncompared):
+        lines.append(
+            "Some plain parameters part. Unless the ranks are meant to hold different ones, as with "
+            "experts, nothing reduces their gradients: all-reduce those before the step."
+        )
     lines += [*record.notes, *_not_compared(record)]
     return _paragraphs(
         headline(title, record),
@@ -338,12 +366,16 @@ def _forward_advice(plan: Plan, record: Record, first: Compared) -> str:
             f"is added up over {over}. All-reduce it there, as RowwiseParallel does with "
             "output_layouts=Replicate(), its default."
         )
-    if plan.batch_parts == 1 or first.difference.mend:
-        return ""
-    if key.kind == LOSS:
+    cause = "" if first.difference.mend else _cause_among_slices(plan, record, first)
+    if cause or plan.batch_parts == 1 or first.difference.mend:
+        return cause
+    has_a_gradient = any(c.key == key._replace(kind=OUTPUT_GRADIENT) for c in record.compared)
+    if key.kind == LOSS or (key.kind == OUTPUT and not first.shape and has_a_gradient):
         return (
             "Each rank takes the loss of its own part of the batch, and neither the mean nor the "
-            "sum of those is the whole batch's. Do the parts count different numbers of tokens?"
+            "sum of those is the whole batch's. If the parts count different numbers of tokens, as "
+            "with ignored labels, sum the loss on each rank and divide it by the mean count over "
+            "the ranks."
         )
     if key.kind == OUTPUT and not key.name and not first.shape:
         return (
@@ -359,3 +391,34 @@ def _forward_advice(plan: Plan, record: Record, first: Compared) -> str:
                 "the statistics of its own part of the batch."
             )
     return ""
+
+
+def _cause_among_slices(plan: Plan, record: Record, first: Compared) -> str:
+    """For a module that is given right slices of a plain tensor, and makes a wrong one of them."""
+    module = record.blame.module if record.blame else ""
+    earlier = itertools.takewhile(lambda each: each is not first, record.compared)
+    seen = [c for c in earlier if c.step == first.step and c.key.kind in (INPUT, OUTPUT)]
+    cuts = [
+        (mesh_dim, placement.dim)
+        for each in seen[-1:]
+        for mesh_dim, placement in each.free_placements.items()
+        if each.status == OK and placement.is_shard and mesh_dim not in plan.split
+    ]
+    if not cuts:
+        return ""
+    mesh_dim, dim = cuts[0]
+    text = (
+        f"Just before, the {tensor_in_words(seen[-1].key)} is right, but each rank holds only a slice "
+        f"of it along dim {dim}, over {plan.dim_name(mesh_dim)}."
+    )
+    for name, match in record.parameters.items():
+        if name.rpartition(".")[0] == module and match.free_placements.get(mesh_dim) == R:
+            return (
+                f"{text} Yet each rank holds all of `{name}`. If that has an entry for each head or "
+                "feature, shard it too, so that a rank uses the entries of its own slice."
+            )
+    return (
+        f"{text} What works across that dim, as a softmax or a norm does, then sees only the slice. "
+        "Gather it first, as ColwiseParallel does with output_layouts=Replicate(), and give the "
+        "next RowwiseParallel input_layouts=Replicate()."
+    )

@@ -30,17 +30,22 @@ _SERVER = (
 )
 
 
-def launch(work: Callable[[Launcher], _Result], on_cpu: bool = True) -> _Result:
+def launch(
+    work: Callable[[Launcher], _Result], on_cpu: bool = True, forks_ranks: bool = True
+) -> _Result:
     """Call `work` with a launcher, and give the warnings of its processes here, once each.
 
-    What it returns has a `reason`, which says why the ranks failed if they did.
+    What it returns has a `reason`, which says why the ranks failed if they did. Without
+    `forks_ranks`, the one fork only starts new interpreters.
     """
     if not hasattr(os, "fork"):
         raise ExploreError("The ranks are forked processes, so this needs Linux, macOS or WSL.")
     with interrupts.remembered(), interrupts.Undo() as undo:
         folder = undo.enter_context(tempfile.TemporaryDirectory(prefix="dtensor-explore-"))
         launcher = Launcher(folder, on_cpu)
-        if _can_fork():
+        if not forks_ranks and sys.platform == "linux":
+            result = work(launcher)
+        elif _can_fork():
             with interrupts.deferred():  # a module that is half imported would stay so
                 gloo.import_what_ranks_need()
             result = work(launcher)

@@ -14,14 +14,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from ..torchapi import gloo
 from ..torchapi.portable import InFloat32
 from . import portable
-from .calls import CallRecorder, CheckedCall
+from .call_rows import CheckedCall
 from .dropout_masks import DropoutMask, MaskRecorder
 from .endings import ProcessRun
+from .judging import judge_calls
 from .pieces import PieceWriter, SavedPiece
 from .plan import Plan
 from .processes import Launcher
 from .rank_process import RankProcess
 from .training import AT_MODULES, GRADIENT, Key, Position, Training
+from .watching import CallWatcher
 
 
 @dataclass
@@ -42,6 +44,7 @@ class RankLog:
     ties: set[tuple[str, str]]  # the pairs of names that stand for one parameter
     steps: list[StepLog] = field(default_factory=list)
     sent_dtypes: set[torch.dtype] = field(default_factory=set)  # in the passes' collectives
+    drawing_modules: set[str] = field(default_factory=set)  # those in which it drew random numbers
     compiled: bool = False  # whether torch.compile traced anything
     swapped_parameters: bool = False  # whether the optimizer's are no longer the module's
     masks: list[DropoutMask] = field(default_factory=list)  # if they were watched
@@ -80,7 +83,7 @@ def parallelize_indices(launcher: Launcher, plan: Plan) -> ProcessRun:
 
 
 def _start_rank(plan: Plan) -> Any:
-    dist.init_process_group("gloo")
+    dist.init_process_group()
     if plan.device != "cpu":  # all ranks share the device that the module is on
         torch.empty(1, device=plan.device)
     if plan.in_float32 or plan.without_randomness or not plan.compiles:
@@ -96,25 +99,29 @@ def _train(plan: Plan, watch_masks: bool, calls_in: Any, process: RankProcess) -
 
     moved_on("", "parallelize")
     mesh, writer = _start_rank(plan), PieceWriter(process.folder, process.rank)
-    recorder = CallRecorder(process, lambda: process.position[1:] in calls_in)
+    watcher = CallWatcher(process, lambda: process.position[1:] in calls_in)
     traced_before = gloo.compiled_frames()
     with ExitStack() as modes:
         modes.enter_context(InFloat32() if plan.in_float32 else nullcontext())
         training = Training(plan, plan.new_module(), writer.save, mesh, moved_on)
         if plan.fills_zeros and plan.on_meta:  # those that parallelize has made
             portable.fill_zero_parameters(training.parameters.values())
+        if plan.varies_shards:
+            portable.vary_shards(dict.fromkeys(training.parameters.values()))
         log = RankLog(training.note_start(), list(training.parameters), training.ties())
         optimizer, optimized = training.new_optimizer(), list(training.parameters.values())
         process.sent_dtypes.clear()
         modes.enter_context(MaskRecorder(process, log.masks) if watch_masks else nullcontext())
-        modes.enter_context(recorder if calls_in else nullcontext())
+        if calls_in:
+            modes.enter_context(watcher.watching_moves())
+            modes.enter_context(watcher.mode())
         for step in range(plan.steps):  # noqa: B007  (moved_on reads it)
             pieces = training.run_passes(plan.inputs_of(process.rank))
             if optimizer is not None:
                 pieces |= training.run_optimizer(optimizer)
             log.steps.append(StepLog(pieces, training.unchanged, training.calls))
-    log.sent_dtypes = process.sent_dtypes
+    log.sent_dtypes, log.drawing_modules = process.sent_dtypes, training.drawing_modules
     log.compiled = gloo.compiled_frames() > traced_before
     log.swapped_parameters = list(map(id, optimized)) != list(map(id, training.parameters.values()))
-    log.checked_calls = recorder.check_calls()
+    log.checked_calls = judge_calls(process, watcher.places) if calls_in else []
     return log

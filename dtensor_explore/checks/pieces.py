@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..calls.copies import raw_bytes
 from ..compare.arrays import Comparison, Expected
 from ..compare.noise import distances
 from ..compare.pieces import compare_pieces, replica_groups
+from ..errors import ExploreError
 from ..placements.notation import Layout, Mesh, Placement, R, partial, shard, show_layout
 from ..placements.pieces import Array, Shape, assemble, local_shapes, to_array
 from ..torchapi.convert import is_dtensor, masks_of, our_layout, spec_of
@@ -49,15 +51,32 @@ class SavedPiece(NamedTuple):
 
 
 @functools.cache
-def _ranks_of(device_mesh: Any) -> tuple[int, ...]:
+def ranks_of(device_mesh: Any) -> tuple[int, ...]:
     return tuple(device_mesh.mesh.flatten().tolist())
+
+
+_appending = threading.Lock()
+
+
+def append_to_file(path: str, data: bytes | memoryview) -> int:
+    """Returns where the data begin."""
+    try:
+        with _appending, open(path, "ab") as file:
+            offset = file.tell()
+            file.write(data)
+    except OSError as error:
+        raise ExploreError(
+            f"The ranks cannot keep their tensors in the temporary folder: {error.strerror}. Make "
+            "room there, or set TMPDIR to a larger disk."
+        ) from error
+    return offset
 
 
 class PieceWriter:
     """Appends a rank's tensors to one file, so that no process need hold them all."""
 
     def __init__(self, folder: str, rank: int) -> None:
-        self._path, self._rank, self._lock = f"{folder}/tensors{rank}", rank, threading.Lock()
+        self._path, self._rank = f"{folder}/tensors{rank}", rank
 
     def save(self, tensor: Any) -> SavedPiece | None:
         """None for a tensor without values on this rank."""
@@ -69,7 +88,7 @@ class PieceWriter:
             placed: tuple[Any, ...] = ((self._rank,),)
             if is_dtensor(tensor):
                 mesh = tensor.device_mesh
-                ranks = _ranks_of(mesh)
+                ranks = ranks_of(mesh)
                 if self._rank not in ranks:
                     return None
                 placed = (ranks, tuple(mesh.shape), our_layout(spec_of(tensor)))
@@ -77,11 +96,7 @@ class PieceWriter:
                     if mask.data is not None:
                         local = local.clone()
                         mask.apply_mask(local)
-            flat = torch.empty(local.numel(), dtype=local.dtype, device="cpu")
-            flat.view(local.shape).copy_(local)
-            with self._lock, open(self._path, "ab") as file:
-                offset = file.tell()
-                file.write(flat.view(torch.uint8).numpy().data)
+            offset = append_to_file(self._path, raw_bytes(local).data)
         return SavedPiece(self._path, offset, tuple(local.shape), local.dtype, *placed)
 
 
@@ -202,6 +217,15 @@ class Pieces:
     def replicas(self, reading: Reading) -> list[Array]:
         groups = replica_groups(reading.layout, self.mesh)
         return [self.whole(reading, self.ranks[group[0]]) for group in groups]
+
+    def has_equal_shards(self, reading: Reading) -> bool:
+        """Whether two different slices hold the same values, and those are not all one number."""
+        group = replica_groups(reading.layout, self.mesh)[0]
+        shards = [self.arrays[member] for member in dict.fromkeys(group)]
+        varied = [
+            shard.tobytes() for shard in shards if shard.size and (shard != shard.flat[0]).any()
+        ]
+        return len(set(varied)) < len(varied)
 
     def largest_gap(self, reading: Reading, want: Array) -> float:
         return max(float(distances(got, want).max(initial=0)) for got in self.replicas(reading))

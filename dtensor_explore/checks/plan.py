@@ -1,6 +1,7 @@
 """The arguments of `check`, looked over before any process starts."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..calls.copies import is_dense, same_values
+from ..calls.facts import is_inexact
 from ..errors import ExploreError, describe
 from ..placements.notation import Topology, checked_count, parse_mesh, parse_mesh_names
 from ..text import at_line
@@ -52,6 +54,7 @@ class Plan:
     # Changes for the further runs that settle what the first one leaves open.
     in_float32: bool = False  # in place of half precision
     fills_zeros: bool = False  # parameters that start at zero get other values
+    varies_shards: bool = False  # shards of a parameter that start out equal get different values
     compiles: bool = True  # whether the ranks honour torch.compile
 
     @property
@@ -126,6 +129,8 @@ def checked_plan(
             raise ExploreError(f"{name} must be a function, not {type(value).__name__}.")
     if functions["step"] and (functions["loss"] or functions["context"]):
         raise ExploreError("step replaces loss and context: move them into your step.")
+    if steps is None:
+        steps = 1 if functions["optimizer"] is None else 2
     steps = checked_count("steps", steps, most=MAX_STEPS)
     if steps > 1 and functions["optimizer"] is None and functions["step"] is None:
         raise ExploreError("steps needs optimizer=, such as lambda p: torch.optim.AdamW(p).")
@@ -177,6 +182,10 @@ def _check_inputs(plan: Plan, split: Any) -> None:
     if count > MAX_INPUT_ELEMENTS:
         raise ExploreError(
             f"The inputs hold {count:,} elements, past the size limit of {MAX_INPUT_ELEMENTS:,}."
+        )
+    if tensors and not count:
+        raise ExploreError(
+            "The inputs are empty, so any plan would pass. Give a batch with values."
         )
     if plan.batch_parts == 1:
         return
@@ -260,3 +269,41 @@ def _built_within_limit(plan: Plan) -> nn.Module:
 
 def _state(module: nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def varied_inputs(plan: Plan) -> Any:
+    """Other inputs, where the given ones repeat themselves and so could hide a wrong plan; else None.
+
+    They do if the parts of the batch are equal, or if every input is constant along the same dim.
+    """
+    inputs = plan.inputs_of(None)
+    tensors = [
+        t.detach()
+        for t in named_leaves(inputs).values()
+        if isinstance(t, torch.Tensor) and t.numel() > 1
+    ]
+
+    def is_constant(tensor: torch.Tensor, dim: int) -> bool:
+        return same_values(tensor, tensor.narrow(dim, 0, 1).expand_as(tensor))
+
+    repeats = False
+    for dim in range(max((t.ndim for t in tensors), default=0)):
+        long = [t for t in tensors if t.ndim > dim and t.size(dim) > 1]
+        repeats |= bool(long) and all(is_constant(t, dim) for t in long)
+    cut = [t.chunk(plan.batch_parts) for t in tensors if len(t) > 1]
+    for a, b in itertools.combinations(range(plan.batch_parts if cut else 0), 2):
+        repeats |= all(same_values(parts[a], parts[b]) for parts in cut)
+    if not repeats:
+        return None
+    generator = torch.Generator().manual_seed(0)
+    for tensor in tensors:
+        draws = torch.rand(tensor.shape, generator=generator).to(tensor.device)
+        if is_inexact(tensor.dtype):
+            tensor.copy_(torch.where(tensor == 0, 1, tensor) * (1 - draws))
+        elif tensor.dtype != torch.bool and tensor.max() > 0:  # they may be indices, so none grows
+            tensor.copy_(
+                torch.where(tensor < 0, tensor, (draws * (tensor.max() + 1)).to(tensor.dtype))
+            )
+        elif tensor.dtype != torch.bool:
+            tensor.copy_(torch.where(tensor < 0, tensor, draws.round().to(tensor.dtype)))
+    return inputs

@@ -68,9 +68,15 @@ def copy_of_inputs(inputs: Any, part: int, parts: int, float32: bool) -> Any:
 
 
 def cast_half_to_float32(module: Any) -> None:
-    for tensor in (*module.parameters(), *module.buffers()):
-        if tensor.dtype in (torch.bfloat16, torch.float16):
-            tensor.data = tensor.data.float()
+    half = (torch.bfloat16, torch.float16)
+    for each in module.modules():
+        for tensor in (*each.parameters(False), *each.buffers(False)):
+            if tensor.dtype in half and hasattr(tensor, "to_local"):
+                wide = torch.nn.Parameter(tensor.detach().float(), tensor.requires_grad)
+                vars(wide).update({k: v for k, v in vars(tensor).items() if k not in vars(wide)})
+                torch.utils.swap_tensors(tensor, wide)
+            elif tensor.dtype in half:
+                tensor.data = tensor.data.float()
 
 
 def local_tensor(tensor: Any) -> Any:
@@ -84,6 +90,17 @@ def fill_zero_parameters(parameters: Any) -> None:
         if local.is_floating_point() and not local.is_meta and not local.any():
             values = torch.randn(local.shape, generator=torch.Generator().manual_seed(0))
             local.copy_(values / 10)
+
+
+def vary_shards(parameters: Any) -> None:
+    """Scale the elements of each sharded parameter by factors that its replicas alone share."""
+    for parameter in parameters:
+        placements = getattr(parameter, "placements", ())
+        if any(hasattr(each, "dim") for each in placements) and parameter.is_floating_point():
+            at = zip(placements, parameter.device_mesh.get_coordinate(), strict=True)
+            seed = hash(tuple(n for each, n in at if hasattr(each, "dim"))) % 2**32
+            local = local_tensor(parameter)
+            local.mul_(0.5 + torch.rand(local.shape, generator=torch.Generator().manual_seed(seed)))
 
 
 def fill_with_indices(module: Any) -> None:

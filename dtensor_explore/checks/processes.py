@@ -1,7 +1,8 @@
-"""Forking rank processes, following them, and saying how their run ended."""
+"""Starting rank processes, following them, and saying how their run ended."""
 
 import os
 import pickle
+import shutil
 import signal
 import tempfile
 import time
@@ -20,20 +21,28 @@ from ..errors import ExploreError
 from ..ranks.matching import Announced, CollectiveMatcher
 from .endings import ProcessRun, RankState, how_the_run_ended
 from .rank_process import (
+    LAUNCHER,
     Activity,
+    Died,
+    Noted,
     Raised,
     RankProcess,
     Returned,
+    Started,
     UsedGpuAttention,
+    Waiting,
     Warned,
+    finished_path,
     output_path,
+    pipe_path,
     stack_path,
 )
 from .user_lines import line_in_dump
 
 _Result = TypeVar("_Result")
 MAX_PROCESSES = 64
-_DEADLOCK_SECONDS = 1.5  # for which every rank must have waited for another
+_DEADLOCK_SECONDS = 0.5  # since the last message, which was that the last rank is idle too
+_EXIT_SECONDS = 60  # for the Pythons of a script to end, once they have returned
 _GRACE_SECONDS = 3  # for the others to get to where they wait, once the run is known to fail
 STALL_SECONDS = 120  # for which no rank may do anything, whatever it waits for
 
@@ -61,47 +70,101 @@ class Launcher:
         value: _Result = state.returned.value
         return value
 
+    def run_script(self, start_ranks: Callable[[RankProcess], None], world_size: int) -> ProcessRun:
+        """`start_ranks` is the job of a process of its own, and returns when they have ended."""
+        with _Supervisor(self) as supervisor:
+            for rank in range(world_size):
+                supervisor.expect(rank)
+            supervisor.fork(start_ranks, LAUNCHER, None)
+            return supervisor.follow()
+
     def _run(self, job: Callable[[RankProcess], Any], world_size: int | None) -> ProcessRun:
-        folder = tempfile.mkdtemp(dir=self.folder)
-        ranks: list[RankState] = []
-        pipes: dict[Connection, RankState] = {}
-        matcher = CollectiveMatcher()
-        with interrupts.Undo() as undo:
-            undo.callback(_end_processes, ranks)
+        with _Supervisor(self) as supervisor:
             for rank in range(world_size or 1):
-                with interrupts.deferred(), warnings.catch_warnings(action="ignore"):
-                    reader, writer = Pipe(duplex=False)
-                    undo.callback(reader.close)
-                    parent, pid = os.getpid(), os.fork()
-                    if pid == 0:
-                        process = RankProcess(rank, world_size, folder, writer)
-                        process.run_job(job, parent, self.on_cpu)
-                    ranks.append(RankState(rank, pid))
-                    pipes[reader] = ranks[-1]
-                    writer.close()
-            self._follow(pipes, ranks, matcher)
+                supervisor.fork(job, rank, world_size)
+            return supervisor.follow()
+
+
+class _Supervisor(interrupts.Undo):
+    """The processes of one run. Leaving its block ends them all."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        super().__init__()
+        self._launcher, self._folder = launcher, tempfile.mkdtemp(dir=launcher.folder)
+        self._ranks: list[RankState] = []
+        self._agent: RankState | None = None  # the process of torch's launcher, if there is one
+        self._pipes: dict[Connection, RankState] = {}
+        self._matcher = CollectiveMatcher()
+        self._notes: dict[str, None] = {}
+        self._gave_up = ""
+        self._first_loss: float | None = (
+            None  # when a rank of the launcher was first seen to be gone
+        )
+        self.callback(self._end_processes)
+
+    def fork(self, job: Callable[[RankProcess], Any], rank: int, world_size: int | None) -> None:
+        with interrupts.deferred(), warnings.catch_warnings(action="ignore"):
+            reader, writer = Pipe(duplex=False)
+            self.callback(reader.close)
+            parent, pid = os.getpid(), os.fork()
+            if pid == 0:
+                for pipe in (
+                    reader,
+                    *self._pipes,
+                ):  # or a write would block once the parent is gone
+                    pipe.close()
+                process = RankProcess(rank, world_size, self._folder, writer)
+                process.run_forked(job, parent, self._launcher.on_cpu)
+            self._pipes[reader] = state = RankState(rank, pid, is_our_child=True)
+            writer.close()
+            if rank == LAUNCHER:
+                self._agent = state
+            else:
+                self._ranks.append(state)
+
+    def expect(self, rank: int) -> None:
+        """A rank that another process will start."""
+        os.mkfifo(pipe_path(self._folder, rank))
+        reader = Connection(os.open(pipe_path(self._folder, rank), os.O_RDWR))
+        self.callback(reader.close)
+        self._ranks.append(RankState(rank))
+        self._pipes[reader] = self._ranks[-1]
+
+    def follow(self) -> ProcessRun:
+        ranks = self._ranks
+        self._read_until_stopped()
+        if any(s.is_waiting for s in ranks) and how_the_run_ended(ranks, self._matcher)[0] == "ok":
+            for state in ranks:
+                state.is_waiting = False
+            Path(finished_path(self._folder)).touch()
+            self._read_until_stopped()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self._agent and all(s.returned for s in ranks) and time.monotonic() < deadline:
+            if self._agent.has_stopped:
+                break
+            self._read_messages()
+        self.close()
         for state in ranks:
-            state.output = _text_of(output_path(folder, state.rank))
-            state.line_of_death = line_in_dump(_text_of(stack_path(folder, state.rank)))
+            state.output = _text_of(output_path(self._folder, state.rank))
+            state.line_of_death = line_in_dump(_text_of(stack_path(self._folder, state.rank)))
             if state.raised and state.raised.is_refusal:
                 raise ExploreError(state.raised.text)
-        return ProcessRun(ranks, *how_the_run_ended(ranks, matcher))
+        ending = how_the_run_ended(ranks, self._matcher)
+        if ending[0] != "ok" and shutil.disk_usage(self._folder).free < 2**16:
+            raise ExploreError(
+                "The temporary folder is full. Make room, or set TMPDIR to a larger disk."
+            )
+        if self._gave_up:
+            ending = "inconclusive", self._gave_up
+        return ProcessRun(ranks, *ending, list(self._notes))
 
-    def _follow(
-        self, pipes: dict[Connection, RankState], ranks: list[RankState], matcher: CollectiveMatcher
-    ) -> None:
-        """Read the ranks' messages until all have stopped, or those that are left never will."""
+    def _read_until_stopped(self) -> None:
+        """Until all the ranks have stopped, or those that are left never will."""
+        ranks, matcher = self._ranks, self._matcher
         last_message, failing_since, last_look = time.monotonic(), None, 0.0
-        while True:
-            interrupts.raise_if_seen()
-            ready: list[Any] = wait(list(pipes), timeout=0.1)
-            for pipe in ready:
-                try:
-                    self._receive(pickle.loads(pipe.recv_bytes()), pipes[pipe], matcher)
-                except (EOFError, OSError):  # the process has ended
-                    del pipes[pipe]
-            now = time.monotonic()
-            if ready:
+        while not self._gave_up:
+            speakers, now = self._read_messages(), time.monotonic()
+            if speakers:
                 last_message = now
             running = [state for state in ranks if not state.has_stopped]
             if not running:
@@ -109,8 +172,7 @@ class Launcher:
             if now - last_look < 0.1:
                 continue
             last_look = now
-            for state in running:
-                _note_death(state, has_messages=any(pipes.get(pipe) is state for pipe in ready))
+            self._note_deaths(speakers)
             stopped = {state.rank for state in ranks if state.has_stopped}
             stranded = [state for state in running if _is_stranded(state.rank, matcher, stopped)]
             if stranded or matcher.mismatch or any(s.exit_code is not None for s in ranks):
@@ -122,33 +184,88 @@ class Launcher:
             if _are_stuck(running, matcher, now - last_message):
                 return
 
-    def _receive(self, message: Any, state: RankState, matcher: CollectiveMatcher) -> None:
-        if isinstance(message, Announced):
-            matcher.add(message)
-            state.note_collective(message)
-        elif isinstance(message, Activity):
-            state.activity = message
-            state.position = message.position or state.position
-        elif isinstance(message, Warned):
-            self.warned.setdefault((message.category.__name__, message.text), message)
-        elif isinstance(message, UsedGpuAttention):
-            state.used_gpu_attention = True
-        elif isinstance(message, Returned):
-            state.returned = message
-        elif isinstance(message, Raised):
-            state.raised, state.position = message, message.position
+    def _read_messages(self) -> list[RankState]:
+        """One from each process that has any. Returns those processes."""
+        interrupts.raise_if_seen()
+        ready: list[Any] = wait(list(self._pipes), timeout=0.1)
+        speakers = [self._pipes[pipe] for pipe in ready]
+        for pipe in ready:
+            try:
+                self._receive(pickle.loads(pipe.recv_bytes()), self._pipes[pipe])
+            except (EOFError, OSError):  # the process has ended
+                del self._pipes[pipe]
+        return speakers
+
+    def _receive(self, message: Any, state: RankState) -> None:
+        match message:
+            case Announced():
+                self._matcher.add(message)
+                state.note_collective(message)
+            case Activity():
+                state.activity = message
+                state.position = message.position or state.position
+            case Warned():
+                self._launcher.warned.setdefault((message.category.__name__, message.text), message)
+            case Noted(text, gives_up=True):
+                self._gave_up = text
+            case Noted(text):
+                self._notes[text] = None
+            case UsedGpuAttention():
+                state.used_gpu_attention = True
+            case Started(pid):
+                state.pid = pid
+            case Died(rank, exit_code) if not self._ranks[rank].returned:
+                self._ranks[rank].exit_code = exit_code
+            case Waiting():
+                state.is_waiting = True
+            case Returned():
+                state.returned = message
+            case Raised():
+                state.raised, state.position = message, message.position
+
+    def _note_deaths(self, speakers: list[RankState]) -> None:
+        """A death counts once the last messages of that process have been read."""
+        agent = self._agent
+        for state in [agent] if agent else self._ranks:
+            if state.pid and not state.has_stopped and not any(s is state for s in speakers):
+                pid, status = os.waitpid(state.pid, os.WNOHANG)
+                state.exit_code = os.waitstatus_to_exitcode(status) if pid else None
+        if not agent or speakers:
+            return
+        if agent.has_stopped and not (agent.returned and any(state.pid for state in self._ranks)):
+            told = (
+                agent.raised.text if agent.raised else _text_of(output_path(self._folder, LAUNCHER))
+            )
+            raise ExploreError(f"Torch's launcher could not start the ranks: {told[-2000:]}")
+        # The launcher soon tells of a failure. Of a rank that calls os._exit(0) it says nothing.
+        gone = [
+            s for s in self._ranks if s.pid and not s.has_stopped and not psutil.pid_exists(s.pid)
+        ]
+        self._first_loss = (self._first_loss or time.monotonic()) if gone else None
+        if self._first_loss and time.monotonic() - self._first_loss > _GRACE_SECONDS + 1:
+            for state in gone:
+                state.exit_code = 0
+
+    def _end_processes(self) -> None:
+        children = [state for state in (*self._ranks, self._agent) if state and state.is_our_child]
+        for state in children:
+            assert state.pid is not None
+            leaders = [state.pid]
+            if state is self._agent and state.exit_code is None:
+                os.kill(state.pid, signal.SIGSTOP)  # so that it starts no more
+                leaders += [child.pid for child in psutil.Process(state.pid).children()]
+            for pid in leaders:
+                # It may have no group of its own yet, or be gone.
+                for kill in (os.killpg, os.kill) if state.exit_code is None else (os.killpg,):
+                    with suppress(ProcessLookupError, PermissionError):
+                        kill(pid, signal.SIGKILL)
+        for state in children:
+            if state.pid and state.exit_code is None:
+                os.waitpid(state.pid, 0)
 
 
 def _text_of(path: str) -> str:
     return Path(path).read_text("utf-8", "replace") if os.path.exists(path) else ""
-
-
-def _note_death(state: RankState, has_messages: bool) -> None:
-    """A death counts once the last messages of that process have been read."""
-    if not has_messages:
-        pid, status = os.waitpid(state.pid, os.WNOHANG)
-        if pid:
-            state.exit_code = os.waitstatus_to_exitcode(status)
 
 
 def _is_stranded(rank: int, matcher: CollectiveMatcher, stopped: set[int]) -> bool:
@@ -161,26 +278,19 @@ def _is_stranded(rank: int, matcher: CollectiveMatcher, stopped: set[int]) -> bo
 
 
 def _are_stuck(running: list[RankState], matcher: CollectiveMatcher, quiet_seconds: float) -> bool:
+    """Each rank is idle, and waits in a collective that it has announced, or has long done nothing."""
     if quiet_seconds < _DEADLOCK_SECONDS or not all(s.activity.is_idle for s in running):
         return False
-    with suppress(psutil.NoSuchProcess):
-        processes = [psutil.Process(state.pid) for state in running]
-        if any(process.status() == psutil.STATUS_RUNNING for process in processes):
-            return False  # it is not idle, but waits for a core
-        if all(s.activity.may_wait_for_ranks and matcher.unanswered(s.rank) for s in running):
-            return True
-        if quiet_seconds > STALL_SECONDS:  # unless a compiler, say, works for one of them
-            children = [child for process in processes for child in process.children(True)]
-            return not any(child.status() == psutil.STATUS_RUNNING for child in children)
-    return False
+    if all(s.activity.may_wait_for_ranks and matcher.unanswered(s.rank) for s in running):
+        return True
+    return quiet_seconds > STALL_SECONDS and not any(map(_has_a_busy_child, running))
 
 
-def _end_processes(ranks: list[RankState]) -> None:
-    for state in ranks:
-        if state.exit_code is None:
-            os.kill(state.pid, signal.SIGKILL)
-        with suppress(ProcessLookupError, PermissionError):  # it has no group yet, or no longer
-            os.killpg(state.pid, signal.SIGKILL)
-    for state in ranks:
-        if state.exit_code is None:
-            os.waitpid(state.pid, 0)
+def _has_a_busy_child(state: RankState) -> bool:
+    """As a rank has while a compiler works for it."""
+    try:
+        return any(
+            child.cpu_percent(0.05) > 10 for child in psutil.Process(state.pid).children(True)
+        )
+    except psutil.NoSuchProcess:
+        return True  # one has just ended

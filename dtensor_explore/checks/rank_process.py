@@ -1,4 +1,4 @@
-"""The life of one forked process: it sets itself apart, runs its job and tells its parent."""
+"""The life of one rank's process: it sets itself apart, runs its job and tells its parent."""
 
 import faulthandler
 import functools
@@ -13,6 +13,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
 
@@ -24,11 +25,15 @@ from ..errors import ExploreError, describe
 from ..ranks.matching import Announced, Collective
 from ..text import at_line
 from ..torchapi import gloo
+from ..torchapi.on_cpu import hide_gpus
 from ..torchapi.portable import attention_as_on_gpus
-from .collectives import collective_of
+from .collectives import Announcer
 from .user_lines import current_line, line_of_error
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+LAUNCHER = -1  # in place of a rank, for the process of torch's launcher
 _WATCH_SECONDS = 0.25
+_IDLE_LOOKS = 5  # in a row, so that a process which only waits for a core is not taken for idle
 _IDLE_SHARE = 0.1  # of a core; gloo's own threads use a little while a rank waits
 
 
@@ -36,6 +41,30 @@ class Returned(NamedTuple):
     """The message that a job is over, with its result."""
 
     value: Any
+
+
+class Started(NamedTuple):
+    """The message from a rank that torch's launcher has started."""
+
+    pid: int
+
+
+class Died(NamedTuple):
+    """The launcher's message that one of its ranks has ended by itself."""
+
+    rank: int
+    exit_code: int
+
+
+class Waiting:
+    """The message that the program is over on this rank, which now waits for the others."""
+
+
+class Noted(NamedTuple):
+    """The message with a sentence for the report."""
+
+    text: str
+    gives_up: bool = False  # whether it says why the run cannot go on
 
 
 class Raised(NamedTuple):
@@ -81,12 +110,16 @@ class RankProcess:
         self.position: Any = None  # the job may keep how far it has got here, for messages
         self.sent_bytes = 0  # handed to collectives so far
         self.sent_dtypes: set[torch.dtype] = set()
+        self._noted: set[str] = set()
         self._pipe, self._pipe_lock, self._pid = pipe, threading.RLock(), os.getpid()
 
     def tell_parent(self, message: Any) -> None:
         packed = cloudpickle.dumps(message)
         if os.getpid() == self._pid:  # and not in a data loader's worker
-            with self._pipe_lock:
+            with (
+                self._pipe_lock,
+                suppress(BrokenPipeError),
+            ):  # the watcher sees that the parent is gone
                 self._pipe.send_bytes(packed)
 
     def announce(self, call: Collective) -> None:
@@ -94,35 +127,60 @@ class RankProcess:
         self.sent_dtypes |= call.dtypes
         self.tell_parent(Announced(self.rank, call, current_line(), self.position))
 
-    def _on_new_group(self, name: str, members: tuple[int, ...]) -> None:
-        self.announce(Collective("new_group", f" of ranks {list(members)}", name, members))
+    def note(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self.tell_parent(Noted(text))
 
-    def _on_collective(self, op_name: str, arguments: dict[str, Any], group: Any) -> None:
-        self.announce(collective_of(op_name, arguments, group))
+    def give_up(self, why: str) -> None:
+        self.tell_parent(Noted(why, gives_up=True))
+        threading.Event().wait()  # an exception would reach the program's own handlers
 
-    def run_job(self, job: Callable[["RankProcess"], Any], parent: int, on_cpu: bool) -> NoReturn:
-        """Call it right after the fork. It never returns into the code that forked.
+    def wait_for_all(self) -> None:
+        """Returns once every rank has got here. If one never does, the parent ends them all."""
+        _flush()
+        self.tell_parent(Waiting())
+        while not os.path.exists(finished_path(self.folder)):
+            time.sleep(0.005)
+
+    def run_forked(
+        self, job: Callable[["RankProcess"], Any], parent: int, on_cpu: bool
+    ) -> NoReturn:
+        """Call it right after the fork. It never returns into the code that forked."""
+        try:
+            self._leave_the_parent()
+            with torch.inference_mode(False), torch.enable_grad():
+                value = self.run_job(job, parent, on_cpu)
+            self.tell_parent(Returned(value))
+        except BaseException as error:
+            self.tell_parent(self._raised(error))
+        finally:
+            self._linger(parent)
+
+    def run_job(self, job: Callable[["RankProcess"], Any], parent: int, on_cpu: bool = True) -> Any:
+        """The job's value. If it raises, the parent is told, and this does not return.
 
         `user_lines.py` knows this file and this method by name, as where a rank's stack starts.
         """
         try:
             self._set_up(on_cpu)
             threading.Thread(target=self._watch, args=(parent,), daemon=True).start()
-            with torch.inference_mode(False), torch.enable_grad():
-                value = job(self)
+            value = job(self)
             _flush()
-            self.tell_parent(Returned(value))
+            return value
         except BaseException as error:
             _flush()
             self.tell_parent(self._raised(error))
+            self._linger(parent)
+
+    def _linger(self, parent: int) -> NoReturn:
+        """Other ranks may still need this one's side of an asynchronous collective."""
+        try:
+            while os.getpid() == self._pid and os.getppid() == parent:
+                time.sleep(_WATCH_SECONDS)
+            time.sleep(4 * _WATCH_SECONDS)  # for the watcher to clean up
         finally:
-            try:
-                # Other ranks may still need this one's side of an asynchronous collective.
-                while os.getpid() == self._pid and os.getppid() == parent:
-                    time.sleep(_WATCH_SECONDS)
-                time.sleep(4 * _WATCH_SECONDS)  # for the watcher to clean up
-            finally:
-                os._exit(1)
+            os._exit(1)
 
     def _raised(self, error: BaseException) -> Raised:
         line = line_of_error(error)
@@ -135,31 +193,38 @@ class RankProcess:
         shown = "".join(traceback.format_exception(error))
         return Raised(text, line, self.position, shown, is_refusal, by_gloo)
 
-    def _set_up(self, on_cpu: bool) -> None:
+    def _leave_the_parent(self) -> None:
+        """Drop what a fork inherits, and take what torchrun would give a new process."""
         gc.freeze()  # or the collector would copy every page of the parent's
         gc.set_threshold(20_000)
         os.setsid()  # so that the parent can end this process along with those that it starts
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
-        self._redirect_output()
-        self._log_the_stack_at_death()
         torch.set_num_threads(1)  # with more, OpenMP hangs in a fork
-        gloo.forget_the_parent()
-        if on_cpu:
-            gloo.hide_gpus()
-        for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed(seed_for(self.rank))
-        warnings.resetwarnings()  # the parent's filters decide
-        warnings.showwarning = self._show_warning
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             os.environ.pop(name, None)
         if self.world_size is not None:
             os.environ.update(_torchrun_environment(self.rank, self.world_size))
-            gloo.use_gloo(
-                self.folder, self.rank, self.world_size, self._on_new_group, self._on_collective
-            )
-            attention_as_on_gpus(functools.cache(lambda: self.tell_parent(UsedGpuAttention())))
+        if self.rank != LAUNCHER:
+            gloo.forget_the_parent()
+
+    def _set_up(self, on_cpu: bool) -> None:
+        self._redirect_output()
+        if self.rank == LAUNCHER:
+            return
+        self._log_the_stack_at_death()
+        gloo.import_what_ranks_need()
+        if on_cpu:
+            hide_gpus()
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(seed_for(self.rank))
+        warnings.resetwarnings()  # the parent's filters decide
+        warnings.showwarning = self._show_warning
+        attention_as_on_gpus(functools.cache(lambda: self.tell_parent(UsedGpuAttention())))
+        if self.world_size is not None:
+            announcer = Announcer(self.rank, self.announce, self.note, self.give_up)
+            gloo.use_gloo(self.folder, self.rank, self.world_size, announcer)
 
     def _redirect_output(self) -> None:
         output = os.open(
@@ -190,13 +255,15 @@ class RankProcess:
 
     def _watch(self, parent: int) -> None:
         """On a thread of its own: report idleness, and end the process if its parent is gone."""
-        told, used = Activity(False), time.process_time()
+        told, used, idle_looks = Activity(False), time.process_time(), 0
         try:
             while os.getppid() == parent:
                 threading.Event().wait(_WATCH_SECONDS)
                 used_before, used = used, time.process_time()
                 activity = Activity(False)
-                if used - used_before < _IDLE_SHARE * _WATCH_SECONDS:
+                is_idle = used - used_before < _IDLE_SHARE * _WATCH_SECONDS
+                idle_looks = idle_looks + 1 if is_idle else 0
+                if idle_looks >= _IDLE_LOOKS:
                     frames = sys._current_frames()
                     del frames[threading.get_ident()]
                     files = [frame.f_code.co_filename for frame in frames.values()]
@@ -243,5 +310,13 @@ def _torchrun_environment(rank: int, world_size: int) -> dict[str, str]:
         # Nothing listens here, as the ranks meet through files, but scripts read these two.
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": "29500",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
     }
+
+
+def pipe_path(folder: str, rank: int) -> str:
+    return os.path.join(folder, f"pipe{rank}")
+
+
+def finished_path(folder: str) -> str:
+    return os.path.join(folder, "finished")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..placements.notation import Placement
 from ..ranks.matching import Announced
-from .calls import CheckedCall
+from .call_rows import CheckedCall
 from .training import INPUT_GRADIENT, LOSS, OUTPUT, RESULT, WRITTEN_INPUT, Key, Position
 
 OK, WRONG, UNCHECKED = "ok", "wrong", "unchecked"

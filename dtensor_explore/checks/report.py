@@ -3,12 +3,13 @@
 import fnmatch
 import functools
 import html
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from ..errors import front
+from ..table.display import plain_html
 from ..text import Code, Text
 from . import explaining, tables
 from .plan import Plan
@@ -55,11 +56,7 @@ class Report:
             allow: names of results that may stay uncompared, with wildcards, such as "embed.*".
         """
         __tracebackhide__ = True
-        patterns = [allow] if isinstance(allow, str) else list(allow)
-        names = [each.name for each in self._record.uncompared]
-        allowed = [name for name in names if any(fnmatch.fnmatchcase(name, p) for p in patterns)]
-        is_excused = self.outcome == "inconclusive" and names and names == allowed
-        if self.outcome != "ok" and not is_excused:
+        if not is_ok(self, [allow] if isinstance(allow, str) else list(allow)):
             raise AssertionError(self.explain())
 
     def __repr__(self) -> str:
@@ -72,7 +69,7 @@ class Report:
         parts.append(Text(rest)._repr_html_() or "")
         for name in self._TABLES:
             table = getattr(self, name).drop(columns="case", errors="ignore")
-            shown = table.to_html(max_rows=30, index=False, na_rep="", float_format="{:.1e}".format)
+            shown = plain_html(table)
             parts.append(f"<details><summary>{html.escape(name)} ({len(table):,})</summary>")
             parts.append(f'<div style="overflow-x: auto">{shown}</div></details>')
         return f'<div class="tex2jax_ignore">{"".join(parts)}</div>'
@@ -126,6 +123,11 @@ class RunReport(Report):
 
     _TABLES = ("calls", "collectives")
 
+    def __init__(self, title: str, record: Record) -> None:
+        super().__init__(title, record)
+        # It quotes the program's lines, which the user may be about to edit.
+        self._explanation = Text(explaining.explain_run(title, record))
+
     @property
     def results(self) -> list[Any]:
         """What each rank returned, with DTensors made whole; None where the ranks did not finish."""
@@ -137,4 +139,13 @@ class RunReport(Report):
         return tables.calls_table(self._record)
 
     def explain(self) -> Text:
-        return Text(explaining.explain_run(self._title, self._record))
+        return self._explanation
+
+
+def is_ok(report: Report, allow: Sequence[str]) -> bool:
+    """Whether it is ok, or is inconclusive only for what these patterns name."""
+    names = [each.name for each in report._record.uncompared]
+    is_allowed = all(any(fnmatch.fnmatchcase(name, each) for each in allow) for name in names)
+    return report.outcome == "ok" or (
+        report.outcome == "inconclusive" and bool(names) and is_allowed
+    )

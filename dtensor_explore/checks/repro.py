@@ -89,6 +89,8 @@ def _training(plan: Plan, record: Record, steps: int, needs_whole: bool) -> list
     new_module += ["fill_zero_parameters(module.parameters())"] if plan.fills_zeros else []
     lines += ["", block("def new_module():", [*new_module, "return module"])]
     parallelized = ["before, made = dict(module.named_modules()), parallelize(module, mesh)"]
+    if plan.in_float32:
+        parallelized += ["if isinstance(made, torch.nn.Module):", "    cast_half_to_float32(made)"]
     parallelized += ["return module if made is None else made, modules_by_whole_name(before, made)"]
     lines += [block("def parallelized(module):", parallelized)]
 
@@ -112,6 +114,8 @@ def _training(plan: Plan, record: Record, steps: int, needs_whole: bool) -> list
     lines += ["module, modules = parallelized(new_module())"]
     if plan.fills_zeros and plan.on_meta:
         lines.append('fill_zero_parameters(named_state(modules, "parameters").values())')
+    if plan.varies_shards:
+        lines.append('vary_shards(dict.fromkeys(named_state(modules, "parameters").values()))')
     if record.blame and record.blame.result.key.kind == START:
         state = 'named_state(modules, "parameters") | named_state(modules, "buffers")'
         return [*lines, f'got = {{("start", name, ""): t for name, t in ({state}).items()}}']

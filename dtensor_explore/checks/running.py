@@ -1,21 +1,15 @@
 """One whole `run`, from the user's program to its record."""
 
+import argparse
 import copy
 import dataclasses
 import functools
-import gc
 import io
-import os
 import pickle
-import sys
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -24,143 +18,86 @@ from ..compare.arrays import Expected, compare_arrays
 from ..compare.noise import NoiseMeter, distances
 from ..compare.pieces import compare_replicas
 from ..compare.reference import compare_with_enough_probes
-from ..errors import ExploreError, describe
+from ..errors import ExploreError
 from ..placements.notation import Mesh, R
 from ..placements.pieces import to_array, to_tensor
-from ..torchapi import gloo
-from ..torchapi.convert import is_dtensor
-from ..torchapi.installed import is_users_file
-from .calls import CallRecorder, CheckedCall
+from ..torchapi import on_cpu
+from .call_rows import CheckedCall
 from .checking import record_of
 from .comparing import changed, with_answer
-from .pieces import Pieces, PieceWriter, SavedPiece
+from .on_rank import RankResult, watched
+from .pieces import Pieces
+from .plain_parameters import parted_parameters
 from .portable import named_leaves, named_tensors, seed_everything
 from .processes import Launcher
 from .rank_process import RankProcess, seed_for
 from .records import OK, UNCHECKED, WRONG, Compared, Record, outcome_of
-from .training import RESULT, Key, local_values
+from .script import start_ranks
+from .training import CALL, PARAMETER, RESULT, Key, local_values
+from .watching import OVER_BUDGET
 
 
 @dataclass(frozen=True)
 class UserProgram:
     """The arguments of `run`."""
 
-    main: Callable[..., Any] | str  # a function, or the absolute path of a script
+    main: Callable[..., Any] | argparse.Namespace  # a function, or torchrun's flags for a script
     args: tuple[Any, ...]
     world_size: int
     reference: Callable[..., Any] | None
 
 
-class _RankResult(NamedTuple):
-    """What one rank sends back."""
-
-    pickled: bytes  # what the program returned, with a path in place of each DTensor
-    pieces: dict[str, SavedPiece | None]  # of those DTensors, by path
-    calls: list[CheckedCall]
-    compiled: bool  # whether torch.compile traced anything
-
-
 def run_program(program: UserProgram, launcher: Launcher) -> Record:
-    """Run it on the ranks, check its DTensor calls, and compare its results with the reference's."""
-    run = launcher.run_ranks(functools.partial(_run_on_rank, program), program.world_size)
+    """Run it on the ranks, judge its DTensor calls, and compare its results with the reference's."""
+    if callable(program.main):
+        run = launcher.run_ranks(functools.partial(_run_function, program), program.world_size)
+    else:
+        run = launcher.run_script(functools.partial(start_ranks, program.main), program.world_size)
     record = record_of(run)
     if run.outcome != "ok":
         return record
-    of_ranks: list[_RankResult] = run.values
+    of_ranks: list[RankResult] = run.values
     calls = [call for each in of_ranks for call in each.calls]
     results = [_with_whole_tensors(of_ranks, rank) for rank in range(program.world_size)]
-    outcome, compared = "ok", []
-    if program.reference is not None:
-        job = functools.partial(_compare_with_reference, program, results)
-        alone = launcher.run_ranks(job, 1)
+    statuses = {call.outcome.status for call in calls}
+    has_evidence = "ok" in statuses if calls else any(record.collectives)
+    compared = _replicas_that_differ(of_ranks, results)
+    if program.reference is not None and not compared:
+        alone = launcher.run_ranks(functools.partial(_compare_with_reference, program, results), 1)
         if alone.outcome != "ok":
             raise ExploreError(f"reference must run in a world of one rank, but {alone.reason}")
         (compared,) = alone.values
-        outcome = outcome_of(compared)
-    elif calls and all(call.status == "untested" for call in calls):
-        outcome = "inconclusive"
-    unlike = _replicas_that_differ(of_ranks, results)
-    if unlike or any(call.status == "wrong" for call in calls):
-        compared = unlike or compared
+        has_evidence = bool(compared)
+    compared += _left_open(of_ranks, calls if program.reference is None else [])
+    if compared and not has_evidence:  # so that allowing the others does not make the run pass
+        compared.append(changed(Compared(0, Key(RESULT, ""), True, OK), UNCHECKED, "there is none"))
+    outcome = outcome_of(compared) if compared else "ok"
+    if "wrong" in statuses:
         outcome = "wrong"
-    if any(each.compiled for each in of_ranks):
-        note = (
-            "Calls inside compiled graphs were not seen. Run without torch.compile to check them."
-        )
-        record = dataclasses.replace(record, notes=[note])
+    elif outcome == "ok" and not has_evidence:
+        outcome = "inconclusive"
     return dataclasses.replace(
         record, outcome=outcome, compared=compared, calls=calls, results=results
     )
 
 
-def _run_on_rank(program: UserProgram, process: RankProcess) -> _RankResult:
-    recorder, result = CallRecorder(process), None
-    traced_before = gloo.compiled_frames()
-    with recorder:
-        if isinstance(program.main, str):
-            _run_script(program.main, program.args)
-        else:
-            dist.init_process_group("gloo")
-            result = program.main(*program.args)
-    writer, paths, pieces = PieceWriter(process.folder, process.rank), {}, {}
-    for path, leaf in named_leaves(result).items():
-        if is_dtensor(leaf):
-            paths[id(leaf)], pieces[path] = path, writer.save(leaf)
-    buffer = io.BytesIO()
-    pickler = _ResultPickler(buffer)
-    pickler.paths = paths
-    try:
-        pickler.dump(result)
-    except Exception as error:
-        raise ExploreError(
-            f"What the program returns cannot be sent back from its rank ({describe(error)}). "
-            "Return tensors, numbers and containers of those, such as model.state_dict()."
-        ) from None
-    compiled = gloo.compiled_frames() > traced_before
-    return _RankResult(buffer.getvalue(), pieces, recorder.check_calls(), compiled)
+def _left_open(of_ranks: Sequence[RankResult], calls: Sequence[CheckedCall]) -> list[Compared]:
+    """What keeps a run from being ok, unless the user allows it."""
+    parted = parted_parameters([each.parameters for each in of_ranks])
+    reasons = {Key(PARAMETER, name): why for name, why in parted.items()}
+    reasons |= {
+        Key(CALL, call.op): OVER_BUDGET for call in calls if call.outcome.reason == OVER_BUDGET
+    }
+    return [changed(Compared(0, key, True, OK), UNCHECKED, why) for key, why in reasons.items()]
 
 
-class _ResultPickler(cloudpickle.Pickler):
-    """Leaves DTensors out, and makes other tensors plain."""
+def _run_function(program: UserProgram, process: RankProcess) -> RankResult:
+    def main() -> Any:
+        assert callable(program.main)
+        dist.init_process_group()  # with no backend named, the report speaks of both gloo and NCCL
+        return program.main(*program.args)
 
-    paths: dict[int, str]  # of the DTensors, by id
-
-    def persistent_id(self, value: Any) -> Any:
-        if is_dtensor(value) and id(value) not in self.paths:
-            raise TypeError("it is a module or a function that holds DTensors")
-        return self.paths.get(id(value))
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and (
-            value.requires_grad or type(value) is not torch.Tensor
-        ):
-            return local_values(value).detach().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        return super().reducer_override(value)
-
-
-def _run_script(path: str, args: Sequence[Any]) -> None:
-    """As `python script.py args` does, up to the end of its threads and exit handlers."""
-    sys.argv = [path, *map(str, args)]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    for name in os.listdir(sys.path[0]):  # the parent may hold an older copy, or a namesake
-        module = sys.modules.get(name.removesuffix(".py"))
-        if name.endswith(".py") and module and is_users_file(getattr(module, "__file__", None)):
-            del sys.modules[name.removesuffix(".py")]
-    # Unlike runpy, this keeps the script's globals, whose ops and rules its calls are checked with.
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__ = path
-    try:
-        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
-    except SystemExit as error:
-        if error.code not in (0, None):
-            raise
-    for thread in threading.enumerate():
-        if not thread.daemon and thread is not threading.current_thread():
-            thread.join()
-    gloo.run_exit_handlers()
-    for each in gc.get_objects():  # the process is killed, and so flushes nothing by itself
-        if type(each) in (io.TextIOWrapper, io.BufferedWriter) and not each.closed:
-            each.flush()
+    return watched(process, main, program.reference is not None)
 
 
 class Unassembled:
@@ -175,7 +112,7 @@ class Unassembled:
         return f"<DTensor: {self.why}>"
 
 
-def _with_whole_tensors(of_ranks: Sequence[_RankResult], rank: int) -> Any:
+def _with_whole_tensors(of_ranks: Sequence[RankResult], rank: int) -> Any:
     """What a rank returned. Its DTensors are put together here, as a collective could hang."""
     world: Mesh = (len(of_ranks),)
 
@@ -200,9 +137,7 @@ def _with_whole_tensors(of_ranks: Sequence[_RankResult], rank: int) -> Any:
     return Unpickler(io.BytesIO(of_ranks[rank].pickled)).load()
 
 
-def _replicas_that_differ(
-    of_ranks: Sequence[_RankResult], results: Sequence[Any]
-) -> list[Compared]:
+def _replicas_that_differ(of_ranks: Sequence[RankResult], results: Sequence[Any]) -> list[Compared]:
     """Every rank of a DTensor's mesh must see the same whole tensor."""
     found, tensors = [], list(map(named_tensors, results))
     for rank, own in enumerate(of_ranks):
@@ -222,6 +157,8 @@ def _replicas_that_differ(
 def _compare_with_reference(
     program: UserProgram, results: Sequence[Any], process: RankProcess
 ) -> list[Compared]:
+    on_cpu.pretend_there_are_gpus(0, 1)
+    on_cpu.OnCpu().__enter__()
     dist.init_process_group("gloo")
 
     def run_reference() -> Any:

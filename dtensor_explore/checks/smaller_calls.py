@@ -1,4 +1,4 @@
-"""Making tensors like those of a recorded call, at smaller sizes that are cut as unevenly."""
+"""Making tensors like those of a program's call, at smaller sizes that are cut as unevenly."""
 
 import dataclasses
 import itertools
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..calls.facts import is_inexact
-from ..placements.notation import Layout, Mesh
+from ..placements.notation import Mesh
 from ..torchapi.trees import leaves, replace
 
 LARGEST_AS_IT_IS = 2**14  # elements in one tensor, up to which a call keeps its sizes
@@ -25,7 +25,6 @@ class TensorArgument:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
-    layout: Layout
     values: torch.Tensor | None  # a sample of one rank's, flat
 
     @property
@@ -39,10 +38,11 @@ def tensor_like(argument: TensorArgument) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     if values is None or not len(values):
         values = torch.zeros(1)
-    if is_inexact(argument.dtype) and bool((values == values[0]).all()):
+    is_whole = len(values) == argument.numel
+    if not is_whole and is_inexact(argument.dtype) and bool((values == values[0]).all()):
         # Zeros or ones, as an optimizer starts with, would show little.
         values = torch.rand(16, generator=generator) / 2 + 0.25
-    if len(values) != argument.numel:
+    if not is_whole:
         values = values[torch.randint(len(values), (argument.numel,), generator=generator)]
     values = values.to(argument.dtype).reshape(shape)
     if not argument.stride or 0 in argument.stride:

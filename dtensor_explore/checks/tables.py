@@ -89,8 +89,10 @@ def parameters_table(record: Record) -> pd.DataFrame:
 
 def calls_table(record: Record) -> pd.DataFrame:
     if not record.calls:
-        return frame.build([]).assign(line="", phase="", count=0, total_comm_bytes=0, resized=False)
-    table = pd.concat([call.rows for call in record.calls], ignore_index=True)
+        return frame.build([]).assign(
+            line="", phase="", count=0, compared=0, total_comm_bytes=0, resized=False
+        )
+    table = pd.concat([call.row for call in record.calls], ignore_index=True)
     # Which rank checked a call is a matter of chance, so the rows get an order of their own.
     order = ["phase", "line", "op", "shapes", "args", "source"]
     table = table.sort_values(order, ascending=[False] + [True] * 5, ignore_index=True)

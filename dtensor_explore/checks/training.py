@@ -25,7 +25,7 @@ INPUT_GRADIENT, OUTPUT_GRADIENT = "input gradient", "output gradient"
 LOSS, BUFFER, WRITTEN_INPUT, GRADIENT = "loss", "buffer", "written input", "gradient"
 # and before and after the optimizer's steps.
 START, USED_GRADIENT, PARAMETER = "start", "gradient after the step", "parameter"
-RESULT = "result"  # what a program returns to `run`
+RESULT, CALL = "result", "call"  # what a program returns to `run`, and its calls of one op
 
 AT_MODULES = (INPUT, OUTPUT, INPUT_GRADIENT, OUTPUT_GRADIENT)
 PHASES = {
@@ -76,6 +76,8 @@ class Training:
         made = None if mesh is None else plan.parallelize(module, mesh)
         if made is not None and not isinstance(made, nn.Module) and plan.step is None:
             raise ExploreError(f"parallelize must return the module, not {type(made).__name__}.")
+        if plan.in_float32 and isinstance(made, nn.Module):  # it may have loaded weights of its own
+            portable.cast_half_to_float32(made)
         self.module = module if made is None else made
         self.modules = portable.modules_by_whole_name(before, made)
         self.parameters: dict[str, nn.Parameter] = portable.named_state(self.modules, "parameters")
@@ -88,6 +90,8 @@ class Training:
             path: size / (1 if mesh is None else plan.batch_parts)
             for path, size in plan.output_sizes.items()
         }
+        self.drawing_modules: set[str] = set()  # those inside which random numbers were drawn
+        self._randomness, self._draws = WithoutRandomness(), 0
         self._stack = [ROOT]
         self._add_hooks()
 
@@ -131,7 +135,7 @@ class Training:
         }
         if plan.without_randomness:  # for the draws that cannot be made constants
             portable.seed_everything(0)
-        with WithoutRandomness() if plan.without_randomness else nullcontext():
+        with self._randomness if plan.without_randomness else nullcontext():
             self._moved_on("", "forward")
             if plan.step:
                 self._note_returned(
@@ -141,6 +145,7 @@ class Training:
                 portable.forward_and_backward(
                     self.module, inputs, self._loss, self._context(), self._note_returned
                 )
+        self._note_draws()
         # A plan may swap parameters during a pass. Those that got the gradients count.
         for name, now in portable.named_state(self.modules, "parameters").items():
             if name in self.parameters and self.parameters[name].grad is None and now.is_leaf:
@@ -204,6 +209,12 @@ class Training:
     def _note(self, key: Key, tensor: torch.Tensor | None) -> None:
         self.noted[key] = None if tensor is None else self._keep(tensor)
 
+    def _note_draws(self) -> None:
+        """Those since the last look were made inside each module whose call is open."""
+        if self._randomness.draws > self._draws:
+            self._draws = self._randomness.draws
+            self.drawing_modules |= {name for name, _ in self._stack}
+
     def _note_gradients(self, kind: str) -> None:
         for name, parameter in self.parameters.items():
             # A rank whose piece is empty may get no gradient for it, and misses nothing.
@@ -240,6 +251,7 @@ class Training:
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or in_backward():  # the latter recomputes a checkpoint
             return None
+        self._note_draws()
         call = (name, self.calls[name])
         self.calls[name] += 1
         self._moved_on(name, "forward")
@@ -260,6 +272,7 @@ class Training:
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or in_backward() or self._stack[-1][0] != name:
             return
+        self._note_draws()
         _, call = self._stack.pop()
         for path, leaf in portable.named_leaves(output, False).items():
             if isinstance(leaf, torch.Tensor):

@@ -46,3 +46,14 @@ def line_in_dump(dump: str) -> str:
     """From a stack that `faulthandler` wrote."""
     frames = re.findall(r'File "(.*)", line (\d+) in (.*)', dump)
     return _innermost_user_line((name, int(number), function) for name, number, function in frames)
+
+
+def users_stack(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
+    """The file and line of each frame outside torch and this package, the innermost first."""
+    stack = []
+    while frame is not None and frame.f_code.co_filename != _WHERE_A_RANK_STARTS:
+        filename = frame.f_code.co_filename
+        if not filename.startswith((OUR_FOLDER, TORCH_FOLDER, _CODE_FROM_FX)):
+            stack.append((filename, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(stack)

@@ -55,6 +55,9 @@ class WholeComparison(NamedTuple):
     ties: set[tuple[str, str]]  # the whole module's pairs of names for one parameter
     taken_from: dict[str, Any]  # for each weight on the meta device, the ranks and their reading
     zero_parameters: list[str]  # those that start as all zeros
+    equal_shards: dict[
+        str, bool
+    ]  # the weights taken from equal shards, and whether those are DTensors
 
 
 @contextmanager
@@ -146,9 +149,29 @@ def compare_with_whole(
         compared += lockstep.compare_step(
             Comparer(plan, logs, matcher, step, whole.callers), matcher, step
         )
+    compared += _draws_that_ranks_lack(whole, logs)
     return WholeComparison(
-        compared, matcher.matches, whole.callers, whole.ties(), lockstep.taken_from, zeros
+        compared,
+        matcher.matches,
+        whole.callers,
+        whole.ties(),
+        lockstep.taken_from,
+        zeros,
+        lockstep.equal_shards,
     )
+
+
+def _draws_that_ranks_lack(whole: Training, logs: Sequence[RankLog]) -> list[Compared]:
+    """With its randomness taken out, a module may agree with one that never drops anything."""
+    drawing = {name for log in logs for name in log.drawing_modules}
+    called = {"", *(name for log in logs for name, count in log.steps[0].calls.items() if count)}
+    lacking = (whole.drawing_modules & called) - drawing
+    if not lacking:
+        return []
+    innermost = max(sorted(lacking), key=len)
+    where = f" in `{innermost}`" if innermost else ""
+    why = f"the whole module draws random numbers{where}, as dropout does, and no rank does"
+    return [changed(Compared(0, Key(OUTPUT, ""), True, OK), UNCHECKED, why)]
 
 
 class _Lockstep:
@@ -162,6 +185,7 @@ class _Lockstep:
         # For each step so far, the state that it began with and the optimizer's gradients.
         self._history: list[tuple[Tensors, Tensors]] = []
         self.taken_from: dict[str, Any] = {}
+        self.equal_shards: dict[str, bool] = {}
         self._coarsest = half_precision_on_ranks(logs) or torch.float64
 
     @functools.cached_property
@@ -198,6 +222,8 @@ class _Lockstep:
                 failed.append(
                     dataclasses.replace(blank, status=WRONG, difference=how, ranks=(first, second))
                 )
+            if name in self.whole.parameters and pieces.has_equal_shards(readings[0]):
+                self.equal_shards[name] = any(p.is_shard for p in pieces.first.layout)
             tensor.detach().copy_(taken)
             self.taken_from[name] = (pieces.ranks, pieces.free_placements(readings[0]))
         return failed

@@ -32,6 +32,7 @@ class LocalPiece(NamedTuple):
     local_stride: tuple[int, ...]
     dtype: torch.dtype
     submesh: Submesh | None = None
+    is_plain: bool = False  # whether it is no DTensor
 
     @property
     def order_differs(self) -> bool:
@@ -90,7 +91,9 @@ def hold(tensor: torch.Tensor, own_mesh: Any, copy: bool) -> LocalPiece:
         values = plain.detach().clone() if copy else plain.detach()
     stride = plain.stride() if plain.layout == torch.strided else ()
     layout = replicated(tuple(own_mesh.shape))
-    return LocalPiece(values, layout, tuple(plain.shape), stride, stride, plain.dtype)
+    return LocalPiece(
+        values, layout, tuple(plain.shape), stride, stride, plain.dtype, is_plain=True
+    )
 
 
 def meshes_of(

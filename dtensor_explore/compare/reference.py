@@ -47,9 +47,11 @@ class Reference:
         tensors: Tensors,
         results: Results,
         probes: int = PROBES,
+        of_long_sums: bool = False,
     ) -> None:
         """`results` is what `call(tensors)` gives. The call must leave its tensors as they are."""
         self._call, self._tensors, self._results, self._probes = call, tensors, results, probes
+        self._of_long_sums = of_long_sums
         self._size = functools.cache(_size)  # which also keeps each tensor's `id` its own
         self._meter = self._meter_on(tensors, results)
         self.expected = self._expected(tensors, None)
@@ -68,7 +70,9 @@ class Reference:
             return min(max(map(size, tensors), default=0.0), 1.0)
 
         return {
-            key: Expected(tensor, self._meter, key, scale, other_meter=other)
+            key: Expected(
+                tensor, self._meter, key, scale, other_meter=other, of_long_sums=self._of_long_sums
+            )
             for key, tensor in self._results.items()
         }
 

@@ -39,6 +39,11 @@ class StepComparison(NamedTuple):
     rounding: float = 0.0  # the largest difference, whether or not it counts
 
 
+def why_not_repeatable(call: Call) -> str:
+    """Why the call's result cannot be had again from its inputs, as far as its arguments show."""
+    return "its result is random" if call.arguments.get("dropout_p") else ""
+
+
 def _plain_call(call: Call, tensors: Tensors) -> Any:
     args, kwargs = call.filled_with(tensors)
     may_draw = schemas.has_tag(call.op, "nondeterministic_seeded")
@@ -69,8 +74,9 @@ def _results_on_copies(call: Call, tensors: Tensors) -> Results:
 class StepReplay:
     """Keeps plain tensors that follow the ranks' own, and are views where those are meant to be."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, mesh: Mesh, of_long_sums: bool = False) -> None:
+        """`of_long_sums` is for a model's tensors, as in `Expected`."""
+        self._mesh, self._of_long_sums = mesh, of_long_sums
         self._shadows: dict[int, torch.Tensor] = {}  # by the tensor's number
 
     def compare_step(self, ranks: Sequence[Step]) -> list[StepComparison]:
@@ -78,6 +84,8 @@ class StepReplay:
         step = ranks[0]
         if step.fused:
             raise ExploreError("under loss_parallel, one backward call does the work of two")
+        if step.call and why_not_repeatable(step.call):
+            raise ExploreError(why_not_repeatable(step.call))
         overwrites = step.call is not None and facts_of(step.call.op).overwrites
         by_input = list(zip(*(own.inputs for own in ranks), strict=True))
         inputs = [self._whole(held, i > 0 or not overwrites) for i, held in enumerate(by_input)]
@@ -148,7 +156,12 @@ class StepReplay:
             return
         self._shadows.update(zip(step.made, outputs, strict=False))
         results = _results(result, shadows)
-        reference = Reference(functools.partial(_results_on_copies, call), before, results)
+        reference = Reference(
+            functools.partial(_results_on_copies, call),
+            before,
+            results,
+            of_long_sums=self._of_long_sums,
+        )
         partial = any(p.is_partial for held in step.inputs for p in held.layout)
 
         @functools.cache

@@ -19,6 +19,7 @@ class Collective(NamedTuple):
     dtypes: frozenset[torch.dtype] = frozenset()
     peer: int | None = None  # the other rank of a send or receive; None for any rank
     tag: int = 0
+    ignores_tag: bool = False  # as NCCL does
     bytes_to_each: tuple[int, ...] = ()  # of an all-to-all
     bytes_from_each: tuple[int, ...] = ()  # of an all-to-all or a receive
 
@@ -81,13 +82,13 @@ class CollectiveMatcher:
     def _pair_sends(self) -> list[Announced]:
         for receive in self._receives:
             for send in self._sends:
-                same_box = (send.call.group, send.call.tag) == (
-                    receive.call.group,
-                    receive.call.tag,
+                same_tag = send.call.tag == receive.call.tag
+                same_box = send.call.group == receive.call.group and (
+                    same_tag or send.call.ignores_tag
                 )
                 from_sender = receive.call.peer in (None, send.rank)
                 if same_box and from_sender and send.call.peer == receive.rank:
-                    if (send.call.sent_bytes,) != receive.call.bytes_from_each:
+                    if (send.call.sent_bytes,) != receive.call.bytes_from_each or not same_tag:
                         self._report_mismatch(send, receive)
                     self._sends.remove(send)
                     self._receives.remove(receive)
@@ -100,6 +101,8 @@ class CollectiveMatcher:
         sides = []
         for each in sorted((one, other), key=lambda each: each.rank):
             sides.append(f"rank {each.rank} calls {each}")
+            if one.call.tag != other.call.tag:
+                sides[-1] += f" with tag {each.call.tag}"
             if each.call.bytes_to_each:
                 sides[-1] += (
                     f" to send {list(each.call.bytes_to_each)} bytes and get "

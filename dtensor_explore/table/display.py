@@ -1,6 +1,7 @@
 """How our tables print: the few columns that answer the first question, and where the rest is."""
 
 import html
+import math
 import shutil
 import textwrap
 from collections.abc import Callable
@@ -281,6 +282,19 @@ def as_html(lines: list[Line], footer: str) -> str:
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     table = f'<table class="dataframe"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
     return f'<div class="tex2jax_ignore">{table if lines else ""}<p>{html.escape(footer)}</p></div>'
+
+
+def plain_html(frame: pd.DataFrame, most: int = 30) -> str:
+    """The first rows of any table, with all its columns."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, float):
+            return "" if math.isnan(value) else f"{value:.1e}"
+        return "" if value is pd.NA else str(value)
+
+    rows = frame.head(most).astype(object).to_dict("records")
+    lines = [Line("", {name: text(value) for name, value in row.items()}) for row in rows]
+    return as_html(lines, f"The first {most} are shown." if len(frame) > most else "")
 
 
 class Table(pd.DataFrame):

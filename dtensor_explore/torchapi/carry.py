@@ -178,7 +178,7 @@ def pack(job: Any) -> bytes:
         except ExploreError as error:
             changes.append((module, owner, attribute, error))  # type: ignore[arg-type]
     rules = {str(op): _pickled(rule, f"The rule for {op}") for op, rule in _users_rules().items()}
-    flags = settings.read_all(settings.torch_flags())
+    flags = settings.read_all(settings.torch_flags() + settings.compiler_flags())
     # A notebook's cells are in no file, and so have no time of change.
     cells = {name: c for name, c in linecache.cache.items() if len(c) == 4 and c[1] is None}
     # The ops come first, as the job may refer to them by name.
@@ -207,7 +207,7 @@ def unpack(packed: bytes) -> tuple[Any, list[str]]:
                     table.update({} if entry is None else {op: entry})
     except Exception as error:
         raise ExploreError(f"{_WHY} Your code cannot be loaded there: {describe(error)}") from error
-    settings.write_all(settings.torch_flags(), flags)
+    settings.write_all(settings.torch_flags() + settings.compiler_flags(), flags)
     return job, sorted(op_names - _op_names())
 
 

@@ -1,5 +1,6 @@
 """torch.compile: off for the unsplit call, and with a cache of its own on each rank."""
 
+import copy
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -7,6 +8,9 @@ from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
 
+import torch
+
+from .convert import is_dtensor
 from .patch import patched
 from .private import private
 
@@ -71,3 +75,24 @@ def for_one_run() -> Iterator[Callable[[], AbstractContextManager[None]]]:
     finally:
         for code in codes:
             private.reset_compiled_code(code)
+
+
+def graphs_eager_at_first(
+    on_compile: Callable[[], None], wanted: bool
+) -> AbstractContextManager[None]:
+    """If `wanted`, each graph on DTensors runs uncompiled the first time, when modes see its calls."""
+    compile_graph = private.OutputGraph.call_user_compiler
+
+    def compile_with_a_twin(output: Any, graph: Any, inputs: Any) -> Any:
+        has_dtensors = any(is_dtensor(node.meta.get("example_value")) for node in graph.graph.nodes)
+        if has_dtensors:
+            on_compile()
+        if not (wanted and has_dtensors):
+            return compile_graph(output, graph, inputs)
+        twins = [
+            torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
+        ]  # a backend may edit its own
+        compiled = compile_graph(output, graph, inputs)
+        return lambda *args: (twins.pop() if twins else compiled)(*args)
+
+    return patched(private.OutputGraph, "call_user_compiler", compile_with_a_twin)

@@ -191,3 +191,11 @@ def gathered(tensor: Any) -> torch.Tensor:
     with torch.no_grad():  # detach() would be an op of its own, and may reduce a mask first
         whole: torch.Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
     return whole
+
+
+def storage_of(tensor: Any) -> Any:
+    """The memory behind a tensor or its local tensor, with no wait for a collective; or None."""
+    tensor = raw_local(tensor) if is_dtensor(tensor) else tensor
+    tensor = tensor.elem if hasattr(tensor, "trigger_wait") else tensor
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage() if is_plain and not tensor.is_meta else None

@@ -6,9 +6,8 @@ import functools
 import importlib
 import inspect
 import itertools
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,6 +17,7 @@ from ..interrupts import importing
 from . import hooks
 from .portable import intercept_collectives
 from .private import expecting_known_api, private
+from .sandbox import start_autograd
 
 # What a rank's first step would import, each rank for itself, if its parent had not.
 _IMPORTED_BY_RANKS = (
@@ -40,6 +40,7 @@ def import_what_ranks_need() -> None:
 @functools.cache
 def _warm_up() -> None:
     """The first use of each of these fills tables, which every rank would do again."""
+    start_autograd()
     dist.BackendConfig(dist.Backend("gloo"))
     with private.FakeTensorMode():  # DTensor finds shapes with it
         matrix = torch.empty(2, 2, device="cpu")
@@ -62,75 +63,66 @@ def forget_the_parent() -> None:
     torch.set_autocast_enabled("cpu", False)
 
 
-def run_exit_handlers() -> None:
-    atexit._run_exitfuncs()
-
-
 def compiled_frames() -> int:
     """How many frames torch.compile has traced in this process."""
     return int(private.dynamo_counters["frames"]["total"])
 
 
-def hide_gpus() -> None:
-    """Code that asks whether there is a GPU takes the CPU, and code that needs one is refused."""
+class Listener(Protocol):
+    """What hears of a rank's groups and collectives, before gloo does."""
 
-    def refuse() -> Any:
-        raise ExploreError(
-            "This code needs a GPU, but the ranks run on the CPU. Choose the device as in "
-            '`"cuda" if torch.cuda.is_available() else "cpu"`.'
-        )
+    def new_group(self, name: str, members: tuple[int, ...], backend: str) -> None:
+        """`backend` is the one that was asked for."""
 
-    # Dynamo needs a function of its own behind each name, so none is used twice.
-    stand_ins = {
-        (torch.cuda, "_lazy_init"): lambda: refuse(),
-        (torch.cuda, "set_device"): lambda device: refuse(),
-        (torch.accelerator, "set_device_index"): lambda device: refuse(),
-        (torch.cuda, "is_available"): lambda: False,
-        (torch.accelerator, "is_available"): lambda: False,
-        (torch.cuda, "device_count"): lambda: 0,
-    }
-    for (module, name), stand_in in stand_ins.items():
-        setattr(module, name, stand_in)
+    def collective(self, op_name: str, arguments: dict[str, Any], group: Any, factor: Any) -> None:
+        """It may change the arguments. `factor` is that of a PREMUL_SUM, where that can be read."""
 
 
-def use_gloo(
-    folder: str,
-    rank: int,
-    world_size: int,
-    on_new_group: Callable[[str, tuple[int, ...]], None],
-    on_collective: Callable[[str, dict[str, Any], Any], None],
-) -> None:
-    """From now on every process group is gloo's, and its ranks meet through files in `folder`.
-
-    `on_new_group` gets a group's name and ranks, and `on_collective` an op's name, arguments and group.
-    """
+def use_gloo(folder: str, rank: int, world_size: int, listener: Listener) -> None:
+    """From now on every process group is gloo's, and its ranks meet through files in `folder`."""
     c10d, attempts = private.c10d, itertools.count()
-    make_group = c10d._new_process_group_helper
+    make_group, make_subgroup = c10d._new_process_group_helper, c10d._new_group_with_tag
+    asked: dict[str, Any] = {}  # the backends of the default group and of the subgroup being made
 
-    def rendezvous(*args: Any, **kwargs: Any) -> Iterator[tuple[Any, int, int]]:
+    def rendezvous(url: str, own_rank: int = -1, size: int = -1, **options: Any) -> Iterator[Any]:
+        if size not in (-1, world_size):
+            raise ExploreError(
+                f"init_process_group is given world_size={size}, but there are {world_size} ranks. "
+                f"Run it on {size}, or read the size from WORLD_SIZE."
+            )
+        if own_rank not in (-1, rank):
+            raise RuntimeError(f"init_process_group is given rank={own_rank} on rank {rank}")
         yield dist.FileStore(f"{folder}/store{next(attempts)}", -1), rank, world_size
+
+    def make_gloo_subgroup(
+        ranks: Any = None, timeout: Any = None, backend: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        asked["subgroup"] = backend
+        return make_subgroup(ranks, timeout, backend, *args, **kwargs)
 
     def make_gloo_group(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(make_group).bind(*args, **kwargs).arguments
-        if "nccl" in str(given["backend"]):
-            warnings.warn("The code asks for NCCL and gets gloo, on the CPU.", stacklevel=1)
+        if "subgroup" not in asked:
+            asked["default"] = given["backend"]
+        backend = asked.pop("subgroup", None) or asked["default"]
         if "fake" not in str(given["backend"]):
             given.update(backend=dist.Backend("gloo"), backend_options=None, device_id=None)
             members = tuple(given["global_ranks_in_group"] or range(world_size))
             if rank in members:
-                on_new_group(given["group_name"], members)
+                listener.new_group(given["group_name"], members, str(backend).lower())
         return make_group(**given)
 
-    def observe(op: Any, arguments: dict[str, Any]) -> None:
+    def observe(op: Any, arguments: dict[str, Any], factor: Any) -> None:
         group = dist.ProcessGroup.unbox(arguments["process_group"])
         if dist.get_backend(group) == "gloo":
-            on_collective(op.name(), arguments, group)
+            listener.collective(op.name(), arguments, group, factor)
 
     # DTensor has a cache of its own above this one, which then only costs the making of keys.
     private.dynamo_config.fake_tensor_cache_enabled = False
     c10d.rendezvous = rendezvous
     c10d._get_default_timeout = lambda backend: c10d.default_pg_timeout  # it warns of NCCL
     c10d._new_process_group_helper = make_gloo_group
+    c10d._new_group_with_tag = make_gloo_subgroup
     intercept_collectives(observe)
     # Shard to shard is then an all-to-all as on GPUs, and not the CPU's all-gather.
     private.collective_utils.local_tensor_mode = lambda: True

@@ -29,10 +29,23 @@ def for_each_output(strategy_of: Any) -> Any:
 class WithoutRandomness(TorchDispatchMode):
     """Dropout keeps every element, and other random draws are constants."""
 
+    draws = 0  # how many it has met
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
-        result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__.strip("_")
+        name, kwargs = op.overloadpacket.__name__.strip("_"), kwargs or {}
+        names = [each.name for each in op._schema.arguments][: len(args)]
+        if name.startswith("scaled_dot") and "dropout_p" in names:  # a fused kernel
+            at = names.index("dropout_p")
+            kept, args = 1 - args[at], (*args[:at], 0.0, *args[at + 1 :])
+            self.draws += kept < 1
+            if name.endswith("backward"):
+                return op(args[0] / kept, *args[1:], **kwargs)
+            output, *others = op(*args, **kwargs)
+            return output.div_(kept), *others
+        result = op(*args, **kwargs)
+        self.draws += torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
         if name == "native_dropout" and args[2] is not False and args[1] < 1:
             return args[0] / (1 - args[1]), result[1].fill_(True)
         if name == "bernoulli":
@@ -68,7 +81,7 @@ class InFloat32(TorchDispatchMode):
 
 
 def intercept_collectives(observe: Any = None) -> None:
-    """Give gloo NCCL's PREMUL_SUM. `observe(op, arguments)` is called before each collective."""
+    """Give gloo NCCL's PREMUL_SUM. `observe(op, arguments, factor)` is called before each collective."""
     library = torch.library.Library("c10d", "IMPL")
     below = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
     factors = threading.local()
@@ -97,10 +110,10 @@ def intercept_collectives(observe: Any = None) -> None:
             arguments = dict(zip(names, [*args, *defaults[len(args) :]], strict=True))
             if keys.has(torch._C.DispatchKey.Meta):
                 return op.redispatch(keys - below, *args)
-            if observe is not None:
-                observe(op, arguments)
             reduction = arguments.get("reduce_op")
             factor = vars(factors).pop("last", None)
+            if observe is not None:
+                observe(op, arguments, factor)
             if factor is not None and reduction is not None:
                 inputs = names[names.index("process_group") - 1]
                 scale = torch.Tensor.mul_ if inputs == names[0] else torch.Tensor.mul
@@ -118,63 +131,132 @@ def intercept_collectives(observe: Any = None) -> None:
     vars(intercept_collectives)["library"] = library  # the kernels last as long as it does
 
 
+def attention_weights(a: Any, seed: Any) -> Any:
+    """For the named arguments of a GPU's attention op: the weights, their logsumexp, what dropout
+    multiplies them by, and the query, key and value with as many heads each."""
+    wide = torch.promote_types(a["query"].dtype, torch.float32)
+    query, key, value = (a[name].to(wide) for name in ("query", "key", "value"))
+    groups = query.size(1) // key.size(1) if key.size(1) and "attn_bias" not in a else 1
+    key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    if query.shape[:2] != key.shape[:2] or key.shape[:-1] != value.shape[:-1]:
+        raise RuntimeError("query, key and value must agree in their batches and heads")
+    scores = query @ key.mT * (a["scale"] or (query.size(-1) or 1) ** -0.5)
+    if a.get("attn_bias") is not None:
+        scores += a["attn_bias"]
+    if a["is_causal"]:
+        scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    weights = scores.softmax(-1).masked_fill_((scores == -torch.inf).all(-1, keepdim=True), 0)
+    kept = torch.ones(())
+    if a["dropout_p"]:
+        draws = torch.rand(scores.shape, generator=torch.Generator().manual_seed(int(seed)))
+        kept = (draws >= a["dropout_p"]) / (1 - a["dropout_p"])
+    return weights, scores.logsumexp(-1), kept, query, key, value
+
+
+def attention(a: Any) -> Any:
+    """The output, the logsumexp, and the seed of the dropout for the backward op."""
+    seed = torch.randint(2**31, ()) if a["dropout_p"] else None
+    weights, logsumexp, kept, _, _, value = attention_weights(a, seed)
+    sizes = [None] * 4 if "return_debug_mask" in a else []  # flash attention returns those first
+    return [weights * kept @ value, logsumexp, *sizes, seed]
+
+
+def attention_backward(a: Any) -> Any:
+    seed = a["philox_seed"].long().flatten()[0] if a["dropout_p"] else None
+    weights, _, kept, query, key, value = attention_weights(a, seed)
+    grad, scale = (
+        next(iter(a.values())).to(query.dtype),
+        a["scale"] or (query.size(-1) or 1) ** -0.5,
+    )
+    back = grad @ value.mT * kept
+    scores = weights * (back - (back * weights).sum(-1, keepdim=True))
+    of_key, of_value = (
+        each.unflatten(1, (a["key"].size(1), -1)).sum(2) if each.numel() else None
+        for each in (scores.mT @ query * scale, (weights * kept).mT @ grad)
+    )
+    bias = None if a.get("attn_bias") is None else scores.sum_to_size(a["attn_bias"].shape)
+    return [scores @ key * scale, of_key, of_value, bias]
+
+
+def stand_in_kernel(op: Any, meaning: Any, *args: Any, **kwargs: Any) -> Any:
+    """What `meaning` makes of the named arguments, in the shapes that the op's meta kernel gives."""
+    named = {each.name: each.default_value for each in op._schema.arguments}
+    named |= dict(zip(named, args, strict=False)) | kwargs
+    meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (args, kwargs))
+    made = tree_map_only(
+        torch.Tensor, lambda t: torch.zeros_like(t, device="cpu"), op(*meta_args, **meta_kwargs)
+    )
+    for output, values in zip(made, meaning(named), strict=False):
+        if output is not None and values is not None and output.numel():
+            padded = output.squeeze(-1) if output.ndim > values.ndim else output
+            (padded[..., : values.size(-1)] if values.ndim else padded).copy_(values)
+    return tuple(made)
+
+
 def attention_as_on_gpus(on_use: Any = None) -> None:
-    """DTensor has rules only for the GPU's attention ops. So send attention on DTensors to those
-    ops, and have them compute each rank's part with the CPU's kernel."""
+    """DTensor has rules only for the GPU's attention ops. So give those ops CPU kernels, and send
+    attention on DTensors to the one that a GPU would pick."""
     from torch.distributed.tensor import DTensor
 
-    aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
-    on_cpu = aten._scaled_dot_product_flash_attention_for_cpu.default
-    on_cpu_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-    flash = aten._scaled_dot_product_flash_attention.default
-    flash_backward = aten._scaled_dot_product_flash_attention_backward.default
-    efficient = aten._scaled_dot_product_efficient_attention.default
-    efficient_backward = aten._scaled_dot_product_efficient_attention_backward.default
+    aten, library, flags = (
+        torch.ops.aten,
+        torch.library.Library("aten", "IMPL"),
+        torch.backends.cuda,
+    )
+    whole_op = aten.scaled_dot_product_attention.default
 
-    def forward(op: Any, args: Any, kwargs: Any) -> Any:
-        (q, k, v), mask, scale = args[:3], kwargs.get("attn_mask"), kwargs.get("scale")
+    def pick(
+        q: Any,
+        k: Any,
+        v: Any,
+        mask: Any = None,
+        p: float = 0.0,
+        causal: bool = False,
+        **options: Any,
+    ) -> Any:
+        fuses = (
+            {q.ndim, k.ndim, v.ndim} == {4} and q.size(0) == k.size(0) and q.numel() and k.numel()
+        )
+        kernel = ""
+        if fuses and flags.flash_sdp_enabled() and mask is None and q.size(3) == v.size(3):
+            kernel = "flash" if q.size(1) == k.size(1) or options.get("enable_gqa") else ""
+        elif (
+            fuses
+            and q.size(1) == k.size(1)
+            and (flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled())
+        ):
+            kernel = "efficient"
+        if not (kernel and isinstance(q, DTensor)):
+            has_math = flags.math_sdp_enabled()
+            flags.enable_math_sdp(
+                has_math or bool(kernel)
+            )  # it serves where the CPU has no such kernel
+            try:
+                composite = torch._C.DispatchKey.CompositeImplicitAutograd
+                return whole_op._op_dk(composite, q, k, v, mask, p, causal, **options)
+            finally:
+                flags.enable_math_sdp(has_math)
         if on_use is not None:
             on_use()
-        if mask is None:
-            return flash(*args, scale=scale)[:2]
-        mask = mask.expand(*q.shape[:-1], k.size(2))
-        out, logsumexp = efficient(q, k, v, mask, True, *args[3:], scale=scale)[:2]
-        return out, logsumexp[:, :, : q.size(2)]
+        scale = options.get("scale")
+        if kernel == "flash":
+            return aten._scaled_dot_product_flash_attention(q, k, v, p, causal, scale=scale)[0]
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
+        mask = None if mask is None else mask.expand(*q.shape[:-1], k.size(2))
+        return aten._scaled_dot_product_efficient_attention(
+            q, k, v, mask, True, p, causal, scale=scale
+        )[0]
 
-    def backward(op: Any, args: Any, kwargs: Any) -> Any:
-        (grad, q, k, v, out, logsumexp, p, causal), scale = args, kwargs.get("scale")
-        mesh, mask = q.device_mesh, kwargs.get("attn_mask")
-        seed = DTensor.from_local(torch.zeros((), dtype=torch.long), mesh, run_check=False)
-        if mask is None:
-            sizes = (None, None, q.size(2), k.size(2))
-            return flash_backward(*args[:6], *sizes, p, causal, seed, seed, scale=scale)
-        mask = mask.expand(*q.shape[:-1], k.size(2))
-        rest = (out, logsumexp, seed, seed, p, [True, True, True, False], causal)
-        return efficient_backward(grad, q, k, v, mask, *rest, scale=scale)[:3]
-
-    def flash_kernel(*args: Any, scale: Any = None) -> Any:
-        out, logsumexp = on_cpu(*args[:5], scale=scale)
-        state, unused = torch.zeros(2, dtype=torch.uint64), torch.zeros((), dtype=torch.uint64)
-        sizes = (args[0].size(2), args[1].size(2))
-        return out, logsumexp.contiguous(), None, None, *sizes, state, unused, out.new_empty(0)
-
-    def flash_backward_kernel(*args: Any, scale: Any = None) -> Any:
-        return on_cpu_backward(*args[:6], *args[10:12], scale=scale)
-
-    def efficient_kernel(*args: Any, scale: Any = None) -> Any:
-        out, logsumexp = on_cpu(*args[:3], *args[5:], attn_mask=args[3], scale=scale)
-        padded = torch.nn.functional.pad(logsumexp, (0, -logsumexp.size(2) % 32))
-        return out, padded, torch.tensor(0), torch.tensor(0)
-
-    def efficient_backward_kernel(*args: Any, scale: Any = None) -> Any:
-        causal = len(args) > 11 and args[11]
-        given = (*args[:4], *args[5:7], args[9], causal)
-        return *on_cpu_backward(*given, attn_mask=args[4], scale=scale), None
-
-    library.impl(flash, flash_kernel, "CPU")
-    library.impl(flash_backward, flash_backward_kernel, "CPU")
-    library.impl(efficient, efficient_kernel, "CPU")
-    library.impl(efficient_backward, efficient_backward_kernel, "CPU")
-    handlers = vars(DTensor._op_dispatcher)["_custom_op_handlers"]
-    handlers.update({on_cpu: forward, on_cpu_backward: backward})
+    for name in ("flash", "efficient"):
+        for suffix, meaning in (("", attention), ("_backward", attention_backward)):
+            op = getattr(aten, f"_scaled_dot_product_{name}_attention{suffix}").default
+            library.impl(
+                op,
+                lambda *a, op=op, meaning=meaning, **k: stand_in_kernel(op, meaning, *a, **k),
+                "CPU",
+            )
+    library.impl(whole_op, pick, "AutogradCPU")
+    handlers = vars(DTensor._op_dispatcher)["_custom_op_handlers"]  # for inference mode
+    handlers[whole_op] = lambda op, args, kwargs: pick(*args, **kwargs)
     vars(attention_as_on_gpus)["library"] = library  # the kernels last as long as it does

@@ -1,6 +1,7 @@
 """Leaving the user's kernel as it was found."""
 
 import copy
+import functools
 import logging
 import threading
 import warnings
@@ -36,6 +37,15 @@ def quietly(function: Callable[[], _Result]) -> _Result:
     return results[0]
 
 
+@functools.cache
+def start_autograd() -> None:
+    """On a CUDA build with no GPU, fake tensors make up devices. A first backward pass after that
+    would start a thread for each, and leave the user's process unsafe to fork."""
+    if torch.backends.cuda.is_built() and not torch.cuda.device_count():
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.ones((), device="cpu", requires_grad=True).backward()
+
+
 def _keep_settings(stack: ExitStack) -> None:
     kept = settings.process_settings()
     stack.callback(settings.write_all, kept, settings.read_all(kept))
@@ -59,6 +69,7 @@ def sandbox() -> Iterator[None]:
             return
         with interrupts.remembered(), interrupts.Undo() as stack:
             private.resolve()
+            start_autograd()
             with interrupts.deferred():
                 stack.callback(_open.clear)
                 _open.append(stack)

@@ -128,3 +128,23 @@ def fresh_memory_as_nan() -> Iterator[None]:
         yield
     finally:
         _write_determinism(before)
+
+
+def compiler_flags() -> list[Setting]:
+    """The switches that a new interpreter must be given, but that are too slow to swap with a turn."""
+    backends: Any = torch.backends
+    products = (backends.mkldnn.matmul, backends.cuda.matmul)
+    return [
+        _flag(_read_matmul_precision, torch.set_float32_matmul_precision),
+        *(_attribute(backend, "fp32_precision") for backend in products),
+        _flag(private.dynamo_config.save_config, private.dynamo_config.load_config),
+    ]
+
+
+def _read_matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except (
+        RuntimeError
+    ):  # torch refuses once a backend's own `fp32_precision` was set, which counts
+        return "highest"

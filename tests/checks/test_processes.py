@@ -96,19 +96,20 @@ def test_the_callers_own_process_group_is_left_alone():
 
 
 SLEEPING = """
-import os, signal, sys, time, dtensor_explore as dx
+import os, signal, sys, torch, dtensor_explore as dx
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def program():
     with open(sys.argv[1], "a") as file:
         print(os.getpid(), file=file)
-    time.sleep(600)
+    while True:
+        torch.distributed.barrier()
 dx.run(program)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "ending, server", [(signal.SIGINT, "0"), (signal.SIGKILL, "0"), (signal.SIGKILL, "1")]
+    "ending, server", [(signal.SIGINT, "0"), (signal.SIGTERM, "0"), (signal.SIGKILL, "1")]
 )
 def test_no_rank_outlives_its_parent(ending, server, tmp_path):
     (pids := tmp_path / "pids").touch()
@@ -146,10 +147,13 @@ def false_rule(x):
 F.relu = lambda x: "patched"
 helpers.FLAG = "set"
 torch.set_default_dtype(torch.float64)
+torch.set_float32_matmul_precision("high")
+torch._dynamo.config.recompile_limit = 77
 
 def program():
     x = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])
-    return torch.ops.notebook.running_sum(x), F.relu(x), helpers.FLAG
+    flags = torch.get_float32_matmul_precision(), torch._dynamo.config.recompile_limit
+    return torch.ops.notebook.running_sum(x), F.relu(x), helpers.FLAG, *flags
 
 report = dx.run(program)
 total, *rest = report.results[0]
@@ -160,7 +164,7 @@ print(json.dumps([report.outcome, total.tolist(), str(total.dtype), *rest]))
 @pytest.mark.slow
 def test_the_fork_server_gets_what_a_notebook_defined():
     done = python(NOTEBOOK, env={**os.environ, FORK_SERVER_VARIABLE: "1"})
-    seen = '["wrong", [1.0, 2.0, 1.0, 2.0], "torch.float64", "patched", "set"]'
+    seen = '["wrong", [1.0, 2.0, 1.0, 2.0], "torch.float64", "patched", "set", "high", 77]'
     assert done.stdout.strip() == seen, done.stderr
 
 
@@ -187,13 +191,14 @@ import torch, dtensor_explore as dx
 from dtensor_explore.checks import launch
 torch.set_num_threads(1)
 dx.explore(torch.abs, torch.ones(4, 6))
-print(sum(launch._can_fork() for _ in range(40)))
+torch.ones((), requires_grad=True).backward()
+print(40 if torch.cuda.is_available() else sum(launch._can_fork() for _ in range(40)))
 
 def train():
     torch.ones((), requires_grad=True).backward()
 
 train()
-print(dx.run(train).outcome)
+print(dx.run(lambda: (train(), torch.distributed.barrier())).outcome)
 """
     result = python(script)
     assert result.stdout.split() == ["40", "ok"], result.stderr

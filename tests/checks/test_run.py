@@ -1,15 +1,28 @@
 """`dx.run`: a function or a torchrun script, its DTensor calls, and its reference."""
 
+import re
+import resource
+import signal
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
 
 import dtensor_explore as dx
-from dtensor_explore.checks.command import run_command
+from dtensor_explore.checks import watching
 from dtensor_explore.checks.smaller_calls import TensorArgument, smaller_call
 
+from ..helpers import noise
 from .test_check import X, stack, tp
 
 
@@ -37,28 +50,35 @@ def test_results_are_made_whole_and_compared_with_the_reference():
     assert set(calls["dispatch"]) == {"ok"} and set(calls["phase"]) == {"forward", "backward"}
     assert calls["line"].str.contains("test_(?:run|check).py").all()
     assert calls.query("op == 'aten.addcdiv_.default'")["count"].min() == 3
+    for case in calls.drop_duplicates("op")["case"]:
+        assert "program's own values" in case.explain() and "import torch" in case.repro()
     wrong = dx.run(training, 1, 1.001, reference=training)
     assert wrong.outcome == "wrong" and "result `gradient`" in wrong.explain()
 
 
-def test_a_large_call_is_checked_smaller_and_keeps_its_fault():
+def test_a_large_call_is_judged_as_it_is_and_its_case_is_smaller():
+    wholes = noise(2001, 64), noise(2001, 64, seed=1) + torch.linspace(0, 9, 2001)[:, None]
+
     def program():
-        x, y = (distribute_tensor(torch.randn(2001, 64), line(), [Shard(0)]) for _ in range(2))
-        F.mse_loss(x, y)
+        x, y = (distribute_tensor(whole, line(), [Shard(0)]) for whole in wholes)
         x.view(2001, 8, -1).softmax(0)
+        return F.mse_loss(x, y)
 
     report = dx.run(program)
     assert report.outcome == "wrong" and report.calls["resized"].all()
-    assert report.calls["reason"].str.contains(r"smaller sizes than \[2001").all()
+    assert report.calls["reason"].str.contains(r"smaller sizes than f32\[2001").all()
     (case,) = report.calls.dx.faults()["case"]
     assert "mse_loss" in case.explain() and "mse_loss" in case.repro()
     assert "F.mse_loss(x, y)" in report.explain()
     assert "bytes: aten._softmax.default" in report.explain()
+    whole = F.mse_loss(*wholes)
+    stated = float(re.search(r"differ by up to (\S+)\.", report.explain())[1])
+    assert stated == pytest.approx(abs(report.results[0] - whole), rel=0.1)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_smaller_sizes_keep_their_remainders_and_products(ranks):
-    tensor = TensorArgument((1001, 4096), (4096, 1), torch.float32, (), None)
+    tensor = TensorArgument((1001, 4096), (4096, 1), torch.float32, None)
     (small, target), _ = smaller_call(((tensor, [1001, 32, 128]), {}), 0, (ranks,))
     assert small.numel == torch.Size(target).numel() < tensor.numel
     assert [size % ranks for size in target] == [1001 % ranks, 32 % ranks, 128 % ranks]
@@ -100,81 +120,11 @@ def test_nothing_to_compare_with_a_reference_is_inconclusive():
     assert "do not return the rest" in repr(dx.run(only_rank_0_returns).results[0])
 
 
-SCRIPT = """
-import argparse, atexit, sys
-import torch, torch.distributed as dist
-from beside_the_script import GREETING
-
-parser = argparse.ArgumentParser()
-parser.add_argument("--status", type=int, default=0)
-parser.add_argument("--device", default="cpu")
-args = parser.parse_args()
-atexit.register(print, "goodbye")
-dist.init_process_group("nccl")
-total = torch.ones(1, device=args.device)
-dist.all_reduce(total)
-print(GREETING, dist.get_rank(), total.item())
-dist.destroy_process_group()
-sys.exit(args.status)
-"""
-
-
-@pytest.fixture
-def script(tmp_path):
-    (tmp_path / "beside_the_script.py").write_text("GREETING = 'hello'")
-    (tmp_path / "my train.py").write_text(SCRIPT)
-    return tmp_path / "my train.py"
-
-
-def test_a_script_runs_as_under_torchrun(script):
-    with pytest.warns(UserWarning, match="asks for NCCL and gets gloo") as told:
-        report = dx.run(script)
-    assert (report.outcome, len(told)) == ("ok", 1)
-    assert report.output == ["hello 0 2.0\ngoodbye\n", "hello 1 2.0\ngoodbye\n"]
-    assert report.collectives["line"].tolist() == [f"{script}:13"]
-
-
-@pytest.mark.filterwarnings("ignore:.*NCCL")
-def test_a_script_that_fails_or_needs_a_gpu(script):
-    failed = dx.run(script, "--status", 3)
-    assert failed.outcome == "raises" and "SystemExit: 3" in failed.explain()
-    with pytest.raises(dx.ExploreError, match=r"needs a GPU.*train.py:12"):
-        dx.run(script, "--device", "cuda")
-
-
-OWN_OP = """
-import sys, torch, torch.distributed as dist
-from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-from torch.distributed.tensor.experimental import register_sharding
-
-@torch.library.custom_op("of_the_script::running_sum", mutates_args=())
-def running_sum(x: torch.Tensor) -> torch.Tensor:
-    return x.cumsum(0)
-
-running_sum.register_fake(lambda x: torch.empty_like(x))
-op = torch.ops.of_the_script.running_sum.default
-register_sharding(op)(lambda x: [([Shard(0)], [Shard(0)])])
-running_sum(distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)]))
-log = open(sys.argv[1], "a")
-log.write("left open")
-sys.exit()
-"""
-
-
-def test_a_false_rule_that_the_script_registers_is_found(tmp_path):
-    (tmp_path / "own.py").write_text(OWN_OP)
-    report = dx.run(tmp_path / "own.py", tmp_path / "log")
-    assert report.outcome == "wrong" and "own.py:13" in report.explain()
-    (case,) = report.calls.dx.faults()["case"]
-    assert case.rule == "S(0) -> S(0)"
-    assert (tmp_path / "log").read_text() == "left open" * 2
-
-
-def test_bad_input_is_named(script):
+def test_bad_input_is_named():
     for words, arguments, options in [
         ("no script at", ["nowhere.py --lr 1"], {}),
         ("function or the path", [3], {}),
-        ("returns nothing to compare", [script], {"reference": print}),
+        ("returns nothing to compare", [__file__], {"reference": print}),
         ("world of one rank", [lambda: 1], {"reference": lambda: 1 / 0}),
         ("cannot be sent back", [lambda: (n for n in "ab")], {}),
     ]:
@@ -182,9 +132,132 @@ def test_bad_input_is_named(script):
             dx.run(*arguments, **options)
 
 
-@pytest.mark.parametrize("status", [0, 1])
-def test_the_command_prints_each_ranks_output_and_has_an_exit_status(script, status, capsys):
-    arguments = ["--nproc-per-node=3", str(script), "--status", str(status)]
-    assert run_command(arguments, dx.run) == status
-    printed = capsys.readouterr()
-    assert "[rank 2] hello 2 3.0" in printed.out and "gets gloo" in printed.err
+def placed(tensor, placement):
+    return distribute_tensor(tensor, line(), [placement])
+
+
+def stale_cache():
+    x = placed(X, Shard(0))
+    for k in (2, 3):
+        x.topk(k)
+
+
+def other_floats():
+    x = DTensor.from_local(X - 2 * dist.get_rank(), line(), [Partial("max")])
+    for value in (-1.0, -2.0, 7.0):
+        F.threshold(x, 0.0, value)
+
+
+def ragged():
+    DTensor.from_local(torch.ones(3 + 2 * dist.get_rank()), line(), [Shard(0)]).sum()
+
+
+def replicas_from_each_rank():
+    DTensor.from_local(X + dist.get_rank(), line(), [Replicate()]).sin()
+
+
+def a_number_of_its_own():
+    placed(X, Replicate()).mul_(dist.get_rank() + 1.0)
+
+
+def write_to_a_copy(is_used=True):
+    x = placed(X, Shard(0))
+    x[1].fill_(3)
+    if is_used:
+        x.full_tensor()
+
+
+def uneven_mean():
+    return F.mse_loss(placed(noise(5), Shard(0)), placed(noise(5, seed=1), Shard(0)))
+
+
+def on_a_thread():
+    thread = threading.Thread(target=uneven_mean)
+    thread.start()
+    thread.join()
+
+
+def compiled():
+    x = placed(noise(5), Shard(0))
+    torch.compile(lambda x: F.mse_loss(x, x * 2), backend="aot_eager")(x)
+
+
+WRONG = {
+    "cache key leaves out `k`": stale_cache,
+    "own aten.threshold": other_floats,
+    r"not what their placements say: input 0 is S\(0\) of shape \[6\] to rank 0": ragged,
+    "not what their placements say.*replicas differ by up to 1": replicas_from_each_rank,
+    "the ranks pass it different arguments": a_number_of_its_own,
+    r"own aten.select.*copy in place of a view, so the write at .*fill_\(3\)": write_to_a_copy,
+    "own aten.mse_loss": on_a_thread,
+    "own aten.mse_loss(?s:.*)ran eagerly the first time": compiled,
+}
+
+
+@pytest.mark.parametrize("words", WRONG)
+def test_what_the_program_really_computed_is_judged(words):
+    report = dx.run(WRONG[words])
+    assert report.outcome == "wrong"
+    assert re.search(words, report.explain()) and "test_run.py:" in report.explain()
+    for case in report.calls.dx.filter(verdict="incorrect")["case"]:
+        assert case.explain()
+
+
+def test_what_only_looks_wrong_is_not():
+    def program():
+        write_to_a_copy(is_used=False)
+        unfilled = DTensor.from_local(X + dist.get_rank(), line(), [Replicate()])
+        unfilled.mT.clone().zero_().add_(1)
+        if dist.get_rank() == 0:
+            placed_alone = DTensor.from_local(X, unfilled.device_mesh, [Shard(0)])
+            placed_alone.abs()
+
+    report = dx.run(program)
+    report.assert_ok()
+    assert "do not all make it" in report.calls.query("op == 'aten.abs.default'")["reason"].item()
+
+
+def test_what_is_past_the_budget_is_named_and_not_ok(monkeypatch):
+    monkeypatch.setattr(watching, "BYTES_FOR_ONE_CALL", 1000)
+
+    def program():
+        for _ in range(100):
+            placed(X, Shard(0)).neg()
+        placed(noise(100, 100), Shard(0)).exp()
+
+    report = dx.run(program)
+    assert report.outcome == "inconclusive" and "past the budget" in report.explain()
+    report.assert_ok(allow="aten.exp*")
+    assert report.calls.query("count == 100")["compared"].item() == 7
+
+
+def test_plain_parameters_that_part_are_named_until_allowed():
+    def program(reduced):
+        torch.manual_seed(0)
+        model = torch.nn.ModuleDict({name: torch.nn.Linear(8, 8) for name in ("router", "experts")})
+        model["experts"](model["router"](X + dist.get_rank())).square().mean().backward()
+        for name in reduced:
+            for parameter in model[name].parameters():
+                dist.all_reduce(parameter.grad)
+        torch.optim.SGD(model.parameters(), lr=1e-3).step()
+
+    dx.run(program, ["router", "experts"]).assert_ok()
+    report = dx.run(program, ["router"])
+    assert report.outcome == "inconclusive" and "`experts.weight`" in report.explain()
+    report.assert_ok(allow=["experts.*"])
+    with pytest.raises(AssertionError):
+        dx.run(program, []).assert_ok(allow=["experts.*", "router.*"])  # nothing else was seen
+
+
+def test_a_program_that_does_nothing_is_not_ok():
+    assert dx.run(lambda: None).outcome == "inconclusive"
+
+
+def test_a_full_temporary_folder_is_not_the_programs_fault():
+    def program():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**14, 2**14))
+        placed(noise(100, 100), Shard(0)).exp()
+
+    with pytest.raises(dx.ExploreError, match="temporary folder"):
+        dx.run(program)

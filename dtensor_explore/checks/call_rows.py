@@ -1,0 +1,293 @@
+"""A judged call of a program as a row of `explore`'s table, with a case that can be run again.
+
+The row's outcome is what the program really computed. A replay only gives a wrong call its
+counterexample and its line in torch.
+"""
+
+import dataclasses
+import math
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+
+from ..calls.call import Call
+from ..calls.facts import is_inexact
+from ..calls.program import name_of
+from ..calls.pysource import dotted, literal
+from ..calls.sample import Sample, capture, refused
+from ..compare.held import wholes
+from ..engine.options import Options
+from ..engine.pipeline import untested_case
+from ..engine.records import CaseData, Claim, Row, SampleInfo, SourceResult
+from ..engine.run import OUTPUT, Fault, Run, pattern_of
+from ..errors import Refused, attempt
+from ..explorer import explore
+from ..placements.notation import Mesh, replicated, show, unmasked
+from ..placements.pieces import to_tensor
+from ..ranks.rank_report import Step
+from ..table import frame
+from ..torchapi import registry, sites
+from ..torchapi.trees import replace, tensors_in
+from ..truth.trial_data import SplitInputs
+from ..truth.trials import OWN_VALUES
+from .smaller_calls import LARGEST_AS_IT_IS, TensorArgument, smaller_call, tensor_like
+from .watching import CallsAtPlace, Place, Variant
+
+_MOST_VALUES = 4096  # of each tensor, from which a smaller one is drawn
+_MOST_EARLIER = 3  # calls that are tried before a wrong one, for a stale cache
+
+
+class Outcome(NamedTuple):
+    """How a call of a program compares with the same call on whole tensors."""
+
+    status: str  # ok, wrong or untested
+    reason: str = ""
+    kind: str = ""  # of the difference
+    users: bool = False  # the pieces are not what their placements say, so DTensor is not to blame
+    gap: float = math.inf
+
+
+class CheckedCall(NamedTuple):
+    """One distinct DTensor call of a program, and how it fared."""
+
+    op: str
+    outcome: Outcome
+    line: str  # the user's line, as path:number
+    moment: float  # when a rank first came to that line
+    count_compared: int
+    count_made: int
+    comm_bytes: int  # handed to collectives by one rank, over all the times that it was made
+    row: pd.DataFrame  # of `explore`'s table
+    cause: str = ""  # what a replay of a wrong call adds
+    code: str = ""  # the `explore` call that shows it
+
+
+class _Replayed(NamedTuple):
+    """A fault that `explore` finds again, outside the program."""
+
+    case: CaseData
+    is_smaller: bool
+    code: str
+
+
+def checked_call(
+    place: Place,
+    variant: Variant,
+    calls: CallsAtPlace,
+    outcome: Outcome,
+    ranks: Sequence[Step],
+    earlier: Sequence[Step],
+    made: int,
+    compared: int,
+    comm_bytes: int,
+) -> CheckedCall:
+    """`ranks` are the steps that were judged, and `earlier` those of the same op that were right."""
+    replayed, cause, is_smaller = None, "", False
+    has_call = bool(ranks) and ranks[0].call is not None
+    if outcome.status == "wrong" and has_call and not outcome.users:
+        replayed = next(_replays(place.mesh, outcome, ranks, earlier), None)
+    if replayed:
+        case, is_smaller = replayed.case, replayed.is_smaller
+        cause = case.row.reason if case.source_result.run.earlier else ""
+    elif outcome.status == "untested" and not ranks:
+        case = _blank_case(place, outcome.reason)
+    else:
+        case, is_smaller = _observed_case(place, outcome, ranks)
+    reason = outcome.reason or case.row.reason
+    if is_smaller:
+        reason += f"; its case has smaller sizes than {variant.shapes}"
+    row = frame.build([case]).assign(reason=reason)
+    if not case.sample_info.sample.tensors:
+        row = row.assign(shapes=variant.shapes, source=variant.source)
+    row = row.assign(line=calls.line, phase=place.phase, count=made, compared=compared)
+    row = row.assign(total_comm_bytes=comm_bytes, resized=is_smaller)
+    code = replayed.code if replayed else ""
+    return CheckedCall(
+        place.op, outcome, calls.line, calls.moment, compared, made, comm_bytes, row, cause, code
+    )
+
+
+def _blank_case(place: Place, why: str) -> CaseData:
+    sample = refused(place.op, "", (), why)
+    return untested_case(SampleInfo(sample, place.op, 0, Options(place.mesh)), why)
+
+
+def _function_of(step: Step) -> Callable[..., Any]:
+    """`explore` compares tensors, and `item()` or `equal()` gives a number."""
+    assert step.call is not None
+    op: Callable[..., Any] = step.call.op
+    if not step.numbers:
+        return op
+
+    def call(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.tensor(op(*args, **kwargs))
+
+    call.__name__ = str(op)
+    return call
+
+
+def _at_real_size(mesh: Mesh, ranks: Sequence[Step]) -> Call | None:
+    """The call on the whole tensors that the program had; None if its pieces make none."""
+    call, tensors = ranks[0].call, []
+    assert call is not None
+    for pieces in zip(*(step.inputs for step in ranks), strict=True):
+        found = wholes(pieces, mesh) if pieces[0].local.layout == torch.strided else None
+        if found is None:
+            return None
+        first = pieces[0]
+        whole = to_tensor(found[0], first.local)
+        tensors.append(
+            tensor_like(TensorArgument(first.shape, first.stride, first.dtype, whole.flatten()))
+        )
+    return Call(_function_of(ranks[0]), call.args, call.kwargs, tuple(tensors))
+
+
+def _at_smaller_size(mesh: Mesh, step: Step) -> Call | None:
+    """None if the call is small already, or cannot be made so."""
+    assert step.call is not None
+    described = []
+    for held in step.inputs:
+        flat = held.local.to_dense().flatten()
+        values = flat[:: len(flat) // _MOST_VALUES + 1]
+        described.append(TensorArgument(held.shape, held.stride, held.dtype, values))
+    largest = max((math.prod(held.shape) for held in step.outputs or ()), default=0)
+    smaller = smaller_call(step.call.filled_with(described), largest, mesh)
+    return smaller and Call.of(_function_of(step), *replace(smaller, TensorArgument, tensor_like))
+
+
+def _observed_case(place: Place, outcome: Outcome, ranks: Sequence[Step]) -> tuple[CaseData, bool]:
+    """The row that the program's own run gives, and whether its sample is smaller than the call."""
+    step, mesh = ranks[0], place.mesh
+    is_wrong = outcome.status == "wrong"
+    sample, is_smaller = _sample_of(place, ranks, may_shrink=not is_wrong)
+    source, target = tuple(held.layout for held in step.inputs), tuple(step.target)
+    result = tuple(held.layout for held in step.outputs or step.afterwards.values())
+    result = result or (replicated(mesh),)
+    moved = unmasked(target) != unmasked(source)
+    site = sites.of_rule(step.call.op) if step.call else sites.of_redistribution()
+    path = registry.path_of(step.call.op) if step.call else "none"
+    claim = Claim(path, target, result, () if moved else (result,), moved, "", *site)
+    dispatch = "skipped" if outcome.status == "untested" else outcome.status
+    run = Run(dispatch, outcome.reason, target=target, result=result, moved=moved)
+    if is_wrong:
+        line, home = ("", "") if outcome.users else site
+        pattern = pattern_of(target, result)
+        fault = Fault(
+            outcome.kind, OUTPUT, line, outcome.gap, place.op, home, pattern, users=outcome.users
+        )
+        by_input = zip(*([held.local for held in own.inputs] for own in ranks), strict=True)
+        data = SplitInputs(OWN_VALUES.name, sample.tensors, tuple(by_input))
+        run = dataclasses.replace(run, fault=fault, split_inputs=data if sample.tensors else None)
+    verdict = {"ok": "correct", "wrong": "incorrect"}.get(outcome.status, "untested")
+    reason = outcome.reason or "the call was compared on the program's own values, and no others"
+    row = Row(result, None, "", not moved, verdict, reason)
+    sample_info = SampleInfo(sample, place.op, 0, Options(mesh))
+    if not sample.tensors:
+        source = ()
+    return CaseData(sample_info, SourceResult(source, claim, run), row), is_smaller
+
+
+def _sample_of(place: Place, ranks: Sequence[Step], may_shrink: bool) -> tuple[Sample, bool]:
+    """A sample without tensors says why the call cannot be made again."""
+    step = ranks[0]
+    if step.call is None:
+        return refused(place.op, "", (), "it is a move between placements, and no op"), False
+    smaller = _at_smaller_size(place.mesh, step) if may_shrink else None
+    made: Sample | Refused = Refused("it is too large to keep")
+    if smaller:
+        made = attempt(capture, smaller.function, smaller.tensors, name=place.op, strict=True)
+        if made:
+            return made, True
+    most = 2**22 if not may_shrink else 16 * LARGEST_AS_IT_IS
+    if sum(math.prod(held.shape) for held in step.inputs) <= most:
+        call = _at_real_size(place.mesh, ranks)
+        made = Refused("its pieces make no whole tensor")
+        if call:
+            made = attempt(capture, call.function, call.tensors, name=place.op)
+    return (refused(place.op, "", (), made.why) if isinstance(made, Refused) else made), False
+
+
+def _replays(
+    mesh: Mesh, outcome: Outcome, ranks: Sequence[Step], earlier: Sequence[Step]
+) -> Iterator[_Replayed]:
+    """The ways in which a wrong call goes wrong again: smaller, as it was, or after another call."""
+    step = ranks[0]
+    source = show(tuple(held.layout for held in step.inputs))
+    calls = [_at_smaller_size(mesh, step), _at_real_size(mesh, ranks)]
+    for call in filter(None, calls):
+        is_smaller = call is calls[0]
+        if outcome.kind == "lost write":
+            call = Call.of(_writing_to(call.function), call.tensors)
+        before = [] if is_smaller else _other_calls(call, step, earlier)
+        for samples in ([call], *([other, call] for other in before)):
+            case = _fault_of_the_last(samples, source, mesh)
+            if case:
+                yield _Replayed(case, is_smaller, _explore_call(step, samples, source, mesh))
+
+
+def _other_calls(call: Call, step: Step, earlier: Sequence[Step]) -> list[Call]:
+    """The calls that were right on the same tensors with other arguments, the latest first."""
+    outline = [(held.shape, held.layout) for held in step.inputs]
+    found = {}
+    for other in reversed(earlier):
+        if other.call and [(held.shape, held.layout) for held in other.inputs] == outline:
+            made = dataclasses.replace(other.call, tensors=call.tensors)
+            found[repr((made.args, made.kwargs))] = made
+    found.pop(repr((call.args, call.kwargs)), None)
+    return list(found.values())[:_MOST_EARLIER]
+
+
+def _writing_to(view: Call) -> Callable[..., torch.Tensor]:
+    def write_to_a_view(*tensors: torch.Tensor) -> torch.Tensor:
+        tensors_in(view(tensors))[0].zero_()
+        return tensors[0]
+
+    return write_to_a_view
+
+
+def _fault_of_the_last(calls: Sequence[Call], source: str, mesh: Mesh) -> CaseData | None:
+    samples = [
+        types.SimpleNamespace(input=c.given[0][0], args=c.given[0][1:], kwargs=c.given[1])
+        for c in calls
+    ]
+    with (
+        warnings.catch_warnings(action="ignore"),
+        torch.enable_grad(),
+    ):  # about our call, not the user's
+        table = attempt(
+            explore, calls[-1].callee, samples=samples, inputs=source, mesh=mesh, dispatch="all"
+        )
+    for case in () if isinstance(table, Refused) else table["case"]:
+        if case.sample_info.sample_id == len(calls) - 1 and case.run_fault:
+            found: CaseData = case
+            return found
+    return None
+
+
+def _explore_call(step: Step, calls: Sequence[Call], source: str, mesh: Mesh) -> str:
+    """The code that shows a fault; "" where that takes more than one plain call."""
+    assert step.call is not None
+    if len(calls) > 1 or not (step.numbers or calls[0].callee is step.call.op):
+        return ""
+
+    def written(value: Any) -> str:
+        if isinstance(value, (list, tuple)):
+            return f"[{', '.join(map(written, value))}]"
+        if not isinstance(value, torch.Tensor):
+            return literal(value)
+        dtype = "" if value.dtype == torch.float32 else f", dtype={value.dtype}"
+        if is_inexact(value.dtype):
+            return f"torch.randn({list(value.shape)}{dtype})"
+        return f"torch.tensor({value.tolist()}{dtype})"
+
+    function, (args, kwargs) = dotted(name_of(step.call.op)), calls[0].given
+    if step.numbers:
+        function = f"lambda *args: torch.tensor({function}(*args))"
+    words = [function, *map(written, args)]
+    if kwargs:
+        words.append(f"kwargs={{{', '.join(f'{k!r}: {written(v)}' for k, v in kwargs.items())}}}")
+    return f"dx.explore({', '.join(words)}, inputs={source!r}, mesh={mesh})"
