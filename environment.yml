@@ -7,6 +7,7 @@ dependencies:
   - python>=3.11
   - pytorch-cpu>=2.13
   - anywidget>=0.9
+  - z3-solver>=4.13
   - cloudpickle
   - ipywidgets>=8
   - jupyterlab>=4

@@ -61,7 +61,8 @@ class Accessor:
     def rules(self, recheck: bool | None = None) -> pd.DataFrame:
         """One row for each op and rule, with its gravest verdict and a case that shows it.
 
-        Of the `samples` that have the rule, it `holds` in some and is `claimed_in` some. These count
+        Of the `samples` that have the rule, it `holds` in some, is `proved_in` some and is `claimed_in`
+        some. These count
         the rows at hand, so filter by verdict afterwards, not before.
 
         Missing rules come most useful first. Each says what it `saves`, and is tried on varied calls

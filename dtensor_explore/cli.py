@@ -66,10 +66,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-samples", type=int, metavar="N", help="for each op (default: 32); 0 for all")
     add(
         "--vary",
-        type=int,
+        type=lambda text: text if text == "all" else int(text),
         default=0,
         metavar="N",
-        help="also search this many generated calls of each op",
+        help="also search this many small calls of each op, or all",
     )
     add("--run-all", action="store_true", help="infer no real run from others")
     add("--devices-per-host", type=int, metavar="N", help="price redistributions as on such hosts")

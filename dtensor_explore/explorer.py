@@ -44,8 +44,9 @@ def explore(
     max_sources: float | None = None,
     dispatch: bool | Literal["all"] = True,
     backward: bool = False,
+    prove: bool = True,
     seed: int = 0,
-    vary: int = 0,
+    vary: int | str = 0,
     reference: Callable[..., Any] | None = None,
     devices_per_host: int | None = None,
     **misplaced: Never,
@@ -69,8 +70,9 @@ def explore(
         dispatch: False leaves out the real run, except to confirm a suspected fault. "all"
             also runs the sources whose outcome follows from other runs.
         backward: also compare gradients in the real run.
+        prove: put each valid rule that is claimed or missing to a solver, for all real values.
         seed: of the trials' data and of the varied calls.
-        vary: how many generated calls to search for faults, beside the samples.
+        vary: how many small calls like the samples to search for faults too, or "all".
         reference: what `op` means on whole tensors, if it needs DTensors itself.
         devices_per_host: price redistributions as on hosts of this many GPUs.
     """
@@ -89,6 +91,7 @@ def explore(
         mesh=mesh,
         dispatch=dispatch,
         backward=backward,
+        prove=prove,
         devices_per_host=devices_per_host,
         **given,
         **limits,

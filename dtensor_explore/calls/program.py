@@ -17,8 +17,8 @@ from .copies import same_memory, snapshot
 
 _EFFECTS = ("__setitem__", "__set__", "backward", "_set_grad_enabled")
 # These hand a tensor's values to Python, where a transcript cannot follow them.
-_READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
-_READS |= {"__bool__", "__int__", "__index__", "__float__", "__complex__", "__array__"}
+READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
+READS |= {"__bool__", "__int__", "__index__", "__float__", "__complex__", "__array__"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,6 +228,6 @@ class Transcript(TorchFunctionMode):
         writes = result is None and (in_place or void_op)
         if tensors_in(result) or writes or name in _EFFECTS:
             self.writer.add(func, arguments, result)
-        elif name in _READS:
+        elif name in READS:
             self.writer.add(func, arguments, None, _as_read(result))
         return result

@@ -193,13 +193,12 @@ def _why_untestable(first: Trace, inputs: Tensors, outputs: Tensors, repeats: bo
         return f"the call returns {type(returned).__name__}, not a tensor"
     if not all(map(is_dense, [*inputs, *outputs])):
         return "sparse, nested and quantized tensors have no placements"
-    if any(t.numel() == 0 for t in inputs):
-        return "an input is empty, so every placement looks alike"
     if first.random:
         return f"the result is random ({first.random}), so there is nothing to compare with"
     dynamic = any(schemas.has_tag(call.op, "dynamic_output_shape") for call in first.calls)
     if not dynamic and all(t.numel() == 0 for t in outputs):
-        return "the output is empty, so every placement looks alike"
+        empty = "an input" if any(t.numel() == 0 for t in inputs) else "the output"
+        return f"{empty} is empty, so every placement looks alike"
     if not repeats and first.uninitialised:
         return f"the result is uninitialised memory ({first.uninitialised})"
     return "" if repeats else "two runs give different results, so the op is random or has state"

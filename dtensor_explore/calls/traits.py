@@ -33,6 +33,7 @@ class Traits:
     scalars: tuple[float, ...] = ()  # numbers in the arguments, where behaviour may change
     ignored: tuple[int, ...] = ()  # an index that stands for none, as `ignore_index` does
     overwritten: tuple[tuple[int, int], ...] = ()  # each output that is an `out=` input, and which
+    written_outputs: tuple[tuple[int, int], ...] = ()  # the same for the inputs of in-place ops too
     eps: float = 0.0  # of the coarsest floating-point type that the call touches
     casts_to_half: bool = False  # whether it asks for half precision itself
     ops: tuple[schemas.Overload, ...] = ()  # its aten calls, in order
@@ -42,6 +43,7 @@ class Traits:
     doubted: bool = False  # whether even the sample's own call fails a general check
     compiles: bool = False  # whether it calls a function under torch.compile
     unread: tuple[str, ...] = ()  # the types of the results that cannot be compared
+    random: bool = False  # whether it draws random numbers
     untestable: str = ""  # why there is nothing to compare, if so
 
     @property
@@ -110,6 +112,16 @@ def _overwritten(
     return tuple((k, i) for (k, made), (i, given) in pairs if made is given and id(made) in buffers)
 
 
+def _written_outputs(
+    calls: Sequence[Call], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+) -> tuple[tuple[int, int], ...]:
+    """An op that only changes a view, such as `t_`, may change the placement with it."""
+    writing = [c for c in calls if facts_of(c.op).written and not facts_of(c.op).aliases]
+    written = {id(t) for c in writing for t in schemas.written_tensors(c.op, *c.given)}
+    pairs = itertools.product(enumerate(outputs), enumerate(inputs))
+    return tuple((k, i) for (k, made), (i, given) in pairs if made is given and id(made) in written)
+
+
 def _casts_to_integer(call: Call) -> bool:
     """Which is undefined for NaN and inf."""
     dtype = call.kwargs.get("dtype")
@@ -140,6 +152,7 @@ def read_traits(
         roles=roles,
         scalars=_scalars(both),
         overwritten=_overwritten(calls, inputs, outputs),
+        written_outputs=_written_outputs(calls, inputs, outputs),
         ignored=_ignored(inner),
         eps=coarsest(dtypes, default=0.0),
         casts_to_half=any(map(_casts_to_half, both)),
@@ -153,5 +166,6 @@ def read_traits(
         doubted=trace.doubted,
         compiles=trace.compiles,
         unread=tuple(unreadable_in(trace.result)),
+        random=bool(trace.random),
         untestable=untestable,
     )

@@ -109,6 +109,7 @@ def _not_compared(record: Record) -> list[str]:
     if record.outcome == "inconclusive" and names:
         listed = ", ".join(map(repr, names[:3])) + (", ..." if names[3:] else "")
         lines.append(f"To accept that in a test, write assert_ok(allow=[{listed}]).")
+        lines.append("On the command line, give --allow for each name.")
     elif record.outcome == "inconclusive":
         lines.append("There was nothing to compare, so this says nothing of the program.")
     return lines
@@ -127,8 +128,9 @@ def _wrong_call(call: CheckedCall) -> str:
     if call.outcome.users:
         return (
             f"The pieces in {what} are not what their placements say: {reason}. That is no fault of "
-            "this call. `from_local` takes a placement and a shape on trust, and ranks that are "
-            "seeded differently draw different values."
+            "this call. `from_local` takes a placement and a shape on trust, as `to_local` does for "
+            "a gradient unless it gets `grad_placements`. Ranks that are seeded differently draw "
+            "different values."
         )
     text = f"DTensor's own {what} differs from the same call on whole tensors: {reason}."
     if call.op == "aten._local_scalar_dense.default":
@@ -182,8 +184,9 @@ def explain_run(title: str, record: Record) -> str:
         lines.append("No result was compared, as there is no reference=.")
     if any(each.key.kind == PARAMETER for each in record.uncompared):
         lines.append(
-            "Some plain parameters part. Unless the ranks are meant to hold different ones, as with "
-            "experts, nothing reduces their gradients: all-reduce those before the step."
+            "Some parameters are out of step between ranks. That is right for experts, pipeline "
+            "stages and shards made by hand: allow those. Copies of one parameter must start "
+            "equal, and have their gradients all-reduced before each step."
         )
     lines += [*record.notes, *_not_compared(record)]
     return _paragraphs(

@@ -4,6 +4,7 @@ It runs on the ranks once they have all finished, since only they know the progr
 """
 
 import hashlib
+import math
 import os
 import pickle
 import re
@@ -175,7 +176,8 @@ def _how_replicas_differ(place: Place, pieces: Sequence[LocalPiece]) -> str:
     found = compare_replicas_held(pieces, place.mesh)
     if not found.differs:
         return ""
-    return f"is placed {show_layout(pieces[0].layout)}, but its replicas differ by up to {found.gap:.3g}"
+    gap = f" by up to {found.gap:.3g}" if math.isfinite(found.gap) else ""
+    return f"is placed {show_layout(pieces[0].layout)}, but its replicas differ{gap}"
 
 
 def _without_a_replay(place: Place, ranks: Sequence[Step], why: str) -> Outcome:

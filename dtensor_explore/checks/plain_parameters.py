@@ -1,6 +1,6 @@
-"""Seeing plain parameters that were equal on several ranks, and part at an optimizer's step.
+"""Seeing copies of a parameter that no DTensor ties together, and that do not stay in step.
 
-No DTensor speaks for them, so they may be meant to: but far more often a reduction is missing.
+They may be meant to differ, but far more often a reduction or a broadcast is missing.
 """
 
 import gc
@@ -8,12 +8,14 @@ import itertools
 import re
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -22,7 +24,7 @@ from torch.optim.optimizer import (
 
 from ..calls.copies import raw_bytes
 from ..text import at_line
-from ..torchapi.convert import is_dtensor
+from ..torchapi.convert import is_dtensor, raw_local
 from ..torchapi.modes import unwatched
 from .training import has_values
 from .user_lines import current_line
@@ -36,7 +38,9 @@ class History:
 
     name: str
     line: str  # of its first step
+    place: tuple[int, ...]  # on its mesh, for a DTensor whose mesh leaves some ranks out
     steps: int = 0
+    gradient: int | None = None  # its checksum after the first step, unless all of it is one value
     checksums: dict[int, int] = field(default_factory=dict)  # by the number of steps before
 
 
@@ -71,7 +75,8 @@ class ParameterWatcher:
         names, line = _names_in_modules(new) if new else {}, current_line()
         for parameter in new:
             name = names.get(id(parameter), f"parameter {len(self._histories)}")
-            history = History(name, line)
+            place = parameter.device_mesh.get_coordinate() if is_dtensor(parameter) else None
+            history = History(name, line, tuple(place or ()))
             self._watched[id(parameter)] = weakref.ref(parameter), history
             self._histories.append(history)
             _note(parameter, history)
@@ -84,25 +89,43 @@ class ParameterWatcher:
             history = self._history_of(parameter)
             if history is not None:
                 history.steps += 1
+                if history.steps == 1:
+                    history.gradient = _gradient_checksum(parameter)
                 if history.steps.bit_count() == 1:
                     _note(parameter, history)
 
 
-def _plain_parameters(optimizer: Any) -> list[torch.Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"] if not is_dtensor(p)]
+def _plain_parameters(optimizer: Any) -> list[Any]:
+    """Those that are no DTensors, and those of which other ranks hold a DTensor of their own."""
+    every = [p for group in optimizer.param_groups for p in group["params"]]
+    return [p for p in every if not is_dtensor(p) or p.device_mesh.size() < dist.get_world_size()]
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return (raw_local(tensor) if is_dtensor(tensor) else tensor).detach().to_dense()
+
+
+def _gradient_checksum(parameter: torch.Tensor) -> int | None:
+    if parameter.grad is None or not has_values(parameter):
+        return None
+    with unwatched():
+        values = _local(parameter.grad).flatten()
+        return zlib.crc32(raw_bytes(values).data) if (values != values[:1]).any() else None
 
 
 def _note(parameter: torch.Tensor | None, history: History) -> None:
     if parameter is not None and has_values(parameter):
         with unwatched():
-            history.checksums[history.steps] = zlib.crc32(raw_bytes(parameter.to_dense()).data)
+            history.checksums[history.steps] = zlib.crc32(raw_bytes(_local(parameter)).data)
 
 
 def _names_in_modules(parameters: Sequence[torch.Tensor]) -> dict[int, str]:
     """By `id`, each one's name in the outermost module that holds it."""
+    was_frozen = gc.get_freeze_count()
     gc.unfreeze()  # or the collector would hide what a forked rank has inherited
     modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-    gc.freeze()
+    if was_frozen:
+        gc.freeze()
     wanted = set(map(id, parameters))
     names: dict[int, str] = {}
     for module in modules:
@@ -118,22 +141,33 @@ def _names_in_modules(parameters: Sequence[torch.Tensor]) -> dict[int, str]:
 
 
 def parted_parameters(by_rank: Sequence[Sequence[History]]) -> dict[str, str]:
-    """By name, how each parameter parts that two ranks start with the same values of."""
-    alike: dict[tuple[str, int, int], list[tuple[int, History]]] = {}
+    """By name, how the ranks' copies of each parameter are out of step."""
+    copies: dict[Hashable, list[tuple[int, History]]] = {}
     for rank, histories in enumerate(by_rank):
-        namesakes: dict[str, int] = {}  # as two models have
+        namesakes: Counter[str] = Counter()  # as two models have
         for history in histories:
-            namesakes[history.name] = namesakes.get(history.name, 0) + 1
+            namesakes[history.name] += 1
             if 0 in history.checksums:
-                key = (history.name, namesakes[history.name], history.checksums[0])
-                alike.setdefault(key, []).append((rank, history))
+                key = (history.name, namesakes[history.name], history.place)
+                copies.setdefault(key, []).append((rank, history))
     parted: dict[str, str] = {}
-    for (name, *_), copies in alike.items():
-        for (rank, ours), (other, theirs) in itertools.pairwise(copies):
-            if any(theirs.checksums.get(n, own) != own for n, own in ours.checksums.items()):
-                parted.setdefault(
-                    name,
-                    f"ranks {rank} and {other} start with equal values of this plain parameter, and "
-                    f"differ after the optimizer's step{at_line(ours.line)}",
-                )
+    for own in copies.values():
+        for (rank, ours), (other, theirs) in itertools.combinations(own, 2):
+            how = _how_out_of_step(ours, theirs)
+            if how:
+                parted.setdefault(ours.name, f"ranks {rank} and {other} {how}{at_line(ours.line)}")
     return parted
+
+
+def _how_out_of_step(ours: History, theirs: History) -> str:
+    what = "this DTensor, each on a mesh of its own" if ours.place else "this plain parameter"
+    has_gradients = None not in (ours.gradient, theirs.gradient)
+    if ours.checksums[0] != theirs.checksums[0]:
+        if has_gradients and ours.gradient == theirs.gradient:
+            return f"share the gradient of {what}, but hold other values of it at the first step"
+        return ""
+    if any(theirs.checksums.get(n, own) != own for n, own in ours.checksums.items()):
+        return f"start with equal values of {what}, and differ after the optimizer's step"
+    if has_gradients and ours.gradient != theirs.gradient:
+        return f"hold equal values of {what}, but other gradients at the optimizer's step"
+    return ""

@@ -433,3 +433,12 @@ def closeness(eps: float, scale: float, failure: Comparison | float | None) -> s
     # Replicas that differ by the tolerance may each be half of it from the right value.
     gap = failure.gap if isinstance(failure, Comparison) else failure
     return f"rtol={relative / 5:.2g}, atol={min(relative * scale, gap / 5):.2g}"
+
+
+def model_agrees(computed: Array, real: torch.Tensor) -> bool:
+    """Whether a formula in float64 gives a kernel's result, wherever that is finite."""
+    want = to_array(real)
+    if not is_inexact(real.dtype):
+        return bool((computed == want).all())
+    room = math.sqrt(eps_of(real.dtype)) * (np.abs(want) + max(largest_value(want), 1) / 16)
+    return bool(((np.abs(computed - want) <= room) | ~np.isfinite(want)).all())

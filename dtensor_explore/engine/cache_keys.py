@@ -8,7 +8,9 @@ import functools
 import itertools
 from collections.abc import Hashable, Sequence
 
+from ..calls.call import refs_in
 from ..calls.sample import Sample
+from ..placements.notation import Layouts, replicated, show
 from ..ranks.world import World
 from ..torchapi import schemas
 from ..torchapi.trees import tensors_in
@@ -24,7 +26,8 @@ from .source_runs import SourceRunner
 def with_stale_rules(samples: Sequence[SampleResults], world: World) -> list[SampleResults]:
     """The same results, with the faults that one call shows right after another.
 
-    It runs each pair of calls that differ in an argument and yet have one cache key.
+    It runs each pair of calls that have one cache key, and yet differ in an argument or in the
+    placement of a keyword tensor.
     """
     groups: dict[Hashable, list[SampleResults]] = {}
     for found in samples if len(samples) > 1 else ():
@@ -48,14 +51,37 @@ def with_stale_rules(samples: Sequence[SampleResults], world: World) -> list[Sam
             for source, source_result in source_results[second].items():
                 if _could_go_stale(first, second, source_result):
                     source_results[second][source] = _after(
-                        runner(first), runner(second), source_result
+                        runner(first), runner(second), source_result, source
                     )
+    for found in samples:
+        for source, source_result in source_results[found].items():
+            earlier = _with_whole_keyword_tensors(found, source_result)
+            if earlier:
+                source_results[found][source] = _after(
+                    runner(found), runner(found), source_result, earlier
+                )
     return [dataclasses.replace(found, source_results=source_results[found]) for found in samples]
 
 
 def _differing_arguments(first: Sample, second: Sample) -> list[str]:
     a, b = (schemas.named_arguments(each.op, *each.aten_arguments()) for each in (first, second))
     return [name for name in a if not tensors_in((a[name], b[name])) and a[name] != b[name]]
+
+
+def _keyword_tensors(sample: Sample) -> dict[int, str]:
+    """The names of the inputs that the aten call takes by keyword, by their positions."""
+    kwargs = sample.program.calls[0].kwargs if sample.single else {}
+    return {ref.number: name for name, value in kwargs.items() for ref in refs_in(value)}
+
+
+def _with_whole_keyword_tensors(found: SampleResults, own: SourceResult) -> Layouts | None:
+    """The source with those replicated, if that is another source with the same cache key."""
+    keywords, whole = _keyword_tensors(found.sample), replicated(found.mesh)
+    if not keywords or not found.judgements or own.dispatch not in ("ok", "raises"):
+        return None
+    source = tuple(whole if i in keywords else layout for i, layout in enumerate(own.source))
+    is_alike = found.claims.cache_key(source) == found.claims.cache_key(own.source)
+    return source if source != own.source and is_alike else None
 
 
 def _could_go_stale(first: SampleResults, second: SampleResults, own: SourceResult) -> bool:
@@ -69,21 +95,25 @@ def _could_go_stale(first: SampleResults, second: SampleResults, own: SourceResu
     return not same_outputs or (own.target, own.result) != (other.target, other.result)
 
 
-def _after(first: SourceRunner, second: SourceRunner, source_result: SourceResult) -> SourceResult:
+def _after(
+    first: SourceRunner, second: SourceRunner, source_result: SourceResult, earlier_source: Layouts
+) -> SourceResult:
     """The source's record, with a fault if the second call fails only after the first."""
     source = source_result.source
     for trial in (OWN_VALUES, FRESH, NAIVE):
-        before, trial_data = (
-            first.truth.trial_data(trial.name, source),
-            second.truth.trial_data(trial.name, source),
-        )
+        before = first.truth.trial_data(trial.name, earlier_source)
+        trial_data = second.truth.trial_data(trial.name, source)
         if not before or not trial_data:
             continue
-        if second.real.run(source, trial_data, RunOptions(cold=True)).dispatch != "ok":
+        alone = second.real.run(source, trial_data, RunOptions(cold=True)).dispatch
+        if alone not in ("ok", "raises"):
             break
-        run_options = RunOptions(after=(first.real, before))
+        run_options = RunOptions(after=(first.real, before, earlier_source))
         run = second.real.run(source, trial_data, run_options)
-        if run.fault:
+        if run.fault and (alone == "ok" or run.dispatch == "wrong"):
+            run = dataclasses.replace(
+                run, earlier_source=None if earlier_source == source else earlier_source
+            )
             run = _blamed_on_the_key(run, first.truth.sample, second.truth.sample, source_result)
             return second.with_run(source_result, run, trial_data, run_options)
     return source_result
@@ -92,9 +122,13 @@ def _after(first: SourceRunner, second: SourceRunner, source_result: SourceResul
 def _blamed_on_the_key(run: Run, first: Sample, second: Sample, source_result: SourceResult) -> Run:
     assert run.fault is not None
     names = " and ".join(f"`{name}`" for name in _differing_arguments(first, second))
+    other = first.args or "the defaults"
+    if run.earlier_source:
+        keywords = " and ".join(f"`{name}`" for name in _keyword_tensors(first).values())
+        names, other = f"the placement of {keywords}", f"the source {show(run.earlier_source)}"
     reason = (
         f"DTensor's cache key leaves out {names}, so after a call with "
-        f"{first.args or 'the defaults'} it reuses that call's rule, and {run.reason}; "
+        f"{other} it reuses that call's rule, and {run.reason}; "
         "add the argument to the rule's RuntimeSchemaInfo"
     )
     claim = source_result.claim
@@ -107,7 +141,7 @@ def _blamed_on_the_key(run: Run, first: Sample, second: Sample, source_result: S
         reason=reason,
         fault=fault,
         earlier=first.program,
-        target=source_result.target,
-        result=source_result.result,
+        target=source_result.target or run.target,
+        result=source_result.result or run.result,
         moved=source_result.moved,
     )

@@ -20,7 +20,7 @@ from ..torchapi.sandbox import sandbox
 from ..torchapi.settings import loss_parallel, under_loss_parallel
 from ..truth.judge import GroundTruth, as_candidates
 from ..truth.trial_data import SplitInputs, TrialData
-from ..truth.trials import OWN_VALUES
+from ..truth.trials import OWN_VALUES, SOLVER
 from .locate import steps_of
 from .real_run import ExpectedGroups, RealRun, RunOptions, expected_groups
 from .records import CaseData
@@ -53,6 +53,8 @@ class CaseReplay:
     def trial(self, name: str) -> TrialData:
         if self.sample.traits.untestable:
             raise ExploreError(f"This row has no data to show: {self.sample.traits.untestable}.")
+        if name == SOLVER.name:
+            return self.trial_data_of(dict(self.source_result.counterexamples)[self.row.output])
         trial_data = self.truth.trial_data(name, self.source)
         if isinstance(trial_data, Refused):
             raise ExploreError(f"The op rejects the data of the trial {name!r}: {trial_data.why}")
@@ -131,8 +133,18 @@ class CaseReplay:
             run_options = RunOptions(backward=bool(run.differentiated))
             if run.earlier is not None:
                 earlier = capture(run.earlier, trial_data.tensors)
-                data = TrialData.of(earlier, self.mesh, trial_data.split_inputs(self.source))
-                run_options = run_options._replace(after=(RealRun(earlier, world), data))
+                source, split = (
+                    run.earlier_source or self.source,
+                    trial_data.split_inputs(self.source),
+                )
+                pieces = tuple(
+                    own if was == now else (whole,) * len(own)  # it differs only by a replica
+                    for own, whole, was, now in zip(
+                        split.pieces, split.tensors, source, self.source, strict=True
+                    )
+                )
+                data = TrialData.of(earlier, self.mesh, dataclasses.replace(split, pieces=pieces))
+                run_options = run_options._replace(after=(RealRun(earlier, world), data, source))
             yield RealRun(self.sample, world, run_options.backward), run_options
 
     def observed(

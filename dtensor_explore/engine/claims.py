@@ -68,10 +68,11 @@ class Claims:
         """Free the answers, of which a large table has many."""
         self._answers.clear()
 
-    def cache_key(self) -> Any:
-        """Equal for two samples that DTensor's cache cannot tell apart."""
+    def cache_key(self, source: Layouts | None = None) -> Any:
+        """Equal for two calls that DTensor's cache cannot tell apart. By default all is replicated."""
         assert self._propagation is not None
-        return self._propagation.cache_key((self._whole,) * len(self._sample.slots))
+        source = source or (self._whole,) * len(self._sample.tensors)
+        return self._propagation.cache_key(self._in_aten_order(source))
 
     def offers(self, source: Layouts) -> Sequence[Offer]:
         """The rules that DTensor weighs for this source, or else the one that it gives."""

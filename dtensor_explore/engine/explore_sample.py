@@ -1,5 +1,6 @@
 """The three questions about one sample: what DTensor claims, what it does, and what is true."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,12 +9,16 @@ from ..placements.notation import Layouts, Mesh, Rule
 from ..ranks.world import World
 from ..truth.judge import GroundTruth
 from ..truth.judgement import Judgement
+from ..truth.proofs import Prover
 from .candidates import Candidates
 from .claims import Claims
 from .options import Options
+from .proving import with_proofs
+from .random_runs import RandomRunner
 from .records import SourceResult
 from .run import Run
 from .source_runs import SourceRunner
+from .worth import Worth
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +33,7 @@ class SampleResults:
     judgements: dict[Layouts, Judgement]  # what the trials found; empty for an untestable sample
     # For each claimed rule that the trials refute, DTensor's run on the counterexample.
     confirmations: dict[Rule, Run]
+    shows_every_source: bool = True  # or only those with a claimed rule or a fault
 
     @property
     def mesh(self) -> Mesh:
@@ -49,6 +55,10 @@ def explore_sample(
     source_results = {source: SourceResult(source, claims.claim(source)) for source in sources}
     tick(0.2)
     if sample.traits.untestable:
+        on_cpu = all(tensor.is_cpu and tensor.numel() for tensor in sample.tensors)
+        if sample.traits.random and sample.single and options.dispatch and on_cpu:
+            random_runner = RandomRunner(sample, world)
+            source_results = {s: random_runner.with_run(own) for s, own in source_results.items()}
         candidates = Candidates(sample, options, source_results, ())
         return SampleResults(sample, options, claims, source_results, candidates, {}, {})
 
@@ -67,6 +77,11 @@ def explore_sample(
     candidates = Candidates(sample, options, source_results, extra_rules)
     judgements = truth.judge(candidates.to_test(claims.by_rule), lambda share: tick(0.3 * share))
 
+    prover = Prover(truth)
+    for source in sources if options.prove else ():
+        if source in judgements:
+            is_claimed = functools.partial(_is_claimed, source_results[source])
+            judgements[source] = with_proofs(prover, source, judgements[source], is_claimed)
     for source, run in inferred.items():
         source_results[source] = runner.settle_inferred(source_results[source], run, judgements)
     confirmations: dict[Rule, Run] = {}
@@ -75,7 +90,23 @@ def explore_sample(
             source_results[source], judgements
         )
         confirmations |= runs
+    worth = Worth(sample, options.mesh)
+    for source in sources if options.prove else ():
+        if source in judgements:
+            is_missing = functools.partial(worth.is_worth_adding, source_results[source])
+            judgements[source] = with_proofs(prover, source, judgements[source], is_missing)
     claims.forget()
     return SampleResults(
-        sample, options, claims, source_results, candidates, judgements, confirmations
+        sample,
+        options,
+        claims,
+        source_results,
+        candidates,
+        judgements,
+        confirmations,
+        run_unclaimed,
     )
+
+
+def _is_claimed(source_result: SourceResult, _: Judgement, output: Layouts) -> bool:
+    return output in source_result.claim.outputs

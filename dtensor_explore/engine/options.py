@@ -37,9 +37,10 @@ class Options:
     seed: int = 0
     composites: str = "whole"  # or "skip", or "split" to explore their aten calls too
     incorrect_only: bool = False  # give rows only to claimed rules and to faults
-    vary: int = 0
+    vary: int | str = 0  # how many varied calls, or "all"
     mesh_names: tuple[str, ...] | None = None
     devices_per_host: int | None = None
+    prove: bool = True
     infer: bool = True  # False for dispatch="all"
 
     @property
@@ -65,7 +66,8 @@ class Options:
         values["mesh"], values["mesh_names"] = checked_mesh(values["mesh"])
         if isinstance(values["dispatch"], str) and values["dispatch"] == "all":
             values["dispatch"], values["infer"] = True, False
-        values["vary"] = checked_count("vary", values["vary"] or 0, 0, MAX_VARY)
+        if not (isinstance(values["vary"], str) and values["vary"] == "all"):
+            values["vary"] = checked_count("vary", values["vary"] or 0, 0, MAX_VARY)
         values["seed"] = checked_count("seed", values["seed"], 0)
         if values["devices_per_host"] is not None:
             values["devices_per_host"] = checked_count(
@@ -76,7 +78,7 @@ class Options:
         values["device"] = _device(values["device"])
         for name in ("max_samples", "max_sources"):
             values[name] = _limit(name, values[name])
-        for name in ("dispatch", "backward", "incorrect_only"):
+        for name in ("dispatch", "backward", "incorrect_only", "prove"):
             if values[name] not in (True, False):
                 raise ExploreError(f"{name} must be True or False, not {values[name]!r}.")
             values[name] = bool(values[name])

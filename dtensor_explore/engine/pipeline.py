@@ -20,6 +20,8 @@ from .records import VARIED, CaseData, Claim, Row, SampleInfo, SourceResult
 from .rows import mixed_outputs, rows_of
 from .sample_requests import SampleRequest, opinfo_requests, patterns_of, varied_requests
 
+_USUAL_SMALL_CALLS = 300  # of one sample; only the progress bar needs it
+
 
 class Explored(NamedTuple):
     """The rows of a table, and what the user should be told beside them."""
@@ -48,7 +50,10 @@ def explore_samples(
     origin: str, requests: Sequence[SampleRequest], available: int, options: Options, work: float
 ) -> Explored:
     """These samples, of the `available` that exist, and then the varied calls made from them."""
-    with Progress(origin, len(requests) + options.vary / 2) as progress:
+    varied_count = (
+        _USUAL_SMALL_CALLS * len(requests) if options.vary == "all" else int(options.vary)
+    )
+    with Progress(origin, len(requests) + varied_count / 2) as progress:
         job = _Job(origin, (len(requests), available), options, work, progress)
         cases, warnings = _explore(requests, job)
         if not options.vary:

@@ -59,9 +59,8 @@ class RunOptions(NamedTuple):
 
     backward: bool = False
     cold: bool = False  # empty DTensor's caches first
-    after: "tuple[RealRun, TrialData] | None" = (
-        None  # a call whose cached rules this one then meets
-    )
+    # A call, with its data and its source, whose cached rules this one then meets.
+    after: "tuple[RealRun, TrialData, Layouts] | None" = None
     # An op, and the output of a rule that DTensor offers for it, to use in place of its pick.
     prefer: tuple[Any, tuple[Layout | None, ...]] | None = None
     detailed: bool = False  # keep every step's values
@@ -145,7 +144,7 @@ class RealRun:
         self._cold = True  # whether the next run empties DTensor's caches
         # One aten call changes no setting, so only the flags of our own modes need swapping.
         self._settings = mode_flags()
-        if not sample.single or sample.outside:
+        if not sample.single or sample.outside or sample.traits.random:
             self._settings = [*process_settings(), *sample.outside.settings]
         self.differentiable: tuple[int, ...] = ()
         self._why_no_gradient = ""
@@ -167,7 +166,7 @@ class RealRun:
             return Run(reason=f"the unsplit call raises {reference.why}"), None
         warm = not (self._cold or run_options.cold or run_options.after)
         seen = self.observe(source, trial_data, run_options)
-        run = self._as_observed(seen.reports)
+        run = self.as_observed(seen.reports)
         undecided = None
         for compared in self._comparisons(seen.reports, reference, source, trial_data):
             if compared.comparison.slight and self.sample.has_reference:
@@ -183,7 +182,7 @@ class RealRun:
             if compared.comparison.is_undecided:
                 undecided = undecided or compared
         if seen.unfinished:
-            return self._unfinished(run, seen, source, trial_data, run_options), seen
+            return self.unfinished(run, seen, source, trial_data, run_options), seen
         if undecided:
             why = (
                 f"these values leave the answer open for {self._label(undecided)}: "
@@ -230,8 +229,8 @@ class RealRun:
     ) -> ObservedRun:
         sample, cold = self.sample, run_options.cold or self._cold
         if run_options.after:
-            earlier, earlier_data = run_options.after
-            earlier.observe(source, earlier_data, RunOptions(cold=True))
+            earlier, earlier_data, earlier_source = run_options.after
+            earlier.observe(earlier_source, earlier_data, RunOptions(cold=True))
             cold = False
         self._cold = False
         trial_data.by_rank(source)  # split here, not in the ranks' threads
@@ -340,7 +339,7 @@ class RealRun:
         # A gradient of None stands for zeros.
         return difference("missing", "it is None") if expected.array.any() else AGREEMENT
 
-    def _as_observed(self, reports: Sequence[RankReport]) -> Run:
+    def as_observed(self, reports: Sequence[RankReport]) -> Run:
         """The run as it would be recorded if every result agreed."""
         first = reports[0]
         target = result = None
@@ -393,7 +392,7 @@ class RealRun:
             split_inputs=trial_data.split_inputs(source),
         )
 
-    def _unfinished(
+    def unfinished(
         self,
         run: Run,
         seen: ObservedRun,

@@ -11,6 +11,7 @@ from ..calls.sample import Sample
 from ..placements.notation import Layouts, Mesh, show
 from ..placements.pieces import to_array
 from ..torchapi.registry import Override
+from ..truth.trial_data import SplitInputs
 from .options import Options
 from .run import RULE_RAISES, Fault, Run
 
@@ -74,6 +75,8 @@ class SourceResult:
     source: Layouts
     claim: Claim
     run: Run = NO_RUN
+    # The solver's, each with the output that it refutes.
+    counterexamples: tuple[tuple[Layouts, SplitInputs], ...] = ()
 
     @property
     def target(self) -> Layouts | None:
@@ -138,6 +141,7 @@ class Row(NamedTuple):
     claimed: bool | None
     verdict: str
     reason: str
+    proved: bool = False
 
 
 class CaseData:

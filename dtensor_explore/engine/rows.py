@@ -1,15 +1,17 @@
 """Which rules of a sample get a row, and the rows themselves."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from ..placements.notation import Layouts
+from ..placements.notation import Layouts, replicated
 from ..placements.options import implying_layouts
+from ..truth.trials import SOLVER
 from .explore_sample import SampleResults
 from .records import CaseData, Row, SampleInfo, SourceResult
 from .verdicts import verdict
-from .worth import Worth
+from .worth import Worth, trivial_rules
 
 MAX_MIXED = 256  # valid mixed rows for one source of a call with several outputs
 
@@ -42,7 +44,7 @@ def rows_of(
     shared: dict[Row, Row] = {}
     cases = []
     for source, rows in by_source.items():
-        source_result = found.source_results[source]
+        source_result = _with_counterexamples(found, source, rows)
         for row in rows:
             if warnings and not row.reason and row.verdict != "invalid":
                 row = row._replace(reason=warnings[0])
@@ -50,16 +52,38 @@ def rows_of(
     return cases
 
 
-def _untested_row(found: SampleResults, source: Layouts) -> Row:
+def _with_counterexamples(
+    found: SampleResults, source: Layouts, rows: Sequence[Row]
+) -> SourceResult:
+    kept = []
+    for row in rows:
+        refutation = (
+            found.judgements[source].refutation(row.output)
+            if row.refuted_by == SOLVER.name
+            else None
+        )
+        if refutation and refutation.split_inputs:
+            kept.append((row.output, refutation.split_inputs))
     source_result = found.source_results[source]
-    claimed = None if source_result.result is None else bool(source_result.claim.outputs)
-    return Row(
-        source_result.result or (), None, "", claimed, "untested", found.sample.traits.untestable
+    return (
+        dataclasses.replace(source_result, counterexamples=tuple(kept)) if kept else source_result
     )
 
 
+def _untested_row(found: SampleResults, source: Layouts) -> Row:
+    """The rule cannot be tested, though the run of a random op can still go wrong."""
+    source_result = found.source_results[source]
+    claimed = None if source_result.result is None else bool(source_result.claim.outputs)
+    row = Row(
+        source_result.result or (), None, "", claimed, "untested", found.sample.traits.untestable
+    )
+    if source_result.dispatch == "wrong":
+        return row._replace(verdict="incorrect", reason=source_result.reason)
+    return row
+
+
 def _judged_rows(found: SampleResults, mixed: Outputs) -> dict[Layouts, list[Row]]:
-    worth = Worth(found)
+    worth = Worth(found.sample, found.mesh)
     by_source: dict[Layouts, list[Row]] = {}
     missing = []
     for source, source_result in found.source_results.items():
@@ -85,7 +109,9 @@ def _judged_rows(found: SampleResults, mixed: Outputs) -> dict[Layouts, list[Row
             if row.verdict == "missing":
                 missing.append((source, output))
             by_source[source].append(row)
-    for (source, output), why in worth.idle(missing).items():
+    for (source, output), why in trivial_rules(
+        found.sample, found.mesh, found.options.seed, missing
+    ).items():
         rows = by_source[source]
         n = [row.output for row in rows].index(output)
         rows[n] = rows[n]._replace(verdict="implied", reason=why)
@@ -99,8 +125,10 @@ def _outputs_with_a_row(
     source, judged = source_result.source, found.judgements.get(source_result.source)
     named = found.candidates.named(source_result)
     if found.options.incorrect_only:
-        if not source_result.has_fault:
+        if not (source_result.has_fault or found.shows_every_source):
             named = [*source_result.claim.outputs, *found.candidates.extra.get(source, ())]
+        elif not named:  # a refusal stands on the replicated output
+            named = [(replicated(found.mesh),) * len(found.sample.traits.outputs)]
         return list(dict.fromkeys(named)), 0
     first, *rest = found.candidates.usual(source)
     shared = set(first).intersection(*rest)

@@ -12,6 +12,7 @@ DISPATCHES = ("ok", "wrong", "raises", "diverges", "skipped")
 # The groups of tensors that a run compares, in order.
 OUTPUT, NUMBER, WRITTEN, GRADIENT, GATHERED = "output", "number", "written", "gradient", "gathered"
 RULE_RAISES = "rule raises"  # the kind of a fault that is an exception in the user's own rule
+SAME_DRAWS = "same draws"  # the kind of a fault in which shards repeat each other's random numbers
 STALE_KEY = "cache key"  # the pattern of a fault that needs an earlier call
 LABELS = {
     OUTPUT: "output",
@@ -68,6 +69,7 @@ class Run:
     gradients: tuple[Layout | None, ...] = ()  # for each input, where its gradient ends up
     split_inputs: SplitInputs | None = None  # the data on which it failed
     earlier: Program | None = None  # the call that leaves a stale rule in DTensor's cache
+    earlier_source: Layouts | None = None  # of that call, if it is not the row's own
     inferred: bool = False  # put together from other runs, which between them did all its work
 
 

@@ -122,23 +122,33 @@ def varied_requests(
     pinned = options.inputs or fixed or options.mesh_names
     meshes = itertools.repeat(options.mesh) if pinned else vary.meshes(options.mesh)
     first_id = max([available, *(seed.sample_id + 1 for seed in seeds)])
-    varier = vary.Varier(_calls_to_vary(seeds), options.seed)
+    small_calls = vary.SmallCalls(_calls_to_vary(seeds), options.seed)
+    wants_all = options.vary == "all"
+    wanted = 0 if wants_all else int(options.vary)
     by_mesh: dict[Mesh, list[SampleRequest]] = {}
     count = 0
-    for sample in varier.calls(options.vary, spare=4) if seeds else ():
-        mesh, sample_id = next(meshes), first_id + count
-        rules = [r for r in missing.get(sample.name, ()) if sources.suits(r, sample, mesh)]
-        start = sample_id * _RECHECKED_RULES % max(1, len(rules))
-        rechecked = (rules[start:] + rules[:start])[:_RECHECKED_RULES]
-        request = SampleRequest(sample_id, sample, fixed, VARIED, extra_rules=rechecked)
-        if _is_wanted(request, dataclasses.replace(options, mesh=mesh)):
-            by_mesh.setdefault(mesh, []).append(request)
-            count += 1
-        if count == options.vary:
+    for sample in small_calls.every() if wants_all else small_calls.some(wanted):
+        for mesh in dict.fromkeys([options.mesh, next(meshes)] if wants_all else [next(meshes)]):
+            sample_id = first_id + count
+            rules = [r for r in missing.get(sample.name, ()) if sources.suits(r, sample, mesh)]
+            start = sample_id * _RECHECKED_RULES % max(1, len(rules))
+            rechecked = (rules[start:] + rules[:start])[:_RECHECKED_RULES]
+            request = SampleRequest(sample_id, sample, fixed, VARIED, extra_rules=rechecked)
+            if _is_wanted(request, dataclasses.replace(options, mesh=mesh)):
+                by_mesh.setdefault(mesh, []).append(request)
+                count += 1
+        if count == wanted > 0:
             return by_mesh, ""
-    shortfall = f"found {count} of the {options.vary} varied calls that were asked for."
-    if varier.refusals:
-        shortfall += f" The op rejects the others, as with {varier.refusals[0]}"
+    if wants_all and small_calls.covers_only_pairs:
+        return by_mesh, (
+            f"there are over {vary.MOST_COMBINATIONS} small calls like a sample, so the {count:,} "
+            "varied calls cover each pair of changes, and not each combination."
+        )
+    if wants_all and count:
+        return by_mesh, ""
+    shortfall = f"found {count} of the {wanted or 'many'} varied calls that were asked for."
+    if small_calls.refusals:
+        shortfall += f" The op rejects the others, as with {small_calls.refusals[0]}"
     return by_mesh, shortfall
 
 

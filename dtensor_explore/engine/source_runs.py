@@ -8,7 +8,7 @@ from ..errors import Refused
 from ..placements.notation import Layouts, Rule
 from ..ranks.world import World
 from ..truth.judge import GroundTruth
-from ..truth.judgement import Judgement
+from ..truth.judgement import Judgement, Refutation
 from ..truth.trial_data import TrialData
 from ..truth.trials import FRESH, OWN_VALUES, SECOND_OPINIONS, Trial, in_float32
 from .claims import Claims
@@ -126,11 +126,14 @@ class SourceRunner:
         """Hand DTensor the counterexample of each false rule that it offers or picks."""
         source, result = source_result.source, source_result.result
         confirmations: dict[Rule, Run] = {}
-        for output, trial in self._false_rules(source_result, judgements):
+        for output, refutation in self._false_rules(source_result, judgements):
             is_picked, fault = output == result, source_result.run.fault
             if is_picked and source_result.dispatch == "wrong" and fault and fault.where == OUTPUT:
                 continue  # the run has shown it already
-            trial_data = self.truth.trial_data(trial, source)
+            if refutation.split_inputs is None:
+                trial_data = self.truth.trial_data(refutation.trial, source)
+            else:
+                trial_data = TrialData.of(self._sample, self._options.mesh, refutation.split_inputs)
             if isinstance(trial_data, Refused):
                 continue
             run_options = RunOptions()
@@ -149,8 +152,8 @@ class SourceRunner:
 
     def _false_rules(
         self, source_result: SourceResult, judgements: Mapping[Layouts, Judgement]
-    ) -> list[tuple[Layouts, str]]:
-        """The outputs that DTensor gives this source by a false rule, each with the refuting trial."""
+    ) -> list[tuple[Layouts, Refutation]]:
+        """The outputs that DTensor gives this source by a false rule, each with its refutation."""
         source, result = source_result.source, source_result.result
         rules = [(source, output) for output in source_result.claim.outputs]
         has_passed = self._options.dispatch and source_result.dispatch in ("ok", "skipped")
@@ -162,8 +165,8 @@ class SourceRunner:
         for inputs, output in rules:
             judged = judgements.get(inputs)
             refutation = judged.refutation(output) if judged and not judged.untested else None
-            if refutation:
-                found.append((output, refutation.trial))
+            if refutation and (inputs == source or refutation.split_inputs is None):
+                found.append((output, refutation))
         return found
 
     def with_run(

@@ -205,8 +205,11 @@ def choose_for_varied(
 def _taken_as_they_are(
     patterns: Sequence[Pattern], sample: Sample, mesh: Mesh, limit: int, offered_for: Offered
 ) -> list[Layouts]:
-    """Where faults can be: the sources that DTensor has a rule for, each of those with one input
-    still replicated, and the aligned ones, on which a rule may raise on some ranks only."""
+    """Where faults can be: the sources that DTensor has a rule for, the aligned ones, on which a
+    rule may raise on some ranks only, and each of those with one input still replicated.
+
+    The aligned ones do not depend on DTensor, so tables of two rules can be compared on them.
+    """
     whole = replicated(mesh)
     tensors, count = sample.tensors, len(sample.tensors)
     aligned = list(dict.fromkeys(_aligned(sample, mesh[:1])))
@@ -219,7 +222,7 @@ def _taken_as_they_are(
     )
     if len(mesh) > 1:
         random.Random(0).shuffle(offered)
-    waiting = [(*s[:i], whole, *s[i + 1 :]) for s in offered for i in range(count)]
+    waiting = [(*s[:i], whole, *s[i + 1 :]) for s in (*seeds, *offered) for i in range(count)]
     found: dict[Layouts, None] = {}
     for source in itertools.chain(seeds[:1], offered[: limit * 3 // 4], seeds, waiting, offered):
         pinned = (

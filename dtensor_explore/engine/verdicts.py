@@ -41,7 +41,7 @@ def verdict(
     judged: Judgement | None,
     output: Layouts,
     confirmation: Run | None,
-    implied: Callable[[Layouts, Layouts], str | None],
+    implied: Callable[[SourceResult, Judgement, Layouts], str | None],
 ) -> Row:
     """`confirmation` is DTensor's run on the rule's counterexample. `implied` is asked of a valid
     rule that is not claimed: it gives None if that is worth adding, else a reason or ""."""
@@ -63,6 +63,10 @@ def verdict(
     elif claimed or not valid:
         found = "correct" if claimed else "invalid"
     else:
-        why_implied = implied(source_result.source, output)
+        assert judged is not None
+        why_implied = implied(source_result, judged, output)
         found, reason = "missing" if why_implied is None else "implied", why_implied or reason
-    return Row(output, valid, refutation.trial if refutation else "", claimed, found, reason)
+    proved = bool(valid and judged and judged.is_proved(output))
+    return Row(
+        output, valid, refutation.trial if refutation else "", claimed, found, reason, proved
+    )

@@ -14,7 +14,7 @@ from ..samples.edits import call_of, changed_sample
 from ..samples.guesses import is_quantity
 from ..torchapi.convert import forbids
 from ..truth.judge import GroundTruth, as_candidates
-from .explore_sample import SampleResults
+from ..truth.judgement import Judgement
 from .records import SourceResult
 
 _DRAWS = 8  # on which a call must do nothing, as one of few elements may by chance
@@ -35,20 +35,23 @@ def saved_collectives(source_result: SourceResult, output: Layouts) -> list[str]
 class Worth:
     """Tells the `missing` rules of one sample from the `implied` ones."""
 
-    def __init__(self, results: SampleResults) -> None:
-        self._found, self._sample = results, results.sample
-        outputs = self._sample.traits.outputs
-        self._shapes = [tuple(t.shape) for t in self._sample.tensors] + [
-            meta.shape for meta in outputs
-        ]
+    def __init__(self, sample: Sample, mesh: Mesh) -> None:
+        self._sample, self._mesh = sample, mesh
+        self._shapes = [each.shape for each in (*sample.tensors, *sample.traits.outputs)]  # type: ignore[attr-defined]
 
-    def implied(self, source: Layouts, output: Layouts) -> str | None:
+    def implied(
+        self, source_result: SourceResult, judged: Judgement, output: Layouts
+    ) -> str | None:
         """None if the rule is worth adding. Otherwise why not, or "" where that is plain to see."""
-        if self._says_nothing_new(source, output):
+        source = source_result.source
+        if self._says_nothing_new(source, judged, output):
             return ""
+        if not all(tensor.numel() for tensor in self._sample.tensors):
+            return "an input is empty, and then most rules hold"
+        if any(source[i] != output[k] for k, i in self._sample.traits.written_outputs):
+            return "it would change the placement of a tensor that the op writes to, which DTensor forbids"
         for layout in filter(forbids, (*source, *output)):
             return f"torch forbids the layout {show((layout,))}, which mixes kinds of partial"
-        source_result = self._found.source_results[source]
         if (
             source_result.dispatch in ("ok", "skipped")
             and saved_collectives(source_result, output) == []
@@ -56,11 +59,13 @@ class Worth:
             return "DTensor already reaches this output without a collective"
         return None
 
-    def idle(self, rules: Iterable[Rule]) -> dict[Rule, str]:
-        return trivial_rules(self._sample, self._found.mesh, self._found.options.seed, rules)
+    def is_worth_adding(
+        self, source_result: SourceResult, judged: Judgement, output: Layouts
+    ) -> bool:
+        return self.implied(source_result, judged, output) is None
 
-    def _says_nothing_new(self, source: Layouts, output: Layouts) -> bool:
-        mesh, judged = self._found.mesh, self._found.judgements[source]
+    def _says_nothing_new(self, source: Layouts, judged: Judgement, output: Layouts) -> bool:
+        mesh = self._mesh
         unsplit = [n == 1 or all(layout[k] == R for layout in source) for k, n in enumerate(mesh)]
         for layout, shape in zip((*source, *output), self._shapes, strict=False):
             for is_unsplit, p in zip(unsplit, layout, strict=True):

@@ -13,6 +13,8 @@ from ..placements.notation import Layouts, Placement, show, show_layout, show_me
 from ..placements.pieces import assemble, to_array
 from ..text import Text, number
 from ..torchapi import sites
+from ..truth.proofs import Prover
+from ..truth.trials import SOLVER
 from .candidates import why_not
 from .views import describe_view
 
@@ -97,6 +99,20 @@ def _sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
+def _identity(case: CaseData) -> str:
+    """What a proved partial rule says of one element, on a line of its own."""
+    if not any(
+        p.is_partial for layout in (*case.source_result.source, *case.row.output) for p in layout
+    ):
+        return ""
+    try:
+        with replay_of(case) as replay:
+            identity = Prover(replay.truth, tidy=False).identity(replay.source, case.row.output[0])
+    except ExploreError as error:
+        return f" Its identity cannot be shown here: {error}"
+    return f" For one element, that is:\n  {identity}" if identity else ""
+
+
 def _truth(case: CaseData) -> str:
     """What the trials found."""
     row = case.row
@@ -112,16 +128,19 @@ def _truth(case: CaseData) -> str:
             if fault and fault.where == WRITTEN
             else "The rule holds"
         )
-        text = (
-            f"{scope}: in every trial, running the op on each rank's pieces and putting "
-            f"the results together as {show(row.output)} gave the unsplit result."
-        )
-        return f"{text} The fault is in what else the real run does." if fault else text
+        how = f"running the op on each rank's pieces and putting the results together as {show(row.output)}"
+        text = f"{scope}: in every trial, {how} gave the unsplit result. It is not proved."
+        if row.proved:
+            text = f"{scope}, and is proved: for all real values of these shapes, {how} gives "
+            text += f"the unsplit result.{_identity(case)}"
+        return f"{text}\nThe fault is in what else the real run does." if fault else text
     try:
         example = _example(case)
     except ExploreError as error:
         example = f"Its values cannot be shown here: {error}"
     lead = f'The rule is false: the trial "{row.refuted_by}" found a counterexample.'
+    if row.refuted_by == SOLVER.name:
+        lead = "The rule is false. It passes every trial, but the solver found a counterexample."
     return f"{lead} {example}".rstrip()
 
 

@@ -155,7 +155,12 @@ def combine(parts: Sequence[Array], placement: Placement) -> Array:
     return np.asarray(total / len(parts))
 
 
-def assemble(pieces: Sequence[Array], layout: Layout, mesh: Mesh) -> Array:
+def assemble(
+    pieces: Sequence[Array],
+    layout: Layout,
+    mesh: Mesh,
+    combine: Callable[[Sequence[Array], Placement], Array] = combine,
+) -> Array:
     """The inverse of `split`, for pieces whose shapes are the layout's `local_shapes`."""
     for placement, count in zip(reversed(layout), reversed(mesh), strict=True):
         pieces = [combine(pieces[i : i + count], placement) for i in range(0, len(pieces), count)]

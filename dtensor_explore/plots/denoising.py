@@ -85,6 +85,9 @@ def _funnel(cases: Sequence[CaseData], total: int) -> Panel:
                 lines.append(f"   and {len(rules) - _MOST_NAMED:,} more")
             bar = _Bar(left, len(removed[name]), most)
             rows.append([Words(name), bar, Words("\n".join(lines), color=ALARM)])
+    proved = sum(case.row.proved for case in cases)
+    note = Words(f"the other {left - proved:,} are only unrefuted", color=MUTED)
+    rows.append([Words("proved", weight="bold"), _Bar(proved, 0, most), note])
     return Grid(rows, (0.7, 0.35))
 
 
@@ -139,7 +142,7 @@ def plot_denoising(
     title = heading(
         f"Denoising {clipped(names[0], 40) if len(names) == 1 else f'{len(names)} ops'}",
         f"{len(plausible):,} partial rules look valid under an equal split; {survivors:,} survive "
-        "every trial. A rule counts once for each sample.",
+        "every trial and the solver. A rule counts once for each sample.",
     )
     example = _comparison(min(exposed, key=_appeal)) if exposed else None
     return sheet(column(column(title, _funnel(plausible, len(tried))), example, gap=1.4))

@@ -63,6 +63,8 @@ def refilled(tensor: torch.Tensor, shape: Shape, role: str, rng: random.Random) 
         return tensor
     generator = torch.Generator().manual_seed(rng.getrandbits(31))
     flat = tensor.detach().cpu().flatten()
+    if not len(flat):
+        flat = torch.tensor([0, 0 if role == "index" else 1]).to(flat.dtype)
     made = flat[torch.randint(len(flat), shape, generator=generator)]
     if tensor.is_floating_point() and flat.isfinite().all():
         low, high = float(flat.min()), float(flat.max())
@@ -91,7 +93,7 @@ def with_shapes(call: Call, shapes: Sequence[Shape], rng: random.Random) -> Call
     for i, (tensor, shape, role) in enumerate(zip(call.tensors, shapes, call.roles, strict=True)):
         changed[i] = refilled(tensor, shape, role, rng)
         if role == "index" and new_sizes:
-            changed[i] = changed[i].fmod(min(new_sizes))
+            changed[i] = changed[i].fmod(max(1, min(new_sizes)))
     return call.with_tensors(changed)
 
 

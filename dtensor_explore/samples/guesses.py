@@ -1,4 +1,4 @@
-"""Guesses at the neighbours of a call. Each function changes one thing, in several ways.
+"""The ways in which a call can be changed: its sizes, ranks, broadcasts, arguments and dtypes.
 
 No op is known by name. The guesses come from the schema, and many are no valid calls.
 """
@@ -7,8 +7,8 @@ import itertools
 import math
 import random
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,10 +16,24 @@ from ..calls.call import Call, refs_in
 from ..calls.facts import is_inexact, names_a_choice, names_dims
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
+from ..torchapi.trees import leaves
 from .edits import is_resizable, refilled, resized, with_shapes
 
 Rng = random.Random
-Sizes = Sequence[int]  # those that a dim may be given
+LONG = 264  # past the usual block sizes, and even on 2, 3 and 4 ranks
+_SIZES = ((2, 12, 4, 6, 8), (3, 5, 7, 9))  # even and uneven; the first ones that the call lacks
+_MOST_ALIKE = 4  # tensors whose shapes another one is given
+_RANK_EDITS: tuple[Callable[[list[int]], list[int]], ...] = (
+    lambda shape: [4, *shape],
+    lambda shape: [3, *shape],
+    lambda shape: [1, *shape],
+    lambda shape: [2, 4, *shape],
+    lambda shape: [*shape[:1], 6, *shape[1:]],
+    lambda shape: [*shape, 4],
+    lambda shape: shape[1:],
+    lambda shape: shape[-1:],
+    lambda shape: [],
+)
 _DTYPES = (torch.float64, torch.int64, torch.int16, torch.bool, torch.float32)
 _NUMBERS = (0, 0.5, 1, 2, 3, -1, -2.5, 100, math.inf)
 _WORDS = (
@@ -28,59 +42,137 @@ _WORDS = (
 )
 
 
-def other_sizes(call: Call, rng: Rng, choices: Sizes) -> Iterator[Call]:
-    """Sizes that are equal may have to stay so, and some must remain multiples of others."""
-    sizes = sorted({n for shape in call.shapes for n in shape})
-    for size in rng.sample(sizes, len(sizes)):
-        for new in rng.sample(choices, 3):
-            yield resized(call, {size: new}, rng, follow=rng.random() < 0.7)
-    scale = rng.choice([2, 3])
-    yield resized(call, {n: n * scale for n in sizes if n > 1}, rng, follow=True)
-    yield resized(call, {n: rng.choice(choices) for n in sizes if n > 1}, rng, follow=True)
+class Change(NamedTuple):
+    """One way to make one choice about a call. Changes of different choices can be combined."""
+
+    kind: str  # size, empty, rank, shape, dtype, memory or argument, in the order they are applied
+    subject: Hashable  # such as the size that changes, or the tensor
+    apply: Callable[[Call], Call]
+
+    @property
+    def choice(self) -> Hashable:
+        return self.kind, self.subject
 
 
-def parted_sizes(call: Call, rng: Rng, choices: Sizes) -> Iterator[Call]:
-    """One dim alone, or at one place in every tensor: broadcasts, and sizes equal by chance."""
-    places = [(i, d) for i, shape in enumerate(call.shapes) for d in range(len(shape))]
-    for i, d in rng.sample(places, len(places)):
-        size, from_right = call.shapes[i][d], d - len(call.shapes[i])
-        near = [size + 1, size + 2, max(2, size - 1), max(2, size - 2), rng.choice(choices)]
-        for new in (1, rng.choice(near)):
-            shapes = call.shapes
-            for shape in shapes if rng.random() < 0.3 else [shapes[i]]:
-                if len(shape) >= -from_right and shape[from_right] == size:
-                    shape[from_right] = new
-            yield with_shapes(call, shapes, rng)
+def changes_of(call: Call, seed: int, long_dims: bool = False) -> list[Change]:
+    """Every change to one choice, in the order in which several are applied."""
+    changes: list[Change] = []
 
+    def offer(kind: str, subject: Hashable, function: Callable[..., Call], *args: Any) -> None:
+        changes.append(Change(kind, subject, lambda own: function(own, Rng(seed), *args)))
 
-def other_ranks(call: Call, rng: Rng, choices: Sizes) -> Iterator[Call]:
-    """A dim more or fewer: in every tensor, in those with the most dims, and in each alone."""
     everyone = range(len(call.tensors))
-    longest = [i for i in everyone if call.tensors[i].ndim == call.ndim]
-    for which in (everyone, longest, *([i] for i in everyone)):
-        size, at = rng.choice(choices), rng.randint(0, call.ndim)
-        for edit in range(4):
-            shapes = call.shapes
-            for i in which:
-                s = shapes[i]
-                shortest = s[-1:] if len(s) > 2 else []
-                shapes[i] = ([size, *s], [*s[:at], size, *s[at:]], s[1:], shortest)[edit]
-            yield with_shapes(call, shapes, rng)
+    if is_resizable(call):
+        sizes = sorted({n for shape in call.shapes for n in shape})
+        for size in sizes:
+            for new, follow in itertools.product(_sizes_for(call, size, long_dims), (True, False)):
+                offer("size", size, _resized, size, new, follow)
+            offer("empty", size, _resized, size, 0, True)
+        longest = [i for i in everyone if call.tensors[i].ndim == call.ndim]
+        for which, edit in itertools.product((everyone, longest), _RANK_EDITS):
+            offer("rank", None, _edited, which, edit)
+        for size, i in itertools.product(sizes, everyone):
+            offer("rank", None, _squeezed, size, i)
+        for back, step in itertools.product(range(1, call.ndim + 1), (0, 1, -1)):
+            offer("rank", None, _parted, everyone, back, step)
+        for i in everyone if len(everyone) > 1 else ():
+            for back, step in itertools.product(range(1, call.tensors[i].ndim + 1), (0, 1, -1)):
+                offer("shape", i, _parted, [i], back, step)
+            for edit in _RANK_EDITS:
+                offer("shape", i, _edited, [i], edit)
+            for j in everyone[:_MOST_ALIKE]:
+                for ndim in range(call.tensors[j].ndim + 1):
+                    for one in range(-1, ndim):
+                        offer("shape", i, _broadcast, i, j, ndim, one)
+        for which, dtype in _other_dtypes(call):
+            offer("dtype", None, _in_dtype, which, dtype)
+    for which in (everyone, *([i] for i in everyone)):
+        offer("memory", None, _stored, which, _strided)
+    offer("memory", None, _stored, everyone, _with_gaps)
+    offer("memory", None, _stored, [i for i in everyone if call.roles[i] == "data"], _tied)
+    for parameter in call.parameters:
+        for n in range(len(_values_for(parameter, call, Rng(seed)))):
+            offer("argument", parameter.name, _with_value, parameter, n)
+    return changes
 
 
-def squeezed(call: Call, rng: Rng, _: Sizes = ()) -> Iterator[Call]:
-    """One size becomes 1 everywhere, and one tensor then does without that dim."""
-    for size in sorted({n for shape in call.shapes for n in shape}):
-        for i in (i for i, shape in enumerate(call.shapes) if size in shape):
-            shapes = [[1 if n == size else n for n in shape] for shape in call.shapes]
-            shapes[i] = [n for n in call.shapes[i] if n != size]
-            yield with_shapes(call, shapes, rng)
+def _sizes_for(call: Call, size: int, long_dims: bool) -> list[int]:
+    """1, even and uneven, and multiples of what may be a block or a step."""
+    taken = {n for shape in call.shapes for n in shape}
+    even, odd = ([n for n in choices if n not in taken] for choices in _SIZES)
+    numbers = leaves([call.arguments[p.name] for p in call.plain_parameters if is_quantity(p)])
+    steps = [n for n in numbers if type(n) is int and n > 1 and size % n == 0][:2]
+    steps += [size // 2] if size > 8 and size % 2 == 0 else []
+    multiples = [step * times for step in steps for times in (1, 3, 4)]
+    long = [LONG, LONG + 1] if long_dims else []
+    return list(dict.fromkeys([1, *even[:2], *odd[:2], *multiples, *long]))
 
 
-def one_shape(call: Call, rng: Rng) -> Iterator[Call]:
-    """Every tensor in the shape of one of them, and the same with a batch dim in front."""
-    for shape, batch in itertools.product(call.shapes, ([], [4])):
-        yield with_shapes(call, [batch + shape] * len(call.tensors), rng)
+def _resized(call: Call, rng: Rng, size: int, new: int, follow: bool) -> Call:
+    return resized(call, {size: new}, rng, follow)
+
+
+def _edited(call: Call, rng: Rng, which: Sequence[int], edit: Callable[[Any], Any]) -> Call:
+    return with_shapes(call, [edit(s) if i in which else s for i, s in enumerate(call.shapes)], rng)
+
+
+def _squeezed(call: Call, rng: Rng, size: int, i: int) -> Call:
+    """One size becomes 1 everywhere, and tensor `i` does without that dim."""
+    shapes = [[1 if n == size else n for n in shape] for shape in call.shapes]
+    shapes[i] = [n for n in call.shapes[i] if n != size]
+    return with_shapes(call, shapes, rng)
+
+
+def _parted(call: Call, rng: Rng, which: Sequence[int], back: int, step: int) -> Call:
+    """One dim, counted from the right, grows by `step`, or becomes 1 if that is 0."""
+    shapes = call.shapes
+    for shape in (shapes[i] for i in which if len(shapes[i]) >= back):
+        shape[-back] = max(1, shape[-back] + step) if step else 1
+    return with_shapes(call, shapes, rng)
+
+
+def _broadcast(call: Call, rng: Rng, i: int, j: int, ndim: int, one: int) -> Call:
+    """Tensor `i` takes the last `ndim` sizes of tensor `j`, but for a 1 at position `one`."""
+    shapes = call.shapes
+    last = shapes[j][-ndim:] if ndim else []
+    shapes[i] = [1 if d == one else n for d, n in enumerate(last)]
+    return with_shapes(call, shapes, rng)
+
+
+def _other_dtypes(call: Call) -> list[tuple[list[int], torch.dtype]]:
+    """Integers for floats or floats for integers, in all the data and in each tensor alone."""
+    data = [i for i, role in enumerate(call.roles) if role in ("data", "sorted")]
+    inexact = [i for i in data if is_inexact(call.tensors[i].dtype)]
+    group, other = (inexact, torch.int64) if inexact else (data, torch.float32)
+    alone = [([i], dtype) for i in group for dtype in (other, torch.float64, torch.bool)]
+    return [(group, other), (group, torch.bool), *alone]
+
+
+def _in_dtype(call: Call, _: Rng, which: Sequence[int], dtype: torch.dtype) -> Call:
+    return call.with_tensors({i: _cast(call.tensors[i], dtype) for i in which})
+
+
+def _stored(call: Call, rng: Rng, which: Sequence[int], store: Callable[..., torch.Tensor]) -> Call:
+    return call.with_tensors({i: store(call.tensors[i], rng) for i in which})
+
+
+def _tied(tensor: torch.Tensor, rng: Rng) -> torch.Tensor:
+    if tensor.numel() <= 2:
+        return tensor
+    return tensor.flatten()[rng.choices(range(2), k=tensor.numel())].reshape(tensor.shape)
+
+
+def _values_for(parameter: Parameter, call: Call, rng: Rng) -> list[Any]:
+    if parameter not in call.plain_parameters:
+        return [None] if parameter.type == "Optional[Tensor]" else []
+    is_safe = is_resizable(call) or "bool" in parameter.type
+    return other_values(parameter, call, rng) if is_safe else []
+
+
+def _with_value(call: Call, rng: Rng, parameter: Parameter, n: int) -> Call:
+    """The values are found anew, since dims and optional tensors must fit the changed shapes."""
+    values = _values_for(parameter, call, rng)[n:] if call.tensors else []
+    return with_arguments(call, {parameter.name: values[0]}) if values else call
 
 
 def batched(call: Call) -> Call:
@@ -88,22 +180,7 @@ def batched(call: Call) -> Call:
     return call.with_tensors({i: torch.stack([t] * 4) for i, t in enumerate(call.tensors)})
 
 
-def other_arguments(call: Call, rng: Rng, _: Sizes = ()) -> Iterator[Call]:
-    """Each value that an argument might have, taking the arguments in turn."""
-    streams = []
-    for parameter in call.parameters:
-        values: list[Any] = []
-        if parameter not in call.plain_parameters:
-            values = [None] if parameter.type == "Optional[Tensor]" else []
-        elif is_resizable(call) or "bool" in parameter.type:
-            values = other_values(parameter, call, rng)
-        streams.append([{parameter.name: value} for value in rng.sample(values, len(values))])
-    rng.shuffle(streams)
-    for changes in filter(None, itertools.chain(*itertools.zip_longest(*streams))):
-        yield _with_arguments(call, changes)
-
-
-def _with_arguments(call: Call, changes: dict[str, Any]) -> Call:
+def with_arguments(call: Call, changes: dict[str, Any]) -> Call:
     """A tensor that goes may have given the order of another, which must then be sorted itself."""
     changed = call.with_arguments(changes)
     if len(changed.tensors) == len(call.tensors):
@@ -152,12 +229,6 @@ def is_guessable(parameter: Parameter) -> bool:
     """False for what says where a result is kept, and for objects of unknown kinds."""
     unknown = re.search("Layout|Device|Generator|object", parameter.real_type)
     return not unknown and parameter.name != "pin_memory"
-
-
-def with_optional_tensors(call: Call, rng: Rng) -> Iterator[Call]:
-    for parameter in call.plain_parameters:
-        for tensor in _optional_tensors(call, rng) if parameter.type == "Optional[Tensor]" else ():
-            yield call.with_arguments({parameter.name: tensor})
 
 
 def _optional_tensors(call: Call, rng: Rng) -> list[torch.Tensor]:
@@ -226,7 +297,7 @@ def other_kinds(call: Call, rng: Rng) -> Iterator[Call]:
     a tensor more or fewer."""
     defaults = {p.name: p.default for p in call.parameters if p.default is not schemas.REQUIRED}
     if is_resizable(call):
-        yield _with_arguments(call, defaults)
+        yield with_arguments(call, defaults)
     for parameter in call.parameters:
         value = call.arguments[parameter.name]
         values: list[Any] = []
@@ -240,18 +311,7 @@ def other_kinds(call: Call, rng: Rng) -> Iterator[Call]:
             values = [None]
         elif parameter.type == "Tensor" and schemas.has_tag(call.callee, "pointwise"):
             values = [2.5]  # some take a number for a tensor
-        yield from (_with_arguments(call, {parameter.name: each}) for each in values)
-
-
-def other_dtypes(call: Call, rng: Rng, _: Sizes = ()) -> Iterator[Call]:
-    """Integers for floats or floats for integers, in all the data and in each tensor alone."""
-    data = [i for i, role in enumerate(call.roles) if role in ("data", "sorted")]
-    inexact = [i for i in data if is_inexact(call.tensors[i].dtype)]
-    group, other = (inexact, torch.int64) if inexact else (data, torch.float32)
-    alone = [([i], dtype) for i in group for dtype in (other, torch.float64)]
-    lone_masks = [([i], torch.bool) for i in group if len(group) > 1]
-    for which, dtype in [(group, other), *alone, (group, torch.bool), *lone_masks]:
-        yield call.with_tensors({i: _cast(call.tensors[i], dtype) for i in which})
+        yield from (with_arguments(call, {parameter.name: each}) for each in values)
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -264,28 +324,14 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (tensor * 3).nan_to_num(0).clamp(-20, 20).ceil().to(dtype)
 
 
-def other_data(call: Call, rng: Rng, _: Sizes = ()) -> Iterator[Call]:
-    """Other layouts in memory, and ties."""
-    yield call.with_tensors({i: _strided(t, rng) for i, t in enumerate(call.tensors)})
-    tied = {
-        i: t.flatten()[:2][torch.tensor(rng.choices(range(2), k=t.numel()))].reshape(t.shape)
-        for i, t in enumerate(call.tensors)
-        if call.roles[i] == "data" and t.numel() > 2
-    }
-    yield call.with_tensors(tied)
-    i = rng.randrange(len(call.tensors))
-    yield call.with_tensors({i: _strided(call.tensors[i], rng)})
-    yield call.with_tensors(dict(enumerate(map(_with_gaps, call.tensors))))
-
-
 def _strided(tensor: torch.Tensor, rng: Rng) -> torch.Tensor:
     """The same values with the dims in another order in memory, or with gaps."""
     if tensor.ndim > 1 and rng.random() < 0.8:
         order = rng.sample(range(tensor.ndim), tensor.ndim)
         back = [order.index(d) for d in range(tensor.ndim)]
         return tensor.permute(order).contiguous().permute(back)
-    return _with_gaps(tensor)
+    return _with_gaps(tensor, rng)
 
 
-def _with_gaps(tensor: torch.Tensor) -> torch.Tensor:
+def _with_gaps(tensor: torch.Tensor, _: Rng) -> torch.Tensor:
     return torch.stack([tensor, tensor], -1)[..., 0]

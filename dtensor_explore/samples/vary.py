@@ -1,12 +1,12 @@
-"""The one generator of calls: valid neighbours of any call, for search, shrinking and drafts.
+"""The one list of small calls like a given one, for `vary=`, drafts and conditions.
 
-It draws from `guesses`, and the plain op says which of those are calls.
+It combines the changes of `guesses`, and the plain op says which of those are calls.
 """
 
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..calls.call import Call
@@ -14,27 +14,29 @@ from ..calls.facts import facts_of
 from ..calls.sample import Sample
 from ..errors import Refused
 from ..placements.notation import Mesh
-from . import guesses
 from .edits import (
     MOST_ELEMENTS,
     call_of,
     changed_sample,
-    is_resizable,
     resized,
     testable_sample,
     with_shapes,
 )
+from .guesses import Change, changes_of
 
-LONG = 264  # past the usual block sizes, and even on 2, 3 and 4 ranks
-_SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 5, 6, 7, 8, 12)  # even, uneven, and too small for every rank
+MOST_COMBINATIONS = 500  # past so many, `vary="all"` covers the pairs of changes
+_MOST_CHANGES = 4  # in one call; more would leave most calls degenerate
 _MOST_DIMS = 5
 _MOST_OUTPUTS = 16
-_MOST_OF_A_PARENT = 500  # elements; or ever larger calls would crowd out the rest
 _TRIES = 120  # guesses in a row that give no new call, after which none is left
 
 
-class Varier:
-    """Makes valid calls from a few seeds, by seeded changes. It gives no call twice, nor a seed."""
+class SmallCalls:
+    """Lists the valid calls near a few seeds. It gives no call twice, nor a seed.
+
+    First come the calls with one change, then calls that between them have each pair of changes,
+    and then other combinations.
+    """
 
     def __init__(
         self,
@@ -46,49 +48,125 @@ class Varier:
         """`random_too` keeps calls whose result is random, though they cannot be tested."""
         self.rng = random.Random(seed)
         self.refusals: list[str] = []  # the latest
-        self._seeds, self._parents = list(seeds), list(seeds)
-        self._sizes = (*_SIZES, LONG, LONG + 1) if long_dims else _SIZES
-        self._random_too = random_too
-        self._seen = set(map(_outline, seeds))
+        self._seeds, self._seed = list(seeds), seed
+        self._long_dims, self._random_too = long_dims, random_too
+        self._is_valid = dict.fromkeys(map(_outline, seeds), True)  # of each call that was tried
+        self._choices: dict[int, list[list[Change]]] = {}  # by the seed's position
 
-    def calls(self, count: int, spare: int = 1) -> Iterator[Sample]:
-        """Half of `count` one change away, then others, up to `spare` times `count` in all."""
-        near = itertools.islice(self.one_change(), (count + 1) // 2)
-        return itertools.islice(itertools.chain(near, self.at_random()), count * spare)
+    def some(self, count: int) -> Iterator[Sample]:
+        """The whole list, in an order that has half of the first `count` one change away."""
+        near = in_turn([self.one_change(call) for call in self._seeds])
+        yield from itertools.islice(near, (count + 1) // 2)
+        yield from in_turn([self._pairs(n) for n in range(len(self._seeds))])
+        yield from near
+        yield from in_turn([self._at_random(n) for n in range(len(self._seeds))])
 
-    def one_change(self) -> Iterator[Sample]:
-        """Calls that differ from a seed in one way, each kind of change in turn."""
-        streams = [
-            filter(None, map(self.accept, change(call, self.rng, self._sizes)))
-            for call in self._seeds
-            for change in dict.fromkeys(_changes_for(call))
-        ]
+    def every(self) -> Iterator[Sample]:
+        """Each combination of changes, or each pair of them if the combinations are too many."""
+        for n, call in enumerate(self._seeds):
+            yield from self.one_change(call)
+            if self._count_combinations(n) > MOST_COMBINATIONS:
+                yield from self._pairs(n)
+                continue
+            for picks in itertools.product(*([None, *own] for own in self._valid_choices(n))):
+                yield from filter(None, [self.accept(_changed(call, filter(None, picks)))])
+
+    @property
+    def covers_only_pairs(self) -> bool:
+        return any(self._count_combinations(n) > MOST_COMBINATIONS for n in range(len(self._seeds)))
+
+    def one_change(self, call: Call, kinds: Sequence[str] = ()) -> Iterator[Sample]:
+        """The calls that differ from this one in one choice, taking the choices in turn."""
+        streams = []
+        for own in self._by_choice(call):
+            if not kinds or own[0].kind in kinds:
+                calls = (change.apply(call) for change in self.rng.sample(own, len(own)))
+                streams.append(filter(None, map(self.accept, calls)))
         self.rng.shuffle(streams)
         return in_turn(streams)
 
-    def at_random(self) -> Iterator[Sample]:
-        """Calls several changes away. It ends when valid ones have become rare."""
-        rng, misses = self.rng, 0
+    def _by_choice(self, call: Call) -> list[list[Change]]:
+        choices: dict[Hashable, list[Change]] = {}
+        for change in changes_of(call, self._seed, self._long_dims):
+            choices.setdefault(change.choice, []).append(change)
+        return list(choices.values())
+
+    def _valid_choices(self, n: int) -> list[list[Change]]:
+        """For each choice about a seed, the distinct changes that are valid by themselves.
+        An empty input is not combined, since it would hide what the other changes do."""
+        if n not in self._choices:
+            call, self._choices[n] = self._seeds[n], []
+            seen = {_outline(call)}
+            for own in self._by_choice(call):
+                valid = []
+                for change in own if own[0].kind != "empty" else ():
+                    changed = change.apply(call)
+                    if _outline(changed) not in seen and self._would_accept(changed):
+                        seen.add(_outline(changed))
+                        valid.append(change)
+                self._choices[n] += [valid] if valid else []
+        return self._choices[n]
+
+    def _count_combinations(self, n: int) -> int:
+        return math.prod(len(own) + 1 for own in self._valid_choices(n))
+
+    def _pairs(self, n: int) -> Iterator[Sample]:
+        """Each pair of changes that the op takes together, with several pairs in one call."""
+        changes = list(itertools.chain(*self._valid_choices(n)))
+        numbers = range(len(changes))
+        pairs = [
+            (a, b)
+            for a, b in itertools.combinations(numbers, 2)
+            if changes[a].choice != changes[b].choice
+        ]
+        self.rng.shuffle(pairs)
+        waiting = set(pairs)
+        for pair in (pair for pair in pairs if pair in waiting):
+            picked = list(pair)
+            for other in self.rng.sample(numbers, len(numbers)):
+                is_new = all((min(k, other), max(k, other)) in waiting for k in picked)
+                if is_new and len(picked) < _MOST_CHANGES:
+                    picked.append(other)
+            waiting.remove(pair)
+            for count in range(len(picked), 1, -1):
+                own = sorted(picked[:count])
+                call = _changed(self._seeds[n], [changes[k] for k in own])
+                made = self.accept(call)
+                if self._is_valid.get(_outline(call)):
+                    waiting -= set(itertools.combinations(own, 2))
+                    yield from filter(None, [made])
+                    break
+
+    def _at_random(self, n: int) -> Iterator[Sample]:
+        """It ends when new and valid calls have become rare."""
+        misses = 0
         while misses < _TRIES:
-            call = rng.choice(self._parents if rng.random() < 0.7 else self._seeds)
-            for _ in range(rng.choice([1, 2, 2, 3])):
-                if call.tensors:
-                    stream = rng.choice(_changes_for(call))(call, rng, self._sizes)
-                    skipped = rng.choice([0, 0, 1, 1, 2, 3, 5, 7])
-                    call = next(itertools.islice(stream, skipped, None), call)
-            made = self.accept(call)
+            picks = [
+                self.rng.choice(own) for own in self._valid_choices(n) if self.rng.random() < 0.5
+            ]
+            made = self.accept(_changed(self._seeds[n], picks))
             misses = 0 if made else misses + 1
             if made:
                 yield made
 
+    def _would_accept(self, call: Call) -> bool:
+        known = self._is_valid.get(_outline(call))
+        return self._sample_of(call) is not None if known is None else known
+
     def accept(self, call: Call) -> Sample | None:
         """The sample of a guess, if that is a valid call, a new one, and of a modest size."""
+        outline = _outline(call)
+        if outline in self._is_valid:
+            return None
+        made = self._sample_of(call)
+        self._is_valid[outline] = made is not None
+        if made and call.shapes != [list(t.shape) for t in made.tensors]:  # `out=` was made to fit
+            return self.accept(call.with_tensors(dict(enumerate(made.tensors))))
+        return made
+
+    def _sample_of(self, call: Call) -> Sample | None:
         if not call.tensors or call.ndim > _MOST_DIMS or _misleads_a_kernel(call):
             return None
-        outline = _outline(call)
-        if outline in self._seen:
-            return None
-        self._seen.add(outline)
         made = changed_sample(call)
         if isinstance(made, Refused):
             self.refusals[:] = [made.why]
@@ -98,15 +176,15 @@ class Varier:
             self.refusals[:] = [made.traits.untestable]
             is_empty = not any(sizes) or not all(t.numel() for t in made.tensors)
             return made if self._random_too and not is_empty else None
-        if call.shapes != [list(t.shape) for t in made.tensors]:  # an `out=` was made to fit
-            return self.accept(call.with_tensors(dict(enumerate(made.tensors))))
         assert call.parent is not None
         limit = max(4 * MOST_ELEMENTS, sum(_output_sizes(call.parent)))
-        if len(sizes) > _MOST_OUTPUTS or sum(sizes) > limit:
-            return None
-        if sum(t.numel() for t in call.tensors) <= _MOST_OF_A_PARENT:
-            self._parents.append(call)
-        return made
+        return made if len(sizes) <= _MOST_OUTPUTS and sum(sizes) <= limit else None
+
+
+def _changed(call: Call, changes: Iterable[Change]) -> Call:
+    for change in changes:
+        call = change.apply(call)
+    return call
 
 
 def in_turn(streams: Sequence[Iterator[Any]]) -> Iterator[Any]:
@@ -119,22 +197,6 @@ def in_turn(streams: Sequence[Iterator[Any]]) -> Iterator[Any]:
                 waiting.remove(stream)
             else:
                 yield item
-
-
-def _changes_for(call: Call) -> list[Callable[..., Iterator[Call]]]:
-    """The kinds of change, each as often as it should come."""
-    if not is_resizable(call):
-        return [guesses.other_arguments, guesses.other_data]
-    sizes = [guesses.other_sizes, guesses.parted_sizes]
-    arguments = [guesses.other_arguments] * min(3, len(call.parameters))
-    return [
-        *sizes,
-        guesses.other_ranks,
-        *arguments,
-        *sizes,
-        guesses.other_dtypes,
-        guesses.other_data,
-    ]
 
 
 def _outline(call: Call) -> str:

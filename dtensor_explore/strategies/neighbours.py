@@ -11,7 +11,8 @@ from ..calls.sample import Sample
 from ..placements.notation import Mesh
 from ..samples import guesses
 from ..samples.edits import call_of, is_resizable, python_call_of, resized, with_shapes
-from ..samples.vary import LONG, Varier, in_turn
+from ..samples.guesses import LONG
+from ..samples.vary import SmallCalls, in_turn
 from ..torchapi import schemas
 from .probe import Probe
 
@@ -39,10 +40,13 @@ class Neighbours(Generic[_Probe]):
         self._kind_of_probe = type(seeds[0])
         self._mesh, self._seed, self._admits = mesh, seed, admits
         self._meshes = itertools.cycle([mesh, mesh, (3,), mesh, (4,)] if len(mesh) == 1 else [mesh])
-        self._varier = Varier(calls, seed, long_dims=True, random_too=True)
+        self._small_calls = SmallCalls(calls, seed, long_dims=True, random_too=True)
         self._is_aten = calls[0].callee is None or schemas.is_overload(calls[0].callee)
         self._numbers = itertools.count()
-        self._streams = [self._varier.one_change(), self._varier.at_random()]
+        self._streams = [
+            in_turn(list(map(self._small_calls.one_change, calls))),
+            self._small_calls.some(0),
+        ]
         self._done: set[tuple[Probe, int | str]] = set()  # what has been made of which probe
 
     def varied(self, count: int) -> list[_Probe]:
@@ -53,13 +57,13 @@ class Neighbours(Generic[_Probe]):
 
     def accepted(self, calls: Iterable[Call], mesh: Mesh, most: int | None = None) -> list[_Probe]:
         """The guesses that are valid calls, and new."""
-        samples = filter(None, map(self._varier.accept, calls))
+        samples = filter(None, map(self._small_calls.accept, calls))
         probes = filter(self._admits, (self._probe(sample, mesh) for sample in samples))
         return list(itertools.islice(probes, most))
 
     def other_kinds(self, probe: Probe) -> list[_Probe]:
         """The call with its defaults, and with other flags, modes, dims and optional tensors."""
-        kinds = guesses.other_kinds(probe.call, self._varier.rng)
+        kinds = guesses.other_kinds(probe.call, self._small_calls.rng)
         return self.accepted(kinds, probe.mesh, _MOST_OF_A_KIND)
 
     def other_ranks(self, probe: Probe) -> list[_Probe]:
@@ -68,22 +72,21 @@ class Neighbours(Generic[_Probe]):
             return []
         if not is_resizable(probe.call):
             return self.accepted([guesses.batched(probe.call)], probe.mesh)
-        changes = (guesses.other_ranks, guesses.parted_sizes, guesses.squeezed)
-        streams = [change(probe.call, self._varier.rng, (4, 6)) for change in changes]
-        optional = guesses.with_optional_tensors(probe.call, self._varier.rng)
-        alike = guesses.one_shape(probe.call, self._varier.rng)
-        return self.accepted(in_turn([alike, optional, *streams]), probe.mesh, _MOST_OF_A_KIND)
+        return self._one_change(probe, ["rank", "shape"], 3 * _MOST_OF_A_KIND)
+
+    def _one_change(self, probe: Probe, kinds: Sequence[str], most: int) -> list[_Probe]:
+        samples = self._small_calls.one_change(probe.call, kinds)
+        probes = filter(self._admits, (self._probe(sample, probe.mesh) for sample in samples))
+        return list(itertools.islice(probes, most))
 
     def around(self, probe: Probe) -> list[_Probe]:
         """The call with one thing changed: a rank, an argument, its strides or a dtype."""
-        call, mesh, rng = probe.call, probe.mesh, self._varier.rng
+        call, mesh = probe.call, probe.mesh
         found = self.other_ranks(probe)
         if self._is_first(probe, "arguments"):
             found += self.accepted(guesses.edge_arguments(call), mesh, 2 * _MOST_OF_A_KIND)
-            found += self.accepted(guesses.other_arguments(call, rng), mesh, _MOST_OF_A_KIND)
-            found += self.accepted(guesses.other_data(call, rng), mesh)
-            if is_resizable(call):
-                found += self.accepted(guesses.other_dtypes(call, rng), mesh)
+            found += self._one_change(probe, ["argument"], _MOST_OF_A_KIND)
+            found += self._one_change(probe, ["memory", "dtype"], _MOST_OF_A_KIND)
         return found
 
     def other_sizes(self, probe: Probe, sizes: Iterable[int]) -> list[_Probe]:
@@ -108,7 +111,7 @@ class Neighbours(Generic[_Probe]):
         for name in differing:
             mixed.append(good.with_arguments({name: bad.arguments[name]}))
             mixed.append(bad.with_arguments({name: good.arguments[name]}))
-        ranks, rng = math.prod(failing.mesh), self._varier.rng
+        ranks, rng = math.prod(failing.mesh), self._small_calls.rng
         sizes = {n for shape in failing.shapes for n in shape}
         even = resized(bad, {n: n * ranks for n in sizes if n > 1}, rng, follow=True)
         no_ones = resized(bad, {1: 2 * ranks}, rng, follow=True)
@@ -124,7 +127,7 @@ class Neighbours(Generic[_Probe]):
         for i, new in itertools.product(range(len(call.tensors)), (size - 2, size + 2)):
             shapes = call.shapes
             shapes[i] = [max(2, new) if n == size else n for n in shapes[i]]
-            yield from self.accepted([with_shapes(call, shapes, self._varier.rng)], self._mesh)
+            yield from self.accepted([with_shapes(call, shapes, self._small_calls.rng)], self._mesh)
         for new, ranks in {size + 1: [2], size + 2: [2], **_LADDER}.items():
             sample = call.parent if new == size else self._resized(call, {size: new})
             if sample:
@@ -133,7 +136,7 @@ class Neighbours(Generic[_Probe]):
 
     def _resized(self, call: Call, sizes: dict[int, int]) -> Sample | None:
         """Arguments that say one of the sizes change with it, if the op needs that."""
-        accept, rng = self._varier.accept, self._varier.rng
+        accept, rng = self._small_calls.accept, self._small_calls.rng
         return accept(resized(call, sizes, rng, False)) or accept(resized(call, sizes, rng, True))
 
     def _on_meshes(self, sample: Sample, meshes: Iterable[Mesh]) -> list[_Probe]:

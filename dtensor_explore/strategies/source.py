@@ -210,7 +210,7 @@ def registration(op: Overload, function: str, single_dim: bool) -> str:
     """The function with all that DTensor needs in order to use it."""
     target, parameters = dotted(f"torch.ops.{op}"), schemas.parameters(op)
     positions = [i for i, p in enumerate(parameters) if not p.keyword_only and p.type != "Tensor"]
-    keywords = [p.name for p in parameters if p.keyword_only and "Tensor" not in p.type]
+    keywords = [p.name for p in parameters if p.keyword_only and not p.written]
     has_list = any("List" in p.type and "Tensor" in p.type for p in parameters)
     options = [f"static_argnum={positions[0]}"] if positions else []
     options += [f"static_kwargkey={keywords}"] if keywords else []

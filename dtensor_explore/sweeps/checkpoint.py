@@ -84,7 +84,7 @@ class Checkpoint:
             raise ExploreError(
                 f"{self._file} holds something other than a sweep: choose another out."
             )
-        saved = {**_as_saved(Options().as_dict()), **saved}  # format 1 has fewer
+        saved = {**_as_saved(Options().as_dict()), **saved}  # earlier formats have fewer
         changes = [
             f"{name} was {saved.get(name)!r} and is now {value!r}"
             for name, value in self._settings.items()

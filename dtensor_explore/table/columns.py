@@ -51,4 +51,5 @@ COLUMNS = {
     "gradients": Column(_gradients, switch="gradients"),
     "inferred": Column(lambda case: case.source_result.run.inferred, "bool"),
     "made_by": Column(lambda case: case.sample_info.made_by, searched=True),
+    "proved": Column(lambda case: case.row.proved, "bool", by_row=True),
 }

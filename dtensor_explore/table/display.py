@@ -121,7 +121,7 @@ _KINDS = [
         "verdict",
         _rule_line,
         "op rule source output verdict holds samples case",
-        "claimed_in condition saves",
+        "claimed_in proved_in condition saves",
     ),
     Kind("faults", "kind", _fault_line, "op kind site rule ops rows case reason", "op_names"),
     Kind(

@@ -44,6 +44,8 @@ _TAGS = {kind: tag for tag, kind in RECORDS.items()}
 _LIVE_ONLY = ("function", "parallel", "known", "outside", "overrides")
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
+_NOT_FINITE = "not a finite number"  # no op has this name, as one has the name "float"
+
 MakeRecord = Callable[[str, dict[str, Any]], Any]
 
 
@@ -178,12 +180,15 @@ def decode(text: str, make: MakeRecord = make_record) -> Any:
 
 
 def encode_settings(settings: dict[str, Any]) -> str:
-    """Plain dicts and lists as JSON, with the form that records use for an infinite limit."""
-    return json.dumps(replace(settings, float, _pack), allow_nan=False)
+    """Plain dicts and lists as JSON, which has no word for an infinite limit."""
+
+    def as_json(number: float) -> Any:
+        return number if math.isfinite(number) else {_NOT_FINITE: str(number)}
+
+    return json.dumps(replace(settings, float, as_json), allow_nan=False)
 
 
 def decode_settings(text: str | bytes) -> Any:
     return json.loads(
-        text,
-        object_hook=lambda found: float(found["float"]) if found.keys() == {"float"} else found,
+        text, object_hook=lambda found: float(found[_NOT_FINITE]) if _NOT_FINITE in found else found
     )

@@ -1,4 +1,4 @@
-"""Everything that it takes to open the files and pickles of formats 1 and 2."""
+"""Everything that it takes to open the files and pickles of older formats."""
 
 import sys
 from typing import Any
@@ -103,7 +103,7 @@ def _format_1_stride_mismatch(note: str) -> Any:
 
 
 def with_later_columns(frame: pd.DataFrame) -> pd.DataFrame:
-    """A table of format 1 lacks the columns after `case`, and gets them empty."""
+    """An older table lacks some of the columns after `case`, and gets them empty."""
     empty = {
         "mesh": "",
         "site": "",
@@ -112,5 +112,6 @@ def with_later_columns(frame: pd.DataFrame) -> pd.DataFrame:
         "gradients": "",
         "inferred": False,
         "made_by": "",
+        "proved": False,
     }
     return frame.assign(**{name: value for name, value in empty.items() if name not in frame})

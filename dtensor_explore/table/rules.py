@@ -8,7 +8,7 @@ from .display import Table
 from .frame import cases_of, require
 from .query import sample_numbers
 
-COUNTS = ("holds", "claimed_in", "samples")
+COUNTS = ("holds", "claimed_in", "samples", "proved_in")
 
 
 def by_rule(frame: pd.DataFrame) -> pd.DataFrame:
@@ -25,6 +25,7 @@ def by_rule(frame: pd.DataFrame) -> pd.DataFrame:
             "sample": sample_numbers(cases_of(frame)),
             "gravity": pd.Index(VERDICTS).get_indexer(frame["verdict"].astype(object)),
             "valid": frame["valid"].fillna(False).to_numpy(bool),
+            "proved": [case.row.proved for case in cases_of(frame)],
             "claimed": frame["claimed"].fillna(False).to_numpy(bool),
         }
     )
@@ -34,6 +35,7 @@ def by_rule(frame: pd.DataFrame) -> pd.DataFrame:
         holds=("valid", "sum"),
         claimed_in=("claimed", "sum"),
         samples=("sample", "size"),
+        proved_in=("proved", "sum"),
     )
     return rows[["rule", "gravity"]].join(totals, on="rule")
 

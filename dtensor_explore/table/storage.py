@@ -193,7 +193,7 @@ def _parse(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
         cases = _cases(migrations.case_texts(table, name), migrations.decode)
     frame = Table(table.drop_columns(case_columns).to_pandas())
     frame["case"] = np.fromiter(cases, object, len(frame))
-    if header["format"] == 1:
+    if header["format"] < FORMAT:
         frame = migrations.with_later_columns(frame)
     return frame, header
 

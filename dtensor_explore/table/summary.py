@@ -29,12 +29,13 @@ def summary(frame: pd.DataFrame) -> Markdown:
         "",
         *_faults(frame),
         "- Rows: " + ", ".join(f"{verdicts[name]:,} {name}" for name in VERDICTS) + ".",
+        *_proofs(cases),
         *_runs(one_for_each_source),
     ]
     varied = sum(sample_info.made_by == VARIED for sample_info in sample_infos)
     if varied:
         lines.append(
-            f"- {varied:,} of the samples are varied calls, with rows only where a fault can be."
+            f"- {varied:,} of the samples are varied calls, with rows only for what DTensor does."
         )
     lines += _notable_rules(frame)
     lines += _sources(one_for_each_source, "diverges", "on which the ranks diverge")
@@ -73,6 +74,19 @@ def _faults(frame: pd.DataFrame) -> list[str]:
     if unchecked or frame["verdict"].eq("untested").any() or frame["dispatch"].eq("raises").any():
         return ["- No fault was found in what could be checked; the rest is listed below.", *lines]
     return ["- No fault was found."]
+
+
+def _proofs(cases: Sequence[Case]) -> list[str]:
+    rows = [
+        case.row for case in cases if case.row.valid and case.row.verdict in ("correct", "missing")
+    ]
+    proved = sum(row.proved for row in rows)
+    if not rows:
+        return []
+    return [
+        f"- Of the {len(rows):,} valid rules that are correct or missing, {proved:,} are proved; "
+        f"{len(rows) - proved:,} only passed every trial."
+    ]
 
 
 def _runs(cases: Sequence[Case]) -> list[str]:

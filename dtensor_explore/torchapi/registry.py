@@ -104,6 +104,11 @@ def full_schema_info(op: Overload) -> Any:
     return private.RuntimeSchemaInfo(0, keywords or None, needs_pytree=True)
 
 
+def offsets_the_generator(op: Overload) -> bool:
+    """Whether DTensor takes the op for a random one, and on GPUs gives each shard its own numbers."""
+    return op in private.random_ops
+
+
 def output_ndims(op: Overload, args: Any, kwargs: Any) -> list[int | None]:
     """For a rule's arguments, the rank of each output, or None for one that is no tensor."""
     mesh = device_mesh(Topology((1,)), "cpu", 0)

@@ -201,3 +201,8 @@ def has_own_cpu_kernel(op: Overload) -> bool:
 
 def returns_list(op: Overload) -> bool:
     return return_types(op) == ["List[Tensor]"]
+
+
+def decomposition_of(op: Overload) -> Any:
+    """Torch's own function that computes the op from simpler ones, or None."""
+    return private.decomposition_table.get(op)

@@ -19,7 +19,7 @@ Data = list[tuple[Array, float]]  # for each input, its values and their grid
 
 def _nears_its_limits(values: Array) -> bool:
     """Whether these integers use much of their dtype's range, as an image's bytes do."""
-    if values.dtype.kind not in "iu" or values.itemsize > 4:
+    if values.dtype.kind not in "iu" or values.itemsize > 4 or not values.size:
         return False
     return bool(np.abs(values.astype(np.int64)).max() >= np.iinfo(values.dtype).max // 4)
 
@@ -32,6 +32,15 @@ def _largest_grid(dtype: torch.dtype) -> float:
 
 def _pick(rng: Rng, pool: Array, shape: tuple[int, ...]) -> Array:
     return np.asarray(pool[np.asarray(rng.random(shape) * len(pool)).astype(int)])
+
+
+def _with_own_values(which: str, rng: Rng, plain: Array, own: Array) -> Array:
+    """Plain data, but for half of the sample's values in their places, or one rare one anywhere."""
+    if which == "half":
+        return np.where(rng.random(own.shape) < 0.5, own, plain)
+    distinct, counts = np.unique(own, return_counts=True)
+    rare = distinct[{"largest": -1, "smallest": 0, "commonest": int(counts.argmax())}[which]]
+    return np.where(at_least_one(rng, own.shape, 0), rare, plain)
 
 
 class Domain:
@@ -56,7 +65,7 @@ class Domain:
         """Trials for what the sample's values could hide. Those may have one sign, as zeros and
         ones do, be equal in two inputs, or never name an index twice."""
         data = [x.real for x, role in zip(self._own, self._roles, strict=True) if role == "data"]
-        bland = any(x.min() >= 0 or x.max() <= 0 for x in data) or any(
+        bland = any((x >= 0).all() or (x <= 0).all() for x in data) or any(
             np.array_equal(a, b) for a, b in itertools.combinations(data, 2)
         )
         if self._has_index:
@@ -82,14 +91,14 @@ class Domain:
         pools = {}
         for i, role in enumerate(self._roles[: self._sample.placed]):
             if role not in ("data", "sorted"):
-                size = self._probe(i) if role == "index" else int(self._own[i].max()) + 1
+                size = self._probe(i) if role == "index" else int(self._own[i].max(initial=0)) + 1
                 pools[i] = np.union1d(np.arange(min(size, 4096)), self._own[i])
         return pools
 
     def _probe(self, i: int) -> int:
         """The size of what an index points into, found by asking the op, which checks it."""
         tensors = list(self._sample.tensors)
-        known = int(self._own[i].max()) + 1
+        known = int(self._own[i].max(initial=0)) + 1
         shapes = [t.shape for t in tensors] + [meta.shape for meta in self._sample.traits.outputs]
         sizes = {n for shape in shapes for n in (*shape, math.prod(shape)) if n > known}
         for size in sorted(sizes, reverse=True):
@@ -129,7 +138,8 @@ class Domain:
     def _fresh(self, i: int, trial: Trial, rng: Rng) -> tuple[Array, float]:
         """The trial's values for input `i`, and the step of which they are multiples."""
         own, role, dtype = self._own[i], self._roles[i], self._sample.tensors[i].dtype
-        if i in trial.kept or role == "fixed" or (role == "sorted" and "fixed" in self._roles):
+        is_fixed = role == "fixed" or (role == "sorted" and "fixed" in self._roles)
+        if i in trial.kept or is_fixed or not own.size:
             return own, grid_of(own)
         if role in ("index", "unchecked"):
             return self._index(i, trial, rng).astype(own.dtype), 1
@@ -155,7 +165,9 @@ class Domain:
             values = np.sign(steps) * np.ceil(np.abs(steps) * max(grid, 0.25))
             values, grid = np.abs(values) if own.dtype.kind == "u" else values, 1
         values = np.asarray(values)
-        if trial.special:
+        if trial.special in ("half", "largest", "smallest", "commonest"):
+            values = _with_own_values(trial.special, rng, values, own)
+        elif trial.special:
             values = self._special(trial, rng, values, dtype)
         if role == "sorted" and own.ndim:
             values = np.sort(values, -1)

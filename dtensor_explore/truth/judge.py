@@ -20,7 +20,16 @@ from .local_call import LocalCalls
 from .source_trials import SourceTrials
 from .stack import Stack, TrialDataMaker
 from .trial_data import TrialData, norm_inputs
-from .trials import OWN_VALUES, THREE_ROUNDS, Trial, in_float32, keeping, trial_named, trials
+from .trials import (
+    FROM_THE_SAMPLE,
+    OWN_VALUES,
+    THREE_ROUNDS,
+    Trial,
+    in_float32,
+    keeping,
+    trial_named,
+    trials,
+)
 
 _FEW_ELEMENTS = 8  # in a tensor this small, one trial sees few orderings and signs
 _STACKED_ELEMENTS = 2**16  # the most that the rows of one stack hold, inputs and outputs together
@@ -37,6 +46,8 @@ def trials_for(sample: Sample) -> list[Trial]:
     few = min(tensor.numel() for tensor in sample.tensors) < _FEW_ELEMENTS
     plain = trials(THREE_ROUNDS if few else 2, few)
     found = list(plain)
+    if any(op.namespace != "aten" for op in sample.traits.ops) or sample.program.reads_values:
+        found += FROM_THE_SAMPLE
     for kept in _masks(sample):
         found += [keeping(trial, kept) for trial in plain if trial is not OWN_VALUES]
     if any(is_half(tensor.dtype) for tensor in sample.tensors):

@@ -2,11 +2,12 @@
 
 import collections
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..compare.arrays import Comparison, difference
 from ..placements.notation import Layout, Layouts
+from .trial_data import SplitInputs
 from .trials import NAIVE
 
 _MOST_UNDECIDED = 1 / 4  # a rule is untested if rounding leaves more of its trials open
@@ -15,9 +16,10 @@ _MOST_UNDECIDED = 1 / 4  # a rule is untested if rounding leaves more of its tri
 class Refutation(NamedTuple):
     """The first trial on which an output layout fails."""
 
-    order: int  # the trial's place among all of them
+    order: float  # the trial's place among all of them
     trial: str
     failure: Comparison
+    split_inputs: SplitInputs | None = None  # the solver's data, which no seed gives again
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Judgement:
     refuted: Sequence[Mapping[Layout, Refutation]]
     undecided: Sequence[Mapping[Layout, str]]  # why neither can be said
     untested: str = ""  # why the source was not put to the trials at all
+    # By output position and layout, for those that went to the solver: whether it proved them.
+    solved: Mapping[tuple[int, Layout], bool] = field(default_factory=dict)
 
     def refutation(self, output: Layouts) -> Refutation | None:
         if len(output) != len(self.refuted):
@@ -41,6 +45,17 @@ class Judgement:
 
     def holds(self, output: Layouts) -> bool:
         return all(layout in kept for layout, kept in zip(output, self.standing, strict=False))
+
+    def is_proved(self, output: Layouts) -> bool:
+        return all(self.solved.get(pair) for pair in enumerate(output))
+
+    def after_solving(self, k: int, layout: Layout, answer: bool | Refutation) -> "Judgement":
+        standing, refuted = list(self.standing), list(self.refuted)
+        if isinstance(answer, Refutation):
+            standing[k] = [other for other in standing[k] if other != layout]
+            refuted[k] = {**refuted[k], layout: answer}
+        solved = {**self.solved, (k, layout): answer is True}
+        return Judgement(standing, refuted, self.undecided, self.untested, solved)
 
     def why_untested(self, output: Layouts) -> str:
         """Why the rule is neither shown true nor refuted; "" if it is one of them."""

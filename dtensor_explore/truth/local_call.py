@@ -67,6 +67,7 @@ class LocalCalls:
         self._plain: Function = (
             sample.program if sample.single else sample.function or sample.program
         )
+        unchanged = self._plain
         self._plans: dict[Layout, Hashable] = {}
         self._resize = self._resizer() if sample.traits.ends_in_sizes else None
         if sample.single:
@@ -76,6 +77,7 @@ class LocalCalls:
                 self._plain = self._squeeze(stem)
             elif {"N", "C", "HxW"} <= names:
                 self._plain = self._with_own_extents
+        self.is_rewritten = self._plain is not unchanged  # even where there is no plan
 
     def plan(self, output: Layout) -> Hashable:
         """What the ranks must be told for this output: a mask, their sizes, or None for nothing.

@@ -86,9 +86,7 @@ class Trial:
     style: Style = _MIXED
     first_scale: float = 1  # of the first input against the others
     zeroed: str = ""  # "first" or "others": the inputs that are all zero
-    special: str = (
-        ""  # data not by `steps`: own, indices, arguments, near, beside, limits, NaN, inf, -inf
-    )
+    special: str = ""  # names data that `Domain` makes in place of `steps`
     data_of: str = ""  # the trial whose random numbers it shares
     share: float = 0  # of the elements that are NaN or infinite; 0 for exactly one
     in_float32: bool = False  # whether inputs in half precision are made in float32
@@ -102,6 +100,7 @@ class Trial:
 NON_FINITE = ("NaN", "inf", "-inf")
 NAIVE = Trial("equal split", _whole, style=Style("equal", "all"))
 OWN_VALUES = Trial("sample values", special="own")
+SOLVER = Trial("solver")  # it only names the data that a solver has found
 FRESH = Trial("changing ownership")
 REPEATED_INDICES = Trial("repeated indices", special="indices")
 _NAMED = (
@@ -173,6 +172,15 @@ _FOR_FEW_ELEMENTS = [
 ]
 
 
+# A kernel that we cannot look into may wait for one value, such as the token that ends a text.
+FROM_THE_SAMPLE = [
+    *(
+        Trial(f"one {which} value of the sample", special=which)
+        for which in ("largest", "smallest", "commonest")
+    ),
+    *(Trial(f"half of the sample {n + 1}", special="half") for n in range(4)),
+]
+
 # For the real run of a false rule that DTensor makes up for, where ground truth has no more to say.
 SECOND_OPINIONS = (
     FRESH,
@@ -211,7 +219,10 @@ def keeping(trial: Trial, kept: tuple[int, ...]) -> Trial:
     return replace(trial, name=name, data_of=trial.data_of or trial.name, kept=kept)
 
 
-_PLAIN = {trial.name: trial for trial in (*trials(THREE_ROUNDS), *SECOND_OPINIONS, *SIMPLE)}
+_PLAIN = {
+    trial.name: trial
+    for trial in (*trials(THREE_ROUNDS), *SECOND_OPINIONS, *SIMPLE, *FROM_THE_SAMPLE, SOLVER)
+}
 
 
 def trial_named(name: str) -> Trial:

@@ -1,7 +1,7 @@
 """What DTensor does with each case of a view op: predicted from its claim, or seen in a run."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,7 +44,8 @@ def _numbered(call: ViewCall) -> torch.Tensor:
 
 def _claims(call: ViewCall, sources: Sequence[Layout], mesh: Mesh) -> list[Claimed]:
     tensor = _numbered(call)
-    op, args, kwargs = call.op, (tensor, *call.listed_args), {}
+    op, args = call.op, (tensor, *call.listed_args)
+    kwargs: dict[str, Any] = {}
     if schemas.is_composite(op):  # DTensor sees only what it turns into
         inner = record(lambda: op(*args), [tensor], Trace()).calls
         if len(inner) != 1:

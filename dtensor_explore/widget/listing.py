@@ -20,7 +20,7 @@ from ..text import shorten
 PAGE_SIZE = 15
 _LONGEST_CELL = 2000
 _RUN = ("target", "result", "dispatch")
-_ROW_COLUMNS = ("verdict", "op", "rule", "shapes", "args", *_RUN, "strides", "refuted_by")
+_ROW_COLUMNS = ("verdict", "op", "rule", "proved", "shapes", "args", *_RUN, "strides", "refuted_by")
 _RULE_COLUMNS = ("verdict", "op", "rule", *COUNTS, "condition", "saves", *_RUN)
 _CLASS_COLUMNS = ("outcome", "false_negative", "when", "cases", "ran", "example", "op", "mesh")
 # The columns that the user may add, by the name of their switch.

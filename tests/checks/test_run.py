@@ -249,6 +249,29 @@ def test_plain_parameters_that_part_are_named_until_allowed():
         dx.run(program, []).assert_ok(allow=["experts.*", "router.*"])  # nothing else was seen
 
 
+@pytest.mark.parametrize("mistake", ["", "no broadcast", "weights copied", "a mesh each"])
+def test_copies_that_are_out_of_step_are_named(mistake):
+    def program():
+        torch.manual_seed(dist.get_rank() if mistake == "no broadcast" else 0)
+        weight = torch.randn(X.shape)
+        if mistake == "a mesh each":
+            weight = distribute_tensor(
+                weight, init_device_mesh("cpu", (2, 1), mesh_dim_names=("a", "b"))["b"]
+            )
+        weight = torch.nn.Parameter(weight)
+        (weight + dist.get_rank()).square().sum().backward()
+        if mistake in ("", "no broadcast"):
+            dist.all_reduce(weight.grad)
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        if mistake == "weights copied":
+            optimizer.register_step_post_hook(lambda *_: dist.broadcast(weight.data, 0))
+        optimizer.step()
+
+    report = dx.run(program)
+    assert report.outcome == ("inconclusive" if mistake else "ok")
+    assert ("out of step" in report.explain()) == bool(mistake)
+
+
 def test_a_program_that_does_nothing_is_not_ok():
     assert dx.run(lambda: None).outcome == "inconclusive"
 

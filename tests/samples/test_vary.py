@@ -1,5 +1,6 @@
 """Varied calls, and the faults that they lead to."""
 
+import itertools
 import linecache
 from pathlib import Path
 
@@ -7,10 +8,11 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_explore as dx
 from dtensor_explore.samples.edits import call_of
-from dtensor_explore.samples.vary import Varier
+from dtensor_explore.samples.vary import SmallCalls
 from dtensor_explore.torchapi.sandbox import sandbox
 
 from ..helpers import values
@@ -23,7 +25,7 @@ INDEX = torch.tensor([[0, 3, 1, 5, 2, 4]] * 4)
 def varied(op, *args, count=80, seed=0):
     sample = dx.explore(op, *args, max_sources=1).iloc[0].case.sample_info.sample
     with sandbox():
-        return list(Varier([call_of(sample)], seed).calls(count))
+        return list(itertools.islice(SmallCalls([call_of(sample)], seed).some(count), count))
 
 
 def outline(call):
@@ -160,3 +162,49 @@ def test_a_varied_gradient_keeps_the_shape_of_its_saved_tensor():
     calls = varied(aten._log_softmax_backward_data.default, X, X.log_softmax(1), 1, torch.float32)
     assert len({call.tensors[0].shape for call in calls}) > 5
     assert all(call.tensors[0].shape == call.tensors[1].shape for call in calls)
+
+
+def scaled_norm(name):
+    @torch.library.custom_op(f"test_vary::{name}", mutates_args=())
+    def op(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return x * x.square().mean(-1, keepdim=True).add(1e-6).rsqrt() * weight
+
+    op.register_fake(lambda x, weight: x * weight)
+    return op
+
+
+def test_all_small_calls_have_each_pair_of_changes_and_say_so():
+    sample = dx.explore(torch.add, X, X[0], max_sources=1).iloc[0].case.sample_info.sample
+    with sandbox():
+        small_calls = SmallCalls([call_of(sample)])
+        calls = list(small_calls.every())
+        some = list(itertools.islice(SmallCalls([call_of(sample)]).some(20), 20))
+    assert small_calls.covers_only_pairs and len(some) == 20
+    shapes = [tuple(tuple(t.shape) for t in call.tensors) for call in calls]
+    assert {second for first, second in shapes if first == (4, 6)} >= {
+        (),
+        (1,),
+        (4, 1),
+        (1, 6),
+        (4, 6),
+    }
+    assert any(len(first) == 3 and first[1] % 2 for first, _ in shapes)
+
+
+@pytest.mark.slow
+def test_vary_all_finds_the_broadcast_that_breaks_a_rule():
+    op = scaled_norm("all")
+    with dx.try_rule(op, lambda x, weight: [([Shard(0)], [Shard(0), Replicate()])] * (x.ndim > 1)):
+        assert dx.explore(op, X, X[0]).dx.faults().empty
+        with pytest.warns(UserWarning, match="each pair of changes"):
+            assert len(dx.explore(op, X, X[0], vary="all").dx.faults())
+
+
+def test_varied_tables_show_what_a_change_breaks():
+    op = scaled_norm("diff")
+    with dx.try_rule(op, ["R, P(sum) -> P(sum)"]):
+        before = dx.explore(op, X, X[0], vary=12)
+    with dx.try_rule(op, ["R, P(sum) -> P(sum)", "P(sum), R -> P(sum)"]):
+        after = dx.explore(op, X, X[0], vary=12)
+    changes = dx.diff(before, after)
+    assert (changes["change"] == "broken").sum() == (after["verdict"] == "incorrect").sum() > 6

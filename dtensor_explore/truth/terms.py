@@ -1,0 +1,246 @@
+"""Expressions over the real numbers, each known by a number, so that a tensor can hold them.
+
+Equal expressions get one number. Sums and small products are multiplied out and put in order, so
+the two sides of most true rules come out as the same term, and need no solver.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+Term = int
+Number = int | Fraction
+Linear = tuple[Number, tuple[tuple[Term, Number], ...]]  # a constant, and terms with their factors
+
+ZERO = 0  # so that an op which pads with zeros may run on a tensor of terms
+_MOST_TERMS = 40_000
+_MOST_PRODUCTS = 36  # a product of longer sums is not multiplied out
+
+
+class NotModelledError(Exception):
+    """The call does something that terms cannot stand for. Its rules then rest on the trials."""
+
+
+class Function(NamedTuple):
+    """A function of which the solver knows little or nothing, but which can be computed."""
+
+    name: str
+    compute: Callable[..., Any]
+    slope: int = 0  # 1 if it never falls anywhere, -1 if it never rises
+
+
+class Terms:
+    """All the terms of one sample. A node is a kind and its parts, as in ("max", (3, 4))."""
+
+    def __init__(self, tidy: bool = True) -> None:
+        """Without `tidy`, terms keep the form in which they were built, for people to read."""
+        self.nodes: list[tuple[Any, ...]] = []
+        self.functions: dict[Hashable, Function] = {}
+        self._numbers: dict[tuple[Any, ...], Term] = {}
+        self._tidy = tidy
+        self.constant(0)
+        self.one = self.constant(1)
+
+    def node(self, *node: Any) -> Term:
+        term = self._numbers.get(node)
+        if term is None:
+            if len(self.nodes) > _MOST_TERMS:
+                raise NotModelledError("the call is too large")
+            term = self._numbers[node] = len(self.nodes)
+            self.nodes.append(node)
+        return term
+
+    def variable(self, name: Hashable, sort: str) -> Term:
+        """`sort` is "real", "int" or "bool"."""
+        return self.node("variable", name, sort)
+
+    def constant(self, value: Any) -> Term:
+        if isinstance(value, complex) or not math.isfinite(value):
+            return self.node("special", str(value))
+        return self.node("sum", _exact(value), ())
+
+    def value_of(self, term: Term) -> Number | None:
+        """None unless the term is a constant."""
+        node = self.nodes[term]
+        return node[1] if node[0] == "sum" and not node[2] else None
+
+    def _linear(self, term: Term) -> Linear:
+        node = self.nodes[term]
+        if node[0] == "sum" and (self._tidy or not node[2]):
+            return node[1], node[2]
+        return 0, ((term, 1),)
+
+    def weighted_sum(self, parts: Iterable[tuple[Term, Number]]) -> Term:
+        total: Number = 0
+        factors: dict[Term, Number] = {}
+        for term, weight in parts:
+            constant, items = self._linear(term)
+            total += constant * weight if constant else 0
+            for item, factor in items:
+                factors[item] = factors.get(item, 0) + factor * weight
+        # An infinity does not cancel itself.
+        kept = [item for item in factors.items() if item[1] or self.nodes[item[0]][0] == "special"]
+        if not total and len(kept) == 1 and kept[0][1] == 1:
+            return kept[0][0]
+        return self.node("sum", total, tuple(sorted(kept) if self._tidy else kept))
+
+    def add(self, *terms: Term) -> Term:
+        return self.weighted_sum([(term, 1) for term in terms])
+
+    def sub(self, a: Term, b: Term) -> Term:
+        return self.weighted_sum([(a, 1), (b, -1)])
+
+    def mean(self, *terms: Term) -> Term:
+        if not terms:
+            return self.constant(math.nan)
+        return self.weighted_sum([(self.add(*terms), Fraction(1, len(terms)))])
+
+    def mul(self, *terms: Term) -> Term:
+        return functools.reduce(self._times, terms) if terms else self.one
+
+    def _times(self, a: Term, b: Term) -> Term:
+        (c, left), (d, right) = self._linear(a), self._linear(b)
+        if not left or not right:
+            return self.weighted_sum([(b, c)] if not left else [(a, d)])
+        if len(left) * len(right) > _MOST_PRODUCTS:
+            return self._monomial(a, b)
+        parts = [(self._monomial(x, y), p * q) for x, p in left for y, q in right]
+        if c or d:
+            parts += [(a, d), (b, c), (self.one, -c * d)]
+        return self.weighted_sum(parts)
+
+    def _monomial(self, a: Term, b: Term) -> Term:
+        factors = self._flat("mul", (a, b))
+        return self.node("mul", tuple(sorted(factors) if self._tidy else factors))
+
+    def _flat(self, kind: str, terms: Sequence[Term]) -> list[Term]:
+        flat: list[Term] = []
+        for term in terms:
+            node = self.nodes[term]
+            flat += node[1] if node[0] == kind and self._tidy else [term]
+        return flat
+
+    def div(self, a: Term, b: Term) -> Term:
+        value = self.value_of(b)
+        return self.mul(
+            a, self.constant(1 / Fraction(value)) if value else self.node("inverse", (b,))
+        )
+
+    def _extreme(self, kind: str, terms: Sequence[Term]) -> Term:
+        idle = self.constant(-math.inf if kind == "max" else math.inf)
+        distinct = [term for term in dict.fromkeys(self._flat(kind, terms)) if term != idle]
+        if len(distinct) <= 1:
+            return distinct[0] if distinct else idle
+        return self.node(kind, tuple(sorted(distinct) if self._tidy else distinct))
+
+    def max(self, *terms: Term) -> Term:
+        return self._extreme("max", terms)
+
+    def min(self, *terms: Term) -> Term:
+        return self._extreme("min", terms)
+
+    def less(self, a: Term, b: Term) -> Term:
+        """1 or 0, as is every answer to a question."""
+        return self.node("<", (a, b))
+
+    def equal(self, a: Term, b: Term) -> Term:
+        return self.node("=", (a, b))
+
+    def negation(self, a: Term) -> Term:
+        return self.equal(a, ZERO)
+
+    def truth(self, a: Term) -> Term:
+        node = self.nodes[a]
+        is_answer = node[0] in ("<", "=") or node[-1] == "bool" or a in (ZERO, self.one)
+        return a if is_answer else self.negation(self.negation(a))
+
+    def where(self, condition: Term, a: Term, b: Term) -> Term:
+        value = self.value_of(condition)
+        if value is not None or a == b:
+            return a if value else b
+        return self.node("where", (condition, a, b))
+
+    def floor(self, a: Term) -> Term:
+        return self.node("floor", (a,))
+
+    def parts(self, term: Term) -> Sequence[Term]:
+        kind, *rest = self.nodes[term]
+        if kind in ("variable", "special"):
+            return ()
+        return [item for item, _ in rest[1]] if kind == "sum" else rest[0]
+
+    def reachable(self, roots: Iterable[Term]) -> list[Term]:
+        """These terms and all their parts, each after its own parts."""
+        seen, waiting = set(roots), list(roots)
+        while waiting:
+            new = [part for part in self.parts(waiting.pop()) if part not in seen]
+            seen.update(new)
+            waiting += new
+        return sorted(seen)
+
+    def evaluate(self, roots: Sequence[Term], variables: Mapping[Term, Any]) -> list[Any]:
+        """The terms' values in floats."""
+        values: dict[Term, Any] = dict(variables)
+        for term in self.reachable(roots):
+            kind, *rest = self.nodes[term]
+            if kind == "sum":
+                values[term] = float(rest[0]) + sum(
+                    [values[item] * float(f) for item, f in rest[1]]
+                )
+            elif kind == "special":
+                values[term] = complex(rest[0]) if "j" in rest[0] else float(rest[0])
+            elif kind == "item":
+                values[term] = values[rest[0][0]][rest[1]]
+            elif kind != "variable":
+                compute = self.functions[rest[1]].compute if kind == "call" else _COMPUTE[kind]
+                values[term] = compute(*[values[part] for part in rest[0]])
+        return [values[root] for root in roots]
+
+    def show(self, term: Term, names: dict[Term, str], inside: bool = False) -> str:
+        """As people write it. Variables that `names` lacks get the next letters."""
+        kind, *rest = self.nodes[term]
+        if kind == "variable":
+            return names.setdefault(term, chr(ord("a") + len(names) % 26))
+        if kind == "special":
+            return str(rest[0])
+        is_call = kind not in ("sum", "mul", "inverse", "<", "=")
+        parts = [self.show(part, names, not is_call) for part in self.parts(term)]
+        if is_call:
+            return f"{self.functions[rest[1]].name if kind == 'call' else kind}({', '.join(parts)})"
+        if kind == "sum":
+            parts = [_times_text(text, f) for text, (_, f) in zip(parts, rest[1], strict=True)]
+            parts += [f"{float(rest[0]):g}"] if rest[0] or not parts else []
+        if kind == "inverse":
+            return f"1/{parts[0]}"
+        sign = {"sum": " + ", "mul": "*", "<": " < ", "=": " == "}[kind]
+        text = sign.join(parts).replace("+ -", "- ").replace("*1/", "/")
+        return f"({text})" if inside and len(parts) > 1 and kind != "mul" else text
+
+
+_COMPUTE: dict[str, Callable[..., Any]] = {
+    "mul": lambda *factors: math.prod(factors),
+    "inverse": lambda a: 1 / a if a else math.inf,
+    "max": max,
+    "min": min,
+    "<": lambda a, b: float(a < b),
+    "=": lambda a, b: float(a == b),
+    "where": lambda condition, a, b: a if condition else b,
+    "floor": lambda a: float(math.floor(a)) if math.isfinite(a) else a,
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def _exact(value: Any) -> Number:
+    """A float that is the nearest to a simple fraction, as 1 / 3 is, stands for that fraction."""
+    exact = Fraction(value)
+    simple = exact.limit_denominator(10**4)
+    exact = simple if isinstance(value, float) and float(simple) == value else exact
+    return exact.numerator if exact.denominator == 1 else exact
+
+
+def _times_text(text: str, factor: Number) -> str:
+    if abs(factor) == 1:
+        return text if factor == 1 else f"-{text}"
+    return f"{text}/{1 / factor}" if factor.numerator == 1 else f"{float(factor):g}*{text}"
