@@ -37,7 +37,8 @@ class Accessor:
         "strided" or "partial" (some tensor is), one placement such as "P(max)" (some tensor has
         it), or one for each tensor, such as "S(0), *". `rule` takes "S(0), R -> S(0)",
         `redistributes` True or False, and `text` words that must all occur.
-        `op` takes what `explore` takes, and `site` and `collectives` any part of their text.
+        `op` takes what `explore` takes, and `site`, `collectives` and `reason` any part of their text,
+        as do `when`, `example` and `members` in a table of views.
         `sample` counts the distinct samples from 0, also where stacked tables repeat a `sample_id`.
         Other columns take their values, or pd.NA.
         """
@@ -83,6 +84,17 @@ class Accessor:
         if "change" in self._frame.columns:
             return diff_summary(self._frame)
         return summary(self._frame)
+
+    @front
+    def lookup(self, shape: Sequence[int], *args: Any, source: Any) -> pd.DataFrame:
+        """Of a table from `dx.views`, the class that holds one call: a row for each op and mesh.
+
+        `shape` is the input's, `args` are the op's other arguments, and `source` is a placement
+        such as "S(1)", or "S(0)S(1)" on two mesh dims.
+        """
+        from .view_ops.views import lookup
+
+        return lookup(self._frame, shape, args, source)
 
     @front
     def browse(self) -> "Browser":

@@ -14,7 +14,8 @@ class Text(str):
         printer.text(str(self))
 
     def _repr_html_(self) -> str | None:
-        text = re.sub(r"`([^`\n]+)`", r"<code>\1</code>", html.escape(self))
+        # The marks stay, since code looks like the rest of a <pre>.
+        text = re.sub(r"`[^`\n]+`", r"<code>\g<0></code>", html.escape(self))
         style = "white-space: pre-wrap; word-break: normal; overflow-wrap: anywhere"
         return f'<pre class="tex2jax_ignore" style="{style}">{text}</pre>'
 

@@ -35,7 +35,7 @@ def test_a_call_past_a_limit_is_refused_at_once(call, options, message):
 COLUMNS = (
     "op sample_id shapes args source output rule valid refuted_by claimed path target result "
     "dispatch strides verdict reason case mesh site collectives comm_bytes gradients inferred "
-    "made_by"
+    "made_by proved"
 )
 
 

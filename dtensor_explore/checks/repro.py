@@ -10,7 +10,7 @@ import torch
 
 from ..calls.pysource import comment, literal
 from ..placements.notation import R
-from ..repro.distributed import torchrun_launcher
+from ..repro.distributed import under_torchrun
 from ..repro.functions import user_code
 from ..repro.write import block
 from ..text import Code
@@ -52,7 +52,7 @@ def repro_check(plan: Plan, record: Record) -> Code:
     blocks = [
         user_code(*functions, plan.inputs),
         block("def check(mesh):", body),
-        torchrun_launcher(plan.topology, plan.device),
+        under_torchrun(plan.topology, plan.device),
     ]
     return Code("\n".join([*comments, with_what_it_needs(blocks, _HELPERS)]))
 

@@ -14,7 +14,7 @@ from .candidates import Candidates
 from .claims import Claims
 from .options import Options
 from .proving import with_proofs
-from .random_runs import RandomRunner
+from .random_runs import RandomRunner, can_run_randomly
 from .records import SourceResult
 from .run import Run
 from .source_runs import SourceRunner
@@ -55,8 +55,7 @@ def explore_sample(
     source_results = {source: SourceResult(source, claims.claim(source)) for source in sources}
     tick(0.2)
     if sample.traits.untestable:
-        on_cpu = all(tensor.is_cpu and tensor.numel() for tensor in sample.tensors)
-        if sample.traits.random and sample.single and options.dispatch and on_cpu:
+        if options.dispatch and can_run_randomly(sample):
             random_runner = RandomRunner(sample, world)
             source_results = {s: random_runner.with_run(own) for s, own in source_results.items()}
         candidates = Candidates(sample, options, source_results, ())

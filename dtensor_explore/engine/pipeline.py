@@ -191,6 +191,9 @@ def _sample_info(
         sources=source_counts,
         own_rule=any(map(registry.has_users_rule, sample.traits.ops)),
         overrides=tuple(registry.active),
+        rules_are_listed=any(
+            each.op in sample.traits.ops and not callable(each.given) for each in registry.active
+        ),
         loss_parallel=under_loss_parallel(),
         made_by=made_by,
     )

@@ -18,6 +18,7 @@ from ..placements.notation import Layouts, R
 from ..placements.pieces import split, to_array
 from ..ranks.world import World
 from ..torchapi import registry
+from ..torchapi.trees import leaves
 from ..truth.judge import GroundTruth
 from ..truth.trial_data import SplitInputs, TrialData
 from ..truth.trials import OWN_VALUES
@@ -26,6 +27,14 @@ from .records import SourceResult
 from .run import OUTPUT, SAME_DRAWS, Fault, pattern_of
 
 _SEEDS = 12  # under each of which shards must repeat each other; chance does that once in 10**7
+
+
+def can_run_randomly(sample: Sample) -> bool:
+    """Whether it is one random op that draws from the CPU's default generator."""
+    if not (sample.traits.random and sample.single):
+        return False
+    has_its_own = any(isinstance(each, torch.Generator) for each in leaves(sample.aten_arguments()))
+    return not has_its_own and all(tensor.is_cpu and tensor.numel() for tensor in sample.tensors)
 
 
 class RandomRunner:

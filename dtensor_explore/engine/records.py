@@ -34,6 +34,7 @@ class SampleInfo:
     torch_version: str = str(torch.__version__)
     own_rule: bool = False  # whether a rule of the user's took part
     overrides: tuple[Override, ...] = ()  # the rules that were on trial; they are not saved
+    rules_are_listed: bool = False  # whether those were a list, in which each rule stands alone
     loss_parallel: bool = False  # whether it was explored inside that context
     made_by: str = ""  # where the sample comes from, if not from the user or straight from OpInfo
 

@@ -9,13 +9,14 @@ from ..calls.sample import Sample
 from ..compare.arrays import bulk
 from ..errors import ExploreError
 from ..placements.pieces import to_array
+from ..torchapi import schemas
 from ..truth.trial_data import SplitInputs, TrialData
 from .case_replay import CaseReplay
 from .records import CaseData
-from .run import NUMBER, Fault, StrideMismatch
+from .run import NUMBER, SAME_DRAWS, Fault, StrideMismatch
 from .shrink import shrink
 
-_SHRUNK = "The data below are simpler than the sample's, and show the same."
+_SHRUNK = "The data here are simpler."
 
 
 class Aim(NamedTuple):
@@ -38,17 +39,28 @@ def _fault_to_show(case: CaseData) -> Fault | None:
     return case.run_fault
 
 
+def holds_its_rule(case: CaseData) -> bool:
+    """Whether the row is about one rule on trial, which `register_sharding` takes as it is."""
+    sample, source_result = case.sample_info.sample, case.source_result
+    if not sample.single or not any(each.op is sample.op for each in case.sample_info.overrides):
+        return False
+    is_plain = sample.program.returns_last_result and not schemas.returns_list(sample.op)
+    is_used = case.row.claimed or case.row.output == source_result.result
+    return bool(
+        is_plain and is_used and not (source_result.run.earlier or source_result.rule_crash)
+    )
+
+
 def aim_for_row(case: CaseData) -> Aim:
     """To bear out the row's verdict."""
     row, source_result, fault = case.row, case.source_result, _fault_to_show(case)
     is_false = row.verdict in ("incorrect", "invalid")
-    if (
-        case.sample_info.overrides
-        and row.claimed
-        and not row.valid
-        and source_result.run.earlier is None
-    ):
-        return Aim(real=False, fails=True)  # the rule on trial is gone in a fresh process
+    on_trial = case.sample_info.overrides and source_result.run.earlier is None
+    if on_trial and row.claimed and row.valid is False and (is_false or not holds_its_rule(case)):
+        # Where the repro cannot register the rule, plain pieces show that it is false.
+        return Aim(
+            real=holds_its_rule(case), fails=True, fault=fault if holds_its_rule(case) else None
+        )
     if fault:
         return Aim(real=True, fails=True, fault=fault)
     picked = row.output == source_result.result
@@ -88,6 +100,8 @@ def data_for_run(replay: CaseReplay, aim: Aim, may_shrink: bool) -> RunData:
     sample, split_inputs, fault, note = replay.sample, replay.split_inputs, aim.fault, ""
     eps = coarsest((tensor.dtype for tensor in split_inputs.tensors), default=1e-16)
     scale = bulk(map(to_array, split_inputs.tensors))
+    if sample.traits.random and not (fault and fault.kind == SAME_DRAWS):
+        raise ExploreError("The op is random, so no plain call gives a result to compare with.")
     needs_source = not aim.strides and _needs_source(replay)
     try:
         small, trial_data = replay, replay.trial_data

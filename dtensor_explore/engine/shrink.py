@@ -80,6 +80,7 @@ def shrink(replay: CaseReplay) -> tuple[CaseReplay, TrialData]:
     if (
         replay.source_result.run.earlier is not None
         or sample.has_reference
+        or sample.traits.random
         or sample.traits.compiles
     ):
         return best

@@ -38,7 +38,7 @@ def candidates_table(case: CaseData) -> pd.DataFrame:
         name = case.sample_info.sample.name
         rows = [(0, name, each.rule, each.cost, each.picked) for each in _candidates(case)]
     table = pd.DataFrame(rows, columns=["step", "op", "rule", "cost", "picked"])
-    return table.astype({"cost": float, "picked": bool}).rename_axis(columns="cost in µs")
+    return table.astype({"cost": float, "picked": bool})
 
 
 def _rows_of_a_chain(case: CaseData) -> Iterator[tuple[int, str, str, float | None, bool]]:
@@ -50,13 +50,17 @@ def _rows_of_a_chain(case: CaseData) -> Iterator[tuple[int, str, str, float | No
             if step.call is None:  # the user's own redistribution
                 continue
             answer = answer_for_step(step, case.sample_info.options.topology)
+            found = []
             if answer.picked:
                 found = _cheapest_first(
                     answer, lambda o: (o.inputs, tuple(x or whole for x in o.outputs))
                 )
-            else:
-                results = tuple(held.layout for held in step.outputs or ())
-                found = [Candidate(tuple(step.target), results, None, step.outputs is not None)]
+            # The run says what was picked: a strided shard has more to it than its placement.
+            used = tuple(step.target), tuple(held.layout for held in step.outputs or ())
+            is_as_asked = any(each.picked and each.inputs == used[0] for each in found)
+            if not found or (step.outputs is not None and not is_as_asked):
+                found = [Candidate(*each[:2], None, False) for each in found if each[:2] != used]
+                found.insert(0, Candidate(*used, None, step.outputs is not None))
             yield from ((number, str(step.call.op), c.rule, c.cost, c.picked) for c in found)
 
 

@@ -1,22 +1,23 @@
-"""The check of what DTensor really does, and the launchers that give it ranks."""
+"""The body of `check(mesh)`, which shows what DTensor really does, and what gives it ranks."""
 
+import ast
+import json
+import math
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from ..calls.facts import is_inexact
+from ..calls.pysource import dotted
+from ..compare.arrays import closeness
 from ..engine.records import CaseData
 from ..engine.reproduction import RunData
-from ..engine.run import WRITTEN, StrideMismatch
-from ..placements.notation import Layout, R, Topology
+from ..engine.run import GATHERED, OUTPUT, SAME_DRAWS, WRITTEN, StrideMismatch
+from ..engine.unsplit import cotangent
+from ..placements.notation import Layout, Layouts, R, Topology
 from ..truth.trial_data import SplitInputs
-from .literals import placements_literal, tensor_literal
+from .literals import function_source, placements_literal, tensor_literal
 
-
-def threads_launcher(topology: Topology, device: str) -> list[str]:
-    names = f", {topology.names}" if topology.names else ""
-    return [
-        f"errors = run_ranks(check, {device!r}, {topology.mesh}{names})",
-        "assert not errors, errors[0]",
-    ]
+_TIMEOUT = "timeout=timedelta(seconds=60)"
 
 
 def mesh_literal(topology: Topology, device: str) -> str:
@@ -25,116 +26,226 @@ def mesh_literal(topology: Topology, device: str) -> str:
     return f"init_device_mesh({device}, {topology.mesh}{names})"
 
 
-def torchrun_launcher(topology: Topology, device: str) -> str:
-    return f"""\
-if __name__ == "__main__":
-    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
-    check({mesh_literal(topology, repr(device))})
-    dist.barrier()
-    dist.destroy_process_group()
-"""
+def _on_gloo(topology: Topology, device: str, arguments: Sequence[str]) -> list[str]:
+    """What each rank's process does."""
+    given = ", ".join(['"gloo"', *arguments])
+    return [
+        f"torch.distributed.init_process_group({given})",
+        f"check({mesh_literal(topology, json.dumps(device))})",
+        "torch.distributed.barrier()",
+    ]
 
 
-def _distribute(i: int, layout: Layout, split_inputs: SplitInputs) -> list[str]:
-    """The lines that make the DTensor `d{i}` of the whole tensor `x{i}`."""
+def forked_ranks(topology: Topology, device: str, may_hang: bool) -> tuple[str, list[str]]:
+    """The function that each rank runs, and the lines that start them. Forks work in a cell."""
+    count = math.prod(topology.mesh)
+    arguments = ['f"file://{folder}/store"', "rank=rank", f"world_size={count}"]
+    each = _on_gloo(topology, device, arguments + [_TIMEOUT] * may_hang)
+    main = within("def main(rank, folder)", ["torch.set_num_threads(1)", *each])
+    start = f'torch.multiprocessing.start_processes(main, (folder,), {count}, start_method="fork")'
+    lines = within("try", [start])
+    lines += within(
+        "except torch.multiprocessing.ProcessRaisedException as error",
+        ["raise AssertionError(error) from None"],
+    )
+    return "\n".join(main) + "\n", within("with tempfile.TemporaryDirectory() as folder", lines)
+
+
+def under_torchrun(topology: Topology, device: str) -> str:
+    lines = [*_on_gloo(topology, device, [_TIMEOUT]), "torch.distributed.destroy_process_group()"]
+    return "\n".join(within('if __name__ == "__main__"', lines)) + "\n"
+
+
+def within(heading: str, lines: Sequence[str]) -> list[str]:
+    return [f"{heading}:", *(textwrap.indent(line, "    ") for line in lines)]
+
+
+def rule_on_trial(case: CaseData) -> list[str]:
+    """Lines that register just the rule that the row is about, for the one op of its call."""
+    sample, source_result = case.sample_info.sample, case.source_result
+    is_picked = case.row.output == source_result.result
+    source = source_result.target if is_picked and source_result.target else source_result.source
+    inputs, op = [source[slot] for slot in sample.slots], dotted(f"torch.ops.{sample.op}")
+    rules = dict.fromkeys(
+        f"({placements_literal(outs)}, {placements_literal(ins)})"
+        for outs, ins in zip(
+            zip(*case.row.output, strict=True), zip(*inputs, strict=True), strict=True
+        )
+    )
+    lines = [f"register_sharding({op})(lambda *args, **kwargs: [{', '.join(rules)}])"]
+    if any(each.displaces == "single_dim" for each in case.sample_info.overrides):
+        propagator = "DTensor._op_dispatcher.sharding_propagator"
+        lines.append(
+            f"{propagator}.op_single_dim_strategy_funcs.pop({op}, None)  # or it would win"
+        )
+    return lines
+
+
+def _distribute(name: str, i: int, layout: Layout, split_inputs: SplitInputs) -> list[str]:
+    """The lines that make a DTensor of the whole tensor `x{i}`."""
     layout = tuple(R if p.kind == "MaskP" else p for p in layout)
-    placements = placements_literal(layout)
+    placements, whole = placements_literal(layout), split_inputs.tensors[i]
     if any(p.kind not in ("R", "S") for p in layout):
-        pieces = [f"{tensor_literal(piece.contiguous())}," for piece in split_inputs.pieces[i]]
-        like = f"shape=x{i}.shape, stride=x{i}.stride()"
+        own = split_inputs.pieces[i]
+        is_plain = whole.is_contiguous() and all(piece.shape == whole.shape for piece in own)
+        like = "" if is_plain else f", shape=x{i}.shape, stride=x{i}.stride()"
+        pieces = ", ".join(tensor_literal(piece.contiguous()) for piece in own)
         return [
-            "piece = [",
-            *_indented(pieces),
-            "][mesh.get_rank()]",
-            f"d{i} = DTensor.from_local(piece, mesh, {placements}, {like})",
+            f"pieces = [{pieces}]",
+            f"{name} = DTensor.from_local(pieces[mesh.get_rank()], mesh, {placements}{like})",
         ]
-    if split_inputs.tensors[i].is_contiguous():
-        return [f"d{i} = distribute_tensor(x{i}.clone(), mesh, {placements}, src_data_rank=None)"]
-    return [f"d{i} = distribute_tensor(x{i}, mesh, {placements})"]
-
-
-def _indented(lines: Sequence[str]) -> list[str]:
-    return [textwrap.indent(line, "    ") for line in lines]
-
-
-def _within(manager: str, lines: Sequence[str]) -> list[str]:
-    return [f"with {manager}:", *_indented(lines)]
+    if whole.is_contiguous():
+        return [f"{name} = distribute_tensor(x{i}.clone(), mesh, {placements}, src_data_rank=None)"]
+    return [f"{name} = distribute_tensor(x{i}, mesh, {placements})"]
 
 
 def _names(prefix: str, positions: Iterable[int]) -> str:
     return ", ".join(f"{prefix}{int(i)}" for i in positions)
 
 
-class _Lines:
+class CheckLines:
     """The parts of a check. `x0`, `x1`, ... are the whole inputs, and `d0`, `d1`, ... DTensors."""
 
-    def __init__(self, case: CaseData, data: RunData, with_gradients: bool) -> None:
-        self._case, self._sample, self._split_inputs = case, data.sample, data.split_inputs
-        self.positions = range(len(data.split_inputs.tensors))
-        self._differentiated = case.source_result.run.differentiated if with_gradients else ()
-        self._autograd = data.sample.autograd or ("",) * len(self.positions)
+    def __init__(self, case: CaseData, data: RunData, of_strides: bool = False) -> None:
+        self._case, self._data, self._sample = case, data, data.sample
+        self._positions = range(len(data.split_inputs.tensors))
+        in_backward = of_strides or (data.fault and data.fault.in_backward)
+        self._differentiated = case.source_result.run.differentiated if in_backward else ()
+        self._autograd = data.sample.autograd or ("",) * len(self._positions)
+        self._where = data.fault.where if data.fault else OUTPUT
+        kind = data.fault.kind if data.fault else ""
+        # One aten call with one result reads best where it is used, and needs no function.
+        self.is_inline = (
+            self._sample.single
+            and not (of_strides or self._where == WRITTEN)
+            and not (
+                self._differentiated and (self._sample.mutated or kind in ("shape", "missing"))
+            )
+            and self._sample.program.returns_last_result
+            and not self._sample.program.calls[0].returns_many
+        )
 
     def inputs(self) -> list[str]:
-        tensors = self._split_inputs.tensors
-        lines = [f"x{i} = {tensor_literal(tensor)}" for i, tensor in enumerate(tensors)]
+        split_inputs = self._data.split_inputs
+        lines = [f"x{i} = {tensor_literal(t)}" for i, t in enumerate(split_inputs.tensors)]
         for i, layout in enumerate(self._case.source_result.source):
-            lines += _distribute(i, layout, self._split_inputs)
-        for i in self.positions:
-            if i in self._differentiated or self._autograd[i]:
-                lines.append(f"x{i}.requires_grad_(), d{i}.requires_grad_()")
+            lines += _distribute(f"d{i}", i, layout, split_inputs)
+        tracked = [i for i in self._positions if i in self._differentiated or self._autograd[i]]
+        if tracked:
+            lines.append(", ".join(f"{name}{i}.requires_grad_()" for i in tracked for name in "xd"))
         return lines
 
-    def _arguments(self, prefix: str) -> str:
-        """An op may write to a copy of a leaf, but not to the leaf."""
+    def _call(self, function: str, prefix: str) -> str:
+        if self.is_inline:
+            source = function_source(self._sample.program, len(self._positions), "op")
+            returned = next(n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.List))
+            for node in ast.walk(returned):
+                if isinstance(node, ast.Name) and node.id != "torch":
+                    node.id = node.id.replace("x", prefix)
+            return ast.unparse(returned.elts[0])
         names = []
-        for i in self.positions:
+        for i in self._positions:
+            # An op may write to a copy of a leaf, but not to the leaf.
             is_leaf_here = i in self._differentiated or self._autograd[i] == "inner"
             copied = is_leaf_here and self._sample.mutated
             names.append(f"{prefix}{i}.clone()" if copied else f"{prefix}{i}")
-        return ", ".join(names)
+        return f"{function}({', '.join(names)})"
 
     def _gradients(self, result: str, prefix: str) -> list[str]:
         if not self._differentiated:
             return []
         return [f"{result} += gradients({result}, [{_names(prefix, self._differentiated)}])"]
 
-    def plain_call(self) -> list[str]:
-        return [f"want = op({self._arguments('x')})", *self._gradients("want", "x")]
-
-    def distributed_call(self, context: str = "") -> list[str]:
-        sample = self._sample
-        lines = [f"got = {'parallel_op' if sample.has_reference else 'op'}({self._arguments('d')})"]
-        if context:
-            lines = _within(context, lines)
-        if self._case.source_result.run.earlier is not None:
+    def _earlier_call(self, source: Layouts) -> list[str]:
+        given = []
+        for i, (was, now) in enumerate(zip(source, self._case.source_result.source, strict=True)):
             # Not `clone`, which may change the placement and with it the cache key.
-            given = (f"copy.deepcopy(d{i})" if sample.mutated else f"d{i}" for i in self.positions)
-            lines.insert(0, f"earlier_call({', '.join(given)})")
+            same = f"copy.deepcopy(d{i})" if self._sample.mutated else f"d{i}"
+            given.append(same if was == now else f"distribute_tensor(x{i}, mesh)")
+        return [f"earlier_call({', '.join(given)})  # it leaves its rule in DTensor's cache"]
+
+    def _distributed_call(self, context: str = "") -> list[str]:
+        sample, run = self._sample, self._case.source_result.run
+        lines = [f"got = {self._call('parallel_op' if sample.has_reference else 'op', 'd')}"]
+        if context:
+            lines = within(f"with {context}", lines)
+        if run.earlier is not None:
+            lines[:0] = self._earlier_call(run.earlier_source or self._case.source_result.source)
         lines += self._gradients("got", "d")
         if self._case.sample_info.loss_parallel:
-            # Threads share its handlers, so no rank may leave before all are done.
-            lines = _within("loss_parallel()", [*lines, "dist.barrier()"])
+            lines = within("with loss_parallel()", lines)
         if sample.program.constants and not sample.has_reference:
-            lines = _within("implicit_replication()", lines)
+            lines = within("with implicit_replication()", lines)
         return lines
 
+    def compared(self, context: str = "") -> list[str]:
+        """The whole check of values. DTensor's call is made in `context`."""
+        if self._data.fault and self._data.fault.kind == SAME_DRAWS:
+            return self._draws_compared()
+        if self.is_inline and self._differentiated:
+            return self._gradients_compared()
+        lines = [*self.inputs(), f"want = {self._call('op', 'x')}", *self._gradients("want", "x")]
+        lines += self._distributed_call(context)
+        if self._where == WRITTEN:
+            ours, theirs = _names("d", self._positions), _names("x", self._positions)
+            lines.append(f"got, want = [*got, {ours}], [*want, {theirs}]  # written in place")
+        if self.is_inline:
+            return lines + self._assertions("got", "want")
+        loop = "for ours, theirs in zip(got, want, strict=True)"
+        return lines + within(loop, self._assertions("ours", "theirs"))
 
-def both_calls(case: CaseData, data: RunData, context: str = "") -> list[str]:
-    """The body of `check(mesh)`, up to `got` and `want`. DTensor's call is made in `context`."""
-    parts = _Lines(case, data, with_gradients=bool(data.fault and data.fault.in_backward))
-    lines = [*parts.inputs(), *parts.plain_call(), *parts.distributed_call(context)]
-    if data.fault and data.fault.where == WRITTEN:
-        ours, theirs = _names("d", parts.positions), _names("x", parts.positions)
-        lines.append(f"got, want = [*got, {ours}], [*want, {theirs}]  # written in place")
-    return lines
+    def _assertions(self, got: str, want: str) -> list[str]:
+        """Only as many as the fault needs, unless some results may be no DTensors."""
+        fault, tolerances = self._data.fault, self._tolerances()
+        if not (self._sample.single and self._where in (OUTPUT, GATHERED, WRITTEN, "forward")):
+            return [f"assert_same({got}, {want}, {tolerances})"]
+        lines = []
+        if fault is None or fault.kind == "shape":  # gathering pieces of a wrong shape can hang
+            shards = f"[Replicate() if p.is_partial() else p for p in {got}.placements]"
+            lines.append(f"piece = distribute_tensor({want}, mesh, {shards}, src_data_rank=None)")
+            lines.append(
+                f"assert ({got}.shape, {got}.to_local().shape) == ({want}.shape, piece.to_local().shape)"
+            )
+        elif fault.kind == "dtype":
+            lines.append(f"assert {got}.dtype == {got}.to_local().dtype == {want}.dtype")
+        if not any(is_inexact(meta.dtype) for meta in self._sample.traits.outputs):
+            tolerances = "rtol=0, atol=0"
+        close = f"{got}.full_tensor(), {want}, {tolerances}, equal_nan=True"
+        return [*lines, f"torch.testing.assert_close({close})"]
 
+    def _gradients_compared(self) -> list[str]:
+        shape, dtype = self._sample.traits.outputs[0]
+        like = self._sample.tensors[0].new_empty((), dtype=dtype)
+        lines = [*self.inputs(), f"weight = {tensor_literal(cotangent(shape, like))}"]
+        for name, prefix, whole in (("want", "x", ""), ("got", "d", ".full_tensor()")):
+            output, inputs = self._call("op", prefix) + whole, _names(prefix, self._differentiated)
+            grad = f"torch.autograd.grad({output}, [{inputs}], weight, materialize_grads=True)"
+            lines.append(f"{name} = {grad}")
+        if self._case.sample_info.loss_parallel:
+            lines[-1:] = within("with loss_parallel()", lines[-1:])
+        close = f"[t.full_tensor() for t in got], want, {self._tolerances()}, equal_nan=True"
+        return [*lines, f"torch.testing.assert_close({close})"]
 
-def strides_check(case: CaseData, data: RunData, mismatch: StrideMismatch) -> list[str]:
-    """The body of a `check(mesh)` that holds DTensors' strides to those of their local tensors."""
-    parts = _Lines(case, data, with_gradients=True)
-    lines = [*parts.inputs(), f"seen = [{_names('d', parts.positions)}]"]
-    if mismatch.where != "input":
-        call = parts.distributed_call()
-        lines += _within("KeepResults(seen)", call) if mismatch.where == "step" else call
-        lines.append("seen += got")
-    return [*lines, "for tensor in seen:", "    assert_strides(tensor)"]
+    def _tolerances(self) -> str:
+        data = self._data
+        return closeness(data.eps, data.scale, data.fault.gap if data.fault else None)
+
+    def _draws_compared(self) -> list[str]:
+        first = "got" if self.is_inline else "got[0]"
+        return [
+            *self.inputs(),
+            "torch.manual_seed(0)",
+            *self._distributed_call(),
+            "shards = [None] * mesh.size()",
+            f"torch.distributed.all_gather_object(shards, {first}.to_local())",
+            'assert not torch.equal(shards[0], shards[-1]), "the shards drew the same numbers"',
+        ]
+
+    def strides(self, mismatch: StrideMismatch) -> list[str]:
+        """The check that holds DTensors' strides to those of their local tensors."""
+        lines = [*self.inputs(), f"seen = [{_names('d', self._positions)}]"]
+        if mismatch.where != "input":
+            call = self._distributed_call()
+            lines += within("with KeepResults(seen)", call) if mismatch.where == "step" else call
+            lines.append("seen += got")
+        return [*lines, "for tensor in seen:", "    assert_strides(tensor)"]

@@ -11,6 +11,7 @@ from ..calls.copies import overlaps, storage_span
 from ..calls.program import Program, Ref, TorchCall
 from ..calls.pysource import dotted, is_name, literal, variable
 from ..placements.notation import Layout, Placement
+from ..torchapi.trees import leaves
 
 
 def _shortened(values: Any) -> Any:
@@ -24,7 +25,7 @@ def _shortened(values: Any) -> Any:
 def _in_rows(values: Any) -> str:
     """A long matrix gets a line for each row."""
     whole = literal(values)
-    if len(whole) <= 72 or not isinstance(values[0], list):
+    if len(whole) <= 100 or not isinstance(values[0], list):
         return whole
     return "[\n" + textwrap.indent("".join(f"{_in_rows(row)},\n" for row in values), "    ") + "]"
 
@@ -41,6 +42,9 @@ def tensor_literal(tensor: torch.Tensor) -> str:
         return f"{tensor_literal(flat)}.as_strided({shape}, {stride})"
     values = _shortened(tensor.tolist()) if tensor.dtype == torch.float32 else tensor.tolist()
     made = f"torch.tensor({_in_rows(values)}{options})"
+    distinct = set(map(literal, leaves(values)))
+    if len(distinct) == 1 and tensor.numel() > 4:
+        made = f"torch.full({shape}, {distinct.pop()}{options})"
     if stride == torch.empty(shape, device="meta").stride():
         return made
     return f"torch.empty_strided({shape}, {stride}{options}).copy_({made})"

@@ -16,7 +16,7 @@ from ..errors import describe
 from ..placements.notation import Layout, Mesh, Placement
 from ..placements.pieces import local_shapes, replica_pairs, shard_indices, to_array
 from ..truth.trial_data import TrialData
-from .literals import function_source, placements_literal, tensor_literal
+from .literals import function_source, tensor_literal
 
 _OPERATORS = {"sum": "+", "avg": "+", "product": "*", "band": "&", "bor": "|", "bxor": "^"}
 
@@ -138,20 +138,4 @@ def in_one_process(replay: CaseReplay, trial_data: TrialData, calls: list[str]) 
             lines.append(f"torch.testing.assert_close(local[{b}][{k}], local[{a}][{k}], {close})")
         lines.append(f"combined = {_assembled(k, shape, layout, mesh)}")
         lines.append(f"torch.testing.assert_close(combined, expected[{k}], {close})")
-    return lines
-
-
-def on_each_rank(replay: CaseReplay, trial_data: TrialData, calls: list[str]) -> list[str]:
-    """The body of `check(mesh)`: DTensor only puts the ranks' results together."""
-    output = replay.row.output
-    lines = [*_opening(replay, trial_data), "local = ["]
-    lines += [f"    lambda: {call}," for call in calls]
-    lines += ["][mesh.get_rank()]()", f"assert len(local) == len(expected) == {len(output)}"]
-    for k, layout in enumerate(output[: len(trial_data.expected)]):
-        lines += [
-            f"want = expected[{k}].detach().contiguous()",
-            f"got = DTensor.from_local(local[{k}].detach(), mesh, {placements_literal(layout)}, "
-            "shape=want.shape, stride=want.stride())",
-            f"assert_same(got, want, {_closeness(replay, trial_data, k)})",
-        ]
     return lines

@@ -9,7 +9,6 @@ from ..calls.call import Call
 from ..calls.pysource import comment, literal
 from ..calls.sample import Sample
 from ..calls.stand_ins import STAND_IN
-from ..compare.arrays import closeness
 from ..engine.case_replay import CaseReplay, replay_of
 from ..engine.records import CaseData
 from ..engine.reproduction import (
@@ -19,35 +18,18 @@ from ..engine.reproduction import (
     aim_for_test,
     data_for_pieces,
     data_for_run,
+    holds_its_rule,
 )
 from ..errors import ExploreError
-from ..text import Code
+from ..text import Code, shorten
 from ..torchapi.imports import with_what_it_needs
 from . import distributed, plain
+from .distributed import CheckLines
 from .functions import user_code
 from .literals import custom_names, function_source, placements_literal
 
 FORMS = ("cell", "torchrun", "pytest", "upstream")
-_ASSERT_SAME = """\
-assert len(got) == len(want), f"{{len(got)}} outputs, not {{len(want)}}"
-for ours, theirs in zip(got, want):
-    if theirs is not None:
-        assert_same(ours, theirs, {closeness})"""
-_ASSERT_EQUAL_UPSTREAM = """\
-self.assertEqual(len(got), len(want))
-for ours, theirs in zip(got, want):
-    if isinstance(ours, DTensor) and theirs is not None:
-        # Gathering pieces of the wrong shape can hang, so the shapes come first.
-        self.assertEqual(ours.shape, theirs.shape)
-        shards = [Replicate() if p.is_partial() else p for p in ours.placements]
-        mine = distribute_tensor(
-            theirs.detach(), ours.device_mesh, shards, src_data_rank=None
-        )
-        self.assertEqual(ours.to_local().shape, mine.to_local().shape)
-        self.assertEqual((ours.dtype, ours.to_local().dtype), (theirs.dtype,) * 2)
-        ours = ours.full_tensor()
-    if theirs is not None:
-        self.assertEqual(ours, theirs, {closeness})"""
+_LONGEST_REASON = 150
 
 Written = tuple[list[str], str]  # top-level blocks of code, and a note for the header
 
@@ -67,7 +49,8 @@ def repro(case: CaseData, form: str, shrunk: bool = True) -> Code:
             blocks, note = _on_dtensor(case, replay, aim, form, shrunk)
         else:
             blocks, note = _on_plain_pieces(case, replay, form, shrunk)
-    return Code(_header(case, form, aim, note) + "\n" + with_what_it_needs(blocks))
+    code = re.sub(r"\n{3,}", "\n\n", with_what_it_needs(blocks))
+    return Code(f"{_header(case, form, aim, note)}\n{code}")
 
 
 def block(heading: str, lines: Sequence[str]) -> str:
@@ -75,23 +58,25 @@ def block(heading: str, lines: Sequence[str]) -> str:
 
 
 def _on_plain_pieces(case: CaseData, replay: CaseReplay, form: str, shrunk: bool) -> Written:
+    """It needs no ranks, so under torchrun each process makes the whole check."""
     small, trial_data, note = data_for_pieces(replay, shrunk)
     blocks, calls = plain.definitions(small, trial_data)
-    if form == "torchrun":
-        blocks.append(block("def check(mesh):", plain.on_each_rank(small, trial_data, calls)))
     return [*blocks, _ending(case, form, plain.in_one_process(small, trial_data, calls))], note
 
 
 def _on_dtensor(case: CaseData, replay: CaseReplay, aim: Aim, form: str, shrunk: bool) -> Written:
     data = data_for_run(replay, aim, shrunk)
-    if aim.strides:
-        body = distributed.strides_check(case, data, aim.strides)
-    else:
-        body = distributed.both_calls(case, data)
-        body.append(_ASSERT_SAME.format(closeness=_closeness(data)))
-    launch = distributed.threads_launcher(case.sample_info.options.topology, _device(case))
-    check = block("def check(mesh):", body)
-    return [*_definitions(case, data), check, _ending(case, form, launch)], data.note
+    lines = CheckLines(case, data, of_strides=aim.strides is not None)
+    body = lines.strides(aim.strides) if aim.strides else lines.compared()
+    if holds_its_rule(case):
+        body = distributed.rule_on_trial(case) + body
+    blocks = [*_definitions(case, data, lines.is_inline), block("def check(mesh):", body)]
+    topology, device = case.sample_info.options.topology, data.sample.tensors[0].device.type
+    if form == "torchrun":
+        return [*blocks, distributed.under_torchrun(topology, device)], data.note
+    may_hang = case.source_result.dispatch in ("diverges", "raises")
+    main, start = distributed.forked_ranks(topology, device, may_hang)
+    return [*blocks, main, _ending(case, form, start)], data.note
 
 
 def _upstream_test(case: CaseData, replay: CaseReplay, aim: Aim, shrunk: bool) -> Written:
@@ -100,36 +85,28 @@ def _upstream_test(case: CaseData, replay: CaseReplay, aim: Aim, shrunk: bool) -
     is_another_rows_fault = aim.fails and case.row.verdict not in ("incorrect", "missing")
     data = data_for_run(replay, aim, shrunk and not is_another_rows_fault)
     mesh = distributed.mesh_literal(case.sample_info.options.topology, "self.device_type")
-    lines = [f"mesh = {mesh}", "", *_definitions(case, data)]
+    check = CheckLines(case, data)
+    lines = [f"mesh = {mesh}", *_definitions(case, data, check.is_inline)]
+    lines += check.compared("CommDebugMode() as collectives" if missing else "")
     if missing:
         wanted = ", ".join(map(placements_literal, case.row.output))
-        lines += [
-            *distributed.both_calls(case, data, "CommDebugMode() as collectives"),
-            "self.assertEqual(collectives.get_total_counts(), 0)",
-            f"self.assertEqual([list(each.placements) for each in got], [{wanted}])",
-        ]
-    else:
-        lines += distributed.both_calls(case, data)
-    lines.append(_ASSERT_EQUAL_UPSTREAM.format(closeness=_closeness(data)))
+        results = "[got]" if check.is_inline else "got"
+        lines.append("self.assertEqual(collectives.get_total_counts(), 0)")
+        lines.append(f"self.assertEqual([list(each.placements) for each in {results}], [{wanted}])")
     members = [
         block("@property\ndef world_size(self):", [f"return {math.prod(case.sample_info.mesh)}"]),
         block(f"@with_comms\ndef {_test_name(case)}(self):", lines),
     ]
     blocks = [
         block("class DTensorReproTest(DTensorTestBase):", members).rstrip() + "\n",
-        block('if __name__ == "__main__":', ["run_tests()"]),
+        block(
+            'if __name__ == "__main__" and "__file__" in globals():  # not in a cell',
+            ["run_tests()"],
+        ),
     ]
     if is_another_rows_fault:
         return blocks, f"On this source: {case.source_result.reason}. {data.note}".strip()
     return blocks, data.note
-
-
-def _device(case: CaseData) -> str:
-    return case.sample_info.sample.tensors[0].device.type
-
-
-def _closeness(data: RunData) -> str:
-    return closeness(data.eps, data.scale, data.fault.gap if data.fault else None)
 
 
 def _test_name(case: CaseData) -> str:
@@ -139,20 +116,18 @@ def _test_name(case: CaseData) -> str:
 
 def _ending(case: CaseData, form: str, lines: Sequence[str]) -> str:
     """What starts the check. `lines` do so in one process."""
-    if form == "torchrun":
-        return distributed.torchrun_launcher(case.sample_info.options.topology, _device(case))
     if form == "pytest":
         return block(f"def {_test_name(case)}():", lines)
     return "\n".join(lines) + "\n"
 
 
-def _definitions(case: CaseData, data: RunData) -> list[str]:
+def _definitions(case: CaseData, data: RunData, is_inline: bool) -> list[str]:
     """The functions that a check on DTensor calls."""
     count, earlier = len(data.sample.tensors), case.source_result.run.earlier
     if data.program is None:
         blocks = _users_functions(data.sample)
     else:
-        blocks = [function_source(data.program, count, "op", checked=True)]
+        blocks = [] if is_inline else [function_source(data.program, count, "op", checked=True)]
     if earlier:
         blocks.append(function_source(earlier, count, "earlier_call"))
     return blocks
@@ -197,7 +172,7 @@ def _needs(case: CaseData, form: str, aim: Aim) -> list[str]:
     custom = custom_names(sample_info.sample.program)
     if custom:
         lines.append(f"Run the definition of {', '.join(custom)} first.")
-    if aim.real and sample_info.own_rule:
+    if aim.real and sample_info.own_rule and (form == "upstream" or not holds_its_rule(case)):
         lines.append("Register the sharding rule that was in use first, too.")
     if aim.real and sample_info.options.devices_per_host:
         devices = sample_info.options.devices_per_host
@@ -206,8 +181,6 @@ def _needs(case: CaseData, form: str, aim: Aim) -> list[str]:
         lines.append(
             "The op has no CPU kernel, and was seen through a stand-in: run this on a GPU."
         )
-    if aim.real and form in ("cell", "pytest") and "send" in case.source_result.run.collectives:
-        lines.append('Threads cannot send and receive as this op does: prefer repro("torchrun").')
     return lines
 
 
@@ -220,17 +193,15 @@ def _header(case: CaseData, form: str, aim: Aim, note: str) -> str:
             f"torchrun --standalone --nproc-per-node {math.prod(sample_info.mesh)} repro.py"
         ],
     }
-    # Python reads "coding:" in the first two lines as a declaration, so those hold no names.
-    opening = [
-        *how_to_run.get(form, []),
-        f"Seen with torch {sample_info.torch_version} on a mesh of shape {sample_info.mesh}.",
-    ]
-    claim = f"{case.rule} is {case.row.verdict} for {sample.name}({sample.given})"
     runs = "real DTensor" if aim.real else "the op on plain pieces"
+    claim = f"{case.rule} is {case.row.verdict} for {sample.name}"
+    seen = shorten(seen.removeprefix("in the real run, "), _LONGEST_REASON)
     lines = [
-        f"{claim}: {seen}." if seen else f"{claim}.",
-        f"This runs {runs}; the check {'fails' if aim.fails else 'passes'}.",
-        *filter(None, [note]),
+        *how_to_run.get(form, []),
+        f"Seen with torch {sample_info.torch_version}. This runs {runs}; the check "
+        f"{'fails' if aim.fails else 'passes'}.",
+        f"{claim}: {seen}. {note}" if seen else f"{claim}. {note}",
         *_needs(case, form, aim),
     ]
-    return "\n".join([*map(comment, opening), "#", *map(comment, lines)])
+    # Python reads "coding:" in the first two lines as a declaration.
+    return re.sub(r"coding([:=])", r"coding \1", "\n".join(map(comment, lines)))

@@ -16,7 +16,7 @@ from ..calls.call import Call, refs_in
 from ..calls.facts import is_inexact, names_a_choice, names_dims
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
-from ..torchapi.trees import leaves
+from ..torchapi.trees import leaves, replace
 from .edits import is_resizable, refilled, resized, with_shapes
 
 Rng = random.Random
@@ -113,7 +113,14 @@ def _resized(call: Call, rng: Rng, size: int, new: int, follow: bool) -> Call:
 
 
 def _edited(call: Call, rng: Rng, which: Sequence[int], edit: Callable[[Any], Any]) -> Call:
-    return with_shapes(call, [edit(s) if i in which else s for i, s in enumerate(call.shapes)], rng)
+    """Arguments that name a dim which is gone then name the last."""
+    made = with_shapes(call, [edit(s) if i in which else s for i, s in enumerate(call.shapes)], rng)
+    if made.ndim >= call.ndim:
+        return made
+    dims = {p.name: call.arguments[p.name] for p in call.plain_parameters if names_dims(p)}
+    return made.with_arguments(
+        replace(dims, int, lambda d: d if -made.ndim <= d < made.ndim else -1)
+    )
 
 
 def _squeezed(call: Call, rng: Rng, size: int, i: int) -> Call:

@@ -61,9 +61,10 @@ class SmallCalls:
         yield from near
         yield from in_turn([self._at_random(n) for n in range(len(self._seeds))])
 
-    def every(self) -> Iterator[Sample]:
-        """Each combination of changes, or each pair of them if the combinations are too many."""
-        for n, call in enumerate(self._seeds):
+    def every(self, seeds: int | None = None) -> Iterator[Sample]:
+        """For the first so many seeds, each combination of changes, or each pair of them if the
+        combinations are too many."""
+        for n, call in enumerate(self._seeds[:seeds]):
             yield from self.one_change(call)
             if self._count_combinations(n) > MOST_COMBINATIONS:
                 yield from self._pairs(n)

@@ -32,7 +32,7 @@ from .vocabulary import Vocabulary, variable
 from .when import When
 
 FORMS = ("register_sharding", "single_dim")
-_VARIED_TO_LEARN_FROM, _CALLS_AT_RANDOM = 15, 150
+_VARIED_TO_LEARN_FROM, _CALLS_AT_RANDOM = 15, 40
 _SOURCES_TO_RUN = 12  # for each sample that runs through DTensor
 Clauses = dict[DraftClause, list[Guard]]
 
@@ -173,7 +173,7 @@ def _guarded_clauses(
         # Only other ranks show whether a clause should count dims from the left or broadcast.
         examples.add(neighbours.other_ranks(examples.points[points[0]].probe))
     required = choose_clauses(wanted, examples)
-    examples.add(other_samples)
+    examples.add([*other_samples, *neighbours.small_calls()])
     return find_guards(required, examples, neighbours, _CALLS_AT_RANDOM)
 
 

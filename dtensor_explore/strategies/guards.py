@@ -12,7 +12,7 @@ from .probe import Probe
 
 _NEAR_MISSES = 8  # judged in a round for each predicate, and as many again from all over
 _ROUNDS = 5  # of new calls; a guard that the last of them refutes is given up
-_MOST_CALLS = 500  # a round that starts with more is the last
+_MOST_CALLS = 450  # a round is the last once the rounds have added more
 _CALLS_A_ROUND = 30  # at random, beside those that are aimed at a guard
 _MUCH = 0.1  # of the points at which a rule holds; leaving out more calls for a second guard
 _FEWEST_SHAPES = 3  # that must pass a guard
@@ -31,8 +31,9 @@ def find_guards(
     examples.judge(dict.fromkeys(required, EVERY_POINT))
     guards = {clause: _fit(clause, points, examples) for clause, points in required.items()}
     admitted = dict.fromkeys(required, 0)  # the points that an unproven guard has newly let in
+    most_calls = len(examples.probes) + _MOST_CALLS
     for round_ in range(1, _ROUNDS + 1):
-        is_last = round_ == _ROUNDS or len(examples.probes) > _MOST_CALLS
+        is_last = round_ == _ROUNDS or len(examples.probes) > most_calls
         for clause, new in admitted.items():
             aimed = _aimed_at(clause, guards[clause], required[clause], new, examples, neighbours)
             examples.add(aimed)

@@ -55,6 +55,11 @@ class Neighbours(Generic[_Probe]):
         probes = filter(self._admits, map(self._probe, samples, self._meshes))
         return list(itertools.islice(probes, count))
 
+    def small_calls(self) -> list[_Probe]:
+        """The rest of the list of small calls like the first seed."""
+        samples = self._small_calls.every(seeds=1)
+        return list(filter(self._admits, map(self._probe, samples, self._meshes)))
+
     def accepted(self, calls: Iterable[Call], mesh: Mesh, most: int | None = None) -> list[_Probe]:
         """The guesses that are valid calls, and new."""
         samples = filter(None, map(self._small_calls.accept, calls))

@@ -1,6 +1,6 @@
 """One call on one mesh, with what ground truth and DTensor say of rules for it.
 
-The search for clauses and guards reaches `ops/` through this file alone.
+The search for clauses and guards reaches the engine through this file alone.
 """
 
 import dataclasses
@@ -22,7 +22,8 @@ from ..placements.notation import Layouts, Mesh, R, Topology, partial, shard, sh
 from ..placements.options import allows, is_rare, layouts_for
 from ..torchapi import schemas
 from ..truth.judge import GroundTruth, as_candidates, trials_for
-from ..truth.judgement import Judgement
+from ..truth.judgement import Judgement, Refutation
+from ..truth.proofs import Prover
 from ..truth.trials import OWN_VALUES
 
 _MOST_SOURCES = 200  # of each kind, in the search for a call's rules
@@ -58,6 +59,7 @@ class Probe:
         self.shapes = tuple(tuple(t.shape) for t in sample.tensors)
         self._searched: dict[Layouts, Judgement] = {}  # for every ordinary output
         self._kept: GroundTruth | None = None
+        self._prover: Prover | None = None
         self._holds: dict[Rule, bool | None] = {}
 
     def __str__(self) -> str:
@@ -100,6 +102,13 @@ class Probe:
                 self._holds[rule] = False
             else:
                 self._holds[rule] = judgement.holds(rule.output) or None
+            if self._holds[rule] and self._kept and rule.reduce_ops:
+                self._holds[rule] = not self._is_refuted_by_the_solver(rule)
+
+    def _is_refuted_by_the_solver(self, rule: Rule) -> bool:
+        self._prover = self._prover or Prover(self._truth())
+        answers = (self._prover.decide(rule.source, *each) for each in enumerate(rule.output))
+        return any(isinstance(answer, Refutation) for answer in answers)
 
 
 Offer = tuple[Probe, Rule]  # a rule for one call

@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 import shutil
 import textwrap
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from .columns import COLUMNS
 _SHOWN_ROWS = 15  # of a table that is longer than pandas' display.max_rows
 _NOTABLE = ("incorrect", "missing", "correct")
 _LONGEST_NOTE = 240
+_SHARDED_DIM = re.compile(r"S\((\d+)")
 
 
 class Line(NamedTuple):
@@ -88,8 +90,15 @@ def _class_line(row: Any) -> Line:
         "cases": f"{row['cases']:,}",
         "ran": "all" if row["ran"] == row["cases"] else f"{row['ran']:,}",
         "example": row["example"],
+        "shapes": shapes_of_view(row["case"]) if "case" in row else "",
     }
     return Line(f"{row['op']} on a mesh of {row['mesh']}", cells, f"when {row['when']}")
+
+
+def shapes_of_view(case: CaseData) -> str:
+    """The input's shape and the output's, as in `[6, 4] → [2, 12]`."""
+    sample = case.sample_info.sample
+    return f"{list(sample.tensors[0].shape)} → {list(sample.traits.outputs[0].shape)}"
 
 
 def _class_change_line(row: Any) -> Line:
@@ -180,6 +189,8 @@ def _telling_positions(frame: pd.DataFrame) -> list[int]:
     is_repeat = ranked.duplicated(["gravity", "rule"])
     turn = ranked[~is_repeat].groupby("gravity").cumcount()
     ranked = ranked.assign(dull=ranked["gravity"] >= len(_NOTABLE), repeat=is_repeat, turn=turn)
+    is_invalid = ranked["gravity"] == VERDICTS.index("invalid")
+    ranked = ranked if is_invalid.all() else ranked[~is_invalid]
     chosen = ranked.sort_values(["repeat", "dull", "turn"], kind="stable").index[:_SHOWN_ROWS]
     return sorted(chosen)
 
@@ -194,6 +205,10 @@ def _shown(frame: pd.DataFrame, kind: Kind) -> tuple[list[Line], str]:
         if kind.noun == "rows" and _is_in_our_order(frame):
             positions = _telling_positions(frame)
             which = f" The {len(positions)} most telling are shown."
+    elif kind.noun == "rows" and len(frame) > _SHOWN_ROWS and pd.get_option("display.max_rows"):
+        telling = np.flatnonzero(frame["verdict"] != "invalid").tolist()
+        if 0 < len(telling) < len(frame) and _is_in_our_order(frame):
+            positions, which = telling, " The invalid ones are not shown."
     ours = {*kind.needed.split(), *kind.others.split()}
     lines = []
     for position in positions:
@@ -203,7 +218,30 @@ def _shown(frame: pd.DataFrame, kind: Kind) -> tuple[list[Line], str]:
         cells = {"": frame.index[position], **line.cells, **added}
         cells = {name: str(value) for name, value in cells.items()}
         lines.append(Line(line.heading, cells, shorten(str(line.note), _LONGEST_NOTE * 2)))
+    if kind.noun == "rules":
+        lines = _with_dims_merged(lines)
     return lines, _counts(frame, kind) + which + _pointer(frame)
+
+
+def _with_dims_merged(lines: list[Line]) -> list[Line]:
+    """Rules that differ only in which dim they shard become one line, with S(d)."""
+    groups: dict[Any, list[tuple[str, Line]]] = {}
+    for line in lines:
+        dims = set(_SHARDED_DIM.findall(line.cells["rule"]))
+        if len(dims) != 1:
+            groups[len(groups)] = [("", line)]
+            continue
+        dim = dims.pop()
+        texts = [text.replace(f"S({dim})", "S(d)") for name, text in line.cells.items() if name]
+        groups.setdefault((line.heading, line.note, *texts), []).append((dim, line))
+    merged = []
+    for (dim, line), *others in groups.values():
+        if others:
+            cells = {name: text.replace(f"S({dim})", "S(d)") for name, text in line.cells.items()}
+            dims_text = ", ".join([dim, *(other for other, _ in others)])
+            line = Line(line.heading, cells, f"for d = {dims_text}; {line.note}".removesuffix("; "))
+        merged.append(line)
+    return merged
 
 
 def _is_in_our_order(frame: pd.DataFrame) -> bool:

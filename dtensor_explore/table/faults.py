@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..engine.run import GRADIENT, STALE_KEY, WRITTEN, Fault, pattern_of
-from ..placements.notation import R
+from ..placements.notation import Layout, R
 from .case import Case
 from .display import Table
 from .frame import cases_of
@@ -64,8 +64,11 @@ def causes(frame: pd.DataFrame) -> list[Cause]:
         for case, fault in faulty
         if fault.kind in _STOPS and not fault.empty_shard
     }
+    # On several mesh dims, a false rule may be used beside true ones.
+    false_alone = {rules[0] for case, _ in faulty if len(rules := _used_rules(case)) == 1}
     found = []
-    for group in _linked([_marks(case, fault, stops_on_full_shards) for case, fault in faulty]):
+    marks = [_marks(case, fault, stops_on_full_shards, false_alone) for case, fault in faulty]
+    for group in _linked(marks):
         members = sorted((faulty[i] for i in group), key=lambda pair: _complexity(*pair))
         found.append(Cause([case for case, _ in members], members[0][1]))
     return found
@@ -83,12 +86,20 @@ def _fault_of(case: Case) -> Fault | None:
     return Fault("false rule", "output", claim.site, op=op, home=claim.home, pattern=pattern)
 
 
-def _marks(case: Case, fault: Fault, stops_on_full_shards: set[str]) -> list[Hashable]:
+def _marks(
+    case: Case, fault: Fault, stops_on_full_shards: set[str], false_alone: set[Layout]
+) -> list[Hashable]:
     """Faults that share a mark have one cause: they are at one site, or one piece of code that
     serves several ops goes wrong for them in the same way."""
     site, claim = fault.site or case.sample_info.sample.name, case.source_result.claim
     if fault.pattern == STALE_KEY:
         return [(site, STALE_KEY)]
+    if (
+        case.sample_info.rules_are_listed
+        and case.sample_info.sample.single
+        and not fault.in_backward
+    ):
+        return [(site, min(_used_rules(case), key=lambda rule: rule not in false_alone))]
     # What only an empty shard brings about is a cause of its own.
     stops = fault.kind in _STOPS
     only_empty = stops and fault.empty_shard and (fault.home or site) not in stops_on_full_shards
@@ -105,6 +116,15 @@ def _marks(case: Case, fault: Fault, stops_on_full_shards: set[str]) -> list[Has
             way = (fault.kind, "")
         marks.append((fault.home, only_empty, *way, fault.where == WRITTEN))
     return marks
+
+
+def _used_rules(case: Case) -> list[Layout]:
+    """The rule of each mesh dim that splits something, as the placements of inputs and outputs."""
+    source_result = case.source_result
+    is_picked = case.row.output == source_result.result
+    source = source_result.target if is_picked and source_result.target else source_result.source
+    rules = list(dict.fromkeys(zip(*source, *case.row.output, strict=True)))
+    return [rule for rule in rules if set(rule) != {R}] or rules
 
 
 def _linked(marks: Sequence[list[Hashable]]) -> list[list[int]]:

@@ -40,7 +40,7 @@ _CHOICES = {
     "outcome": OUTCOMES,
 }
 _SEARCHED = [name for name, column in COLUMNS.items() if column.searched]
-_SEARCHED += ["when", "outcome", "example"]  # of a table of views
+_SEARCHED += ["when", "outcome", "example", "members"]  # of a table of views
 _KINDS: dict[str, Callable[[list[Placement]], bool]] = {
     "replicate": lambda found: bool(found) and all(p.kind == "R" for p in found),
     "shard": lambda found: any(p.is_shard for p in found),
@@ -138,8 +138,9 @@ def _cell_test(column: str, wanted: Any) -> Callable[[Any], Any]:
         fits = _fits(wanted)
         # An input without a gradient is written "-".
         return lambda text: fits(parse_layouts(re.sub(r"-, |(, )?-$", "", text)))
-    if column in ("site", "collectives", "when"):
-        return lambda text: str(wanted) in text
+    if column in ("site", "collectives", "reason", "when", "example", "members"):
+        part = " ".join(_tight(str(wanted)).split())
+        return lambda text: part in _tight(text)
     if column == "mesh":
         if isinstance(wanted, str):
             shape = re.sub("[,×]", "x", wanted.replace(" ", ""))
@@ -159,7 +160,7 @@ def _matches(frame: pd.DataFrame, key: str, wanted: Any) -> Mask:
         return np.asarray(sample_numbers(cases_of(frame)) == wanted)
     if key == "redistributes":
         return np.array(
-            [case.source_result.moved == bool(wanted) for case in cases_of(frame)], bool
+            [case.source_result.moved == _truth_of(key, wanted) for case in cases_of(frame)], bool
         )
     if key not in frame and key not in COLUMNS:
         known = ", ".join(map(str, [*frame.columns, "sample", "redistributes", "text"]))
@@ -173,7 +174,21 @@ def _matches(frame: pd.DataFrame, key: str, wanted: Any) -> Mask:
         return where(frame[key], lambda value: value == "")
     if key == "op":
         return _of_op(frame, wanted)
+    if pd.api.types.is_bool_dtype(frame[key]):
+        wanted = _truth_of(key, wanted)
+    elif pd.api.types.is_integer_dtype(frame[key]) and isinstance(wanted, str):
+        if not wanted.strip().isdecimal():
+            raise ExploreError(f"{key} holds whole numbers, and cannot be {wanted!r}.")
+        wanted = int(wanted)
     return where(frame[key], _cell_test(key, wanted))
+
+
+def _truth_of(key: str, wanted: Any) -> bool:
+    """Tables show True as "yes", so that is what people type."""
+    word = str(wanted).strip().lower()
+    if word not in ("true", "yes", "1", "false", "no", "0"):
+        raise ExploreError(f"{key} is True or False, not {wanted!r}.")
+    return word in ("true", "yes", "1")
 
 
 def _is_na(value: Any) -> bool:

@@ -6,7 +6,7 @@ import pandas as pd
 
 from ..errors import ExploreError
 from ..text import Markdown, bullets, code_span
-from .display import Table
+from .display import Table, shapes_of_view
 from .faults import faults
 from .frame import cases_of, require
 
@@ -59,12 +59,13 @@ def summary(frame: pd.DataFrame) -> Markdown:
         lines += [
             f"{code_span(op)} on a mesh of {mesh}:",
             "",
-            "| outcome | when | cases | ran | smallest |",
-            "|---|---|--:|--:|---|",
+            "| outcome | when | cases | ran | smallest | its shapes |",
+            "|---|---|--:|--:|---|---|",
         ]
         for row in rows.itertuples():
             outcome = f"{row.outcome}, **false negative**" if row.false_negative else row.outcome
             cells = [outcome, row.when, f"{row.cases:,}", f"{row.ran:,}", code_span(row.example)]
+            cells.append(code_span(shapes_of_view(row.case)))
             lines.append(f"| {' | '.join(cells)} |")
         lines.append("")
     if (frame["ran"] < frame["cases"]).any():

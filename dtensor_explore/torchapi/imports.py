@@ -10,31 +10,25 @@ _HELPERS = [Path(__file__).with_name(name) for name in ("repro_helpers.py", "por
 # In groups: the standard library, then torch. A module stands alone; other names have a home.
 _HOMES: tuple[dict[str, tuple[str, ...]], ...] = (
     {
-        "import {}": ("builtins", "copy", "dataclasses", "math", "random", "sys", "threading"),
+        "import {}": ("builtins", "copy", "dataclasses", "math", "random", "sys", "tempfile"),
         "collections.abc": ("Mapping",),
         "contextlib": ("ExitStack", "nullcontext"),
         "datetime": ("timedelta",),
         "types": ("MappingProxyType", "ModuleType"),
-        "unittest.mock": ("patch",),
     },
     {
         "import numpy as {}": ("np",),
         "import {}": ("torch",),
         "import torch.distributed as {}": ("dist",),
-        "torch._C._distributed_c10d": ("_set_thread_isolation_mode",),
-        "torch.distributed.device_mesh": ("init_device_mesh",),
-        _DT: ("DTensor", "Partial", "Replicate", "Shard", "distribute_tensor"),
+        _DT: ("DTensor", "Partial", "Replicate", "Shard", "distribute_tensor", "init_device_mesh"),
         f"{_DT}._op_schema": ("RuntimeSchemaInfo",),
         f"{_DT}._ops._math_ops": ("_NormPartial",),
         f"{_DT}._ops.single_dim_strategy": ("_ShardingPlaceholder", "register_single_dim_strategy"),
-        f"{_DT}._redistribute": ("_gen_transform_infos",),
-        f"{_DT}._sharding_prop": ("ShardingPropagator",),
         f"{_DT}.debug": ("CommDebugMode",),
         f"{_DT}.experimental": ("implicit_replication", "register_sharding"),
         f"{_DT}.parallel": ("loss_parallel",),
         f"{_DT}.placement_types": ("_StridedShard",),
         "torch.testing._internal.common_utils": ("run_tests",),
-        "from torch.testing._internal.distributed import multi_threaded_pg as {}": ("threaded",),
         "torch.testing._internal.distributed._tensor.common_dtensor": (
             "DTensorTestBase",
             "with_comms",
@@ -60,7 +54,7 @@ def imports_for(code: str) -> str:
             elif wanted:
                 lines.append(f"from {home} import {', '.join(wanted)}")
         groups.append("\n".join(lines))
-    return "\n\n".join(filter(None, groups))
+    return "\n".join(filter(None, groups))
 
 
 @functools.cache

@@ -131,8 +131,8 @@ def intercept_collectives(observe: Any = None) -> None:
     vars(intercept_collectives)["library"] = library  # the kernels last as long as it does
 
 
-def attention_weights(a: Any, seed: Any) -> Any:
-    """For the named arguments of a GPU's attention op: the weights, their logsumexp, what dropout
+def attention_scores(a: Any, seed: Any) -> Any:
+    """For the named arguments of a GPU's attention op: the masked scores, what dropout
     multiplies them by, and the query, key and value with as many heads each."""
     wide = torch.promote_types(a["query"].dtype, torch.float32)
     query, key, value = (a[name].to(wide) for name in ("query", "key", "value"))
@@ -145,31 +145,34 @@ def attention_weights(a: Any, seed: Any) -> Any:
         scores += a["attn_bias"]
     if a["is_causal"]:
         scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
-    weights = scores.softmax(-1).masked_fill_((scores == -torch.inf).all(-1, keepdim=True), 0)
     kept = torch.ones(())
     if a["dropout_p"]:
         draws = torch.rand(scores.shape, generator=torch.Generator().manual_seed(int(seed)))
         kept = (draws >= a["dropout_p"]) / (1 - a["dropout_p"])
-    return weights, scores.logsumexp(-1), kept, query, key, value
+    return scores, kept, query, key, value
 
 
 def attention(a: Any) -> Any:
     """The output, the logsumexp, and the seed of the dropout for the backward op."""
     seed = torch.randint(2**31, ()) if a["dropout_p"] else None
-    weights, logsumexp, kept, _, _, value = attention_weights(a, seed)
+    scores, kept, _, _, value = attention_scores(a, seed)
+    weights = scores.softmax(-1).masked_fill_((scores == -torch.inf).all(-1, keepdim=True), 0)
     sizes = [None] * 4 if "return_debug_mask" in a else []  # flash attention returns those first
-    return [weights * kept @ value, logsumexp, *sizes, seed]
+    return [weights * kept @ value, scores.logsumexp(-1), *sizes, seed]
 
 
 def attention_backward(a: Any) -> Any:
     seed = a["philox_seed"].long().flatten()[0] if a["dropout_p"] else None
-    weights, _, kept, query, key, value = attention_weights(a, seed)
+    scores, kept, query, key, value = attention_scores(a, seed)
+    # Ring attention passes the output and the logsumexp of more keys than these.
+    logsumexp = a["logsumexp"].flatten(2)[..., : query.size(2), None]
+    weights = (scores - logsumexp).exp().masked_fill_(scores == -torch.inf, 0)
     grad, scale = (
         next(iter(a.values())).to(query.dtype),
         a["scale"] or (query.size(-1) or 1) ** -0.5,
     )
     back = grad @ value.mT * kept
-    scores = weights * (back - (back * weights).sum(-1, keepdim=True))
+    scores = weights * (back - (grad * a["out"]).sum(-1, keepdim=True))
     of_key, of_value = (
         each.unflatten(1, (a["key"].size(1), -1)).sum(2) if each.numel() else None
         for each in (scores.mT @ query * scale, (weights * kept).mT @ grad)

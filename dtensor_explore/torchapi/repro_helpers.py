@@ -1,37 +1,24 @@
 """What repros need. They get these definitions as source, so nothing here may use the package."""
 
-import sys
-import threading
-from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
-from torch._C._distributed_c10d import _set_thread_isolation_mode  # type: ignore[attr-defined]
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-from torch.distributed.tensor._redistribute import _gen_transform_infos
-from torch.distributed.tensor._sharding_prop import ShardingPropagator
-from torch.testing._internal.distributed import multi_threaded_pg as threaded
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def assert_same(got: Any, want: Any, rtol: float, atol: float) -> None:
-    want = want.detach()
-    assert got is not None and got.shape == want.shape, f"expected the shape {want.shape}"
-    if isinstance(got, DTensor):
-        # Check the local shape first: gathering pieces of the wrong shape can hang.
+    if isinstance(got, DTensor) and want is not None:  # gathering pieces of a wrong shape can hang
         shards = [Replicate() if p.is_partial() else p for p in got.placements]
-        assert all(getattr(p, "dim", -1) < want.ndim for p in shards), f"no such dim: {shards}"
-        mine = distribute_tensor(want, got.device_mesh, shards, src_data_rank=None).to_local()
-        local = got.to_local()
-        assert local.shape == mine.shape, f"{got.placements} needs {mine.shape}, not {local.shape}"
-        assert got.dtype == local.dtype == want.dtype, f"dtypes {got.dtype} and {local.dtype}"
+        piece = distribute_tensor(want.detach(), got.device_mesh, shards, src_data_rank=None)
+        seen = [(t.shape, t.to_local().shape, t.dtype, t.to_local().dtype) for t in (got, piece)]
+        assert seen[0] == seen[1], f"whole and local, it has {seen[0]}, not {seen[1]}"
         got = got.full_tensor()
-    if not (want.is_floating_point() or want.is_complex()):
-        rtol = atol = 0
-    torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
+    if want is not None:
+        inexact = want.is_floating_point() or want.is_complex()
+        torch.testing.assert_close(
+            got, want, rtol=rtol * inexact, atol=atol * inexact, equal_nan=True
+        )
 
 
 def assert_strides(tensor: Any) -> None:
@@ -57,14 +44,8 @@ class KeepResults(TorchDispatchMode):
 
 
 def gradients(outputs: Any, inputs: Any) -> Any:
-    outputs, weights = [output for output in outputs if output.requires_grad], []
-    for output in outputs:
-        weight = torch.arange(1, output.numel() + 1, device=output.device) * 3 % 7 - 2
-        weight = weight.reshape(output.shape).to(output.dtype)
-        if isinstance(output, DTensor):
-            shards = [Replicate() if p.is_partial() else p for p in output.placements]
-            weight = distribute_tensor(weight, output.device_mesh, shards, src_data_rank=None)
-        weights.append(weight)
+    outputs = [t.full_tensor() if isinstance(t, DTensor) else t for t in outputs if t.requires_grad]
+    weights = [(torch.arange(1, t.numel() + 1) * 3 % 7 - 2).view(t.shape).to(t) for t in outputs]
     return torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
 
 
@@ -95,42 +76,3 @@ def run_local(function: Any, *pieces: Any) -> Any:
         return function(*pieces)
     except Exception as error:
         raise AssertionError(f"the op fails on a rank's pieces: {error!r}") from error
-
-
-def run_ranks(check: Any, device: str, shape: Any, names: Any = None) -> list[str]:
-    """Run `check` on each rank of a mesh, as threads of this process, and return their errors."""
-    errors, store, size = [], dist.HashStore(), torch.Size(shape).numel()
-
-    def main(rank: int) -> None:
-        try:
-            dist.init_process_group("threaded", rank=rank, world_size=size, store=store)
-            check(init_device_mesh(device, shape, mesh_dim_names=names))
-        except BaseException as error:
-            errors.append(f"rank {rank}: {error!r}")
-            threaded.ProcessLocalGroup.exception_handle(error)
-
-    def reduce_scatter(group: Any, output: Any, tensor: Any, opts: Any) -> Any:
-        whole = tensor.clone()
-        work = group.allreduce([whole], opts)  # its own knows only sum and avg
-        output.copy_(whole.chunk(group.size())[group.rank()])
-        return work
-
-    with ExitStack() as undo:
-        undo.enter_context(patch.object(sys, "excepthook", sys.excepthook))
-        undo.enter_context(
-            patch.object(dist.distributed_c10d, "_world", threaded.ThreadLocalWorld())
-        )
-        undo.enter_context(patch.object(ShardingPropagator, "_fake_mode_lock", threading.RLock()))
-        undo.enter_context(
-            patch.object(threaded.ProcessLocalGroup, "reduce_scatter_single", reduce_scatter)
-        )
-        undo.callback(threaded.ProcessLocalGroup.reset)
-        undo.callback(_gen_transform_infos.cache_clear)
-        undo.callback(_set_thread_isolation_mode, False)
-        _set_thread_isolation_mode(True)
-        threads = [threading.Thread(target=main, args=(r,), daemon=True) for r in range(size)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join(60)
-    return errors + ["a rank hangs" for thread in threads if thread.is_alive()]

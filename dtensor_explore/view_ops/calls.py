@@ -67,6 +67,18 @@ class ViewCall(NamedTuple):
                 args.append(arg - ndim)
         return self._replace(args=tuple(args))
 
+    def in_usual_spelling(self, output_shape: Shape) -> "ViewCall":
+        """The same call with no negative number."""
+        ndim = len(self.shape) + (_ARGUMENTS[str(self.op)] is _new_dims)
+        args: list[Any] = []
+        for position, arg in enumerate(self.args):
+            if position == self.size_argument:
+                start = args[0] if args else 0  # unflatten's sizes stand at its dim
+                args.append(tuple(output_shape[start : start + len(arg)]))
+            else:
+                args.append(tuple(d % ndim for d in arg) if isinstance(arg, tuple) else arg % ndim)
+        return self._replace(args=tuple(args))
+
     def _with_inferred_size(self, sizes: Shape) -> Shape:
         if _ARGUMENTS[str(self.op)] is _expansions:  # here -1 keeps a dim's size
             old = (0,) * (len(sizes) - len(self.shape)) + self.shape

@@ -55,7 +55,7 @@ def find_classes(
         example = _telling_row(rows, members[0].free_output if needless else None)
         ran = sum(case in seen for case in members)
         classes.append(
-            ViewClass(vocabulary.in_words(each), outcome, needless, members, ran, example)
+            ViewClass(vocabulary.in_words(each, members), outcome, needless, members, ran, example)
         )
     return classes
 

@@ -26,7 +26,7 @@ from ..torchapi.real_meta import without_fake_tensors
 from ..truth.judge import GroundTruth
 from ..truth.trials import OWN_VALUES
 from .calls import ViewCall, sources_of
-from .cases import ViewCase, dim_groups
+from .cases import ViewCase
 from .truth import ViewTruth
 
 
@@ -74,6 +74,12 @@ def _predicted(claim: Claimed, source: Layout, truth: ViewTruth, mesh: Mesh) -> 
     return "passes" if claim.target == source else "gathers"
 
 
+def case_of(call: ViewCall, truth: ViewTruth, source: Layout, mesh: Mesh) -> ViewCase:
+    free = truth.output_without_a_move(source, mesh)
+    lines_up = bool(free) or any(layouts_at_hand(truth.input, truth.output, source, mesh))
+    return ViewCase(call, source, mesh, truth.output.shape, truth.groups, free, lines_up)
+
+
 def predict(call: ViewCall, mesh: Mesh) -> Iterator[tuple[ViewCase, str]]:
     """Each case of the call with the outcome that DTensor's claim implies.
 
@@ -81,13 +87,10 @@ def predict(call: ViewCall, mesh: Mesh) -> Iterator[tuple[ViewCase, str]]:
     the claim then differs.
     """
     truth, sources = ViewTruth(call), sources_of(len(call.shape), mesh)
-    groups = dim_groups(truth.input, truth.output)
     claims, respelled = _claims(call, sources, mesh), call.respelled()
     other_claims = claims if respelled == call else _claims(respelled, sources, mesh)
     for source, claim, other in zip(sources, claims, other_claims, strict=True):
-        free = truth.output_without_a_move(source, mesh)
-        lines_up = bool(free) or any(layouts_at_hand(truth.input, truth.output, source, mesh))
-        case = ViewCase(call, source, mesh, truth.output.shape, groups, free, lines_up)
+        case = case_of(call, truth, source, mesh)
         yield case, _predicted(claim, source, truth, mesh)
         if other != claim:
             yield case.respelled(), _predicted(other, source, truth, mesh)

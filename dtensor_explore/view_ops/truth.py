@@ -13,6 +13,7 @@ from ..placements.at_hand import layouts_at_hand, numbered
 from ..placements.notation import Layout, Mesh, R
 from ..placements.pieces import Array, split
 from .calls import ViewCall
+from .cases import dim_groups
 
 
 class ViewTruth:
@@ -22,6 +23,7 @@ class ViewTruth:
         self._call = call
         self.input = numbered(call.shape)
         self.output = call.apply(torch.from_numpy(self.input)).numpy()
+        self.groups = dim_groups(self.input, self.output)
 
     def _local_results(
         self, source: Layout, output: Layout, mesh: Mesh

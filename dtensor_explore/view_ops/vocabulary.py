@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..placements.notation import Mesh
@@ -10,6 +10,8 @@ from ..placements.pieces import Shape, local_shapes
 from ..strategies.learner import ExampleClass, Predicate
 from .cases import DimGroup, ViewCase
 
+SHARDED_TWICE = "a dim is sharded twice"
+_SUBJECT = "the sharded dim "
 _NO_GROUP = DimGroup((), ())
 
 
@@ -116,17 +118,27 @@ def _shares_a_group(case: ViewCase) -> bool:
 _OF_A_SHARDED_DIM: dict[tuple[str, str, float], Callable[[ShardedDim], bool]] = {
     ("has size 1", "is longer than 1", 1): lambda d: d.size == 1,
     ("has uneven shards", "has even shards", 1): lambda d: d.size % d.ranks > 0,
-    ("is merged", "is not merged", 1): lambda d: d.is_merged,
-    ("is split", "is not split", 1): lambda d: d.is_split,
+    ("is flattened with other dims", "is not flattened with other dims", 1): lambda d: d.is_merged,
+    ("becomes several dims", "does not become several dims", 1): lambda d: d.is_split,
     ("is expanded", "is not expanded", 1): _is_expanded,
     ("has size 1 and is dropped", "is not dropped", 1.1): lambda d: d.is_dropped,
-    ("is split unevenly", "is not split unevenly", 1.1): lambda d: d.is_split_unevenly(d.ranks),
-    ("is split evenly", "is not split evenly", 1.2): (
-        lambda d: d.is_split and not d.is_split_unevenly(d.ranks)
+    (
+        "becomes several dims whose first has uneven shards",
+        "does not become several dims whose first has uneven shards",
+        1.1,
+    ): lambda d: d.is_split_unevenly(d.ranks),
+    (
+        "becomes several dims whose first has even shards",
+        "does not become several dims whose first has even shards",
+        1.2,
+    ): (lambda d: d.is_split and not d.is_split_unevenly(d.ranks)),
+    ("is flattened with a dim before it", "is flattened with no dim before it", 1.1): lambda d: (
+        d.has_outer
     ),
-    ("is merged into an outer dim", "is merged into no outer dim", 1.1): lambda d: d.has_outer,
-    ("is merged with an inner dim", "is merged with no inner dim", 1.1): lambda d: d.has_inner,
-    ("is merged or split", "stays whole", 1.2): lambda d: d.is_merged or d.is_split,
+    ("is flattened with a dim after it", "is flattened with no dim after it", 1.1): lambda d: (
+        d.has_inner
+    ),
+    ("is reshaped", "stays one dim", 1.2): lambda d: d.is_merged or d.is_split,
     ("is named by an argument", "is named by no argument", 1.2): lambda d: d.dim in d.named_dims,
     ("follows a named dim of size 1", "follows no named dim of size 1", 1.6): (
         lambda d: any(k < d.dim and d.case.call.shape[k] == 1 for k in d.named_dims)
@@ -141,9 +153,11 @@ _OF_A_SHARDED_DIM: dict[tuple[str, str, float], Callable[[ShardedDim], bool]] = 
 _OF_A_CASE: dict[tuple[str, str, float], Callable[[ViewCase], bool]] = {
     ("an argument is negative", "no argument is negative", 1): lambda c: bool(c.usual_spelling),
     ("the shape stays", "the shape changes", 1.2): lambda c: c.output_shape == c.call.shape,
-    ("the shards line up with an output dim", "the shards cut across the output's dims", 1.5): (
-        lambda c: c.lines_up
-    ),
+    (
+        "each rank holds all of some shard of the output",
+        "each shard of the output needs another rank's data",
+        1.5,
+    ): (lambda c: c.lines_up),
     ("each shard is one slice of the output", "the shards are not slices of the output", 1.7): (
         _has_plain_output
     ),
@@ -156,22 +170,32 @@ _OF_A_CASE: dict[tuple[str, str, float], Callable[[ViewCase], bool]] = {
 }
 _OF_SEVERAL_MESH_DIMS: dict[tuple[str, str, float], Callable[[ViewCase], bool]] = {
     ("several mesh dims shard", "one mesh dim shards", 1): lambda c: len(_shard_order(c)) > 1,
-    ("a dim is sharded twice", "no dim is sharded twice", 1): (
-        lambda c: any(len(d.cuts) > 1 for d in sharded_dims(c))
+    (SHARDED_TWICE, "no dim is sharded twice", 1): lambda c: any(
+        len(d.cuts) > 1 for d in sharded_dims(c)
     ),
-    ("two sharded dims are merged", "no two sharded dims are merged", 1.2): _shares_a_group,
+    (
+        "two sharded dims are flattened together",
+        "no two sharded dims are flattened together",
+        1.2,
+    ): _shares_a_group,
     ("a later mesh dim shards an earlier dim", "the mesh dims shard in order", 1.3): (
         lambda c: _shard_order(c) != sorted(_shard_order(c))
     ),
-    ("a dim's first cut is uneven", "each dim's first cut is even", 1.4): (
-        lambda c: any(d.size % d.cuts[0] for d in sharded_dims(c))
-    ),
-    ("a dim is split unevenly for its first cut", "splits suit each dim's first cut", 1.5): (
-        lambda c: any(d.is_split_unevenly(d.cuts[0]) for d in sharded_dims(c))
-    ),
-    ("the outer dim of a merge is uneven", "no outer dim of a merge is uneven", 1.3): (
-        lambda c: any(d.has_inner and d.size % d.ranks for d in sharded_dims(c))
-    ),
+    (
+        "the first mesh dim to shard a dim does not divide it",
+        "the first mesh dim to shard a dim divides it",
+        1.4,
+    ): (lambda c: any(d.size % d.cuts[0] for d in sharded_dims(c))),
+    (
+        "the first mesh dim to shard a dim does not divide the first dim that it becomes",
+        "the first mesh dim to shard a dim divides the first dim that it becomes",
+        1.5,
+    ): (lambda c: any(d.is_split_unevenly(d.cuts[0]) for d in sharded_dims(c))),
+    (
+        "uneven shards are flattened with a dim after them",
+        "no uneven shards are flattened with a dim after them",
+        1.3,
+    ): (lambda c: any(d.has_inner and d.size % d.ranks for d in sharded_dims(c))),
 }
 
 
@@ -192,9 +216,21 @@ def _of_any_sharded_dim(test: Callable[[ShardedDim], bool]) -> Callable[[ViewCas
     return lambda case: any(map(test, sharded_dims(case)))
 
 
-def in_words(found: ExampleClass) -> str:
+def in_words(found: ExampleClass, members: Sequence[ViewCase]) -> str:
     """The class's guard as one phrase, which names the sharded dim once."""
-    subject = "the sharded dim "
-    guard = sorted(found.guard, key=lambda predicate: not predicate.words.startswith(subject))
-    first, named, rest = found._replace(guard=tuple(guard)).words.partition(subject)
-    return first + named + rest.replace(subject, "")
+    guard = sorted(found.guard, key=lambda predicate: not predicate.words.startswith(_SUBJECT))
+    # Other words may imply this, but nobody would guess it from them.
+    for twice in (each for each in predicates(members[0].mesh) if each.words == SHARDED_TWICE):
+        if all(map(twice.test, members)):
+            guard = [twice, *(each for each in guard if each.words != SHARDED_TWICE)]
+    first, named, rest = found._replace(guard=tuple(guard)).words.partition(_SUBJECT)
+    return first + named + rest.replace(_SUBJECT, "")
+
+
+def is_true_of(words: str, case: ViewCase) -> bool:
+    """Whether a class's words describe the case."""
+    true = {"always", "in some cases"}
+    for predicate in predicates(case.mesh):
+        said = predicate.words if predicate.test(case) else predicate.opposite
+        true |= {said, said.removeprefix(_SUBJECT)}
+    return all(part.removeprefix("and ") in true for part in words.split(", "))

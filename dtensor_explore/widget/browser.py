@@ -43,6 +43,13 @@ class PagedTable(anywidget.AnyWidget):
     faults: Any = traitlets.List().tag(sync=True)
     caveat = traitlets.Unicode().tag(sync=True)  # names the ops that could not be checked
     static_class = traitlets.Unicode().tag(sync=True)
+    # Each view asks once, to learn whether there is a kernel behind it.
+    question = traitlets.Float().tag(sync=True)
+    answer = traitlets.Float().tag(sync=True)
+
+    @traitlets.observe("question")
+    def _answer(self, _: Any) -> None:
+        self.answer = self.question
 
 
 def _details(case: Case) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pandas as pd
 from ..engine.records import SYMBOLS, VERDICTS
 from ..table import query, view_classes
 from ..table.columns import COLUMNS
-from ..table.display import Line, as_html
+from ..table.display import Line, as_html, shapes_of_view
 from ..table.faults import faults
 from ..table.frame import cases_of, with_all_columns
 from ..table.rules import COUNTS, by_rule, gravest_rows
@@ -21,8 +21,18 @@ PAGE_SIZE = 15
 _LONGEST_CELL = 2000
 _RUN = ("target", "result", "dispatch")
 _ROW_COLUMNS = ("verdict", "op", "rule", "proved", "shapes", "args", *_RUN, "strides", "refuted_by")
-_RULE_COLUMNS = ("verdict", "op", "rule", *COUNTS, "condition", "saves", *_RUN)
-_CLASS_COLUMNS = ("outcome", "false_negative", "when", "cases", "ran", "example", "op", "mesh")
+_RULE_COLUMNS = ("verdict", "op", "rule", "elsewhere", *COUNTS, "condition", "saves", *_RUN)
+_CLASS_COLUMNS = (
+    "outcome",
+    "false_negative",
+    "when",
+    "cases",
+    "ran",
+    "example",
+    "shapes",
+    "op",
+    "mesh",
+)
 # The columns that the user may add, by the name of their switch.
 EXTRAS = {
     switch: [name for name, column in COLUMNS.items() if column.switch == switch]
@@ -39,8 +49,9 @@ def labelled(kind: str) -> str:
 class Listing:
     """The lines of one table under the current filter and order.
 
-    A line's *kind* is its verdict, or for a class of views its outcome. Where a line stands for a
-    rule, its verdict and counts come from the whole table, so no filter makes it look truer.
+    A line's *kind* is its verdict, or for a class of views its outcome. A line that stands for a
+    rule has the verdict of the row that it opens. Its counts, and a graver verdict `elsewhere`, come
+    from the whole table, so that no filter makes it look truer.
     """
 
     def __init__(self, frame: pd.DataFrame) -> None:
@@ -50,6 +61,8 @@ class Listing:
         self.kinds = OUTCOMES if self.is_classes else VERDICTS
         rows = with_all_columns(frame).reset_index(drop=True)
         # As categories, a filter tests each distinct value once.
+        if self.is_classes:
+            rows["shapes"] = list(map(shapes_of_view, self.cases))
         texts = [name for name in rows if pd.api.types.is_string_dtype(rows[name])]
         self.rows = rows.astype(dict.fromkeys(set(texts) - {"case"}, "category"))
         self.can_group = not self.is_classes and "holds" not in frame
@@ -94,7 +107,9 @@ class Listing:
             candidates = self._by_rule[others].drop_duplicates(["rule", "gravity"])
             counted = kind.iloc[candidates.index]
             chosen = gravest_rows(self._by_rule[matching])
-            lines = chosen[list(COUNTS)].assign(gravity=chosen["gravest"])
+            graver = np.array(VERDICTS)[chosen["gravest"]]
+            elsewhere = np.where(chosen["gravest"] < chosen["gravity"], graver, "")
+            lines = chosen[[*COUNTS, "gravity"]].assign(elsewhere=elsewhere)
             self._hidden = candidates["rule"].nunique() - len(lines)
             self._lines = self._sorted(lines, sort, descending)
             self.filtered = self._rows_of_rules(self._by_rule["rule"], matching)

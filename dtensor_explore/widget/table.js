@@ -1,5 +1,7 @@
 // Draws the one page that Python sends. All text goes in through textContent, never as HTML.
 
+const PATIENCE = 3000; // ms in which an idle kernel must answer
+
 function make(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);
@@ -28,7 +30,7 @@ async function copy(text, button) {
 const SECTIONS = {
   // Every second piece was between backticks.
   explanation: (text) => [make("pre", { className: "dx-explanation" },
-    ...text.split(/`([^`\n]+)`/).map((piece, i) => (i % 2 ? make("code", {}, piece) : piece)))],
+    ...text.split(/`([^`\n]+)`/).map((piece, i) => (i % 2 ? make("code", {}, `\`${piece}\``) : piece)))],
   picture: (png, title) => [make("img", { src: `data:image/png;base64,${png}`, alt: title })],
   steps: ({ columns, rows }) => [
     make("table", { className: "dx-steps" },
@@ -163,24 +165,31 @@ function render({ model, el }) {
       make("summary", { textContent }), make("ul", {}, ...items))];
   }
 
-  // A widget is told nothing when its kernel is busy or ends, so it has to look.
+  function setAlive(alive) {
+    if (notice.hidden === alive) return;
+    notice.hidden = alive;
+    waiting.hidden = true;
+    root.classList.toggle("dx-dead", !alive);
+    const widget = el.closest(".dx-widget") ?? el;
+    for (const control of widget.querySelectorAll("input, select, button:not(.dx-copy)")) {
+      control.disabled = !alive;
+    }
+    if (alive) drawPage();
+    else for (const tr of body.children) tr.removeAttribute("tabindex");
+    drawDetails();
+  }
+
+  // A widget is told nothing when its kernel is busy or ends, so it has to look. One that comes
+  // from a saved notebook has no Python side at all, which shows only in that nobody answers it.
   function watchKernel() {
     const { kernel } = model.widget_manager ?? {};
     firstKernel ??= kernel;
-    if (!firstKernel) return;
-    if (!notice.hidden) return;
-    waiting.hidden = firstKernel.status !== "busy";
-    restarted ||= /restarting|dead/.test(firstKernel.status);
-    if (kernel === firstKernel && !firstKernel.isDisposed && !restarted) return;
-    notice.hidden = false;
-    waiting.hidden = true;
-    root.classList.add("dx-dead");
-    for (const tr of body.children) tr.removeAttribute("tabindex");
-    drawDetails();
-    const widget = el.closest(".dx-widget") ?? el;
-    for (const control of widget.querySelectorAll("input, select, button:not(.dx-copy)")) {
-      control.disabled = true;
-    }
+    const busy = firstKernel?.status === "busy";
+    if (notice.hidden) waiting.hidden = !busy;
+    ended ||= /restarting|dead/.test(firstKernel?.status) || kernel !== firstKernel || !!kernel?.isDisposed;
+    if (ended) setAlive(false);
+    if (answered || busy) askedAt = Date.now();
+    else if (Date.now() - askedAt > PATIENCE) setAlive(false);
   }
 
   const root = make("div", { className: "dx-browser tex2jax_ignore" },
@@ -197,7 +206,13 @@ function render({ model, el }) {
   model.on("change:details change:selected", drawDetails);
   drawPage();
   drawDetails();
-  let firstKernel, restarted;
+  let firstKernel, ended, answered, askedAt = Date.now();
+  model.on("change:answer", () => {
+    answered = true;
+    if (!ended) setAlive(true);
+  });
+  model.set("question", Math.random());
+  model.save_changes();
   watchKernel();
   firstKernel?.statusChanged?.connect(watchKernel);
   const watch = setInterval(watchKernel, 1000);

@@ -73,7 +73,7 @@ def test_a_large_call_is_judged_as_it_is_and_its_case_is_smaller():
     assert "bytes: aten._softmax.default" in report.explain()
     whole = F.mse_loss(*wholes)
     stated = float(re.search(r"differ by up to (\S+)\.", report.explain())[1])
-    assert stated == pytest.approx(abs(report.results[0] - whole), rel=0.1)
+    assert stated == pytest.approx(abs(float(report.results[0] - whole)), rel=0.1)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
@@ -28,6 +29,8 @@ def test_shards_that_draw_the_same_numbers_are_a_fault():
         (fault,) = dx.explore(torch.ops.unusual.noisy.default, X).dx.faults().itertuples()
     assert (fault.kind, fault.rule) == ("same draws", "S(0) -> S(0)")
     assert "same random numbers" in fault.case.explain()
+    with pytest.raises(AssertionError, match="the shards drew the same numbers"):
+        exec(fault.case.repro(), {})
 
 
 def test_an_empty_input_is_tested_and_suggests_no_rule():

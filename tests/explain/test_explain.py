@@ -150,3 +150,14 @@ def test_a_rule_that_spoils_a_written_input_is_not_said_simply_to_hold():
     with dx.try_rule(counting, "S(0), R -> S(0)"):
         case = case_of("S(0), R -> S(0)", counting, values(4, 2), torch.zeros(2))
     assert "holds only for what the call returns" in case.explain()
+
+
+def test_the_pick_of_a_step_is_what_the_run_did_after_a_strided_shard():
+    table = dx.explore(
+        torch.nn.functional.linear, values(2, 4, 6), values(2, 6), inputs="S(1), S(0)"
+    )
+    case = table[table["output"] == table["result"]]["case"].item()
+    steps, candidates = (
+        each[each["op"] == "aten.mm.default"] for each in (case.steps(), case.candidates())
+    )
+    assert candidates[candidates["picked"]]["rule"].item().startswith(steps["target"].item())

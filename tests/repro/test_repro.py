@@ -68,7 +68,7 @@ def test_each_kind_of_row(name):
         stride_repro = found.strides == "mismatch" and found.output == found.result
         code = found.case.repro()
         assert fails(code) == (found.verdict in ("incorrect", "invalid") or stride_repro), code
-        assert "assert" in code.splitlines()[-1]
+        assert "assert" in code.splitlines()[-1].lower()
 
 
 def test_the_repro_of_a_function_that_raises_on_dtensors_raises_too():
@@ -78,7 +78,7 @@ def test_the_repro_of_a_function_that_raises_on_dtensors_raises_too():
     indices = torch.tensor([[0, 5, 1], [4, 2, 3]])
     table = dx.explore(two_lookups, values(6, 2), values(6, 2), *indices, inputs="S(0), S(0), R, R")
     assert set(table["dispatch"]) == {"raises"}
-    with pytest.raises(AssertionError, match=r"RuntimeError..MaskBuffer"):
+    with pytest.raises(AssertionError, match="RuntimeError: MaskBuffer"):
         exec(table.iloc[0].case.repro(), {})
 
 
@@ -118,6 +118,27 @@ def test_counterexamples_are_shrunk():
     made = eval(next(line for line in code.splitlines() if "x0 = " in line).split(" = ")[1])
     assert made.shape == (3, 2)
     assert torch.equal(made, made.round())
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_an_ordinary_fault_is_short_and_public(backward):
+    rows = 4 if backward else 5
+    table = dx.explore(
+        F.mse_loss, values(rows, 2), -values(rows, 2), inputs="S(0), S(0)", backward=backward
+    )
+    code = table.dx.faults()["case"].iloc[0].repro()
+    assert len(code.splitlines()) <= 30 and "._" not in code and "gloo" in code
+    assert fails(code)
+
+
+def test_a_rule_on_trial_goes_into_its_repro():
+    with dx.try_rule(aten.cumsum.default, ["S(1) -> S(1)", "P(max) -> P(max)"]):
+        faults = dx.explore(torch.cumsum, values(4, 6), 1).dx.faults()
+    assert list(faults["rule"]) == ["S(1) -> S(1)", "P(max) -> P(max)"]
+    assert faults["rows"].iloc[1] == 1
+    for code in (case.repro() for case in faults["case"]):
+        assert "register_sharding" in code and fails(code)
+    assert dx.explore(torch.cumsum, values(4, 6), 1).dx.faults().empty
 
 
 def test_a_custom_op_is_named_and_untested_rows_refuse():

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 import dtensor_explore as dx
 from dtensor_explore.torchapi import opinfo
-from dtensor_explore.torchapi.repro_helpers import run_ranks
 
 from ..helpers import loopback_env, python, row, values
 
@@ -17,17 +16,18 @@ def case_of(rule, *call, **options):
     return row(dx.explore(*call, inputs=rule.split(" -> ")[0], **options), rule).case
 
 
-def fails_on_threads(code):
-    """The generated method on threads, as torch's own processes take many seconds to start."""
+def fails_on_ranks(code):
+    """The generated method on our own ranks, as torch's processes take many seconds to start."""
     opinfo.database()  # imports torch's test tools, and undoes the settings that they change
-    names = {"__name__": "upstream"}
+    names = {"__name__": "__main__"}  # as in a cell
     exec(code, names)
     kind = names["DTensorReproTest"]
     (name,) = (name for name in vars(kind) if name.startswith("test_"))
     test = kind(name)
-    errors = run_ranks(lambda _: getattr(kind, name).__wrapped__(test), "cpu", (test.world_size,))
-    assert not errors or "AssertionError" in errors[0], errors
-    return bool(errors)
+    report = dx.run(lambda: getattr(kind, name).__wrapped__(test), mesh=test.world_size)
+    has_failed = report.outcome in ("raises", "diverges")
+    assert not has_failed or "AssertionError" in report.explain()
+    return has_failed
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def fails_on_threads(code):
 def test_an_upstream_test_ends_as_it_says(rule, call, options, fails):
     code = case_of(rule, *call, **options).repro("upstream")
     assert f"the check {'fails' if fails else 'passes'}." in code
-    assert fails_on_threads(code) == fails
+    assert fails_on_ranks(code) == fails
 
 
 MEND = """
@@ -58,7 +58,7 @@ def only_replicas(*args):
 @pytest.mark.slow
 def test_an_upstream_file_fails_until_the_rule_is_right(tmp_path):
     code = case_of("S(0), S(0) -> P(avg)", F.mse_loss, values(5), -values(5)).repro("upstream")
-    assert fails_on_threads(code)
+    assert fails_on_ranks(code)
     (tmp_path / "test_mended.py").write_text(code.replace("\nclass ", MEND + "\nclass ", 1))
     env = loopback_env()
     env.pop("CI", None)  # it makes torch's run_tests write XML, with a package that torch lacks

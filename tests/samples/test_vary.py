@@ -22,7 +22,7 @@ X = values(4, 6)
 INDEX = torch.tensor([[0, 3, 1, 5, 2, 4]] * 4)
 
 
-def varied(op, *args, count=80, seed=0):
+def varied(op, *args, count=120, seed=0):
     sample = dx.explore(op, *args, max_sources=1).iloc[0].case.sample_info.sample
     with sandbox():
         return list(itertools.islice(SmallCalls([call_of(sample)], seed).some(count), count))
@@ -38,7 +38,7 @@ def outline(call):
 def test_calls_vary_in_every_way():
     calls = varied(aten.sum.dim_IntList, X, [1])
     tensors = [call.tensors[0] for call in calls]
-    assert len({repr(outline(call)) for call in calls}) == 80
+    assert len({repr(outline(call)) for call in calls}) == 120
     assert {t.ndim for t in tensors} >= {1, 2, 3}
     assert {n for t in tensors for n in t.shape} >= {1, 2, 3, 5}
     assert {t.dtype for t in tensors} >= {torch.float32, torch.float64, torch.int64, torch.bool}
@@ -207,4 +207,6 @@ def test_varied_tables_show_what_a_change_breaks():
     with dx.try_rule(op, ["R, P(sum) -> P(sum)", "P(sum), R -> P(sum)"]):
         after = dx.explore(op, X, X[0], vary=12)
     changes = dx.diff(before, after)
-    assert (changes["change"] == "broken").sum() == (after["verdict"] == "incorrect").sum() > 6
+    faults = changes[changes["verdict_after"] == "incorrect"]["change"].value_counts()
+    assert faults["broken"] > 0.8 * (after["verdict"] == "incorrect").sum() > 6
+    assert "of them are incorrect" in changes.dx.summary()

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor import Shard
 
 import dtensor_explore as dx
 
@@ -80,3 +81,34 @@ def test_a_size_is_the_same_argument_as_a_tuple():
     tables = [dx.explore(tiled, X, kind([2, 1]), inputs="S(1)") for kind in (torch.Size, tuple)]
     written = tables[0].assign(args="torch.Size([2, 1])")  # as format 2 has it
     assert dx.diff(written, tables[1]).empty
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_summary_names_causes():
+    def rule(x, shifts, dims=()):
+        return [([Shard(d)], [Shard(d), None, None]) for d in range(x.ndim) if d not in dims]
+
+    samples = [(X, [1]), (X, [1], [0]), (X, [1], [1])]
+    before = dx.explore(torch.roll, samples=samples)
+    with dx.try_rule(torch.roll, rule):
+        text = dx.diff(before, dx.explore(torch.roll, samples=samples)).dx.summary()
+    assert text.count("**broken**") == 2 and text.count("cache key") == 1
+    assert "`R -> R`" not in text and "RuntimeSchemaInfo" in text
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("rule", "kinds"),
+    [
+        ("S(1) -> S(1)", ["broken"]),
+        ("S(0) -> S(0)", ["fixed", "gained"]),
+        (lambda x: x.typo, ["broken"]),
+    ],
+)
+def test_a_call_that_raised_is_broken_or_fixed_once(rule, kinds):
+    before = dx.explore(swiglu, values(4, 8), inputs=["S(0)", "S(1)"])
+    with dx.try_rule(swiglu, rule):
+        after = dx.explore(swiglu, values(4, 8), inputs=["S(0)", "S(1)"])
+    lines = dx.diff(before, after).dx.summary().splitlines()[2:]
+    found = [line.split("**")[1] for line in lines if line.startswith("- **")]
+    assert [kind for kind in found if kind != "fixed" or "fixed" in kinds] == kinds

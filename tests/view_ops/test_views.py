@@ -11,7 +11,16 @@ import torch
 from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_explore as dx
-from dtensor_explore.view_ops.calls import Bounds, calls_of, count_cases, overloads_named
+from dtensor_explore.view_ops.calls import (
+    Bounds,
+    calls_of,
+    count_cases,
+    overloads_named,
+    sources_of,
+)
+from dtensor_explore.view_ops.outcomes import case_of
+from dtensor_explore.view_ops.truth import ViewTruth
+from dtensor_explore.view_ops.vocabulary import is_true_of
 
 from ..helpers import values
 
@@ -162,3 +171,29 @@ def test_a_squeeze_that_drops_a_locally_short_dim_is_wrong_by_its_runs():
     wrong = classes.dx.filter(outcome="wrong", when="leaves a rank one element")
     assert {"[2] from S(0)", "[3] from S(0)"} <= set("\n".join(wrong["members"]).splitlines())
     assert classes.dx.filter(outcome="passes")["cases"].sum() == 3
+
+
+def test_a_call_finds_its_class():
+    classes = dx.views("reshape", max_dims=2)
+    for shape, sizes in (((6, 4), [2, 12]), ((6, 4), [-1, 12]), ((60, 40), (20, 120))):
+        found = classes.dx.lookup(shape, sizes, source="S(1)")
+        assert list(found["outcome"]) == ["gathers"] and found["false_negative"].all()
+    with pytest.raises(dx.ExploreError, match="invalid for input"):
+        classes.dx.lookup((6, 4), [5, 5], source="S(1)")
+    assert len(classes.dx.filter(false_negative="yes")) == classes["false_negative"].sum() > 0
+    assert len(classes.dx.filter(members="[6,4], [2,12] from S(1)")) == 1
+    with pytest.raises(dx.ExploreError, match="True or False"):
+        classes.dx.filter(false_negative="maybe")
+
+
+@pytest.mark.parametrize("mesh", [2, (2, 2)])
+def test_the_words_of_a_class_are_true_of_exactly_its_members(mesh):
+    classes = dx.views("reshape", max_dims=2, max_size=4, mesh=mesh)
+    shape = (mesh,) if mesh == 2 else mesh
+    for call in calls_of(torch.ops.aten.reshape.default, Bounds(2, 4)):
+        for source in sources_of(len(call.shape), shape):
+            case = case_of(call, ViewTruth(call), source, shape)
+            described = [is_true_of(words, case) for words in classes["when"]]
+            assert described == [str(case) in own.split("\n") for own in classes["members"]], str(
+                case
+            )

@@ -1,7 +1,9 @@
 """The widget in Chromium, against a real JupyterLab."""
 
 import os
+import sys
 
+import nbclient
 import nbformat
 import pytest
 from playwright.sync_api import expect
@@ -213,3 +215,22 @@ def test_progress_and_errors_leave_little_behind(lab):
     page.wait_for_function("!jupyterapp.shell.currentWidget.context.model.dirty")
     for cell in nbformat.read(lab.folder / "bars.ipynb", 4).cells[:2]:
         assert not any(any(out.get("data", out).values()) for out in cell.outputs), cell.outputs
+
+
+@pytest.mark.slow
+def test_a_widget_from_a_saved_notebook_says_that_it_has_no_kernel(lab, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}")
+    page = lab.run("stateful.ipynb", NARROW)
+    expect(page.locator(".dx-table")).to_contain_text("✗ incorrect")
+    page.wait_for_timeout(4000)
+    expect(page.locator(".dx-notice")).to_be_hidden()
+    page.screenshot(path=lab.folder / "live.png")
+
+    notebook = nbformat.read(lab.folder / "stateful.ipynb", 4)
+    nbformat.write(nbclient.execute(notebook), lab.folder / "restored.ipynb")  # with its widgets
+    page = lab.open("restored.ipynb")
+    command(page, "notebook:trust")
+    page.get_by_role("button", name="Trust").last.click()
+    expect(page.locator(".dx-notice")).to_be_visible()
+    expect(page.get_by_label("invalid (")).to_be_disabled()
+    page.screenshot(path=lab.folder / "restored.png")

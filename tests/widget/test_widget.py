@@ -151,6 +151,17 @@ def test_no_filter_makes_a_rule_look_truer(add):
         assert shown(browser, column) == [str(rules[column][r]) for r in shown(browser, "rule")]
 
 
+def test_a_rules_line_has_the_verdict_of_the_row_that_it_opens():
+    samples = [(values(4), values(4, seed=1)), (values(5), values(5, seed=1))]
+    browser = dx.explore(
+        torch.nn.functional.mse_loss, samples=samples, inputs="S(0), S(0)"
+    ).dx.browse()
+    browser.controls["incorrect"].value, browser.controls["correct"].value = False, True
+    assert shown(browser, "verdict") == ["✓ correct"] and shown(browser, "elsewhere") == [
+        "incorrect"
+    ]
+
+
 def test_showing_a_column_keeps_the_page(add):
     browser = add.dx.browse()
     browser.controls["invalid"].value = True
