@@ -1,7 +1,9 @@
 """`df.dx.draft()`: a strategy for the true rules of an op, checked before it is returned."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from ..calls import stand_ins
@@ -26,13 +28,14 @@ from .guards import find_guards
 from .learner import Guard
 from .neighbours import Neighbours
 from .probe import DraftProbe, Offer, Probe, Rule, run_in_dtensor
-from .seeds import other_kinds, seeds_of, wanted_rules
+from .seeds import other_kinds, seeds_of, wanted_rules, with_sizes
 from .try_rule import require_usable, try_rule
 from .vocabulary import Vocabulary, variable
 from .when import When
 
 FORMS = ("register_sharding", "single_dim")
 _VARIED_TO_LEARN_FROM, _CALLS_AT_RANDOM = 15, 40
+_SOURCES_ON_2X2 = 50
 _SOURCES_TO_RUN = 12  # for each sample that runs through DTensor
 Clauses = dict[DraftClause, list[Guard]]
 
@@ -111,6 +114,8 @@ def _has_every_output(sample: Sample) -> bool:
 
 
 def _why_unusable(sample: Sample) -> str:
+    if not all(tensor.numel() for tensor in sample.tensors):
+        return "an input is empty, and then most rules hold"
     return sample.traits.untestable or ("" if _has_every_output(sample) else "an output is None")
 
 
@@ -154,7 +159,11 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
         clauses = {clause: guards for clause, guards in clauses.items() if clause not in guilty}
 
     offers = _offers(clauses, examples)
-    lines = [header.checked_on(examples.probes), *header.gains_and_losses(offers, today), *notes]
+    lines = [
+        header.checked_on(examples.probes),
+        *header.gains_and_losses(offers, today, _lost_on_2x2(op, code, seeds[0], today)),
+        *notes,
+    ]
     lines += _samples_without_a_clause(table, samples, offers, wanted, admits)
     lines += header.in_factors(seeds[0], [rule for probe, rule in offers if probe is seeds[0]])
     if single_dim != request.single_dim:
@@ -223,6 +232,30 @@ def _exits(examples: Examples, when: When | None) -> list[tuple[str, str]]:
     return [*exits, (f"not ({when.code})", "the author's guard")] if when else exits
 
 
+def _in_use(op: Overload, code: str) -> AbstractContextManager[None]:
+    names: dict[str, Any] = {}
+    exec(f"{imports_for(code)}\n{code}", names)
+    return try_rule(op, names[source.function_name(op)], schema_info=registry.full_schema_info(op))
+
+
+def _lost_on_2x2(
+    op: Overload, code: str, first: DraftProbe, today: Mapping[Probe, list[Rule]]
+) -> list[Offer]:
+    """The true rules that DTensor claims for the first call on that mesh, and the draft does not."""
+    sources = dict.fromkeys(
+        [((R,),) * len(first.shapes), *(r.source for r in today.get(first, ()))]
+    )
+    pairs = itertools.islice(itertools.product(sources, repeat=2), 1, _SOURCES_ON_2X2)
+    nested = [tuple(a + b for a, b in zip(*pair, strict=True)) for pair in pairs]
+    # No rank of four should get an empty shard, which torch's kinds of rule treat differently.
+    first = [*with_sizes(first, [{2: 16, 3: 20}]), first][0]
+    probe = DraftProbe(first.call, first.sample, (2, 2), share=slice(0, None, 4))
+    before = probe.claimed_rules(nested)
+    with _in_use(op, code):
+        after = probe.claimed_rules([rule.source for rule in before])
+    return [(probe, rule) for rule in before if rule not in after]
+
+
 def _trouble_in_dtensor(
     op: Overload, code: str, clauses: Clauses, examples: Examples, first: Probe
 ) -> tuple[set[DraftClause], list[str]]:
@@ -234,9 +267,7 @@ def _trouble_in_dtensor(
         served = {probe for probe, _ in own if probe.mesh == (2,)}
         for probe in [p for p in examples.probes if p in served][:1]:
             probes[probe.sample] = probe
-    names: dict[str, Any] = {}
-    exec(f"{imports_for(code)}\n{code}", names)
-    with try_rule(op, names[source.function_name(op)], schema_info=registry.full_schema_info(op)):
+    with _in_use(op, code):
         cases = run_in_dtensor(list(probes), _SOURCES_TO_RUN)
     guilty: set[DraftClause] = set()
     notes: dict[frozenset[DraftClause], str] = {}

@@ -26,11 +26,14 @@ def _listed(texts: Iterable[str], most: int) -> str:
     return "; ".join(distinct[:most]) + more
 
 
-def gains_and_losses(offers: Collection[Offer], today: Mapping[Probe, Sequence[Rule]]) -> list[str]:
+def gains_and_losses(
+    offers: Collection[Offer], today: Mapping[Probe, Sequence[Rule]], lost_on_2x2: Sequence[Offer]
+) -> list[str]:
     """`today` has the true rules that DTensor claims, for the calls on which it was asked."""
     gained = [rule for probe, rule in offers if probe in today and rule not in today[probe]]
     gained.sort(key=lambda rule: (bool(rule.reduce_ops), str(rule)))
     lost = [(p, rule) for p, rules in today.items() for rule in rules if (p, rule) not in offers]
+    lost = lost or list(lost_on_2x2)
     gains = f"Against today's DTensor, it gains {_listed(map(str, gained), 3) or 'nothing'}."
     if not lost:
         return [f"{gains} It loses nothing."]

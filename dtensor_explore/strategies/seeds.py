@@ -37,7 +37,7 @@ def seeds_of(samples: Sequence[DraftProbe]) -> list[DraftProbe]:
         seeds += even if even and is_large else [*even, probe]
     first = seeds[0]
     if 1 in leaves(first.shapes):  # a batch of 1 shows no batch rule
-        seeds = _resized(first, [{1: 2}]) + seeds
+        seeds = with_sizes(first, [{1: 2}]) + seeds
     return seeds
 
 
@@ -58,10 +58,10 @@ def _with_even_sizes(probe: DraftProbe) -> list[DraftProbe]:
         {n: 2 ** (2 + i) for i, n in enumerate(sizes)},
         {n: 2 * n for n in sizes},
     ]
-    return _resized(probe, choices)
+    return with_sizes(probe, choices)
 
 
-def _resized(probe: DraftProbe, choices: Sequence[dict[int, int]]) -> list[DraftProbe]:
+def with_sizes(probe: DraftProbe, choices: Sequence[dict[int, int]]) -> list[DraftProbe]:
     """The call with the first of these changes of sizes that the op takes, if it takes any."""
     for new in choices if is_resizable(probe.call) else ():
         sample = testable_sample(resized(probe.call, new, random.Random(0), follow=True))
