@@ -14,8 +14,7 @@ from collections import Counter
 import dtensor_explore as dx
 from dtensor_explore.engine.case_replay import replay_of
 from dtensor_explore.strategies.conditions import call_to_vary, conditions_of
-from dtensor_explore.strategies.neighbours import Neighbours
-from dtensor_explore.strategies.probe import Probe, Rule
+from dtensor_explore.strategies.probe import Neighbours, Probe, Rule
 
 NEW_CALLS, OTHER_SEED = 70, 1000
 

@@ -9,11 +9,11 @@ import pandas as pd
 
 from .errors import front
 from .table import query, view_classes
-from .table.diff_summary import diff_summary
+from .table.diff import diff_summary
 from .table.faults import faults
 from .table.frame import cases_of, require
+from .table.query import caveat
 from .table.summary import summary
-from .table.tested import caveat
 from .text import Code, Markdown
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Accessor:
         to find the `condition` under which it holds. That takes a second or two for each sample that
         shows one, so past 50 samples it needs `recheck=True`. `recheck=False` leaves it out.
         """
-        from .strategies.missing import described_rules
+        from .strategies.conditions import described_rules
 
         return described_rules(self._frame, recheck)
 
@@ -106,8 +106,7 @@ class Accessor:
     @front
     def plot(self) -> "Figure":
         """A map of sources against outputs, coloured by verdict; or a bar for each class of views."""
-        from .plots.verdict_map import plot_verdicts
-        from .plots.view_classes import plot_classes
+        from .plots.overview import plot_classes, plot_verdicts
 
         if view_classes.is_classes(self._frame):
             return plot_classes(view_classes.checked(self._frame))

@@ -11,20 +11,19 @@ from typing import Any
 
 import pandas as pd
 
-from .checks.command import run_command
+from .checks.checker import run_command
 from .engine.records import VARIED
 from .errors import ExploreError
 from .placements.notation import show
 from .sweeps.coverage import REGISTRATIONS, registrations
 from .sweeps.sweep import sweep
 from .table.case import Case
-from .table.diff import diff
-from .table.diff_summary import diff_summary
+from .table.diff import diff, diff_summary
 from .table.faults import Cause, causes
 from .table.frame import build, by_origin, cases_of
+from .table.query import why_unchecked
 from .table.storage import load
 from .table.summary import left_out
-from .table.tested import why_unchecked
 
 CLEAN, FAULTS, BAD_USAGE, UNCHECKED, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 3, 130, 141
 FaultKey = tuple[str, str]

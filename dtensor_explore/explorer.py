@@ -11,12 +11,11 @@ import torch
 
 from .calls import user
 from .calls.call import Call
-from .engine.budget import work_per_own_sample
-from .engine.options import Options, checked_mesh
+from .engine.options import Options, checked_mesh, work_per_own_sample
 from .engine.pipeline import Explored, explore_opinfo, explore_samples
 from .engine.sample_requests import own_requests
 from .errors import ExploreError, front
-from .samples.names import NamedOp
+from .samples.catalog import NamedOp
 from .table import frame
 from .table.summary import left_out
 from .torchapi import opinfo, schemas

@@ -1,21 +1,27 @@
-"""`check` and `run`: is a parallel model or program right, and if not, where does it go wrong?"""
+"""`check`, `run` and its command line: is a parallel model or program right, and if not, where does
+it go wrong?
+"""
 
 import argparse
 import functools
 import math
 import os
+import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.distributed.run import get_args_parser
 
 from ..errors import ExploreError, front
+from ..table.storage import as_path, check_suffix
 from ..torchapi.sandbox import sandbox
 from .checking import check_plan
 from .launch import launch
 from .plan import checked_plan, checked_topology
-from .report import CheckReport, RunReport
+from .report import CheckReport, RunReport, is_ok
 from .running import UserProgram, run_program
 from .script import flags_for
 
@@ -109,3 +115,44 @@ def _run_and_report(name: str, program: UserProgram) -> RunReport:
     record = launch(functools.partial(run_program, program), forks_ranks=callable(program.main))
     count = program.world_size
     return RunReport(f"{name} on {count} rank{'s' if count > 1 else ''}", record)
+
+
+FAULTS = 1  # the exit status unless the outcome is ok
+
+
+def run_command(arguments: Sequence[str]) -> int:
+    """`arguments` are those after "run". Returns the exit status."""
+    parser = get_args_parser()
+    parser.prog = "dtensor-explore run"
+    parser.description = (
+        "Run a torchrun script on the CPUs of this machine, and judge its DTensor calls."
+    )
+    parser.epilog = "Exit status: 0 when ok, 1 for any other outcome, 2 for bad usage."
+    parser.add_argument("--world-size", dest="nproc_per_node", metavar="N", help="default: 2")
+    parser.add_argument("--out", metavar="FILE", help="save the table of calls as Parquet")
+    parser.add_argument(
+        "--allow", action="append", default=[], metavar="NAME", help="as in assert_ok(allow=)"
+    )
+    parser.set_defaults(nproc_per_node="2")
+    flags = parser.parse_args(arguments)
+    if flags.nproc_per_node in ("auto", "gpu"):  # the ranks see no GPU to count
+        flags.nproc_per_node = "2"
+    if not flags.nproc_per_node.isdecimal():
+        raise ExploreError(f"Give the number of ranks as a number, not {flags.nproc_per_node!r}.")
+    if flags.nnodes not in ("1", "1:1") or flags.no_python:
+        raise ExploreError(
+            "This runs a Python script on one machine: leave out --nnodes and --no-python."
+        )
+    if flags.out:
+        check_suffix(as_path(flags.out))
+    with warnings.catch_warnings(record=True) as warned:
+        report = run_script(flags)
+    for rank, output in enumerate(report.output):
+        for line in output.splitlines():
+            print(f"[rank {rank}] {line}")
+    for warning in warned:
+        print(f"{warning.category.__name__}: {warning.message}", file=sys.stderr)
+    print(f"\n{report.explain()}" if any(report.output) else report.explain())
+    if flags.out:
+        report.calls.dx.save(flags.out)
+    return 0 if is_ok(report, flags.allow) else FAULTS

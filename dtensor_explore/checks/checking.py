@@ -8,14 +8,17 @@ import numpy as np
 
 from ..errors import ExploreError
 from ..placements.notation import R
-from .blame import find_blame
 from .comparing import changed
-from .dropout_masks import shards_with_one_mask
-from .endings import ProcessRun
-from .on_ranks import RankLog, half_precision_on_ranks, parallelize_indices, train_on_ranks
+from .on_ranks import (
+    RankLog,
+    half_precision_on_ranks,
+    parallelize_indices,
+    shards_with_one_mask,
+    train_on_ranks,
+)
 from .plan import Plan, varied_inputs
-from .processes import Launcher
-from .records import OK, UNCHECKED, WRONG, Compared, Record, outcome_of
+from .processes import Launcher, ProcessRun
+from .records import OK, UNCHECKED, WRONG, Compared, Record, find_blame, outcome_of
 from .training import GRADIENT, OUTPUT, START
 from .whole import WholeComparison, compare_with_whole, first_pass, replicas_with_randomness
 

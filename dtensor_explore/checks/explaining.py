@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from ..placements.notation import R, show_mesh
 from ..text import at_line
 from .call_rows import CheckedCall
-from .endings import listed_ranks
 from .pieces import SUM
 from .plan import Plan
+from .processes import listed_ranks
 from .records import OK, UNCHECKED, WRONG, Blame, Compared, Record
 from .training import (
     BUFFER,

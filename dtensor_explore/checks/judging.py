@@ -15,12 +15,11 @@ import torch
 
 from ..calls.call import Call, refs_in
 from ..calls.facts import facts_of
-from ..compare.held import LocalPiece, wholes
-from ..compare.pieces import compare_replicas_held, compare_shapes
-from ..engine.step_replay import TENSOR, StepReplay, why_not_repeatable
+from ..compare.pieces import LocalPiece, compare_replicas_held, compare_shapes, wholes
+from ..engine.steps import TENSOR, StepReplay, why_not_repeatable
 from ..errors import ExploreError, describe
 from ..placements.notation import show_layout
-from ..ranks.rank_report import Step
+from ..ranks.observer import Step
 from ..torchapi import schemas
 from ..torchapi.sandbox import sandbox
 from .call_rows import CheckedCall, Outcome, checked_call

@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from .. import interrupts
-from ..calls.isolate import answer_of_child, end_with_parent
+from ..calls.guards import answer_of_child, end_with_parent
 from ..errors import ExploreError
 from ..torchapi import carry, gloo
 from .processes import Launcher

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..calls.pysource import comment, literal
+from ..calls.call import comment, literal
 from ..placements.notation import R
 from ..repro.distributed import under_torchrun
 from ..repro.functions import user_code

@@ -17,7 +17,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import elastic_launch
 from torch.distributed.run import config_from_args, parse_args
 
-from ..torchapi.installed import OUR_FOLDER
+from ..torchapi.sites import OUR_FOLDER
 from .on_rank import watched
 from .rank_process import LOOPBACK, Died, RankProcess, Returned, Started, pipe_path
 

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-from ..torchapi.installed import OUR_FOLDER, TORCH_FOLDER, is_installed_package, is_users_file
+from ..torchapi.sites import OUR_FOLDER, TORCH_FOLDER, is_installed_package, is_users_file
 
 # The stack of a forked process goes on into its parent's frames, which are not the rank's.
 _WHERE_A_RANK_STARTS = os.path.join(OUR_FOLDER, "checks", "rank_process.py")

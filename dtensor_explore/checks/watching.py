@@ -21,17 +21,17 @@ from ..calls.call import Call
 from ..calls.copies import is_dense, raw_bytes
 from ..calls.facts import facts_of
 from ..calls.sample import show_arguments, show_tensor
-from ..compare.held import hold, hold_piece
+from ..compare.pieces import hold, hold_piece
 from ..errors import ExploreError
 from ..placements.notation import Mesh, replicated, show
 from ..placements.pieces import Array
-from ..ranks.rank_report import Step
+from ..ranks.observer import Step
 from ..text import at_line
 from ..torchapi import hooks, schemas
 from ..torchapi.carry import Pickler
 from ..torchapi.convert import has_dtensor, is_dtensor, our_layout, raw_local, spec_of, storage_of
 from ..torchapi.modes import ModeBesideCompiler, in_backward, is_symbolic, unwatched
-from ..torchapi.settings import under_loss_parallel
+from ..torchapi.sandbox import under_loss_parallel
 from ..torchapi.trees import numbers_in, replace, tensors_in
 from .pieces import append_to_file, ranks_of
 from .rank_process import RankProcess

@@ -16,8 +16,7 @@ import torch
 
 from ..calls.facts import is_inexact
 from ..placements.pieces import Array, to_array
-from .disturb import eps_of
-from .noise import Noise, NoiseMeter, distances, is_half_precision, ordinary, slope_error
+from .noise import Noise, NoiseMeter, distances, eps_of, is_half_precision, ordinary, slope_error
 
 AGREES, DIFFERS, UNDECIDED = "agrees", "differs", "undecided"
 NON_FINITE = "non-finite"  # the kind of an undecided comparison in which pieces met inf or NaN

@@ -18,8 +18,7 @@ from ..truth.judge import GroundTruth
 from ..truth.trials import FRESH, NAIVE, OWN_VALUES
 from .explore_sample import SampleResults
 from .real_run import RunOptions
-from .records import SourceResult
-from .run import STALE_KEY, Run
+from .records import STALE_KEY, Run, SourceResult
 from .source_runs import SourceRunner
 
 

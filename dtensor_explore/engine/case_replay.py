@@ -13,19 +13,16 @@ from ..calls.sample import Sample, capture
 from ..compare.arrays import Comparison
 from ..errors import ExploreError, Refused, describe
 from ..placements.pieces import Array
-from ..ranks.rank_report import ObservedRun
+from ..ranks.observer import ObservedRun
 from ..ranks.world import open_world
 from ..torchapi import registry, schemas
-from ..torchapi.sandbox import sandbox
-from ..torchapi.settings import loss_parallel, under_loss_parallel
+from ..torchapi.sandbox import loss_parallel, sandbox, under_loss_parallel
 from ..truth.judge import GroundTruth, as_candidates
 from ..truth.trial_data import SplitInputs, TrialData
 from ..truth.trials import OWN_VALUES, SOLVER
-from .locate import steps_of
 from .real_run import ExpectedGroups, RealRun, RunOptions, expected_groups
-from .records import CaseData
-from .run import OUTPUT, Fault, Run
-from .steps import CheckedStep
+from .records import OUTPUT, CaseData, Fault, Run
+from .steps import CheckedStep, steps_of
 
 
 class CaseReplay:

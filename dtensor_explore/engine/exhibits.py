@@ -11,16 +11,22 @@ import torch
 from ..compare.arrays import Expected, plainly_agrees
 from ..compare.pieces import compare_pieces
 from ..errors import ExploreError
-from ..placements.at_hand import layouts_at_hand, numbered
 from ..placements.notation import Layout, Mesh
-from ..placements.pieces import Array, assemble, local_shapes, replica_pairs, to_array
-from ..ranks.rank_report import Move, Step
+from ..placements.pieces import (
+    Array,
+    assemble,
+    layouts_at_hand,
+    local_shapes,
+    numbered,
+    replica_pairs,
+    to_array,
+)
+from ..ranks.observer import Move, Step
+from ..truth.local_call import output_indices
 from ..truth.trial_data import TrialData
 from ..truth.trials import NAIVE, OWN_VALUES
-from ..truth.view_indices import output_indices
 from .case_replay import CaseReplay, replay_of
-from .records import CaseData
-from .run import GATHERED, GRADIENT, LABELS, OUTPUT, WRITTEN
+from .records import GATHERED, GRADIENT, LABELS, OUTPUT, WRITTEN, CaseData
 
 
 class Spread(NamedTuple):

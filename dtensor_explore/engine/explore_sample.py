@@ -1,24 +1,50 @@
 """The three questions about one sample: what DTensor claims, what it does, and what is true."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..calls.sample import Sample
-from ..placements.notation import Layouts, Mesh, Rule
+from ..placements.notation import Layout, Layouts, Mesh, Rule
 from ..ranks.world import World
-from ..truth.judge import GroundTruth
-from ..truth.judgement import Judgement
+from ..truth.judge import GroundTruth, Judgement
 from ..truth.proofs import Prover
-from .candidates import Candidates
 from .claims import Claims
 from .options import Options
-from .proving import with_proofs
 from .random_runs import RandomRunner, can_run_randomly
-from .records import SourceResult
-from .run import Run
+from .records import Run, SourceResult
 from .source_runs import SourceRunner
-from .worth import Worth
+from .sources import Candidates
+from .verdicts import Worth
+
+_MOST_OUTPUTS = 256  # of one source that are looked at
+
+
+def with_proofs(
+    prover: Prover,
+    source: Layouts,
+    judged: Judgement,
+    is_wanted: Callable[[Judgement, Layouts], bool],
+) -> Judgement:
+    """The judgement, once the solver has seen each valid output that is wanted.
+
+    A rule that falls may leave another worth adding, which it had implied.
+    """
+    while not judged.untested:
+        wanted = [
+            o
+            for o in itertools.islice(itertools.product(*judged.standing), _MOST_OUTPUTS)
+            if is_wanted(judged, o)
+        ]
+        waiting: Iterable[tuple[int, Layout]] = dict.fromkeys(
+            pair for output in wanted for pair in enumerate(output) if pair not in judged.solved
+        )
+        if not waiting:
+            break
+        for k, layout in waiting:
+            judged = judged.after_solving(k, layout, prover.decide(source, k, layout))
+    return judged
 
 
 @dataclass(frozen=True, eq=False)

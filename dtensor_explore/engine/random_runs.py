@@ -11,8 +11,7 @@ import torch
 
 from ..calls.copies import same_values
 from ..calls.sample import Sample
-from ..compare.held import LocalPiece
-from ..compare.pieces import compare_replicas_held, compare_shapes
+from ..compare.pieces import LocalPiece, compare_replicas_held, compare_shapes
 from ..errors import Refused, attempt
 from ..placements.notation import Layouts, R
 from ..placements.pieces import split, to_array
@@ -23,8 +22,7 @@ from ..truth.judge import GroundTruth
 from ..truth.trial_data import SplitInputs, TrialData
 from ..truth.trials import OWN_VALUES
 from .real_run import RealRun, RunOptions
-from .records import SourceResult
-from .run import OUTPUT, SAME_DRAWS, Fault, pattern_of
+from .records import OUTPUT, SAME_DRAWS, Fault, SourceResult, pattern_of
 
 _SEEDS = 12  # under each of which shards must repeat each other; chance does that once in 10**7
 

@@ -2,30 +2,40 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from ..calls.call import Call
 from ..calls.copies import same_values
-from ..calls.sample import Sample, Tensors
+from ..calls.facts import facts_of, is_inexact
+from ..calls.sample import Sample, Tensors, with_autograd
 from ..compare.arrays import AGREEMENT, Comparison, Expected, after_widening, difference
-from ..compare.held import LocalPiece
-from ..compare.pieces import compare_held, compare_move
+from ..compare.noise import Results
+from ..compare.pieces import LocalPiece, compare_held, compare_move
 from ..compare.reference import Reference
 from ..errors import ExploreError, Refused, attempt
-from ..placements.notation import Layout, Layouts, R, show_layout
-from ..placements.pieces import split, to_array, to_tensor
+from ..placements.notation import Layout, Layouts, Placement, R, shard, show_layout
+from ..placements.pieces import Shape, numbered, split, to_array, to_tensor
+from ..ranks.collectives import most_bytes
 from ..ranks.matching import Collective
-from ..ranks.observer import ObserveOptions, RankObserver, observe, ours
-from ..ranks.rank_report import ObservedRun, RankReport, how_it_ended
-from ..ranks.wires import most_bytes
+from ..ranks.observer import (
+    ObservedRun,
+    ObserveOptions,
+    RankObserver,
+    RankReport,
+    how_it_ended,
+    observe,
+    ours,
+)
 from ..ranks.world import World
 from ..torchapi.convert import from_piece, gathered, is_dtensor, masks_of, spec_of
-from ..torchapi.settings import mode_flags, process_settings
-from ..torchapi.trees import in_name_order
+from ..torchapi.sandbox import mode_flags, process_settings
+from ..torchapi.trees import in_name_order, numbers_in, tensors_in
 from ..truth.trial_data import TrialData, has_partials
-from .run import (
+from .records import (
     GATHERED,
     GRADIENT,
     LABELS,
@@ -37,15 +47,137 @@ from .run import (
     Run,
     StrideMismatch,
 )
-from .targets import targets_of
-from .unsplit import (
-    cotangent,
-    differentiable_inputs,
-    gradients,
-    returned_numbers,
-    tracked_inputs,
-    unsplit_results,
-)
+
+_COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
+
+
+class _View(NamedTuple):
+    """A tensor that holds the elements of one input, perhaps in another arrangement."""
+
+    input: int
+    calls: tuple[tuple[Call, int], ...]  # those that lead to it, each with its output's position
+
+
+def targets_of(report: RankReport) -> Layouts:
+    """For each input, the layout that the last redistribution of it, or of a view of it, gives."""
+    targets = list(report.target)
+    views = {number: _View(i, ()) for i, number in enumerate(report.input_numbers)}
+    for step in report.steps:
+        if step.backward or step.call is None:
+            continue
+        for number, held, target in zip(step.given, step.inputs, step.target, strict=True):
+            if number in views and target != held.layout:
+                view = views[number]
+                targets[view.input] = _in_own_dims(target, view, report.inputs[view.input].shape)
+        if len(step.given) != 1 or step.given[0] not in views:
+            continue
+        view, facts = views[step.given[0]], facts_of(step.call.op)
+        for k, number in enumerate(step.made):
+            if step.call.op in _COPIES:
+                views[number] = view
+            elif facts.rearranges and step.inputs[0].dtype == (step.outputs or ())[k].dtype:
+                views[number] = _View(view.input, (*view.calls, (step.call, k)))
+    return tuple(targets)
+
+
+def _in_own_dims(layout: Layout, view: _View, shape: Shape) -> Layout:
+    if not view.calls or not any(placement.is_shard for placement in layout):
+        return layout
+    indices = torch.from_numpy(numbered(shape))
+    for call, k in view.calls:
+        indices = tensors_in(call([indices.clone(memory_format=torch.contiguous_format)]))[k]
+    return tuple(_own_shard(p, indices, shape) if p.is_shard else p for p in layout)
+
+
+def _own_shard(placement: Placement, indices: torch.Tensor, shape: Sequence[int]) -> Placement:
+    """A shard of merged dims is named by the outermost, and one of a broadcast dim cuts nothing."""
+    if not indices.numel() or not shape:
+        return R
+    line = indices.movedim(placement.dim, -1)[(0,) * (indices.ndim - 1)].abs().numpy()
+    for dim, along in enumerate(np.unravel_index(line, shape)):
+        distinct = np.unique(along)
+        if len(distinct) > 1:
+            # The inner part of a split dim covers only one of several blocks.
+            span = len(distinct) * int(distinct[1] - distinct[0])
+            blocks = int(placement.factor) * (shape[dim] // span if shape[dim] % span == 0 else 1)
+            return shard(dim) if blocks == 1 else Placement("_S", dim, factor=blocks)
+    return R
+
+
+def cotangent(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    """Small, uneven weights for a gradient check, and 1 for a scalar; the same in a repro."""
+    count = torch.Size(shape).numel()
+    weights = torch.arange(1, count + 1, device=like.device) * 3 % 7 - 2
+    return weights.reshape(shape).to(like.dtype)
+
+
+def gradients(outputs: Tensors, weights: Tensors, inputs: Tensors) -> Sequence[torch.Tensor | None]:
+    tracked = [k for k, output in enumerate(outputs) if output.requires_grad]
+    if not tracked:
+        raise RuntimeError("no output has a gradient")
+    return torch.autograd.grad(
+        [outputs[k] for k in tracked], inputs, [weights[k] for k in tracked], allow_unused=True
+    )
+
+
+def returned_numbers(result: Any) -> list[torch.Tensor]:
+    """The Python numbers in what a call returns, each as a tensor of full width."""
+    tensors = []
+    for number in [] if isinstance(result, torch.Tensor) else numbers_in(result):
+        if isinstance(number, complex):
+            tensors.append(torch.tensor(number, dtype=torch.complex128))
+        else:
+            tensors.append(torch.tensor(float(number), dtype=torch.float64))
+    return tensors
+
+
+def tracked_inputs(
+    sample: Sample, tensors: Tensors, wanted: Sequence[int]
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The call's inputs, and the leaves among or behind them whose gradients are `wanted`."""
+    own = sample.autograd or [""] * len(tensors)
+    kinds = ["leaf" if i in wanted else kind for i, kind in enumerate(own)]
+    leaves = with_autograd(tensors, kinds)
+    written = set(wanted) & set(sample.mutated)  # autograd lets no op write to a leaf
+    inputs = [leaf.clone() if i in written else leaf for i, leaf in enumerate(leaves)]
+    return inputs, [leaves[i] for i in wanted]
+
+
+def unsplit_results(sample: Sample, wanted: Sequence[int], tensors: Tensors) -> Results:
+    """All that the call gives, by group and position. An unused input's gradient is zero."""
+    with sample.guard():
+        inputs, leaves = tracked_inputs(sample, sample.prepare(tensors), wanted)
+        result = sample.call(inputs)
+        outputs = sample.outputs_of(result, inputs)
+        found: Sequence[torch.Tensor | None] = ()
+        if wanted:
+            found = gradients(outputs, [cotangent(t.shape, t) for t in outputs], leaves)
+    results: dict[Hashable, torch.Tensor] = {}
+    for group, members in (
+        (OUTPUT, outputs),
+        (NUMBER, returned_numbers(result)),
+        (WRITTEN, inputs),
+    ):
+        for position, tensor in enumerate(members):
+            results[group, position] = tensor
+    for i, gradient in zip(wanted, found, strict=True):
+        results[GRADIENT, i] = torch.zeros_like(tensors[i]) if gradient is None else gradient
+    return results
+
+
+def differentiable_inputs(sample: Sample) -> tuple[tuple[int, ...], str]:
+    """The inputs that plain autograd can differentiate with respect to; or none, and why."""
+    found, why = [], "no input is floating-point"
+    for i, tensor in enumerate(sample.tensors):
+        if not is_inexact(tensor.dtype):
+            continue
+        results = attempt(unsplit_results, sample, (i,), sample.tensors)
+        if isinstance(results, Refused):
+            why = results.why[:120]
+        else:
+            found.append(i)
+    return tuple(found), "" if found else f"gradients were not compared: {why}"
+
 
 # A run that differs is called a bug, so its reference is measured more closely than a trial's.
 _PROBES = 16

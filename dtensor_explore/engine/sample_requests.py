@@ -12,11 +12,18 @@ from ..calls.sample import Sample
 from ..errors import ExploreError
 from ..placements.notation import Mesh, Pattern, Rule, parse_pattern, replicated
 from ..samples import catalog, vary
-from ..samples.edits import call_of, python_call_of
+from ..samples.changes import call_of, python_call_of
 from ..samples.offered import inner_calls, most_telling, sample_of
 from ..torchapi import schemas
-from . import budget, sources
-from .options import Options
+from . import sources
+from .options import (
+    DEFAULT_SAMPLES,
+    ELEMENTS_PER_OPINFO_SAMPLE,
+    WORK_PER_CALL,
+    Options,
+    expected_work,
+    work_per_opinfo_sample,
+)
 from .records import VARIED, CaseData
 
 _VARIED_FROM = 8  # samples; those with the most dims to cut
@@ -46,22 +53,22 @@ def patterns_of(request: SampleRequest, options: Options) -> list[Pattern]:
 def opinfo_requests(op: Any, options: Options) -> tuple[list[SampleRequest], int, float]:
     """The most telling samples that the budget allows, how many exist, and the work for each."""
     calls = catalog.calls_for(op, options.device, options.torch_dtype)
-    count = int(min(len(calls), options.max_samples or budget.DEFAULT_SAMPLES))
-    work = budget.work_per_opinfo_sample(count)
+    count = int(min(len(calls), options.max_samples or DEFAULT_SAMPLES))
+    work = work_per_opinfo_sample(count)
     requests: list[SampleRequest] = []
     spent = 0.0
     for i in most_telling(calls, count):
-        if spent > budget.WORK_PER_CALL and not options.max_samples:
+        if spent > WORK_PER_CALL and not options.max_samples:
             break
         call, sample = calls[i], sample_of(calls[i])
-        huge = sum(t.numel() for t in sample.tensors) > budget.ELEMENTS_PER_OPINFO_SAMPLE
+        huge = sum(t.numel() for t in sample.tensors) > ELEMENTS_PER_OPINFO_SAMPLE
         if huge and requests and not options.max_samples:
             continue
         python_call = None
         if options.vary and not sample.traits.untestable and not schemas.is_overload(call.callee):
             python_call = python_call_of(sample, call)
         requests.append(SampleRequest(i, sample, made_by=call.made_by, python_call=python_call))
-        spent += budget.expected_work(sample, options, work)
+        spent += expected_work(sample, options, work)
     requests.sort(key=lambda request: request.sample_id)
     inner: list[SampleRequest] = []
     if options.composites == "split":

@@ -5,6 +5,7 @@ import re
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,9 +13,9 @@ import torch
 from ..calls import guards
 from ..calls.call import Call
 from ..calls.facts import facts_of
-from ..compare.held import LocalPiece, hold, hold_piece
-from ..errors import describe
-from ..placements.notation import Layout
+from ..compare.pieces import LocalPiece, compare_move, hold, hold_piece
+from ..errors import ExploreError, describe
+from ..placements.notation import Layout, Mesh, R, Topology, show_layout
 from ..torchapi import compiler, hooks, schemas, sites
 from ..torchapi.convert import (
     from_piece,
@@ -26,13 +27,105 @@ from ..torchapi.convert import (
     spec_of,
 )
 from ..torchapi.modes import Mode, ModeBesideCompiler, in_backward, is_symbolic
-from ..torchapi.sandbox import quietly
-from ..torchapi.settings import Setting, under_loss_parallel
+from ..torchapi.sandbox import Setting, quietly, sandbox, under_loss_parallel
 from ..torchapi.trees import leaves, numbers_in, tensors_in
+from .collectives import BeyondSimulation
 from .matching import Collective
-from .rank_report import Move, ObservedRun, RankReport, Step
-from .wires import BeyondSimulation
-from .world import Member, World
+from .world import Member, World, open_world
+
+
+class Move(NamedTuple):
+    """The redistribution of one input, on one rank."""
+
+    after: LocalPiece
+    collectives: Sequence[Collective]
+
+
+@dataclass
+class Step:
+    """One aten call on DTensors, or one redistribution that the code asks for, on one rank."""
+
+    call: Call | None  # without its tensors; None for a redistribution
+    inputs: list[LocalPiece]
+    target: list[Layout]  # where DTensor moves each input
+    backward: bool
+    outputs: list[LocalPiece] | None = None  # None if it did not finish
+    fused: bool = False  # loss_parallel has one backward call do the work of the next too
+    numbers: list[Any] = field(default_factory=list)  # what a call without outputs returns
+    collectives: list[Collective] = field(default_factory=list)
+    # Its inputs and outputs. Tensors are numbered in the order of first sight.
+    given: list[int] = field(default_factory=list)
+    made: list[int] = field(default_factory=list)
+    # The rest is kept only in a detailed run.
+    moves: dict[int, Move] = field(default_factory=dict)  # by input
+    local_calls: list[Call] = field(default_factory=list)  # what it runs on local tensors
+    afterwards: dict[int, LocalPiece] = field(
+        default_factory=dict
+    )  # its inputs, and views of those
+
+
+@dataclass
+class RankReport:
+    """What one rank computed and sent. It fills as the job goes, so it survives an exception."""
+
+    inputs: list[LocalPiece] = field(default_factory=list)
+    input_numbers: list[int] = field(default_factory=list)  # as the steps number their tensors
+    target: list[Layout] = field(default_factory=list)  # where each input itself was last moved
+    moves: dict[int, Move] = field(default_factory=dict)  # those moves, for one aten call
+    groups: dict[str, list[LocalPiece | None]] = field(default_factory=dict)  # the results, by kind
+    steps: list[Step] = field(default_factory=list)
+    moved: bool = False  # whether anything was redistributed before the outputs were there
+    collectives: list[Collective] = field(default_factory=list)
+    error: str = ""  # what it raised
+    error_site: str = ""  # the line behind that, in DTensor or in the user's rule
+    rule_site: str = ""  # the line of the user's own rule, if that raised the error
+    stranded: str = ""  # the collective in which it waits forever
+    our_limit: bool = False  # whether the error comes from what simulated ranks lack
+
+
+class ObservedRun(NamedTuple):
+    """One run, on all the ranks."""
+
+    reports: list[RankReport]
+    clash: str  # how the ranks' collectives failed to match, if they did
+
+    @property
+    def unfinished(self) -> bool:
+        return bool(self.clash) or any(r.error or r.stranded for r in self.reports)
+
+
+def how_it_ended(seen: ObservedRun, who: str = "DTensor") -> tuple[str, str]:
+    """For a run that some rank did not finish: its outcome, and the reason."""
+    reports = seen.reports
+    if seen.clash:  # first, as its error may surface in our own code, which waits for a tensor
+        return "diverges", seen.clash
+    for report in reports:
+        if report.our_limit:
+            return "skipped", f"the simulated ranks cannot run this: {report.error}"
+    if all(report.error for report in reports):
+        # One error everywhere is a refusal. Different ones mean that the ranks have parted ways.
+        first, *others = dict.fromkeys(re.sub("0x[0-9a-f]+", "0x", r.error) for r in reports)
+        if others:
+            return "diverges", f"every rank raises, but not alike: {first}, against {others[0]}"
+        return "raises", f"{who} raises {first}"
+    for rank, report in enumerate(reports):
+        if report.error:
+            other = next((f"waits in {r.stranded}" for r in reports if r.stranded), "carries on")
+            return "diverges", f"while another rank {other}, rank {rank} raises {report.error}"
+    return "diverges", _who_waits(reports)
+
+
+def _who_waits(reports: Sequence[RankReport]) -> str:
+    ranks_by_wait: dict[str, list[str]] = {}
+    for rank, report in enumerate(reports):
+        ranks_by_wait.setdefault(report.stranded, []).append(str(rank))
+    parts = []
+    for collective, ranks in sorted(ranks_by_wait.items(), reverse=True):
+        named = " and ".join([*ranks[:8], "more"] if len(ranks) > 8 else ranks)
+        fate = f"waits forever in {collective}" if collective else "has finished"
+        parts.append(f"rank {named} {fate}")
+    return "; ".join(parts)
+
 
 _Result = TypeVar("_Result")
 # How torch's C++ refuses a collective that our process group does not define.
@@ -309,3 +402,42 @@ def _note_error(report: RankReport, error: BaseException) -> None:
     report.our_limit = bool(
         isinstance(error, BeyondSimulation) or lacks_attribute or lacks_collective
     )
+
+
+def redistributed(
+    whole: torch.Tensor, pieces: Sequence[torch.Tensor], layout: Layout, target: Layout, mesh: Mesh
+) -> tuple[list[Move], str]:
+    """Each rank's part in it, and a remark if it is out of the ordinary."""
+
+    def through(*stops: Layout) -> ObservedRun:
+        def job(observer: RankObserver) -> None:
+            tensor = observer.wrap(pieces[observer.rank], layout, whole.detach().contiguous())
+            observer.begin([tensor], [layout])
+            for stop in stops:
+                tensor = hooks.redistribute(tensor, stop)
+            observer.deliver("after", [tensor])
+
+        return observe(world, job, whole.device.type, ObserveOptions())
+
+    move, remarks = f"{show_layout(layout)} to {show_layout(target)}", []
+    with sandbox(), open_world(Topology(mesh)) as world:
+        seen = through(target)
+        if seen.unfinished:
+            stop = tuple(
+                R if new.is_partial and new != old else new
+                for old, new in zip(layout, target, strict=True)
+            )
+            remarks.append(
+                f"DTensor has no direct way from {move}; this goes through {show_layout(stop)}."
+            )
+            seen = through(stop, target)
+        if seen.unfinished:
+            raise ExploreError(f"DTensor cannot redistribute {move}: {how_it_ended(seen)[1]}")
+        moves = [
+            Move(held, r.collectives) for r in seen.reports for held in r.groups["after"] if held
+        ]
+        before = [report.inputs[0] for report in seen.reports]
+        found = compare_move(before, [move.after for move in moves], mesh)
+        if found.differs:
+            remarks.append(f"DTensor gets this move wrong: {found.text}.")
+    return moves, "\n".join(remarks)

@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from .. import interrupts
-from ..torchapi.settings import Setting, read_all, write_all
+from ..torchapi.sandbox import Setting, read_all, write_all
 
 current = threading.local()  # has .rank in a rank's thread
 

@@ -12,10 +12,9 @@ from ..placements.notation import Topology
 from ..torchapi import hooks
 from ..torchapi.convert import device_mesh, has_groups, mark_mesh, priced_for
 from ..torchapi.private import expecting_known_api
-from ..torchapi.settings import Setting
-from .collectives import Group, Work
+from ..torchapi.sandbox import Setting
+from .collectives import Group, Wires, Work
 from .scheduler import Rank, Scheduler, current
-from .wires import Wires
 
 
 class Member:

@@ -6,13 +6,12 @@ import math
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from ..calls.call import dotted
 from ..calls.facts import is_inexact
-from ..calls.pysource import dotted
 from ..compare.arrays import closeness
-from ..engine.records import CaseData
+from ..engine.real_run import cotangent
+from ..engine.records import GATHERED, OUTPUT, SAME_DRAWS, WRITTEN, CaseData, StrideMismatch
 from ..engine.reproduction import RunData
-from ..engine.run import GATHERED, OUTPUT, SAME_DRAWS, WRITTEN, StrideMismatch
-from ..engine.unsplit import cotangent
 from ..placements.notation import Layout, Layouts, R, Topology
 from ..truth.trial_data import SplitInputs
 from .literals import function_source, placements_literal, tensor_literal

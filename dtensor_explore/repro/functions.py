@@ -19,12 +19,11 @@ from typing import Any
 
 import torch
 
-from ..calls.program import name_of
-from ..calls.pysource import dotted, literal
+from ..calls.call import dotted, literal, name_of
 from ..errors import ExploreError
 from ..torchapi import schemas
 from ..torchapi.convert import is_dtensor, is_placement, our_placement
-from ..torchapi.installed import is_users_file
+from ..torchapi.sites import is_users_file
 from .literals import placements_literal, tensor_literal
 
 

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..calls.call import Program, Ref, TorchCall, dotted, is_name, literal, variable
 from ..calls.copies import overlaps, storage_span
-from ..calls.program import Program, Ref, TorchCall
-from ..calls.pysource import dotted, is_name, literal, variable
 from ..placements.notation import Layout, Placement
 from ..torchapi.trees import leaves
 

@@ -14,15 +14,16 @@ from ..calls.facts import facts_of
 from ..calls.sample import Sample
 from ..errors import Refused
 from ..placements.notation import Mesh
-from .edits import (
+from .changes import (
     MOST_ELEMENTS,
+    Change,
     call_of,
     changed_sample,
+    changes_of,
     resized,
     testable_sample,
     with_shapes,
 )
-from .guesses import Change, changes_of
 
 MOST_COMBINATIONS = 500  # past so many, `vary="all"` covers the pairs of changes
 _MOST_CHANGES = 4  # in one call; more would leave most calls degenerate

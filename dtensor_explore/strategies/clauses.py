@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..calls.call import refs_in
-from ..placements.notation import Layouts, Placement, R
-from ..placements.options import allows
-from ..samples.guesses import is_quantity
+from ..placements.notation import Layouts, Placement, R, allows
+from ..samples.changes import is_quantity
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
-from .examples import EVERY_POINT, MALFORMED, Examples
+from .guards import EVERY_POINT, MALFORMED, Examples
 from .learner import Predicate
 from .probe import Probe, Rule
 from .vocabulary import Point, Vocabulary, predicate, variable

@@ -9,26 +9,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import pandas as pd
+
 from ..calls.call import Call
 from ..engine.case_replay import replay_of
 from ..engine.records import CaseData, SampleInfo
 from ..engine.sources import suits
-from ..engine.worth import saved_collectives
+from ..engine.verdicts import saved_collectives
 from ..errors import ExploreError, attempt
 from ..placements.notation import Layouts
 from ..placements.pieces import local_shapes
 from ..progress import Progress
 from ..samples import catalog
-from ..samples.edits import call_of, python_call_of
-from ..samples.guesses import is_quantity
+from ..samples.changes import call_of, is_quantity, python_call_of
 from ..samples.offered import sample_of
+from ..table.frame import cases_of
+from ..table.summary import rules
 from ..torchapi.sandbox import quietly, sandbox
 from ..torchapi.trees import leaves
-from .examples import Examples
-from .guards import find_guards
+from .guards import Examples, find_guards
 from .learner import Predicate, in_words
-from .neighbours import Neighbours
-from .probe import Probe, Rule
+from .probe import Neighbours, Probe, Rule
 from .vocabulary import Point, Vocabulary, label
 
 _MOST_SAMPLES = 50  # that are rechecked without being asked for
@@ -236,3 +237,19 @@ def usefulness(case: CaseData) -> tuple[int, ...]:
     if saved is None:  # DTensor cannot run it at all
         return rank, is_odd, -1000, 0
     return rank, is_odd, -100 * (source_result.run.comm_bytes or 0) // max(1, whole), -len(saved)
+
+
+def described_rules(frame: pd.DataFrame, recheck: bool | None) -> pd.DataFrame:
+    table = rules(frame)
+    cases = cases_of(table)
+    places = [i for i, case in enumerate(cases) if case.row.verdict == "missing"]
+    useful_first = sorted(places, key=lambda i: usefulness(cases[i]))
+    order, condition, saved = list(range(len(cases))), [""] * len(cases), [""] * len(cases)
+    found = conditions([cases[i] for i in useful_first], recheck)
+    for place, i, words in zip(places, useful_first, found, strict=True):
+        order[place], condition[place], saved[place] = i, words, saves(cases[i])
+    text = table["rule"].dtype
+    ordered = table.iloc[order].reset_index(drop=True)
+    return ordered.assign(
+        condition=pd.array(condition, dtype=text), saves=pd.array(saved, dtype=text)
+    )

@@ -2,36 +2,230 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import math
+import random
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from ..calls import stand_ins
-from ..calls.call import refs_in
-from ..calls.pysource import comment, literal
+from ..calls.call import comment, literal, refs_in
 from ..calls.sample import Sample, as_aten_call
 from ..engine.records import VARIED, CaseData
 from ..errors import ExploreError
-from ..placements.notation import R, show
-from ..placements.options import ORDINARY
+from ..placements.notation import ORDINARY, R, partial, show
 from ..progress import Progress
-from ..samples.edits import call_of, is_resizable
+from ..samples.changes import (
+    MOST_ELEMENTS,
+    call_of,
+    is_quantity,
+    is_resizable,
+    resized,
+    testable_sample,
+)
 from ..text import Code
 from ..torchapi import registry, schemas
 from ..torchapi.imports import imports_for, with_what_it_needs
 from ..torchapi.sandbox import quietly, sandbox
 from ..torchapi.schemas import Overload
-from . import header, source
+from ..torchapi.trees import leaves
+from . import source
 from .clauses import DraftClause, choose_clauses, splits_keyword_tensor
-from .examples import Examples
-from .guards import find_guards
+from .guards import Examples, find_guards
 from .learner import Guard
-from .neighbours import Neighbours
-from .probe import DraftProbe, Offer, Probe, Rule, run_in_dtensor
-from .seeds import other_kinds, seeds_of, wanted_rules, with_sizes
+from .probe import DraftProbe, Neighbours, Offer, Probe, Rule, run_in_dtensor, uses_rare_placement
 from .try_rule import require_usable, try_rule
 from .vocabulary import Vocabulary, variable
 from .when import When
+
+
+def checked_on(probes: Sequence[Probe]) -> str:
+    ranks = sorted({probe.call.ndim for probe in probes})
+    longest = max(n for probe in probes for shape in probe.shapes for n in (1, *shape))
+    worlds = sorted({probe.mesh[0] for probe in probes})
+    return (
+        f"Drafted from samples, and checked on {len(probes)} calls: {_span(ranks)} dims, "
+        f"sizes up to {longest}, {_span(worlds)} ranks."
+    )
+
+
+def _span(numbers: Sequence[int]) -> str:
+    return f"{numbers[0]} to {numbers[-1]}" if len(numbers) > 1 else str(numbers[0])
+
+
+def _listed(texts: Iterable[str], most: int) -> str:
+    distinct = list(dict.fromkeys(texts))
+    more = f"; and {len(distinct) - most} more" if len(distinct) > most else ""
+    return "; ".join(distinct[:most]) + more
+
+
+def gains_and_losses(
+    offers: Collection[Offer], today: Mapping[Probe, Sequence[Rule]], lost_on_2x2: Sequence[Offer]
+) -> list[str]:
+    """`today` has the true rules that DTensor claims, for the calls on which it was asked."""
+    gained = [rule for probe, rule in offers if probe in today and rule not in today[probe]]
+    gained.sort(key=lambda rule: (bool(rule.reduce_ops), str(rule)))
+    lost = [(p, rule) for p, rules in today.items() for rule in rules if (p, rule) not in offers]
+    lost = lost or list(lost_on_2x2)
+    gains = f"Against today's DTensor, it gains {_listed(map(str, gained), 3) or 'nothing'}."
+    if not lost:
+        return [f"{gains} It loses nothing."]
+    return [
+        gains,
+        f"It loses {_listed((str(rule) for _, rule in lost), 12)}. The first is for {lost[0][0]}.",
+    ]
+
+
+def left_out(offers: Sequence[Offer], reason: str) -> list[str]:
+    if not offers:
+        return []
+    rules = _listed((str(rule) for _, rule in offers), 3)
+    return [f"Left out, as {reason}: {rules}. The first holds for {offers[0][0]}."]
+
+
+def without_a_rule(samples: Sequence[str], reason: str) -> list[str]:
+    """`samples` are the texts of calls."""
+    if not samples:
+        return []
+    return [f"{len(samples)} sample(s) get no clause, as {reason}: {_listed(samples, 2)}."]
+
+
+def in_factors(probe: Probe, rules: Collection[Rule]) -> list[str]:
+    """A call's rules as an einsum, such as `mk,kn->mn`, if the op sums over a dim of two inputs."""
+    shapes = [*probe.shapes, *(meta.shape for meta in probe.sample.traits.outputs)]
+    letters = [["_"] * len(shape) for shape in shapes]
+    free, summed = iter("bmnijpqrsacdefgh"), iter("kluvwxyz")
+    rows = [
+        [layout[0] for layout in (*rule.source, *rule.output)]
+        for rule in rules
+        if not rule.reduce_ops
+    ]
+    count = len(probe.shapes)
+    if count < 2 or len(rows) > 8:
+        return []
+    for row in sorted(rows, key=lambda row: [(p == R, p.dim) for p in row]):
+        if not all(p.is_shard or p == partial("sum") for p in row[count:]):
+            return []
+        letter = next(free if all(p.is_shard for p in row[count:]) else summed)
+        for own, placement in zip(letters, row, strict=True):
+            if placement.is_shard and own[placement.dim] != "_":
+                return []
+            if placement.is_shard:
+                own[placement.dim] = letter
+    words = ["".join(own) for own in letters]
+    inputs, outputs = ",".join(words[:count]), ",".join(words[count:])
+    explains = "k" in inputs and "_" not in inputs and len(set(words[:count])) > 1
+    return [f"In factors, for {probe}: {inputs}->{outputs}."] if explains else []
+
+
+_MOST_SEEDS = 32  # samples whose rules are searched
+_MOST_TO_ASK = 16  # kinds of call whose partial rules are searched, and DTensor's own asked for
+_MOST_ELEMENTS = 1000  # of a sample that is searched as it is, and not made smaller first
+
+
+def seeds_of(samples: Sequence[DraftProbe]) -> list[DraftProbe]:
+    """The calls whose rules are searched, those with the most dims to shard first: the samples,
+    and for each kind of them one with small, even sizes, on which the most rules hold."""
+    distinct: dict[Any, DraftProbe] = {}
+    for probe in samples:
+        distinct.setdefault((probe.shapes, probe.sample.args), probe)
+    ranked = sorted(distinct.values(), key=lambda probe: -probe.sample.long_dims)
+    seeds, kinds = [], set()
+    for probe in ranked[:_MOST_SEEDS]:
+        kind = _kind(probe)
+        is_large = max(map(math.prod, probe.shapes)) > _MOST_ELEMENTS
+        is_odd = any(n % 2 and n > 1 for shape in probe.shapes for n in shape)
+        even = _with_even_sizes(probe) if is_large or (is_odd and kind not in kinds) else []
+        kinds.add(kind)
+        seeds += even if even and is_large else [*even, probe]
+    first = seeds[0]
+    if 1 in leaves(first.shapes):  # a batch of 1 shows no batch rule
+        seeds = with_sizes(first, [{1: 2}]) + seeds
+    return seeds
+
+
+def _kind(probe: DraftProbe) -> str:
+    """Equal for calls that differ only in sizes above 1 and in numbers other than 0."""
+    call = probe.call
+    numbers = list(filter(is_quantity, call.plain_parameters))
+    modes = [call.arguments[p.name] for p in call.parameters if p not in numbers]
+    zeros = [call.arguments[p.name] == 0 for p in numbers]
+    return repr(([[n > 1 for n in shape] for shape in probe.shapes], modes, zeros))
+
+
+def _with_even_sizes(probe: DraftProbe) -> list[DraftProbe]:
+    """The call with small, even sizes that are still unlike each other, if the op takes it."""
+    sizes = sorted({n for shape in probe.shapes for n in shape if n > 2})
+    choices = [
+        {n: 4 + 2 * i for i, n in enumerate(sizes)},
+        {n: 2 ** (2 + i) for i, n in enumerate(sizes)},
+        {n: 2 * n for n in sizes},
+    ]
+    return with_sizes(probe, choices)
+
+
+def with_sizes(probe: DraftProbe, choices: Sequence[dict[int, int]]) -> list[DraftProbe]:
+    """The call with the first of these changes of sizes that the op takes, if it takes any."""
+    for new in choices if is_resizable(probe.call) else ():
+        sample = testable_sample(resized(probe.call, new, random.Random(0), follow=True))
+        if sample and sample.single and max(t.numel() for t in sample.tensors) < MOST_ELEMENTS:
+            return [DraftProbe(call_of(sample), sample, probe.mesh)]
+    return []
+
+
+def other_kinds(
+    seeds: Sequence[DraftProbe], neighbours: Neighbours[DraftProbe], when: When | None
+) -> list[DraftProbe]:
+    """Calls that the samples may lack, such as the one with the default arguments."""
+    found = neighbours.other_kinds(seeds[0])
+    resizable = [probe for probe in (seeds[0], *found, *seeds) if is_resizable(probe.call)]
+    for probe in seeds:
+        found += [] if is_resizable(probe.call) else neighbours.other_ranks(probe)
+    for probe in resizable[:1]:
+        found += neighbours.other_kinds(probe) + neighbours.other_ranks(probe)
+        if when:
+            edges = map(probe.call.with_arguments, when.boundary_arguments(probe))
+            found += neighbours.accepted(edges, probe.mesh)
+    return found
+
+
+def wanted_rules(
+    seeds: Sequence[DraftProbe],
+    kinds: Sequence[DraftProbe],
+    partials: list[str] | None,
+    admits: Callable[[Probe], bool],
+) -> tuple[list[Offer], dict[Probe, list[Rule]]]:
+    """The rules that the draft should give, and the true ones that DTensor claims today."""
+    # Other calls with new scalars, or dims of size 1, would bring rules that hold only for those.
+    scalars = seeds[0].shapes.count(())
+    full = [p for p in kinds if p.shapes.count(()) <= scalars and 1 not in leaves(p.shapes)]
+    probes = [probe for probe in (*seeds, *full) if not probe.sample.traits.untestable]
+    by_kind = {(_kind(probe), admits(probe)): probe for probe in reversed(probes)}
+    typical = [probe for probe in probes if probe in by_kind.values()]
+    has_rule = registry.path_of(seeds[0].sample.op) != "none"
+    valid: dict[Probe, list[Rule]] = {}
+    today: dict[Probe, list[Rule]] = {}
+    for probe in probes:
+        sources = probe.sharded_sources() if probe in typical or probe in seeds else []
+        if probe in typical[:_MOST_TO_ASK]:
+            sources += probe.partial_sources(ORDINARY if has_rule else partials or ["sum"])
+        valid[probe] = probe.valid_rules(sources)
+        if probe in typical[:_MOST_TO_ASK] or not has_rule:
+            today[probe] = probe.claimed_rules([rule.source for rule in valid[probe]])
+    asked_for = {"sum"} if partials is None else set(partials)
+    wanted: list[Offer] = []
+    for probe in filter(admits, probes):
+        rules = [rule for rule in valid[probe] if rule.reduce_ops <= asked_for]
+        rules += [r for r in today.get(probe, ()) if partials is None or r.reduce_ops <= asked_for]
+        usable = [
+            r
+            for r in rules
+            if not (uses_rare_placement(r) or splits_keyword_tensor(probe, r.source))
+        ]
+        trivial = probe.trivial_rules(usable)
+        wanted += [(probe, rule) for rule in dict.fromkeys(usable) if rule not in trivial]
+    return wanted, today
+
 
 FORMS = ("register_sharding", "single_dim")
 _VARIED_TO_LEARN_FROM, _CALLS_AT_RANDOM = 15, 40
@@ -148,7 +342,7 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
     offers = _offers(clauses, examples)
     why = when.why_left_out(found, examples) if when else ""
     why = why or f"no sound guard was found{' without the mesh' if single_dim else ''}"
-    notes = header.left_out([offer for offer in wanted if offer not in offers], why)
+    notes = left_out([offer for offer in wanted if offer not in offers], why)
     exits = _exits(examples, when)
     while True:
         code = source.function_source(op, examples.vocabulary, clauses, exits, single_dim)
@@ -160,12 +354,12 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
 
     offers = _offers(clauses, examples)
     lines = [
-        header.checked_on(examples.probes),
-        *header.gains_and_losses(offers, today, _lost_on_2x2(op, code, seeds[0], today)),
+        checked_on(examples.probes),
+        *gains_and_losses(offers, today, _lost_on_2x2(op, code, seeds[0], today)),
         *notes,
     ]
     lines += _samples_without_a_clause(table, samples, offers, wanted, admits)
-    lines += header.in_factors(seeds[0], [rule for probe, rule in offers if probe is seeds[0]])
+    lines += in_factors(seeds[0], [rule for probe, rule in offers if probe is seeds[0]])
     if single_dim != request.single_dim:
         lines.append("Not every torch takes a list of outputs in single-dim form.")
     comments = map(comment, dict.fromkeys(lines))
@@ -312,4 +506,4 @@ def _samples_without_a_clause(
                 else "they do not meet the guard"
             )
             by_reason.setdefault(reason, []).append(str(probe))
-    return [line for why, own in by_reason.items() for line in header.without_a_rule(own, why)]
+    return [line for why, own in by_reason.items() for line in without_a_rule(own, why)]

@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from ..calls.pysource import dotted, literal
+from ..calls.call import dotted, literal
 from ..torchapi import registry, schemas
 from ..torchapi.imports import names_in
 from ..torchapi.schemas import Overload

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from ..calls.program import name_of
-from ..engine.fitting import GivenRule, fit, fixed_output_count
+from ..calls.call import name_of
+from ..engine.claims import GivenRule, fit, fixed_output_count
 from ..errors import ExploreError, front
 from ..placements.notation import parse_pattern, split_rule
 from ..samples import catalog
-from ..samples.names import NamedOp
+from ..samples.catalog import NamedOp
 from ..torchapi import registry, schemas, sites
 from ..torchapi.registry import Override
 from ..torchapi.sandbox import sandbox

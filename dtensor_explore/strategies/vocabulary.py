@@ -14,12 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..calls.call import refs_in
+from ..calls.call import Ref, literal, refs_in
 from ..calls.facts import names_a_choice, names_dims
-from ..calls.program import Ref
-from ..calls.pysource import literal
 from ..placements.notation import R, partial, shard
-from ..samples.guesses import beside, is_guessable, is_quantity
+from ..samples.changes import beside, is_guessable, is_quantity
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
 from ..torchapi.trees import replace

@@ -5,11 +5,11 @@ import builtins
 from collections.abc import Mapping, Sequence
 
 from ..errors import ExploreError, describe
-from ..samples.guesses import beside, is_quantity
+from ..samples.changes import beside, is_quantity
 from ..torchapi import schemas
 from ..torchapi.imports import names_in
 from .clauses import DraftClause
-from .examples import Examples
+from .guards import Examples
 from .learner import Guard
 from .probe import Probe
 from .vocabulary import arguments_scope, variable

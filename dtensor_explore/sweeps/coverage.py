@@ -6,7 +6,7 @@ import pandas as pd
 
 from ..errors import front
 from ..progress import Progress
-from ..samples import catalog, names
+from ..samples import catalog
 from ..torchapi import registry, schemas
 from ..torchapi.sandbox import quietly, sandbox
 
@@ -54,7 +54,7 @@ def _reached_by_opinfo(op: schemas.Overload) -> bool:
     named = (
         op.namespace == "aten"
         and schemas.is_composite(op)
-        and names.infos_for_stem(schemas.stem(op))[0]
+        and catalog.infos_for_stem(schemas.stem(op))[0]
     )
     return op in catalog.reached_ops() or bool(named)
 

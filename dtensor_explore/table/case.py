@@ -10,8 +10,7 @@ from ..calls.copies import snapshot
 from ..engine.case_replay import replay_of
 from ..engine.records import CaseData
 from ..errors import front
-from ..explain.candidates import candidates_table
-from ..explain.steps import steps_table
+from ..explain import candidates_table, steps_table
 from .display import Table
 
 if TYPE_CHECKING:
@@ -64,7 +63,7 @@ class Case(CaseData):
     @front
     def explain(self) -> "Text":
         """In plain words: why the rule holds or fails, and what DTensor does."""
-        from ..explain.explain import explain
+        from ..explain import explain
 
         return explain(self)
 

@@ -9,13 +9,11 @@ from typing import Any
 
 import torch
 
+from ..calls.call import Program, Ref, TorchCall
 from ..calls.copies import is_dense, snapshot, storage_span
-from ..calls.program import Program, Ref, TorchCall
-from ..calls.sample import Sample
-from ..calls.traits import Traits
+from ..calls.sample import Sample, Traits
 from ..engine.options import Options
-from ..engine.records import Claim, Row, SampleInfo, SourceResult
-from ..engine.run import Fault, Run, StrideMismatch
+from ..engine.records import Claim, Fault, Row, Run, SampleInfo, SourceResult, StrideMismatch
 from ..errors import ExploreError
 from ..placements.notation import Placement, parse_layout, parse_layouts, show
 from ..torchapi.trees import replace

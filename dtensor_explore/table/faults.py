@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..engine.run import GRADIENT, STALE_KEY, WRITTEN, Fault, pattern_of
+from ..engine.records import GRADIENT, STALE_KEY, WRITTEN, Fault, pattern_of
 from ..placements.notation import Layout, R
 from .case import Case
 from .display import Table

@@ -1,4 +1,4 @@
-"""`df.dx.filter()`: which rows meet some criteria."""
+"""Questions about a table's rows: which meet some criteria, and whether any checked DTensor at all."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..calls.user import callable_name
-from ..engine.records import VERDICTS
-from ..engine.run import DISPATCHES
+from ..engine.records import DISPATCHES, VERDICTS
 from ..errors import ExploreError, attempt
 from ..placements.notation import (
     Layouts,
@@ -21,7 +20,7 @@ from ..placements.notation import (
     show_mesh,
     split_rule,
 )
-from ..samples import catalog, names
+from ..samples import catalog
 from ..torchapi.sandbox import sandbox
 from ..torchapi.schemas import is_operator, unwrap_custom_op
 from .case import Case
@@ -88,7 +87,7 @@ def _of_op(frame: pd.DataFrame, wanted: Any) -> Mask:
     equal = where(frame["op"], lambda name: name == asked)
     if equal.any():
         return equal
-    tidy = names.tidy(asked)
+    tidy = catalog.tidy(asked)
     last = tidy.removeprefix("nn.functional.")
     spellings = {tidy, last, last.replace(".", "_"), f"nn.functional.{last}"}
     found = where(frame["op"], lambda name: any(f".{each}." in f".{name}." for each in spellings))
@@ -97,7 +96,7 @@ def _of_op(frame: pd.DataFrame, wanted: Any) -> Mask:
         known = {*spellings, last.replace(".", "_").removeprefix("special_")}
 
         def is_known(origin: Any) -> bool:
-            name = names.tidy(origin or "")
+            name = catalog.tidy(origin or "")
             return name in known or name.replace(".", "_") in known
 
         found = found | where(origins, is_known)
@@ -224,3 +223,58 @@ def sample_numbers(cases: Sequence[Case]) -> np.ndarray[Any, Any]:
     return np.array([numbers.setdefault(s.key, len(numbers)) for s in sample_infos], dtype=int)[
         codes
     ]
+
+
+_NEEDED = ["op", "source", "verdict", "dispatch", "reason", "case"]
+
+
+def why_unchecked(frame: pd.DataFrame) -> str:
+    """Why these rows are no evidence that DTensor is right or wrong, or "" if they are.
+
+    Evidence is a run that was compared with the unsplit call, or a claimed rule that the trials
+    decided where no run was asked for. A source that is all replicated does not speak for others.
+    """
+    if frame.empty:
+        return "the table has no rows"
+    rows = with_all_columns(frame)
+    require(rows, *_NEEDED)
+    is_split = where(rows["source"], lambda source: source.strip("R, "))
+    if (rows["verdict"] == "incorrect").any():
+        return ""
+    if is_split.any():
+        rows = rows[is_split]
+    decided = rows["verdict"] != "untested"
+    compared = rows["dispatch"].isin(["ok", "wrong", "diverges"])
+    claim_holds = (rows["dispatch"] == "skipped") & (rows["verdict"] == "correct")
+    if (decided & (compared | claim_holds)).any():
+        return ""
+    if (rows["dispatch"] == "raises").all():
+        return f"every run raised: {cases_of(rows.head(1))[0].source_result.reason}"
+    if not decided.all():
+        reasons = rows.loc[~decided, "reason"].value_counts(dropna=False)
+        return f"untested: {reasons.index[0]}"
+    return "no run was compared, and DTensor claims none of these rules"
+
+
+def unchecked_ops(frame: pd.DataFrame) -> dict[str, str]:
+    """The ops of which the table says nothing, each with the reason."""
+    rows = with_all_columns(frame)
+    require(rows, *_NEEDED)
+    rows = rows[_NEEDED].reset_index(drop=True)
+    reasons = {
+        str(op): why_unchecked(own) for op, own in rows.groupby("op", sort=False, observed=True)
+    }
+    return {op: reason for op, reason in reasons.items() if reason}
+
+
+def caveat(frame: pd.DataFrame) -> str:
+    """What must be said beside a list of faults, or "" if every op was checked."""
+    if frame.empty:
+        return "Nothing was checked: the table has no rows."
+    unchecked = unchecked_ops(frame)
+    if not unchecked:
+        return ""
+    op, reason = next(iter(unchecked.items()))
+    if len(unchecked) == 1:
+        return f"Nothing was checked of {op} ({reason})."
+    return f"Nothing was checked of {len(unchecked):,} ops, such as {op} ({reason})."

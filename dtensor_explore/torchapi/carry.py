@@ -21,9 +21,9 @@ import cloudpickle
 import torch
 
 from ..errors import ExploreError, describe
-from . import registry, schemas, settings
-from .installed import OUR_FOLDER, TORCH_FOLDER, is_installed_package, is_users_file
+from . import registry, sandbox, schemas
 from .private import private
+from .sites import OUR_FOLDER, TORCH_FOLDER, is_installed_package, is_users_file
 
 _WHY = (
     "This process cannot fork safely, as on macOS or after a backward pass on a machine with a GPU, "
@@ -178,7 +178,7 @@ def pack(job: Any) -> bytes:
         except ExploreError as error:
             changes.append((module, owner, attribute, error))  # type: ignore[arg-type]
     rules = {str(op): _pickled(rule, f"The rule for {op}") for op, rule in _users_rules().items()}
-    flags = settings.read_all(settings.torch_flags() + settings.compiler_flags())
+    flags = sandbox.read_all(sandbox.torch_flags() + sandbox.compiler_flags())
     # A notebook's cells are in no file, and so have no time of change.
     cells = {name: c for name, c in linecache.cache.items() if len(c) == 4 and c[1] is None}
     # The ops come first, as the job may refer to them by name.
@@ -207,7 +207,7 @@ def unpack(packed: bytes) -> tuple[Any, list[str]]:
                     table.update({} if entry is None else {op: entry})
     except Exception as error:
         raise ExploreError(f"{_WHY} Your code cannot be loaded there: {describe(error)}") from error
-    settings.write_all(settings.torch_flags() + settings.compiler_flags(), flags)
+    sandbox.write_all(sandbox.torch_flags() + sandbox.compiler_flags(), flags)
     return job, sorted(op_names - _op_names())
 
 

@@ -21,9 +21,9 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import ExploreError
 from .convert import has_dtensor, is_dtensor, spec_of
-from .installed import OUR_FOLDER, TORCH_FOLDER
 from .modes import ModeBesideCompiler, is_symbolic
 from .private import private
+from .sites import OUR_FOLDER, TORCH_FOLDER
 
 asked = SimpleNamespace(for_a_gpu=False)  # whether the program has put anything on a GPU
 

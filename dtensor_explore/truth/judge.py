@@ -1,27 +1,28 @@
 """Putting rules to the trials: each source's local calls once, each candidate output against them."""
 
+import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from ..calls.facts import is_half
-from ..calls.sample import Sample, Tensors
-from ..calls.without_half import without_half_precision
-from ..compare.arrays import Comparison, compare_arrays, difference
-from ..compare.disturb import MASK_FILL
+from ..calls.sample import Sample, Tensors, without_half_precision
+from ..compare.arrays import NON_FINITE, Comparison, compare_arrays, difference
+from ..compare.noise import MASK_FILL
+from ..compare.pieces import compare_shapes, screen_rows
 from ..errors import Refused, attempt
-from ..placements.notation import Layout, Layouts, Mesh
-from ..placements.options import allows
+from ..placements.notation import Layout, Layouts, Mesh, allows
 from ..placements.pieces import to_array
-from .judgement import Judgement, Tally
-from .local_call import LocalCalls
-from .source_trials import SourceTrials
-from .stack import Stack, TrialDataMaker
-from .trial_data import TrialData, norm_inputs
+from .local_call import LocalCalls, LocalResults
+from .trial_data import SplitInputs, Stack, TrialData, TrialDataMaker, has_partials, norm_inputs
 from .trials import (
     FROM_THE_SAMPLE,
+    NAIVE,
     OWN_VALUES,
     THREE_ROUNDS,
     Trial,
@@ -30,6 +31,184 @@ from .trials import (
     trial_named,
     trials,
 )
+
+_MOST_UNDECIDED = 1 / 4  # a rule is untested if rounding leaves more of its trials open
+
+
+class Refutation(NamedTuple):
+    """The first trial on which an output layout fails."""
+
+    order: float  # the trial's place among all of them
+    trial: str
+    failure: Comparison
+    split_inputs: SplitInputs | None = None  # the solver's data, which no seed gives again
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """What the trials found for one source. The first three have an entry for each output."""
+
+    standing: Sequence[Sequence[Layout]]  # the layouts that held in enough trials, and never fell
+    refuted: Sequence[Mapping[Layout, Refutation]]
+    undecided: Sequence[Mapping[Layout, str]]  # why neither can be said
+    untested: str = ""  # why the source was not put to the trials at all
+    # By output position and layout, for those that went to the solver: whether it proved them.
+    solved: Mapping[tuple[int, Layout], bool] = field(default_factory=dict)
+
+    def refutation(self, output: Layouts) -> Refutation | None:
+        if len(output) != len(self.refuted):
+            text = f"the call has {len(self.refuted)} outputs, not {len(output)}"
+            return Refutation(0, NAIVE.name, difference("count", text))
+        if len(output) == 1:
+            return self.refuted[0].get(output[0])
+        pairs = zip(self.refuted, output, strict=True)
+        found = [fallen[layout] for fallen, layout in pairs if layout in fallen]
+        return min(found, key=lambda r: (r.order, r.failure.kind, r.failure.text), default=None)
+
+    def holds(self, output: Layouts) -> bool:
+        return all(layout in kept for layout, kept in zip(output, self.standing, strict=False))
+
+    def is_proved(self, output: Layouts) -> bool:
+        return all(self.solved.get(pair) for pair in enumerate(output))
+
+    def after_solving(self, k: int, layout: Layout, answer: bool | Refutation) -> "Judgement":
+        standing, refuted = list(self.standing), list(self.refuted)
+        if isinstance(answer, Refutation):
+            standing[k] = [other for other in standing[k] if other != layout]
+            refuted[k] = {**refuted[k], layout: answer}
+        solved = {**self.solved, (k, layout): answer is True}
+        return Judgement(standing, refuted, self.undecided, self.untested, solved)
+
+    def why_untested(self, output: Layouts) -> str:
+        """Why the rule is neither shown true nor refuted; "" if it is one of them."""
+        if self.untested or self.refutation(output):
+            return self.untested
+        for layout, undecided in zip(output, self.undecided, strict=True):
+            if layout in undecided:
+                return undecided[layout]
+        return ""
+
+    def doubting(self, other: "Judgement", why: str) -> "Judgement":
+        """This judgement, with the layouts undecided whose values the other one refutes."""
+        standing, undecided = [], []
+        for k, layouts in enumerate(self.standing):
+            fallen = other.refuted[k]
+            doubted = [x for x in layouts if x in fallen and fallen[x].failure.kind != "raises"]
+            standing.append([layout for layout in layouts if layout not in doubted])
+            undecided.append({**self.undecided[k], **dict.fromkeys(doubted, why)})
+        return Judgement(standing, self.refuted, undecided)
+
+    def covers(self, output: Layouts) -> bool:
+        """Whether this output was put to the trials."""
+        if len(output) != len(self.standing):
+            return False
+        known = zip(output, self.standing, self.refuted, self.undecided, strict=True)
+        return all(x in held or x in fallen or x in open for x, held, fallen, open in known)
+
+
+class Tally:
+    """A judgement in the making. Counts are by output position and layout."""
+
+    def __init__(self, candidates: Sequence[Sequence[Layout]]) -> None:
+        self.standing = [list(layouts) for layouts in candidates]
+        self.refuted: list[dict[Layout, Refutation]] = [{} for _ in candidates]
+        self.agreed: dict[tuple[int, Layout], int] = collections.defaultdict(int)
+        self.open: dict[tuple[int, Layout], list[str]] = {}  # what each undecided trial said
+
+    def refute(self, k: int, refutations: Mapping[Layout, Refutation]) -> None:
+        self.refuted[k].update(refutations)
+        self.standing[k] = [layout for layout in self.standing[k] if layout not in refutations]
+
+    def judgement(self, why_no_result: str) -> Judgement:
+        if not all(self.standing):  # every rule fell with one output, and the trials ended there
+            return Judgement(self.standing, self.refuted, [{} for _ in self.standing])
+        standing: list[list[Layout]] = []
+        undecided: list[dict[Layout, str]] = []
+        for k, layouts in enumerate(self.standing):
+            reasons = {x: self._why_undecided(k, x, why_no_result) for x in layouts}
+            standing.append([layout for layout, why in reasons.items() if not why])
+            undecided.append({layout: why for layout, why in reasons.items() if why})
+        return Judgement(standing, self.refuted, undecided)
+
+    def _why_undecided(self, k: int, layout: Layout, why_no_result: str) -> str:
+        agreed, open = self.agreed[k, layout], self.open.get((k, layout), [])
+        if len(open) > _MOST_UNDECIDED * (agreed + len(open)):
+            return f"{len(open)} of {agreed + len(open)} trials were undecided: {open[0]}"
+        return "" if agreed else f"no trial gave a result to compare: {why_no_result}"
+
+
+# The calls pause after so many rows. Most false rules have fallen by then, and need no more.
+_PAUSES = (1, 5)
+
+
+class SourceTrials:
+    """Enters in a tally what each row of a stack shows about one source."""
+
+    def __init__(
+        self, calls: LocalCalls, stack: Stack, source: Layouts, tally: Tally, first_order: int
+    ) -> None:
+        """`first_order` is the place of the stack's first trial among all the trials."""
+        self._calls, self._stack, self._source = calls, stack, source
+        self._tally, self._first_order = tally, first_order
+
+    def run(self) -> None:
+        tally, count = self._tally, len(self._stack.rows)
+        for start, stop in itertools.pairwise([0, *_PAUSES, count]):
+            rows = range(start, min(stop, count))
+            if not rows or not all(tally.standing):
+                return
+            trials = list(map(self._stack.trial_data, rows))
+            by_plan: dict[Hashable, LocalResults] = {}
+            for k, layouts in enumerate(tally.standing):
+                refutations = {}
+                for layout in layouts:
+                    plan = self._calls.plan(layout)
+                    if plan not in by_plan:
+                        by_plan[plan] = self._calls.results(trials, self._source, plan)
+                    refutation = self._judge(start, by_plan[plan], k, layout)
+                    if refutation:
+                        refutations[layout] = refutation
+                tally.refute(k, refutations)
+
+    def _judge(
+        self, start: int, results: LocalResults, k: int, layout: Layout
+    ) -> Refutation | None:
+        """Count the rows in which output `k` has this layout, up to the first in which it has not."""
+        for at in self._rows_in_doubt(start, results, k, layout):
+            trial_data = self._stack.trial_data(start + at)
+            found = trial_data.compare(self._source, k, results.pieces(at, k), layout)
+            if found.differs:
+                return self._refutation(start + at, found)
+            if found.agrees:
+                self._tally.agreed[k, layout] += int(self._stack.informative[start + at])
+            elif found.kind != NON_FINITE:  # data outside the op's domain say nothing either way
+                self._tally.open.setdefault((k, layout), []).append(found.text)
+        if results.failure is not None:
+            return self._refutation(start + results.count, results.failure)
+        return None
+
+    def _rows_in_doubt(
+        self, start: int, results: LocalResults, k: int, layout: Layout
+    ) -> list[int]:
+        """Count the rows that plainly agree, all at once. The others need their noise measured."""
+        stack, rows = self._stack, slice(start, start + results.count)
+        pieces = results.stacked(k) if results.count > 1 else None
+        if pieces is None or stack.outputs is None:
+            return list(range(results.count))
+        want, dtype = stack.outputs[k][rows], stack.rows[0].outputs[k].dtype
+        shapes = tuple([piece.shape[1:] for piece in pieces])
+        if compare_shapes(shapes, want.shape[1:], layout, stack.mesh).differs:
+            return [0]
+        screened = screen_rows(pieces, layout, stack.mesh, want, dtype, has_partials(self._source))
+        agreeing = screened.agrees & stack.informative[rows]
+        self._tally.agreed[k, layout] += int(np.count_nonzero(agreeing))
+        return list(screened.may_differ.nonzero()[0])
+
+    def _refutation(self, row: int, found: Comparison) -> Refutation:
+        if found.gaps is not None:  # as large as the output, and not worth keeping
+            found = difference(found.kind, found.text)
+        return Refutation(self._first_order + row, self._stack.rows[row].trial.name, found)
+
 
 _FEW_ELEMENTS = 8  # in a tensor this small, one trial sees few orderings and signs
 _STACKED_ELEMENTS = 2**16  # the most that the rows of one stack hold, inputs and outputs together

@@ -14,15 +14,23 @@ from typing import Any
 
 import torch
 
+from ..calls.call import Program, TorchCall, name_of
+from ..calls.copies import keep_strides
 from ..calls.facts import facts_of, size_parameter, spells_shape, takes_a_shape
-from ..calls.program import Program, TorchCall, name_of
 from ..calls.sample import Function, Sample, Tensors
 from ..compare.arrays import Comparison, difference
-from ..errors import ExploreError, describe
+from ..errors import ExploreError, Refused, attempt, describe
 from ..placements.notation import Layout, Layouts, Mesh
-from ..placements.pieces import Array, held_indices, local_shapes, to_array
+from ..placements.pieces import (
+    Array,
+    held_indices,
+    layouts_at_hand,
+    local_shapes,
+    numbered,
+    to_array,
+)
 from ..torchapi import schemas
-from ..torchapi.settings import fresh_memory_as_nan
+from ..torchapi.sandbox import fresh_memory_as_nan
 from .trial_data import TrialData
 
 
@@ -218,3 +226,31 @@ class LocalCalls:
         result = self._plain([index * mine if i in indexes else t for i, t in enumerate(tensors)])
         result = result[0] if isinstance(result, (list, tuple)) else result
         return result.masked_fill(~mine[(..., *[None] * (result.ndim - mine.ndim))], 0)
+
+
+_MOST_ELEMENTS = 2**22
+
+
+def output_indices(sample: Sample) -> Array | None:
+    """For each element of the first output, its flat index in the input; None for no view."""
+    ops = [op for op in sample.traits.ops if op is not torch.ops.aten.clone.default]
+    if len(sample.tensors) != 1 or not ops or not all(facts_of(op).rearranges for op in ops):
+        return None
+    like = sample.tensors[0]
+    if any(meta.dtype != like.dtype for meta in sample.traits.outputs):
+        return None
+    if like.numel() > _MOST_ELEMENTS:
+        return None
+    indices = torch.from_numpy(numbered(like.shape)).to(like.device, torch.float64)
+    made = attempt(sample.run, [keep_strides(indices, like)])
+    if isinstance(made, Refused) or not made[0].numel():
+        return None
+    return made[0].detach().cpu().numpy().astype(int)
+
+
+def strided_output(sample: Sample, indices: Array, source: Layout, mesh: Mesh) -> Layout | None:
+    """The output layout with an `_S` that needs no data to move, unless a plain one does."""
+    if not any(placement.is_shard for placement in source):
+        return None
+    first = next(layouts_at_hand(numbered(sample.tensors[0].shape), indices, source, mesh), None)
+    return first if first and any(placement.kind == "_S" for placement in first) else None

@@ -19,12 +19,9 @@ from ..compare.pieces import replica_groups
 from ..errors import Refused, attempt
 from ..placements.notation import Layout, Layouts, Placement, R
 from ..placements.pieces import Array, assemble, combine, coordinates, split, to_array, to_tensor
-from .judge import GroundTruth
-from .judgement import Refutation
-from .op_models import elementwise
-from .solver import Values, find_differences
-from .symbolic import Symbolic
-from .terms import NotModelledError, Term, Terms
+from .judge import GroundTruth, Refutation
+from .symbolic import Symbolic, elementwise
+from .terms import NotModelledError, Term, Terms, Values, find_differences
 from .trial_data import SplitInputs, TrialData
 from .trials import FRESH, OWN_VALUES, SOLVER
 

@@ -1,9 +1,14 @@
 """Running a call on terms in place of numbers.
 
-The call runs on real tensors, and each storage that depends on the inputs has a shadow with a term
-for each element. So views, strides and writes need no model of their own.
+A few tables say what aten ops compute, and torch's decompositions lead most others to those. The
+call runs on real tensors, and each storage that depends on the inputs has a shadow with a term for
+each element. So views, strides and writes need no model of their own.
 """
 
+import functools
+import itertools
+import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,18 +16,316 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..calls.call import Call, refs_in
+from ..calls.call import READS, Call, refs_in
 from ..calls.copies import is_dense, keep_strides
 from ..calls.facts import facts_of, is_inexact
-from ..calls.program import READS
 from ..errors import Refused, attempt
 from ..placements.pieces import Array, to_array
 from ..torchapi import schemas
 from ..torchapi.modes import Mode, unwatched
 from ..torchapi.trees import tensors_in
-from . import op_models
-from .op_models import elementwise
-from .terms import NotModelledError, Terms
+from .terms import ZERO, Function, NotModelledError, Term, Terms
+
+Model = Callable[..., Term]  # gets the Terms, and a term or None for each of the op's arguments
+
+
+_MOST_PRODUCTS = 5000
+
+
+def _neg(t: Terms, a: Term) -> Term:
+    return t.sub(ZERO, a)
+
+
+def _clamp(t: Terms, a: Term, low: Term | None, high: Term | None) -> Term:
+    a = a if low is None else t.max(a, low)
+    return a if high is None else t.min(a, high)
+
+
+def trunc(t: Terms, a: Term) -> Term:
+    return t.where(t.less(a, ZERO), _neg(t, t.floor(_neg(t, a))), t.floor(a))
+
+
+_POINTWISE: dict[str, Model] = {
+    "add": lambda t, a, b, alpha=None: t.add(a, b if alpha is None else t.mul(alpha, b)),
+    "sub": lambda t, a, b, alpha=None: t.sub(a, b if alpha is None else t.mul(alpha, b)),
+    "mul": Terms.mul,
+    "div": Terms.div,
+    "reciprocal": lambda t, a: t.div(t.one, a),
+    "neg": _neg,
+    "abs": lambda t, a: t.max(a, _neg(t, a)),
+    "relu": lambda t, a: t.max(a, ZERO),
+    "sign": lambda t, a: t.sub(t.less(ZERO, a), t.less(a, ZERO)),
+    "floor": Terms.floor,
+    "ceil": lambda t, a: _neg(t, t.floor(_neg(t, a))),
+    "trunc": trunc,
+    **dict.fromkeys(("maximum", "fmax", "clamp_min"), Terms.max),
+    **dict.fromkeys(("minimum", "fmin", "clamp_max"), Terms.min),
+    "clamp": _clamp,
+    "where": Terms.where,
+    "masked_fill": lambda t, a, mask, value: t.where(mask, value, a),
+    "lt": Terms.less,
+    "gt": lambda t, a, b: t.less(b, a),
+    "le": lambda t, a, b: t.negation(t.less(b, a)),
+    "ge": lambda t, a, b: t.negation(t.less(a, b)),
+    "eq": Terms.equal,
+    "ne": lambda t, a, b: t.negation(t.equal(a, b)),
+    "logical_not": Terms.negation,
+    "logical_and": lambda t, a, b: t.min(t.truth(a), t.truth(b)),
+    "logical_or": lambda t, a, b: t.max(t.truth(a), t.truth(b)),
+}
+_REDUCTIONS: dict[str, Model] = {
+    "sum": Terms.add,
+    "mean": Terms.mean,
+    "prod": Terms.mul,
+    **dict.fromkeys(("amax", "max"), Terms.max),
+    **dict.fromkeys(("amin", "min"), Terms.min),
+    "any": lambda t, *line: t.max(ZERO, *map(t.truth, line)),
+    "all": lambda t, *line: t.min(t.one, *map(t.truth, line)),
+}
+_RUNNING = {"cumsum": "sum", "cumprod": "prod", "cummax": "max", "cummin": "min"}
+# Functions that keep their direction over all the reals.
+_SLOPES = dict.fromkeys(
+    [
+        "sigmoid",
+        "tanh",
+        "exp",
+        "exp2",
+        "expm1",
+        "erf",
+        "atan",
+        "asinh",
+        "sinh",
+        "round",
+        "special_ndtr",
+    ],
+    1,
+) | {"erfc": -1}
+# These treat each line along their `dim` by itself, in a way that the solver is not told.
+_ALONG_DIMS = re.compile(
+    "sort|topk|arg(max|min)|max|min|(nan)?median|mode|kthvalue|cum(max|min)|logcumsumexp|logsumexp"
+    "|_(log_|safe_)?softmax|(var|std)(_mean)?|linalg_vector_norm|_fft_...|aminmax"
+)
+_ON_MATRICES = re.compile(
+    "_?linalg_(det|slogdet|inv_ex|cholesky_ex|qr|svd|eig|eigh|eigvals|lu|lu_factor_ex|solve_ex|pinv"
+    "|matrix_exp|solve_triangular|lu_solve|householder_product)|cholesky(_solve|_inverse)?|geqrf"
+)
+_ON_IMAGES = re.compile(
+    r"_?(?:(?:adaptive_)?(?:max|avg)_pool|upsample_[a-z_]*?)(\d)d(?!.*backward).*"
+)
+# These only move elements and fill with zeros, so they run on a tensor of terms as they are.
+MOVES = re.compile(
+    "clone|cat|stack|flip|roll|rot90|repeat|tri[lu]|diag_embed|block_diag|\\w+_copy|_unsafe_view|im2col"
+    "|(slice|select|diagonal|as_strided)_scatter|(reflection|replication)_pad\\dd|pixel_(un)?shuffle"
+    "|channel_shuffle|(select|slice|diagonal)_backward|index|index_select|gather|embedding|take|rev"
+)
+
+
+def is_pointwise(op: schemas.Overload) -> bool:
+    """By torch's tag, which the prims lack and the aten ops of their names have."""
+    packet = schemas.find_operator(f"aten.{schemas.stem(op)}") if op.namespace == "prims" else None
+    relatives = schemas.overloads_of(packet) if packet else [op] if op.namespace == "aten" else []
+    return any(schemas.has_tag(each, "pointwise") for each in relatives)
+
+
+def is_primitive(op: schemas.Overload) -> bool:
+    """Whether decomposing it would only give a prim of the same name, or lose its direction."""
+    return schemas.stem(op) in _SLOPES or bool(schemas.find_operator(f"prims.{schemas.stem(op)}"))
+
+
+def elementwise(function: Callable[..., Term], *arrays: Any) -> Array:
+    """None stays None."""
+    given = np.broadcast_arrays(*map(np.asarray, arrays))
+    columns = [each.ravel().tolist() for each in given]
+    return np.array(list(map(function, *columns)), np.int64).reshape(given[0].shape)
+
+
+def _by_line(array: Array, dims: Sequence[int]) -> Array:
+    """A matrix with a row for each place along the other dims."""
+    size = math.prod(array.shape[d] for d in dims)
+    count = math.prod(n for d, n in enumerate(array.shape) if d not in dims)
+    return np.moveaxis(array, dims, range(-len(dims), 0)).reshape(count, size)
+
+
+def _from_lines(lines: Array, dims: Sequence[int], shape: Sequence[int]) -> Array:
+    """The inverse of `_by_line`."""
+    order = [d for d in range(len(shape)) if d not in dims] + list(dims)
+    return lines.reshape([shape[d] for d in order]).transpose(np.argsort(order))
+
+
+def _dims_of(call: Call) -> list[int]:
+    ndim, dims = call.tensors[0].ndim, call.arguments.get("dim", call.arguments.get("dims"))
+    dims = [dims] if isinstance(dims, int) else dims
+    if not ndim or (
+        dims == [] and (call.op.namespace == "prims" or schemas.stem(call.op) in ("any", "all"))
+    ):
+        return []
+    return sorted(d % ndim for d in dims or range(ndim))
+
+
+def exact_model(
+    t: Terms, call: Call, arrays: Sequence[Array], results: Sequence[torch.Tensor]
+) -> list[Array] | None:
+    """The terms of each result; None for an op that is in no table. `arrays` are its tensors'."""
+    stem, named = schemas.stem(call.op), schemas.named_arguments(call.op, *call.filled_with(arrays))
+    if stem in ("mm", "bmm", "mv", "dot", "vdot"):
+        rows, columns = arrays
+        rows = rows[None] if rows.ndim == 1 else rows
+        columns = columns[None] if columns.ndim == 1 else columns.swapaxes(-1, -2)
+        products = elementwise(t.mul, rows[..., :, None, :], columns[..., None, :, :])
+        return [
+            np.array([t.add(*line) for line in _by_line(products, [products.ndim - 1]).tolist()])
+        ]
+    if stem == "convolution" and not named["transposed"]:
+        return [_convolution(t, named)]
+    if (
+        stem == "pow"
+        and type(named.get("exponent")) in (int, float)
+        and named["exponent"] in (1, 2, 3)
+    ):
+        return [elementwise(lambda a: t.mul(*[a] * int(named["exponent"])), arrays[0])]
+    is_integer_division = stem == "div" and not results[0].is_floating_point()
+    if stem in _POINTWISE and not named.pop("rounding_mode", None) and not is_integer_division:
+        given = [
+            v if v is None or isinstance(v, np.ndarray) else t.constant(v) for v in named.values()
+        ]
+        return [elementwise(functools.partial(_POINTWISE[stem], t), *given)]
+    if len(arrays) > 1 or (stem not in _REDUCTIONS and stem not in _RUNNING):
+        return None
+    dims, reduce = _dims_of(call), _REDUCTIONS[_RUNNING.get(stem, stem)]
+    lines = _by_line(arrays[0], dims).tolist()
+    if stem in _RUNNING:
+        running = [list(itertools.accumulate(line, functools.partial(reduce, t))) for line in lines]
+        values = _from_lines(np.array(running, np.int64), dims, arrays[0].shape)
+    else:
+        values = np.array([reduce(t, *line) for line in lines], np.int64)
+    return [values, *_opaque(t, call, arrays, results, dims)[1:]] if results[1:] else [values]
+
+
+def _convolution(t: Terms, named: dict[str, Any]) -> Array:
+    image, weight, bias = named["input"], named["weight"], named["bias"]
+    count = image.ndim - 2
+    stride, padding, dilation = (
+        np.broadcast_to(named[name], count).tolist() for name in ("stride", "padding", "dilation")
+    )
+    image = np.pad(image, [(0, 0), (0, 0), *((n, n) for n in padding)], constant_values=ZERO)
+    spans = [(size - 1) * step + 1 for size, step in zip(weight.shape[2:], dilation, strict=True)]
+    windows = np.lib.stride_tricks.sliding_window_view(image, spans, range(2, image.ndim))  # type: ignore[call-overload]
+    windows = windows[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]
+    if windows.size * len(weight) > _MOST_PRODUCTS * named["groups"]:
+        raise NotModelledError("the convolution is too large")
+    channels = []
+    for k, kernel in enumerate(weight):
+        first = k * named["groups"] // len(weight) * len(kernel)
+        lines = _by_line(
+            windows[:, first : first + len(kernel)], [1, *range(2 + count, windows.ndim)]
+        )
+        products = elementwise(t.mul, lines, kernel.ravel()).tolist()
+        sums = [t.add(ZERO if bias is None else int(bias[k]), *line) for line in products]
+        channels.append(np.array(sums, np.int64).reshape(len(image), -1))
+    return np.stack(channels, 1)
+
+
+def opaque_model(
+    t: Terms, call: Call, arrays: Sequence[Array], results: Sequence[torch.Tensor]
+) -> list[Array] | None:
+    """For an op of which we know only which elements go into which; None if not even that."""
+    stem, ndim = schemas.stem(call.op), call.tensors[0].ndim
+    if is_pointwise(call.op):
+        return _opaque(t, call, np.broadcast_arrays(*arrays), results, [])
+    on_images = _ON_IMAGES.fullmatch(stem)
+    if len(arrays) == 1 and _ALONG_DIMS.fullmatch(stem):
+        return _opaque(t, call, arrays, results, _dims_of(call))
+    if len(arrays) == 1 and on_images:
+        return _opaque(t, call, arrays, results, range(ndim - int(on_images[1]), ndim))
+    batch = arrays[0].shape[:-2]
+    if _ON_MATRICES.fullmatch(stem) and all(
+        a.shape[: len(batch)] == batch and a.ndim <= ndim for a in arrays
+    ):
+        return _opaque(t, call, arrays, results, range(len(batch), ndim))
+    return None
+
+
+def has_opaque_model(op: schemas.Overload) -> bool:
+    """Whether that is to be preferred to the op's decomposition."""
+    names = (_ALONG_DIMS, _ON_IMAGES, _ON_MATRICES)
+    return any(each.fullmatch(schemas.stem(op)) for each in names) or (
+        is_pointwise(op) and is_primitive(op)
+    )
+
+
+def _opaque(
+    t: Terms,
+    call: Call,
+    arrays: Sequence[Array],
+    results: Sequence[torch.Tensor],
+    dims: Sequence[int],
+) -> list[Array]:
+    """One unknown function of the elements along these dims, for each place along the others."""
+    others = [d for d in range(arrays[0].ndim) if d not in dims]
+    own_dims = [[d for d in range(array.ndim) if d not in others] for array in arrays]
+    shapes = [
+        [1 if d in others else n for d, n in enumerate(array.shape)] if dims else []
+        for array in arrays
+    ]
+    dtypes, function = [tensor.dtype for tensor in call.tensors], call.function
+
+    def compute(*values: Any) -> list[Any]:
+        supply = iter(values)
+        tensors = [
+            torch.tensor(
+                list(itertools.islice(supply, math.prod(shape))),
+                dtype=torch.complex128 if dtype.is_complex else torch.float64,
+            )
+            .to(dtype)
+            .view(shape)
+            for shape, dtype in zip(shapes, dtypes, strict=True)
+        ]
+        made = function(tensors)
+        return [
+            value
+            for each in ([made] if isinstance(made, torch.Tensor) else made)
+            for value in to_array(each).ravel().tolist()
+        ]
+
+    key = repr((call.op, call.args, call.kwargs, shapes, dtypes))
+    stem, lines = schemas.stem(call.op), np.concatenate(list(map(_by_line, arrays, own_dims)), 1)
+    if not dims and len(results) == 1:
+        t.functions[key] = Function(stem, lambda *values: compute(*values)[0], _SLOPES.get(stem, 0))
+        return [np.array([t.node("call", tuple(line), key) for line in lines.tolist()], np.int64)]
+    t.functions[key] = Function(stem, compute)
+    calls, made, start = [t.node("call", tuple(line), key) for line in lines.tolist()], [], 0
+    for result in results:
+        size = result.numel() // max(1, len(calls))
+        items = np.array(
+            [[t.node("item", (each,), start + n) for n in range(size)] for each in calls], np.int64
+        )
+        keeps_its_dims = result.ndim == arrays[0].ndim and result.numel()
+        made.append(_from_lines(items, dims, result.shape) if keeps_its_dims else items)
+        start += size
+    return made
+
+
+def looked_up(t: Terms, call: Call, arrays: Sequence[Array], result: torch.Tensor) -> Array:
+    """For `gather`, `index_select` and `embedding` with indices that are not known."""
+    stem, (table, index) = schemas.stem(call.op), arrays
+    if stem not in ("gather", "index_select", "embedding") or not table.ndim or not table.size:
+        raise NotModelledError(f"{call.op} has indices that are not known")
+    dim = call.arguments.get("dim", 0) % table.ndim
+    choices = [
+        call([torch.tensor(table), torch.full_like(call.tensors[1], n)]).numpy()
+        for n in range(table.shape[dim])
+    ]
+    if stem != "gather":
+        index = index.reshape(*index.shape, *[1] * (table.ndim - dim - 1))
+
+    def pick(at: Term, *values: Term) -> Term:
+        found = values[-1]
+        for n, value in enumerate(values[:-1]):
+            found = t.where(t.equal(at, t.constant(n)), value, found)
+        return found
+
+    return elementwise(pick, index, *choices).reshape(result.shape)
+
 
 _CASTS = ("_to_copy", "convert_element_type", "copy")
 _MOST_DEPTH = 8  # of decompositions inside decompositions
@@ -150,18 +453,18 @@ class Symbolic(Mode):
             made = [
                 self._cast(np.broadcast_to(arrays[-1], result.shape), source.dtype, result.dtype)
             ]
-        elif op_models.MOVES.fullmatch(stem):
+        elif MOVES.fullmatch(stem):
             made = self._moved(call, arrays, results)
         elif is_plain and not self._casts_to_integers(call):  # narrow integers wrap
-            made = op_models.exact_model(t, call, arrays, results)
+            made = exact_model(t, call, arrays, results)
         decomposition = schemas.decomposition_of(op)
-        if made is None and decomposition and is_plain and not op_models.has_opaque_model(op):
-            if not op_models.is_pointwise(op):
+        if made is None and decomposition and is_plain and not has_opaque_model(op):
+            if not is_pointwise(op):
                 return self._inside(decomposition, call)
             decomposed = attempt(self._inside, decomposition, call)
             if not isinstance(decomposed, Refused):
                 return decomposed
-        made = made or op_models.opaque_model(t, call, arrays, results)
+        made = made or opaque_model(t, call, arrays, results)
         if made is None and schemas.is_composite(op):  # a decomposition may call one
             with self:
                 return op.decompose(*args, **kwargs)
@@ -205,7 +508,7 @@ class Symbolic(Mode):
         ):
             raise NotModelledError(f"a cast from {source} to {target} loses more than digits")
         if is_inexact(source) and target != torch.bool:
-            return elementwise(lambda term: op_models.trunc(self._terms, term), array)
+            return elementwise(lambda term: trunc(self._terms, term), array)
         return array
 
     def _moved(
@@ -220,7 +523,7 @@ class Symbolic(Mode):
         if any(index and self._is_symbolic(tensor) for tensor, index in pairs):
             if is_index != [False, True]:
                 raise NotModelledError(f"{call.op} has indices that are not known")
-            return [op_models.looked_up(self._terms, call, arrays, results[0])]
+            return [looked_up(self._terms, call, arrays, results[0])]
         numbers = [
             tensor if index else keep_strides(torch.from_numpy(array).double(), tensor)
             for (tensor, index), array in zip(pairs, arrays, strict=True)

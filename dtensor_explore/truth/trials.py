@@ -1,14 +1,18 @@
-"""The named trials: what data each one makes, and how it divides partials."""
+"""The named trials: what data each one makes inside the op's domain, and how it divides partials."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
-from ..placements.partials import REACH, Style
-from ..placements.pieces import Array, Shape
+from ..calls.sample import Sample
+from ..errors import Refused, attempt
+from ..placements.partials import REACH, Style, grid_of
+from ..placements.pieces import Array, Shape, to_array, to_tensor
 
 _MIXED = Style()
 _ZERO_LOSERS = Style(zero_losers=True)
@@ -231,3 +235,217 @@ def trial_named(name: str) -> Trial:
         return in_float32(trial_named(name.removesuffix(", in float32")))
     plain, _, kept = name.partition(", keeping input ")
     return keeping(_PLAIN[plain], tuple(map(int, kept.split(" and ")))) if kept else _PLAIN[plain]
+
+
+Data = list[tuple[Array, float]]  # for each input, its values and their grid
+
+
+def _nears_its_limits(values: Array) -> bool:
+    """Whether these integers use much of their dtype's range, as an image's bytes do."""
+    if values.dtype.kind not in "iu" or values.itemsize > 4 or not values.size:
+        return False
+    return bool(np.abs(values.astype(np.int64)).max() >= np.iinfo(values.dtype).max // 4)
+
+
+@functools.cache
+def _largest_grid(dtype: torch.dtype) -> float:
+    """A power of two that leaves room for sums."""
+    return 2.0 ** math.floor(math.log2(torch.finfo(dtype).max / 2**11))
+
+
+def _pick(rng: Rng, pool: Array, shape: tuple[int, ...]) -> Array:
+    return np.asarray(pool[np.asarray(rng.random(shape) * len(pool)).astype(int)])
+
+
+def _with_own_values(which: str, rng: Rng, plain: Array, own: Array) -> Array:
+    """Plain data, but for half of the sample's values in their places, or one rare one anywhere."""
+    if which == "half":
+        return np.where(rng.random(own.shape) < 0.5, own, plain)
+    distinct, counts = np.unique(own, return_counts=True)
+    rare = distinct[{"largest": -1, "smallest": 0, "commonest": int(counts.argmax())}[which]]
+    return np.where(at_least_one(rng, own.shape, 0), rare, plain)
+
+
+class Domain:
+    """The values that each input of one sample may take."""
+
+    def __init__(self, sample: Sample) -> None:
+        self._sample = sample
+        self._own = [to_array(tensor) for tensor in sample.tensors]
+        self._roles = (*sample.traits.roles[: sample.placed], *["fixed"] * len(sample.state))
+        self._has_index = not {"index", "unchecked"}.isdisjoint(self._roles)
+        self._has_large_integers = any(
+            role == "data" and _nears_its_limits(own)
+            for own, role in zip(self._own, self._roles, strict=True)
+        )
+
+    @functools.cached_property
+    def _own_data(self) -> Data:
+        return [(array, grid_of(array)) for array in self._own]
+
+    @functools.cached_property
+    def beyond_own_values(self) -> list[Trial]:
+        """Trials for what the sample's values could hide. Those may have one sign, as zeros and
+        ones do, be equal in two inputs, or never name an index twice."""
+        data = [x.real for x, role in zip(self._own, self._roles, strict=True) if role == "data"]
+        bland = any((x >= 0).all() or (x <= 0).all() for x in data) or any(
+            np.array_equal(a, b) for a, b in itertools.combinations(data, 2)
+        )
+        if self._has_index:
+            return [REPEATED_INDICES]
+        return [FRESH] if bland else []
+
+    def landmarks(self, trial: Trial) -> tuple[float, ...]:
+        """The values that the trial is about, which pieces should take too."""
+        if trial.special in ("inf", "-inf"):
+            return (float(trial.special),)
+        return self._sample.traits.scalars if trial.aims_at_arguments else ()
+
+    def bounds(self, i: int) -> tuple[int, int] | None:
+        """Where the pieces of an index must stay."""
+        if self._roles[i] in ("data", "sorted") or i >= self._sample.placed:
+            return None
+        pool = self._index_pools[i]
+        return min(0, int(pool.min())), int(pool.max())
+
+    @functools.cached_property
+    def _index_pools(self) -> dict[int, Array]:
+        """The values that each index may take."""
+        pools = {}
+        for i, role in enumerate(self._roles[: self._sample.placed]):
+            if role not in ("data", "sorted"):
+                size = self._probe(i) if role == "index" else int(self._own[i].max(initial=0)) + 1
+                pools[i] = np.union1d(np.arange(min(size, 4096)), self._own[i])
+        return pools
+
+    def _probe(self, i: int) -> int:
+        """The size of what an index points into, found by asking the op, which checks it."""
+        tensors = list(self._sample.tensors)
+        known = int(self._own[i].max(initial=0)) + 1
+        shapes = [t.shape for t in tensors] + [meta.shape for meta in self._sample.traits.outputs]
+        sizes = {n for shape in shapes for n in (*shape, math.prod(shape)) if n > known}
+        for size in sorted(sizes, reverse=True):
+            tensors[i] = torch.full_like(tensors[i], size - 1)
+            if not isinstance(attempt(self._sample.run, tensors), Refused):
+                return size
+        return known
+
+    def candidates(self, trial: Trial, rng: Rng) -> Iterator[Data]:
+        """The trial's data, then ever tamer versions of it, until the op accepts one."""
+        if trial.special == "own":
+            yield self._own_data
+            return
+        traits = self._sample.traits
+        if trial.special in NON_FINITE and not (traits.takes_non_finite and traits.eps):
+            return
+        if trial.zeroed == "first" and len(self._own) == 1:
+            return
+        if trial.aims_at_arguments and not (traits.scalars or traits.ignored):
+            return
+        if trial.special == "indices" and not self._has_index:
+            return
+        if trial.special == "limits" and not self._has_large_integers:
+            return
+        fresh = [self._fresh(i, trial, rng) for i in range(len(self._own))]
+        yield fresh
+        if trial.special in NON_FINITE:
+            return
+        free = [i for i, role in enumerate(self._roles) if role == "data"]
+        for tame in (_made_positive, _below_one, _definite):
+            yield [tame(*item) if i in free else item for i, item in enumerate(fresh)]
+        own = self._own_data
+        for changed in (free, *([i] for i in np.roll(free, -int(rng.random() * len(free))))):
+            yield [fresh[i] if i in changed else item for i, item in enumerate(own)]
+        yield own
+
+    def _fresh(self, i: int, trial: Trial, rng: Rng) -> tuple[Array, float]:
+        """The trial's values for input `i`, and the step of which they are multiples."""
+        own, role, dtype = self._own[i], self._roles[i], self._sample.tensors[i].dtype
+        is_fixed = role == "fixed" or (role == "sorted" and "fixed" in self._roles)
+        if i in trial.kept or is_fixed or not own.size:
+            return own, grid_of(own)
+        if role in ("index", "unchecked"):
+            return self._index(i, trial, rng).astype(own.dtype), 1
+        steps = trial.steps(rng, own.shape)
+        if trial.zeroed == ("others" if i else "first"):
+            steps = steps * 0
+        grid = trial.grid * (trial.first_scale if i == 0 else 1)
+        if own.dtype == bool:
+            return np.asarray(steps > 0), 1
+        values: Array
+        if trial.special == "limits" and _nears_its_limits(own):
+            limits = np.iinfo(own.dtype)
+            values = np.asarray(rng.integers(limits.min, limits.max, own.shape, endpoint=True))
+            grid = 2 ** (limits.bits - 4)
+        elif own.dtype.kind in "fc":
+            grid = min(grid, _largest_grid(dtype))
+            values = steps * grid
+            if own.dtype.kind == "c":
+                values = values + 1j * grid * trial.steps(rng, own.shape)
+        else:
+            # Elsewhere integers stay small, as the sample's own do not come near overflow.
+            grid = min(grid, {1: 0.25, 2: 1}.get(own.itemsize, 32))
+            values = np.sign(steps) * np.ceil(np.abs(steps) * max(grid, 0.25))
+            values, grid = np.abs(values) if own.dtype.kind == "u" else values, 1
+        values = np.asarray(values)
+        if trial.special in ("half", "largest", "smallest", "commonest"):
+            values = _with_own_values(trial.special, rng, values, own)
+        elif trial.special:
+            values = self._special(trial, rng, values, dtype)
+        if role == "sorted" and own.ndim:
+            values = np.sort(values, -1)
+        return values.astype(own.dtype, copy=False), grid
+
+    def _index(self, i: int, trial: Trial, rng: Rng) -> Array:
+        shape, ignored = self._own[i].shape, self._sample.traits.ignored
+        pool = self._index_pools[i]
+        if ignored and len(pool) > 1:  # a trial whose only index is ignored would test nothing
+            pool = pool[pool != ignored[0]]
+        picked = _pick(rng, pool[-2:] if trial.special == "indices" else pool, shape)
+        if not ignored or not trial.aims_at_arguments:
+            return picked
+        # Just one, which no split can share out evenly, or else a good many.
+        share = 0.3 if trial.special == "near" else 0
+        return np.where(at_least_one(rng, shape, share), ignored[0], picked)
+
+    def _special(self, trial: Trial, rng: Rng, values: Array, dtype: torch.dtype) -> Array:
+        """The values, with NaN, inf or the call's own arguments put in where the trial asks."""
+        inexact = dtype.is_floating_point or dtype.is_complex
+        if trial.special in NON_FINITE and dtype.is_floating_point:
+            dice = np.asarray(rng.random(values.shape))
+            return np.where(dice <= (trial.share or dice.min()), float(trial.special), values)
+        scalars = self._sample.traits.scalars
+        if trial.aims_at_arguments and scalars:
+            near = _pick(rng, np.array(scalars), values.shape)
+            if trial.special == "beside":
+                near = near + values * (1 + np.abs(near) / 64)  # far enough to outlast rounding
+            if trial.special == "near":
+                moved = near * _pick(rng, np.array([1, 1, 1, -1, 0.5, 2]), values.shape) + values
+                near = np.where(rng.random(values.shape) < 0.25, near, moved)
+            info = torch.finfo(dtype) if inexact else torch.iinfo(dtype)
+            near = np.clip(near, max(info.min / 16, -1e30), min(info.max / 16, 1e30))
+            return to_array(to_tensor(near, torch.empty(0, dtype=dtype)))
+        return values
+
+
+def _made_positive(values: Array, grid: float) -> tuple[Array, float]:
+    if values.dtype == bool:
+        return values, grid
+    return np.asarray(np.where(values == 0, grid, np.abs(values.real)), values.dtype), grid
+
+
+def _below_one(values: Array, grid: float) -> tuple[Array, float]:
+    if values.dtype.kind not in "fc":
+        return np.asarray(values % 2, values.dtype), grid
+    steps = np.abs(np.round(values.real / grid)) % (REACH - 1) + 1
+    return np.asarray(steps / REACH, values.dtype), 1 / REACH
+
+
+def _definite(values: Array, grid: float) -> tuple[Array, float]:
+    """Square matrices become Hermitian with a dominant diagonal, so positive definite."""
+    if values.dtype.kind not in "fc" or values.ndim < 2 or values.shape[-1] != values.shape[-2]:
+        return values, grid
+    lower = np.tril(values, -1)
+    mirrored = lower + np.conj(np.swapaxes(lower, -1, -2))
+    diagonal = np.ceil(np.abs(mirrored).sum(-1) / grid) * grid + REACH * grid
+    return mirrored + diagonal[..., None] * np.eye(values.shape[-1]), grid

@@ -2,15 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 
-from ..engine.options import checked_mesh
+from ..calls import user
+from ..calls.sample import Sample
+from ..calls.trace import Trace, record
+from ..engine.claims import MalformedRule
+from ..engine.options import WORK_PER_OPINFO_SAMPLE, Options, checked_mesh
+from ..engine.pipeline import explore_samples
+from ..engine.real_run import RealRun
+from ..engine.records import CaseData
+from ..engine.sample_requests import SampleRequest
 from ..errors import ExploreError, Refused, attempt, front
 from ..placements.notation import (
+    Layout,
     Mesh,
     Topology,
     checked_count,
@@ -19,19 +28,234 @@ from ..placements.notation import (
     parse_pattern,
     show_mesh,
 )
+from ..placements.pieces import layouts_at_hand, numbered
 from ..progress import Progress
-from ..ranks.world import open_world
+from ..ranks.world import World, open_world
+from ..strategies.learner import Predicate, classify
 from ..table import view_classes
 from ..table.case import Case
 from ..table.display import Table
-from ..table.view_classes import OUTCOMES
-from ..torchapi import schemas
+from ..table.view_classes import OUTCOMES, UNKNOWN
+from ..torchapi import registry, schemas, sites
+from ..torchapi.claims import Propagation
+from ..torchapi.hooks import without_fake_tensors
 from ..torchapi.sandbox import sandbox
-from . import outcomes
-from .calls import Bounds, ViewCall, count_cases, overloads_named, sources_of
-from .classes import ViewClass, find_classes
-from .truth import ViewTruth
+from ..truth.judge import GroundTruth
+from ..truth.trials import OWN_VALUES
+from . import vocabulary
+from .cases import (
+    Bounds,
+    ViewCall,
+    ViewCase,
+    ViewTruth,
+    calls_of,
+    count_cases,
+    overloads_named,
+    sources_of,
+)
 from .vocabulary import is_true_of
+
+
+class Claimed(NamedTuple):
+    """What DTensor's rule says of one source. Without a result, only a run can tell."""
+
+    target: Layout | None = None
+    result: Layout | None = None
+    refuses: bool = False
+
+
+def _numbered(call: ViewCall) -> torch.Tensor:
+    return torch.from_numpy(numbered(call.shape)).float()
+
+
+def _claims(call: ViewCall, sources: Sequence[Layout], mesh: Mesh) -> list[Claimed]:
+    tensor = _numbered(call)
+    op, args = call.op, (tensor, *call.listed_args)
+    kwargs: dict[str, Any] = {}
+    if schemas.is_composite(op):  # DTensor sees only what it turns into
+        inner = record(lambda: op(*args), [tensor], Trace()).calls
+        if len(inner) != 1:
+            return [Claimed()] * len(sources)
+        op, (args, kwargs) = inner[0].op, inner[0].given
+    if registry.path_of(op) == "handler":
+        return [Claimed()] * len(sources)
+    propagation, claims = Propagation(op, args, kwargs, Topology(mesh)), []
+    with without_fake_tensors():
+        for source in sources:
+            answer = propagation.ask((source,))
+            if answer.picked:
+                claims.append(Claimed(answer.picked.inputs[0], answer.picked.outputs[0]))
+            else:  # an exception in the user's own rule is a fault, and no refusal
+                error = answer.error
+                crashes = error and (isinstance(error, MalformedRule) or sites.in_users_rule(error))
+                claims.append(Claimed(refuses=not crashes))
+    return claims
+
+
+def _predicted(claim: Claimed, source: Layout, truth: ViewTruth, mesh: Mesh) -> str:
+    if claim.refuses:
+        return "refuses"
+    if not (claim.target and claim.result and truth.holds(claim.target, claim.result, mesh)):
+        return UNKNOWN  # only a run can tell whether DTensor makes up for a false claim
+    return "passes" if claim.target == source else "gathers"
+
+
+def case_of(call: ViewCall, truth: ViewTruth, source: Layout, mesh: Mesh) -> ViewCase:
+    free = truth.output_without_a_move(source, mesh)
+    lines_up = bool(free) or any(layouts_at_hand(truth.input, truth.output, source, mesh))
+    return ViewCase(call, source, mesh, truth.output.shape, truth.groups, free, lines_up)
+
+
+def predict(call: ViewCall, mesh: Mesh) -> Iterator[tuple[ViewCase, str]]:
+    """Each case of the call with the outcome that DTensor's claim implies.
+
+    The call is also asked about with negative arguments, which is a case of its own only where
+    the claim then differs.
+    """
+    truth, sources = ViewTruth(call), sources_of(len(call.shape), mesh)
+    claims, respelled = _claims(call, sources, mesh), call.respelled()
+    other_claims = claims if respelled == call else _claims(respelled, sources, mesh)
+    for source, claim, other in zip(sources, claims, other_claims, strict=True):
+        case = case_of(call, truth, source, mesh)
+        yield case, _predicted(claim, source, truth, mesh)
+        if other != claim:
+            yield case.respelled(), _predicted(other, source, truth, mesh)
+
+
+def _sample(call: ViewCall) -> Sample:
+    return user.from_call(call.op, (_numbered(call), *call.listed_args), {}, "cpu", None, False)[0]
+
+
+def run(case: ViewCase, world: World) -> str:
+    """The outcome of DTensor's real run on a tensor of indices."""
+    sample, source = _sample(case.call), (case.source,)
+    trial_data = GroundTruth(sample, case.mesh, 0, [OWN_VALUES]).trial_data(OWN_VALUES.name, source)
+    if isinstance(trial_data, Refused):
+        return UNKNOWN
+    ended = RealRun(sample, world).run(source, trial_data)
+    if ended.dispatch == "ok":
+        return "gathers" if ended.moved else "passes"
+    if ended.dispatch == "raises":
+        return "refuses"
+    return ended.dispatch if ended.dispatch in OUTCOMES else UNKNOWN
+
+
+def explored(cases: Sequence[ViewCase]) -> list[list[CaseData]]:
+    """The rows that `explore` gives each of these cases, which share an op and a mesh."""
+    requests = [
+        SampleRequest(i, _sample(case.call), (case.source,)) for i, case in enumerate(cases)
+    ]
+    options = Options(mesh=cases[0].mesh, infer=False)
+    name = str(cases[0].call.op)
+    rows: list[list[CaseData]] = [[] for _ in cases]
+    for row in explore_samples(name, requests, len(cases), options, WORK_PER_OPINFO_SAMPLE).cases:
+        rows[row.sample_info.sample_id].append(row)
+    return rows
+
+
+_SHARE_OF_CLAIMS = 0.8  # of the progress bar; the runs have the rest
+
+
+class ViewClass(NamedTuple):
+    """Cases that have one outcome, and the words that describe them."""
+
+    when: str
+    outcome: str
+    false_negative: bool
+    members: list[ViewCase]  # the smallest first
+    ran: int  # how many of them had a real run; the outcome of the rest is DTensor's claim
+    example: CaseData  # the row of the smallest that shows the outcome
+
+
+def find_classes(
+    op: schemas.Overload, bounds: Bounds, mesh: Mesh, advance: Callable[[float], None]
+) -> list[ViewClass]:
+    """Call it inside a sandbox. `advance` is told of progress, in cases."""
+    predicted: dict[ViewCase, str] = {}
+    for call in calls_of(op, bounds):
+        own = dict(predict(call, mesh))
+        predicted.update(own)
+        advance(len(own) * _SHARE_OF_CLAIMS)
+    if not predicted:
+        return []
+    predicates = vocabulary.predicates(mesh)
+    seen: dict[ViewCase, str] = {}
+    with open_world(Topology(mesh)) as world:
+        for group in _alike(predicted, predicates):
+            seen.update(_run_some(group, predicted[group[0]], world, advance))
+
+    # A run may have added a case in another spelling that the claims had added already.
+    cases = sorted({str(case): case for case in predicted | seen}.values(), key=lambda c: c.size)
+    found = classify(predicates, cases, [_label(c, predicted.get(c), seen.get(c)) for c in cases])
+    examples = explored([cases[each.members[0]] for each in found])
+    classes = []
+    for each, rows in zip(found, examples, strict=True):
+        outcome, needless, _ = each.label
+        members = [cases[i] for i in each.members]
+        example = _telling_row(rows, members[0].free_output if needless else None)
+        ran = sum(case in seen for case in members)
+        classes.append(
+            ViewClass(vocabulary.in_words(each, members), outcome, needless, members, ran, example)
+        )
+    return classes
+
+
+def _alike(predicted: dict[ViewCase, str], predicates: Sequence[Predicate]) -> list[list[ViewCase]]:
+    """Groups of cases that neither their prediction nor any predicate tells apart."""
+    groups: dict[tuple[object, ...], list[ViewCase]] = {}
+    for case in sorted(predicted, key=lambda case: case.size):
+        answers = [predicate.test(case) for predicate in predicates]
+        groups.setdefault((predicted[case], *answers), []).append(case)
+    return list(groups.values())
+
+
+def _run_some(
+    group: Sequence[ViewCase], predicted: str, world: World, advance: Callable[[float], None]
+) -> dict[ViewCase, str]:
+    """The outcomes of real runs: of the smallest case, and of the largest with negative arguments.
+
+    If either is not as predicted, every case is run; in both spellings if those end differently.
+    """
+    smallest, largest = group[0], group[-1]
+    seen = {smallest: run(smallest, world)}
+    negative = run(largest.respelled(), world)
+    if seen[smallest] == negative == predicted != UNKNOWN:
+        advance(len(group) * (1 - _SHARE_OF_CLAIMS))
+        return {**seen, largest: negative}
+    for case in group:
+        seen[case] = seen.get(case) or run(case, world)
+        advance(1 - _SHARE_OF_CLAIMS)
+    if negative != seen[largest]:
+        for case in group:
+            respelled = case.respelled()
+            outcome = run(respelled, world)
+            if outcome != seen[case]:
+                seen[respelled] = outcome
+            advance(0)
+    return seen
+
+
+def _label(case: ViewCase, predicted: str | None, seen: str | None) -> tuple[str, bool, bool]:
+    """The outcome, whether it is a false negative, and whether a refusal is a fault."""
+    outcome = seen or predicted or UNKNOWN
+    # To raise because of a false claim, or in the user's own rule, is unlike an honest refusal.
+    is_fault = outcome == "refuses" and predicted == UNKNOWN
+    needless = outcome in ("gathers", "refuses") and case.free_output is not None
+    return outcome, needless, is_fault
+
+
+def _telling_row(rows: Sequence[CaseData], free_output: Layout | None) -> CaseData:
+    """A fault's row; else the rule that would spare the move; else the one that DTensor picks."""
+    return min(
+        rows,
+        key=lambda case: (
+            case.row.verdict != "incorrect",
+            case.row.output != (free_output,),
+            case.row.output != case.source_result.result,
+            case.row.output != case.source_result.source,
+        ),
+    )
+
 
 _MOST_ELEMENTS = 2**22
 
@@ -143,14 +367,14 @@ def _class_of(call: ViewCall, source: Any, rows: pd.DataFrame) -> int:
     if layout not in sources_of(len(call.shape), mesh):
         raise ExploreError("Classes hold the sources of R and S(d) that shard some dim.")
     truth = ViewTruth(call)
-    case = outcomes.case_of(call.in_usual_spelling(truth.output.shape), truth, layout, mesh)
+    case = case_of(call.in_usual_spelling(truth.output.shape), truth, layout, mesh)
     as_given = dataclasses.replace(case, call=call, usual_spelling=case.call)
     for text in (str(as_given), str(case)):
         for index, members in rows["members"].items():
             if text in members.split("\n"):
                 return int(index)
     with open_world(Topology(mesh)) as world:
-        outcome = outcomes.run(as_given, world)
+        outcome = run(as_given, world)
     needless = outcome in ("gathers", "refuses") and case.free_output is not None
     for row in rows.itertuples():
         if (row.outcome, row.false_negative) == (outcome, needless) and is_true_of(row.when, case):

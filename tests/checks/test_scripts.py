@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import dtensor_explore as dx
-from dtensor_explore.checks.command import run_command
+from dtensor_explore.checks.checker import run_command
 
 from ..helpers import loopback_env, python
 

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dtensor_explore as dx
-from dtensor_explore.placements.notation import REDUCE_OPS, partial
-from dtensor_explore.placements.options import allows
+from dtensor_explore.placements.notation import REDUCE_OPS, allows, partial
 
 from ..helpers import row, values
 

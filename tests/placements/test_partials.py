@@ -6,8 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from dtensor_explore.calls.sample import capture
-from dtensor_explore.placements.notation import R, partial
-from dtensor_explore.placements.options import allows
+from dtensor_explore.placements.notation import R, allows, partial
 from dtensor_explore.truth.judge import GroundTruth
 from dtensor_explore.truth.trials import trials
 

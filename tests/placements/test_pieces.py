@@ -8,8 +8,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import dtensor_explore as dx
 from dtensor_explore.placements import notation, pieces
-from dtensor_explore.placements.notation import Placement, parse_pattern, show
-from dtensor_explore.placements.options import placements_for
+from dtensor_explore.placements.notation import Placement, parse_pattern, placements_for, show
 from dtensor_explore.placements.partials import Divider, Style, grid_of
 
 from ..helpers import values

@@ -14,8 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import dtensor_explore as dx
 from dtensor_explore.placements.notation import Topology
-from dtensor_explore.ranks.observer import ObserveOptions, observe
-from dtensor_explore.ranks.rank_report import how_it_ended
+from dtensor_explore.ranks.observer import ObserveOptions, how_it_ended, observe
 from dtensor_explore.ranks.world import open_world
 from dtensor_explore.torchapi.sandbox import sandbox
 

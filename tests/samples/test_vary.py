@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_explore as dx
-from dtensor_explore.samples.edits import call_of
+from dtensor_explore.samples.changes import call_of
 from dtensor_explore.samples.vary import SmallCalls
 from dtensor_explore.torchapi.sandbox import sandbox
 

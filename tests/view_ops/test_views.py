@@ -11,15 +11,15 @@ import torch
 from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_explore as dx
-from dtensor_explore.view_ops.calls import (
+from dtensor_explore.view_ops.cases import (
     Bounds,
+    ViewTruth,
     calls_of,
     count_cases,
     overloads_named,
     sources_of,
 )
-from dtensor_explore.view_ops.outcomes import case_of
-from dtensor_explore.view_ops.truth import ViewTruth
+from dtensor_explore.view_ops.views import case_of
 from dtensor_explore.view_ops.vocabulary import is_true_of
 
 from ..helpers import values

@@ -1,22 +1,284 @@
-"""`case.explain()`: a row in plain words, with a function for each paragraph."""
+"""A row explained: `case.explain()` in words, and `steps()` and `candidates()` as tables."""
 
+import math
 import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 
-from ..engine.case_replay import replay_of
-from ..engine.records import CaseData
-from ..engine.run import WRITTEN, Run
-from ..errors import ExploreError
-from ..placements.notation import Layouts, Placement, show, show_layout, show_mesh
-from ..placements.pieces import assemble, to_array
-from ..text import Text, number
-from ..torchapi import sites
-from ..truth.proofs import Prover
-from ..truth.trials import SOLVER
-from .candidates import why_not
-from .views import describe_view
+from .calls.call import Call
+from .calls.sample import show_tensor
+from .engine.case_replay import CaseReplay, replay_of
+from .engine.claims import Claims, answer_for_step
+from .engine.exhibits import ViewMap, view_map
+from .engine.records import WRITTEN, CaseData, Run
+from .engine.steps import CheckedStep
+from .errors import ExploreError
+from .placements.notation import (
+    Layout,
+    Layouts,
+    Placement,
+    Rule,
+    replicated,
+    show,
+    show_layout,
+    show_mesh,
+    unmasked,
+)
+from .placements.pieces import assemble, to_array
+from .ranks.collectives import most_bytes
+from .ranks.observer import Step
+from .text import Text, number
+from .torchapi import schemas, sites
+from .torchapi.claims import Answer, Offer
+from .truth.proofs import Prover
+from .truth.trials import SOLVER
+
+Origins = list[list[int]]  # for each output dim, the input dims that change along it
+
+
+def describe_view(replay: CaseReplay) -> str:
+    """Empty for a call that is no view."""
+    view = view_map(replay)
+    if view is None:
+        return ""
+    shape, source = tuple(replay.sample.tensors[0].shape), replay.source[0]
+    coordinates = np.unravel_index(view.indices, shape) if shape else ()
+    origins = [
+        [dim for dim, along in enumerate(coordinates) if np.ptp(along, axis=k).any()]
+        for k in range(view.indices.ndim)
+    ]
+    lines = []
+    for k, size in enumerate(view.indices.shape):
+        lines.append(f"output dim {k} (size {size}) {_origin(size, origins[k], shape)}.")
+    for dim, size in enumerate(shape):
+        if not any(dim in dims for dims in origins):
+            fate = "adds nothing to any output dim" if size == 1 else "is cut down to one index"
+            lines.append(f"input dim {dim} (size {size}) {fate}.")
+    if any(p.is_shard and ranks > 1 for p, ranks in zip(source, replay.mesh, strict=True)):
+        lines.append(_whether_it_passes(view, source, shape, origins))
+    which = "the first output" if len(replay.sample.traits.outputs) > 1 else "this view"
+    return "\n  ".join([f"In {which}, {list(shape)} becomes {list(view.indices.shape)}:", *lines])
+
+
+def _listed(dims: list[int]) -> str:
+    return f"dim {dims[0]}" if len(dims) == 1 else f"dims {' and '.join(map(str, dims))}"
+
+
+def _origin(size: int, dims: list[int], shape: Sequence[int]) -> str:
+    if not dims:
+        return "has one element" if size == 1 else "repeats the same elements"
+    part = "part of " if size < math.prod(shape[dim] for dim in dims) else ""
+    return f"comes from {part}input {_listed(dims)}"
+
+
+def _whether_it_passes(
+    view: ViewMap, source: Layout, shape: Sequence[int], origins: Origins
+) -> str:
+    if not view.passing:
+        return f"{show_layout(source)} cannot pass: {_obstacle(view, source, shape, origins)}."
+    output = view.passing[0]
+    how = ", and within that ".join(_slices(p) for p in output if p.is_shard)
+    why = f": each rank's elements are {how}" if how else ""
+    return f"{show_layout(source)} can pass, as {show_layout(output)}{why}."
+
+
+def _slices(output: Placement) -> str:
+    if output.kind == "S":
+        return f"whole slices of output dim {output.dim}"
+    return f"a slice of each of {int(output.factor)} blocks of output dim {output.dim}"
+
+
+def _obstacle(view: ViewMap, source: Layout, shape: Sequence[int], origins: Origins) -> str:
+    sharded = [p.dim for p in source if p.is_shard]
+    for dim in sharded:
+        if shape[dim] == 1:
+            return f"dim {dim} has one element, so one rank holds everything and the others nothing"
+    if view.at_hand:
+        return "each rank holds the elements that it needs, but the op on its piece gives others"
+    for dim in sharded:
+        if not any(dim in dims for dims in origins):
+            return f"the output keeps one index of dim {dim}, which only one rank holds"
+    fed = [k for k, dims in enumerate(origins) if set(sharded) & set(dims)]
+    return f"no cut of output {_listed(fed)} gives each rank just the elements that it holds"
+
+
+class Candidate(NamedTuple):
+    """One rule that DTensor weighs."""
+
+    inputs: Layouts
+    output: Layouts
+    cost: float | None  # None where DTensor does not price it
+    picked: bool
+
+    @property
+    def rule(self) -> str:
+        return f"{show(self.inputs)} -> {show(self.output)}"
+
+
+def candidates_table(case: CaseData) -> pd.DataFrame:
+    """For a chain of ops, `step` numbers the inner calls as `steps()` does."""
+    if case.source_result.claim.path == "composite":
+        rows = list(_rows_of_a_chain(case))
+    else:
+        name = case.sample_info.sample.name
+        rows = [(0, name, each.rule, each.cost, each.picked) for each in _candidates(case)]
+    table = pd.DataFrame(rows, columns=["step", "op", "rule", "cost", "picked"])
+    return table.astype({"cost": float, "picked": bool})
+
+
+def _rows_of_a_chain(case: CaseData) -> Iterator[tuple[int, str, str, float | None, bool]]:
+    """A call for which DTensor weighs nothing has one row, with what it did."""
+    whole = replicated(case.sample_info.mesh)
+    with replay_of(case) as replay:
+        for position, checked in enumerate(replay.steps()[1]):
+            step = checked.ranks[0]
+            if step.call is None:  # the user's own redistribution
+                continue
+            answer = answer_for_step(step, case.sample_info.options.topology)
+            found = []
+            if answer.picked:
+                found = _cheapest_first(
+                    answer, lambda o: (o.inputs, tuple(x or whole for x in o.outputs))
+                )
+            # The run says what was picked: a strided shard has more to it than its placement.
+            used = tuple(step.target), tuple(held.layout for held in step.outputs or ())
+            is_as_asked = any(each.picked and each.inputs == used[0] for each in found)
+            if not found or (step.outputs is not None and not is_as_asked):
+                found = [Candidate(*each[:2], None, False) for each in found if each[:2] != used]
+                found.insert(0, Candidate(*used, None, step.outputs is not None))
+            yield from ((position, str(step.call.op), c.rule, c.cost, c.picked) for c in found)
+
+
+def _candidates(case: CaseData) -> list[Candidate]:
+    """Of one aten call. They are asked for again, and refused if the answer is no longer the row's."""
+    then, source = case.source_result.claim, case.source_result.source
+    if then.path == "handler":
+        raise ExploreError(
+            "DTensor runs it through a handler, and weighs no rules for it. steps() shows what it does."
+        )
+    if then.refusal:
+        raise ExploreError(f"DTensor weighs no rules for this source: {then.refusal}")
+    with replay_of(case) as replay:
+        claims = Claims(replay.sample, case.sample_info.options.topology)
+        now, answer = claims.claim(source), claims.answer(source)
+    known = [(then.target, then.result), (case.source_result.target, case.source_result.result)]
+    if answer.picked is None or (now.target, now.result) not in known:
+        raise ExploreError(
+            f"DTensor now answers otherwise than for this row, which is from torch "
+            f"{case.sample_info.torch_version}. Explore the call again."
+        )
+    return _cheapest_first(answer, lambda offer: claims.as_rule(offer, source))
+
+
+def _cheapest_first(answer: Answer, as_rule: Callable[[Offer], Rule]) -> list[Candidate]:
+    chosen = answer.chosen or answer.picked
+    assert chosen is not None
+    costs: dict[Rule, float | None] = {}
+    for offer in [*sorted(answer.weighed, key=lambda offer: offer.cost or 0), chosen]:
+        costs.setdefault(as_rule(offer), None if offer.cost is None else float(offer.cost))
+    found = [Candidate(*rule, cost, rule == as_rule(chosen)) for rule, cost in costs.items()]
+    return sorted(found, key=lambda each: (each.cost or 0, not each.picked))
+
+
+def _priced(candidate: Candidate) -> str:
+    if candidate.cost is None:
+        return candidate.rule
+    if math.isinf(candidate.cost):
+        return f"{candidate.rule} at an infinite cost, as DTensor will not make that move"
+    return f"{candidate.rule} at a cost of {candidate.cost:.4g} µs"
+
+
+def why_not(case: CaseData) -> str:
+    """One sentence on a rule that DTensor does not use for its source."""
+    weighed, source, output = _candidates(case), case.source_result.source, case.row.output
+    pick = next(each for each in weighed if each.picked)
+    same = [each for each in weighed if each.output == output]
+    for each in same:
+        if unmasked(each.inputs) == unmasked(source):
+            tie = ", and breaks a tie by their order" if each.cost == pick.cost else ""
+            return f"It weighs {_priced(each)}, but picks {_priced(pick)}{tie}."
+    if len(weighed) == 1:
+        return f"DTensor weighs only {_priced(pick)} for this source."
+    lead = f"It is not among the {len(weighed)} rules that DTensor weighs for this source"
+    if pick.output == output or not same:
+        return f"{lead}, of which it picks {_priced(pick)}."
+    return (
+        f"{lead}. It picks {_priced(pick)}; the cheapest to give {show(output)} is "
+        f"{_priced(same[0])}."
+    )
+
+
+_COLUMNS = [
+    *("op", "source", "target", "result", "local_call", "collectives", "status", "first_wrong"),
+    *("reason", "phase", "comm_bytes"),
+]
+
+
+class _Unquoted(str):
+    """Text that prints without quotes inside a list."""
+
+    __repr__ = str.__str__
+
+
+def _show_call(call: Call) -> str:
+    args, kwargs = call.filled_with(
+        [_Unquoted(show_tensor(t.dtype, t.shape)) for t in call.tensors]
+    )
+    given = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
+    return f"{call.op}({', '.join(given)})"
+
+
+def _local_call(step: Step) -> str:
+    """The op itself among all that DTensor ran on local tensors, or else the last thing it ran."""
+    calls = [c for c in step.local_calls if c.op.namespace not in ("_c10d_functional", "_dtensor")]
+    for call in reversed(calls):
+        if step.call and schemas.stem(call.op) == schemas.stem(step.call.op):
+            return _show_call(call)
+    return _show_call(calls[-1]) if calls and step.outputs is not None else ""
+
+
+def _row(checked: CheckedStep, first_wrong: bool) -> dict[str, Any]:
+    step = checked.ranks[0]
+    return {
+        "op": str(step.call.op) if step.call else "redistribute",
+        "source": show(tuple(held.layout for held in step.inputs)),
+        "target": show(tuple(step.target)),
+        "result": show(tuple(held.layout for held in step.outputs or ())),
+        "local_call": _local_call(step),
+        "collectives": ", ".join(each.name for each in step.collectives),
+        "status": checked.status,
+        "first_wrong": first_wrong,
+        "reason": checked.reason,
+        "phase": "backward" if step.backward else "forward",
+        "comm_bytes": most_bytes(own.collectives for own in checked.ranks),
+    }
+
+
+def steps_table(case: CaseData) -> tuple[pd.DataFrame, str]:
+    """The steps with rank 0's local calls, and a warning if they do not tell the row's story."""
+    with replay_of(case) as replay:
+        run, checked = replay.steps()
+        compiles = replay.sample.traits.compiles
+    first = next((each for each in checked if each.is_bad), None)
+    table = pd.DataFrame([_row(each, each is first) for each in checked], columns=_COLUMNS)
+    then, warning = case.source_result.dispatch, ""
+    if then != run.dispatch and "skipped" not in (then, run.dispatch):
+        cause = f"The row is from torch {case.sample_info.torch_version}, and replays saved calls"
+        if case.sample_info.own_rule:
+            cause = "The rule that was in use is not part of the table"
+        warning = f"This run is {run.dispatch!r} now, and was {then!r}. {cause}."
+    elif compiles:
+        warning = "The calls inside a compiled function are not among the steps."
+    elif run.fault and first is None:
+        warning = (
+            f"No call on DTensors goes wrong, so the cause lies outside these steps: {run.reason}"
+        )
+    return table.astype({"first_wrong": bool}).rename_axis("step"), warning
+
 
 _VERDICTS = {
     "correct": "DTensor uses this rule, rightly",
