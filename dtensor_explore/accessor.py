@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from .errors import front
+from .errors import public_function
 from .table import query, view_classes
 from .table.diff import diff_summary
 from .table.faults import faults
 from .table.frame import cases_of, require
-from .table.query import caveat
+from .table.query import unchecked_ops_warning
 from .table.summary import summary
 from .text import Code, Markdown
 
@@ -29,7 +29,7 @@ class Accessor:
     def __init__(self, frame: pd.DataFrame) -> None:
         self._frame = frame
 
-    @front
+    @public_function
     def filter(self, **criteria: Any) -> pd.DataFrame:
         """The rows that meet every criterion. A list means any of its values.
 
@@ -44,7 +44,7 @@ class Accessor:
         """
         return self._frame[query.mask(self._frame, criteria)]
 
-    @front
+    @public_function
     def faults(self) -> pd.DataFrame:
         """One row for each cause, with its `site`, its smallest `case`, and how many `ops` and
         `rows` it spoils. Ranks that diverge count, even where DTensor claims no rule.
@@ -52,13 +52,13 @@ class Accessor:
         It warns of ops that could not be checked, since they have no faults either.
         """
         found = faults(self._frame)
-        unchecked = caveat(self._frame)
+        unchecked = unchecked_ops_warning(self._frame)
         if unchecked:
             warnings.warn(unchecked, stacklevel=3)
             found.attrs["caveat"] = unchecked  # which a printed table shows too
         return found
 
-    @front
+    @public_function
     def rules(self, recheck: bool | None = None) -> pd.DataFrame:
         """One row for each op and rule, with its gravest verdict and a case that shows it.
 
@@ -74,7 +74,7 @@ class Accessor:
 
         return described_rules(self._frame, recheck)
 
-    @front
+    @public_function
     def summary(self) -> Markdown:
         """A few lines of Markdown for a pull request, with what was untested or left out."""
         if view_classes.is_classes(self._frame):
@@ -85,7 +85,7 @@ class Accessor:
             return diff_summary(self._frame)
         return summary(self._frame)
 
-    @front
+    @public_function
     def lookup(self, shape: Sequence[int], *args: Any, source: Any) -> pd.DataFrame:
         """Of a table from `dx.views`, the class that holds one call: a row for each op and mesh.
 
@@ -96,14 +96,14 @@ class Accessor:
 
         return lookup(self._frame, shape, args, source)
 
-    @front
+    @public_function
     def browse(self) -> "Browser":
         """A widget to filter, sort and page the table, and to open any row."""
         from .widget.browser import Browser
 
         return Browser(self._frame)
 
-    @front
+    @public_function
     def plot(self) -> "Figure":
         """A map of sources against outputs, coloured by verdict; or a bar for each class of views."""
         from .plots.overview import plot_classes, plot_verdicts
@@ -113,7 +113,7 @@ class Accessor:
         require(self._frame, "op", "source", "output", "verdict")
         return plot_verdicts(self._frame)
 
-    @front
+    @public_function
     def plot_denoising(self, rule: str | None = None) -> "Figure":
         """How the trials weed out false partial rules, and how one `rule` falls."""
         from .plots.denoising import plot_denoising
@@ -121,7 +121,7 @@ class Accessor:
         asked = [] if rule is None else cases_of(self.filter(rule=rule))
         return plot_denoising(cases_of(self._frame), rule, asked)
 
-    @front
+    @public_function
     def draft(
         self,
         form: str = "register_sharding",
@@ -139,7 +139,7 @@ class Accessor:
 
         return draft(cases_of(self._frame), form, when, partials)
 
-    @front
+    @public_function
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the table to a Parquet file for `dx.load`, atomically."""
         from .table.storage import save

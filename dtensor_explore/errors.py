@@ -52,7 +52,7 @@ def attempt(function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Res
         return Refused(describe(error))
 
 
-def front(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def public_function(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Decorates each public function. An ExploreError then shows its message and the user's line
     without our frames, and an interrupt is safe wherever it lands."""
 

@@ -26,7 +26,7 @@ from .placements.notation import (
     show,
     show_layout,
     show_mesh,
-    unmasked,
+    without_masks,
 )
 from .placements.pieces import assemble, to_array
 from .ranks.collectives import most_bytes
@@ -184,7 +184,7 @@ def _cheapest_first(answer: Answer, as_rule: Callable[[Offer], Rule]) -> list[Ca
     return sorted(found, key=lambda each: (each.cost or 0, not each.picked))
 
 
-def _priced(candidate: Candidate) -> str:
+def _rule_with_cost(candidate: Candidate) -> str:
     if candidate.cost is None:
         return candidate.rule
     if math.isinf(candidate.cost):
@@ -198,17 +198,17 @@ def why_not(case: CaseData) -> str:
     pick = next(each for each in weighed if each.picked)
     same = [each for each in weighed if each.output == output]
     for each in same:
-        if unmasked(each.inputs) == unmasked(source):
+        if without_masks(each.inputs) == without_masks(source):
             tie = ", and breaks a tie by their order" if each.cost == pick.cost else ""
-            return f"It weighs {_priced(each)}, but picks {_priced(pick)}{tie}."
+            return f"It weighs {_rule_with_cost(each)}, but picks {_rule_with_cost(pick)}{tie}."
     if len(weighed) == 1:
-        return f"DTensor weighs only {_priced(pick)} for this source."
+        return f"DTensor weighs only {_rule_with_cost(pick)} for this source."
     lead = f"It is not among the {len(weighed)} rules that DTensor weighs for this source"
     if pick.output == output or not same:
-        return f"{lead}, of which it picks {_priced(pick)}."
+        return f"{lead}, of which it picks {_rule_with_cost(pick)}."
     return (
-        f"{lead}. It picks {_priced(pick)}; the cheapest to give {show(output)} is "
-        f"{_priced(same[0])}."
+        f"{lead}. It picks {_rule_with_cost(pick)}; the cheapest to give {show(output)} is "
+        f"{_rule_with_cost(same[0])}."
     )
 
 
@@ -291,7 +291,7 @@ _VERDICTS = {
 _REDUCED = {"sum": "add up", "avg": "average", "product": "multiply"}
 
 
-def meaning(placement: Placement) -> str:
+def placement_in_words(placement: Placement) -> str:
     match placement.kind:
         case "R":
             return "every rank holds the whole tensor"
@@ -317,7 +317,7 @@ def _moves(source: Layouts, target: Layouts) -> str:
     )
 
 
-def _traffic(run: Run) -> str:
+def _collectives_sentence(run: Run) -> str:
     """Only what a run showed: the placements alone do not say which collectives a move takes."""
     if run.result is None:
         return ""
@@ -441,7 +441,7 @@ def _claim(case: CaseData) -> str:
             return "DTensor was not asked."
         return f"{who} has no result for the source {source}: {source_result.reason}."
     if row.claimed and case.sample_info.sample.has_reference:
-        return f"The function gives {result} without redistributing a DTensor.{_traffic(run)}"
+        return f"The function gives {result} without redistributing a DTensor.{_collectives_sentence(run)}"
     if row.claimed:
         picked = (
             "" if row.output == source_result.result else f", though it picks the output {result}"
@@ -453,8 +453,9 @@ def _claim(case: CaseData) -> str:
         note = f" It is not worth adding: {row.reason}."
     if not source_result.moved or source_result.target is None:
         stays = f"it leaves {source} in place and labels the result {result}"
-        return f"{who} does not claim it: {stays}.{_traffic(run) if run.collectives else ''}{note}"
-    ran = _traffic(run)
+        sent = _collectives_sentence(run) if run.collectives else ""
+        return f"{who} does not claim it: {stays}.{sent}{note}"
+    ran = _collectives_sentence(run)
     if case.target == case.source:
         what = (
             "an intermediate result"
@@ -550,7 +551,7 @@ def explain(case: CaseData) -> Text:
     placements = dict.fromkeys(p for layout in (*source_result.source, *row.output) for p in layout)
     paragraphs = [
         f"{heading}\n{case.rule} is {row.verdict}: {_headline(case)}.",
-        "\n".join(f"  {placement}: {meaning(placement)}." for placement in placements),
+        "\n".join(f"  {placement}: {placement_in_words(placement)}." for placement in placements),
         _truth(case),
         _view(case),
         _claim(case),

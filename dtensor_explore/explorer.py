@@ -14,7 +14,7 @@ from .calls.call import Call
 from .engine.options import Options, checked_mesh, work_per_own_sample
 from .engine.pipeline import Explored, explore_opinfo, explore_samples
 from .engine.sample_requests import own_requests
-from .errors import ExploreError, front
+from .errors import ExploreError, public_function
 from .samples.catalog import NamedOp
 from .table import frame
 from .table.summary import left_out
@@ -29,7 +29,7 @@ class _DefaultMesh(int):
 _TWO_RANKS = _DefaultMesh(2)
 
 
-@front
+@public_function
 def explore(
     op: Any,
     *args: Any,

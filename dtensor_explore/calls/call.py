@@ -89,7 +89,7 @@ def is_name(text: Any) -> bool:
     return isinstance(text, str) and text.isidentifier() and not keyword.iskeyword(text)
 
 
-def dotted(name: str) -> str:
+def dotted_name(name: str) -> str:
     """A dotted name as an expression, also where a part is a keyword."""
     first, *rest = name.split(".")
     if not all(map(str.isidentifier, (first, *rest))):
@@ -164,7 +164,7 @@ class Program:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             for call in self.calls:
                 result = call.run(values)
-                if call.read is not None and repr(_as_read(result)) != repr(call.read):
+                if call.read is not None and repr(_as_python_value(result)) != repr(call.read):
                     raise ExploreError(
                         f"The function read values with {call.name}, and only its calls for those "
                         "values were saved. Explore the function again."
@@ -180,7 +180,7 @@ class Program:
         return [values[ref.number] for ref in self.outputs]
 
 
-def _as_read(result: Any) -> Any:
+def _as_python_value(result: Any) -> Any:
     return result.tolist() if isinstance(result, np.ndarray) else result
 
 
@@ -306,7 +306,7 @@ class Transcript(TorchFunctionMode):
         if tensors_in(result) or writes or name in _EFFECTS:
             self.writer.add(func, arguments, result)
         elif name in READS:
-            self.writer.add(func, arguments, None, _as_read(result))
+            self.writer.add(func, arguments, None, _as_python_value(result))
         return result
 
 

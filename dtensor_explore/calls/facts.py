@@ -90,7 +90,7 @@ def is_half(dtype: torch.dtype) -> bool:
     return dtype in (torch.float16, torch.bfloat16)
 
 
-def coarsest(dtypes: Iterable[torch.dtype], default: float = 2.0**-23) -> float:
+def coarsest_eps(dtypes: Iterable[torch.dtype], default: float = 2.0**-23) -> float:
     """The largest machine epsilon among them, or `default` if all are exact."""
     return max((torch.finfo(d).eps for d in dtypes if is_inexact(d)), default=default)
 

@@ -72,7 +72,7 @@ def _saved_outcome(op: schemas.Overload, args: Any, kwargs: Any) -> bytes:
     return buffer.getvalue()
 
 
-def survives(op: schemas.Overload, args: Any, kwargs: Any) -> bool:
+def survives_in_child(op: schemas.Overload, args: Any, kwargs: Any) -> bool:
     return bool(answer_of_child(lambda: _saved_outcome(op, args, kwargs)))
 
 
@@ -111,7 +111,7 @@ class Demand(NamedTuple):
     text: str
 
 
-def _within(tensor: torch.Tensor, low: int, high: int) -> bool:
+def _is_in_range(tensor: torch.Tensor, low: int, high: int) -> bool:
     return not tensor.numel() or bool(low <= tensor.min() and tensor.max() <= high)
 
 
@@ -141,7 +141,7 @@ def _pivots_fit(name: str, a: Named) -> bool:
     batch = torch.broadcast_shapes(factors.shape[:-2], a["B"].shape[:-2])
     paired = bool(((pivots < 0).sum(-1) % 2 == 0).all())
     same_batch = math.prod(batch) == math.prod(pivots.shape[:-1])
-    return same_batch and paired and _within(pivots.abs(), 1, factors.shape[-1])
+    return same_batch and paired and _is_in_range(pivots.abs(), 1, factors.shape[-1])
 
 
 def _row_swaps_fit(name: str, a: Named) -> bool:
@@ -149,7 +149,7 @@ def _row_swaps_fit(name: str, a: Named) -> bool:
     if factors.ndim < 2 or not a["unpack_pivots"]:
         return True
     shape = (*factors.shape[:-2], min(factors.shape[-2:]))
-    return pivots.shape == shape and _within(pivots, 1, factors.shape[-2])
+    return pivots.shape == shape and _is_in_range(pivots, 1, factors.shape[-2])
 
 
 def _segments_fit(name: str, a: Named) -> bool:
@@ -158,28 +158,32 @@ def _segments_fit(name: str, a: Named) -> bool:
     if ends is None or not 0 < ends.ndim <= data.ndim:
         return True
     size = data.shape[ends.ndim - 1]
-    rising = _within(ends.diff(), 0, size)
-    return ends.shape[:-1] == data.shape[: ends.ndim - 1] and rising and _within(ends, 0, size)
+    rising = _is_in_range(ends.diff(), 0, size)
+    return ends.shape[:-1] == data.shape[: ends.ndim - 1] and rising and _is_in_range(ends, 0, size)
 
 
 def _positions_fit(name: str, a: Named) -> bool:
     pooled_dims = 3 if "3d" in name else 2
     planes = {a[key].shape[:-pooled_dims] for key in ("grad_output", "self", "indices")}
     size = math.prod(a["self"].shape[-pooled_dims:])
-    return len(planes) == 1 and _within(a["indices"], 0, size - 1)
+    return len(planes) == 1 and _is_in_range(a["indices"], 0, size - 1)
 
 
 def _labels_fit(name: str, a: Named) -> bool:
-    return _within(a["targets"], 0, a["log_probs"].shape[-1])
+    return _is_in_range(a["targets"], 0, a["log_probs"].shape[-1])
 
 
 def _bags_fit(name: str, a: Named) -> bool:
     weight, indices, offsets = a["weight"], a["indices"], a["offsets"]
     if offsets.ndim != 1 or weight.ndim != 2:
         return True  # the op itself refuses
-    rising = _within(offsets.diff(), 0, indices.numel()) and _within(offsets, 0, indices.numel())
+    rising = _is_in_range(offsets.diff(), 0, indices.numel()) and _is_in_range(
+        offsets, 0, indices.numel()
+    )
     bags = offsets.numel() - bool(a["include_last_offset"])
-    return rising and (bags > 0 or not indices.numel()) and _within(indices, 0, len(weight) - 1)
+    return (
+        rising and (bags > 0 or not indices.numel()) and _is_in_range(indices, 0, len(weight) - 1)
+    )
 
 
 def _states_match(name: str, a: Named) -> bool:
@@ -207,7 +211,7 @@ _GUARDS: dict[str, tuple[Callable[[str, Named], bool], str]] = {
 
 
 @functools.lru_cache(maxsize=4096)
-def demand_of(op: schemas.Overload) -> Demand | None:
+def value_check_of(op: schemas.Overload) -> Demand | None:
     for names, (is_met, text) in _GUARDS.items():
         if op.namespace == "aten" and re.fullmatch(names, schemas.stem(op)):
             return Demand(is_met, text)
@@ -276,7 +280,7 @@ def _filler(parameter: schemas.Parameter) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _doubt(op: schemas.Overload, arguments: tuple[tuple[str, Any], ...]) -> str | None:
+def _why_unsafe(op: schemas.Overload, arguments: tuple[tuple[str, Any], ...]) -> str | None:
     """Why the shapes do not fit; "" if they were seen to; None if nothing could tell."""
     named = dict(arguments)
     refusal = _on_meta(op, named)
@@ -308,13 +312,13 @@ _survived: dict[Any, bool] = {}
 def _rehearse_in_child(op: schemas.Overload, args: Any, kwargs: Any, key: Any) -> None:
     """Once for each set of shapes that nothing else vouches for."""
     if key not in _survived and hasattr(os, "fork"):
-        _survived[key] = survives(op, args, kwargs)
+        _survived[key] = survives_in_child(op, args, kwargs)
     if not _survived.get(key, True):
         raise UnsafeCall(f"{op} crashes its process")
 
 
-def applies_to(op: schemas.Overload) -> bool:
-    return facts_of(op).trusting or demand_of(op) is not None
+def needs_checking(op: schemas.Overload) -> bool:
+    return facts_of(op).trusting or value_check_of(op) is not None
 
 
 def on_accelerator(tensor: torch.Tensor) -> bool:
@@ -329,10 +333,10 @@ def _rehearse_on_cpu(op: schemas.Overload, args: Any, kwargs: Any) -> None:
         op(*args, **replace(kwargs, torch.device, lambda _: torch.device("cpu")))
 
 
-def _doubt_about_shapes(op: schemas.Overload, args: Any, kwargs: Any) -> str:
+def _why_shapes_are_unsafe(op: schemas.Overload, args: Any, kwargs: Any) -> str:
     named, tensors = schemas.named_arguments(op, args, kwargs), tensors_in((args, kwargs))
     key = (op, tuple((name, _frozen(value)) for name, value in named.items()))
-    doubt = _doubt(*key)
+    doubt = _why_unsafe(*key)
     if doubt:
         return doubt
     unsure = doubt is None or not all(tensor.numel() for tensor in tensors)
@@ -341,23 +345,23 @@ def _doubt_about_shapes(op: schemas.Overload, args: Any, kwargs: Any) -> str:
     return ""
 
 
-def doubt_about(op: schemas.Overload, args: Any, kwargs: Any) -> str:
+def why_call_is_unsafe(op: schemas.Overload, args: Any, kwargs: Any) -> str:
     """Why the call might crash, or "". It raises for one that is known to."""
     tensors = tensors_in((args, kwargs))
     if not tensors or any(
         is_symbolic(t) or t.layout != torch.strided or t.is_nested for t in tensors
     ):
         return ""
-    demand = demand_of(op)
+    demand = value_check_of(op)
     if demand and not demand.is_met(schemas.stem(op), schemas.named_arguments(op, args, kwargs)):
         raise UnsafeCall(f"{op} would corrupt memory: {demand.text}")
-    doubt = _doubt_about_shapes(op, args, kwargs) if facts_of(op).trusting else ""
+    doubt = _why_shapes_are_unsafe(op, args, kwargs) if facts_of(op).trusting else ""
     if not doubt and any(map(on_accelerator, tensors)):
         _rehearse_on_cpu(op, args, kwargs)
     return doubt
 
 
-def call_doubted(op: schemas.Overload, args: Any, kwargs: Any, doubt: str, isolate: bool) -> Any:
+def call_unsafe(op: schemas.Overload, args: Any, kwargs: Any, doubt: str, isolate: bool) -> Any:
     if isolate and hasattr(os, "fork") and all(t.is_cpu for t in tensors_in((args, kwargs))):
         return call_in_child(op, args, kwargs)
     raise UnsafeCall(f"{op} could corrupt memory: {doubt}")
@@ -366,13 +370,13 @@ def call_doubted(op: schemas.Overload, args: Any, kwargs: Any, doubt: str, isola
 def call(op: schemas.Overload, args: Any, kwargs: Any, isolate: bool) -> Any:
     """Make the call. One in doubt raises, or with `isolate` is made in a child process."""
     try:
-        doubt = doubt_about(op, args, kwargs)
+        doubt = why_call_is_unsafe(op, args, kwargs)
     except UnsafeCall as known:
         if not isolate:
             raise
         doubt = str(known)  # what DTensor's call really does is for a child process to show
     if doubt:
-        return call_doubted(op, args, kwargs, doubt, isolate)
+        return call_unsafe(op, args, kwargs, doubt, isolate)
     return op(*args, **kwargs)
 
 
@@ -390,7 +394,7 @@ def _check_made_up(op: schemas.Overload, args: Any, kwargs: Any) -> None:
     """On arguments that we made up, any kernel may crash. Its meta kernel is asked first, and a
     child process shows whether that is right to refuse."""
     tensors = tensors_in((args, kwargs))
-    if op.namespace != "aten" or facts_of(op).elementwise or applies_to(op):
+    if op.namespace != "aten" or facts_of(op).elementwise or needs_checking(op):
         return
     if not tensors or not all(is_dense(tensor) and tensor.is_cpu for tensor in tensors):
         return

@@ -22,16 +22,16 @@ from ..torchapi.trees import leaves, outputs_in, replace, result_leaves, tensors
 from . import guards
 from .call import Call, Program, Ref, Transcript, Writer, refs_in
 from .copies import is_dense, same_values, snapshot, widened
-from .facts import ROLES, coarsest, facts_of, is_half, is_inexact, role_of, size_parameter
+from .facts import ROLES, coarsest_eps, facts_of, is_half, is_inexact, role_of, size_parameter
 from .guards import Guarded
 from .trace import (
     MAX_OUTPUT_ELEMENTS,
     OutsideState,
     OutsideWatcher,
     Trace,
-    looked_into,
+    calls_inside,
     record,
-    too_large,
+    too_large_error,
 )
 
 
@@ -114,7 +114,7 @@ def _scalars(calls: Sequence[Call]) -> tuple[float, ...]:
     return tuple(sorted(v for v in found if math.isfinite(v) and v not in (0, 1))[:16])
 
 
-def _ignored(calls: Sequence[Call]) -> tuple[int, ...]:
+def _ignored_indices(calls: Sequence[Call]) -> tuple[int, ...]:
     named = [call.named for call in calls]
     found = {each["ignore_index"] for each in named if "ignore_index" in each}
     found |= {each["padding_idx"] for each in named if (each.get("padding_idx") or -1) >= 0}
@@ -122,7 +122,7 @@ def _ignored(calls: Sequence[Call]) -> tuple[int, ...]:
     return tuple(found) if len(found) == 1 else ()
 
 
-def _overwritten(
+def _out_arguments(
     calls: Sequence[Call], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
 ) -> tuple[tuple[int, int], ...]:
     buffers = {id(t) for c in calls if schemas.writes_out(c.op) for t in tensors_in(c.result)}
@@ -160,7 +160,7 @@ def read_traits(
     calls = trace.calls
     inner = calls
     if not untestable:
-        inner = [each for call in calls for each in looked_into(call)]
+        inner = [each for call in calls for each in calls_inside(call)]
     both = list({id(call): call for call in (*calls, *inner)}.values())
     dtypes = {t.dtype for t in [*inputs, *tensors_in([call.result for call in both])]}
     roles = _roles(both, inputs)
@@ -169,17 +169,17 @@ def read_traits(
         outputs=tuple(Meta(tuple(t.shape), t.dtype) for t in outputs if not t.is_nested),
         roles=roles,
         scalars=_scalars(both),
-        overwritten=_overwritten(calls, inputs, outputs),
+        overwritten=_out_arguments(calls, inputs, outputs),
         written_outputs=_written_outputs(calls, inputs, outputs),
-        ignored=_ignored(inner),
-        eps=coarsest(dtypes, default=0.0),
+        ignored=_ignored_indices(inner),
+        eps=coarsest_eps(dtypes, default=0.0),
         casts_to_half=any(map(_casts_to_half, both)),
         ops=tuple(call.op for call in calls),
         takes_non_finite=all(
             facts_of(c.op).takes_non_finite and not _casts_to_integer(c) for c in inner
         ),
         ends_in_sizes=len(outputs) == 1 and told_sizes == [len(calls) - 1],
-        guarded=any(guards.applies_to(call.op) for call in calls)
+        guarded=any(guards.needs_checking(call.op) for call in calls)
         or any(map(guards.on_accelerator, inputs)),
         doubted=trace.doubted,
         compiles=trace.compiles,
@@ -372,7 +372,7 @@ def _why_untestable(first: Trace, inputs: Tensors, outputs: Tensors, repeats: bo
     return "" if repeats else "two runs give different results, so the op is random or has state"
 
 
-def _random_elsewhere(trace: Trace) -> str:
+def _random_op_for_other_values(trace: Trace) -> str:
     """An op that drew no random number for these values may for others, as rrelu does below zero."""
     for call in trace.calls:
         if not call.args or not schemas.has_tag(call.op, "nondeterministic_seeded"):
@@ -482,7 +482,7 @@ def capture(
     outputs = _outputs(first.result, inputs, mutated)
     count = sum(t.numel() for t in outputs if is_dense(t))
     if count > MAX_OUTPUT_ELEMENTS:
-        raise too_large(f"The output of {name or 'the call'}", count, MAX_OUTPUT_ELEMENTS)
+        raise too_large_error(f"The output of {name or 'the call'}", count, MAX_OUTPUT_ELEMENTS)
     repeated, written = _second_run(function, fresh, mutated, outside)
     whole = whole or first.compiles
     aten = None
@@ -490,7 +490,7 @@ def capture(
         aten = _one_aten_call(first, inputs, outputs)
     # A call that takes a function cannot be saved, and then the aten calls serve.
     program = aten or (written if written and not written.is_opaque else None)
-    first.random = first.random or _random_elsewhere(first)
+    first.random = first.random or _random_op_for_other_values(first)
     repeats = len(repeated) == len(outputs) and all(map(same_values, outputs, repeated))
     traits = read_traits(first, inputs, outputs, _why_untestable(first, tensors, outputs, repeats))
     if len(first.calls) == 1 and not whole and not (program and program.reads_values):
@@ -513,7 +513,7 @@ def capture(
     )
 
 
-def refused(name: str, args: str, tensors: Tensors, reason: str) -> Sample:
+def refused_sample(name: str, args: str, tensors: Tensors, reason: str) -> Sample:
     """A call that could not be captured, kept so that the table can say why."""
     kept = tuple(map(snapshot, tensors))
     return Sample(name, args, kept, Program((), ()), known_traits=Traits(untestable=reason))

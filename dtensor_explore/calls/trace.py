@@ -167,7 +167,7 @@ class Trace:
     strict: bool = False  # refuse a doubted call, and do not try it in a child process
 
 
-def too_large(what: str, count: int, limit: int) -> ExploreError:
+def too_large_error(what: str, count: int, limit: int) -> ExploreError:
     return ExploreError(
         f"{what} would hold {count:,} elements, past the size limit of {limit:,}. Use smaller "
         "tensors with the same ranks and the same even or odd sizes."
@@ -185,7 +185,7 @@ def _check_size(op: schemas.Overload, args: Any, kwargs: Any) -> None:
     made = guards.outputs_on_meta(op, args, kwargs)
     count = sum(t.numel() for t in made)
     if count > _MAX_INTERMEDIATE:
-        raise too_large(f"The result of {op}", count, _MAX_INTERMEDIATE)
+        raise too_large_error(f"The result of {op}", count, _MAX_INTERMEDIATE)
 
 
 def _generator_state(device: torch.device) -> torch.Tensor:
@@ -226,10 +226,10 @@ class _Recorder(Mode):
         size = args[0].numel() if facts.resizes else None
         stand_ins.provide([op])
         _check_size(op, args, kwargs)
-        doubt = guards.doubt_about(op, args, kwargs)
+        doubt = guards.why_call_is_unsafe(op, args, kwargs)
         if doubt:
             self.trace.doubted = True
-            result = guards.call_doubted(op, args, kwargs, doubt, not self.trace.strict)
+            result = guards.call_unsafe(op, args, kwargs, doubt, not self.trace.strict)
         else:
             result = op(*args, **kwargs)
         if before is not None and not torch.equal(before, _generator_state(self.device)):
@@ -244,7 +244,7 @@ class _Recorder(Mode):
         return result
 
 
-def looked_into(call: Call) -> list[Call]:
+def calls_inside(call: Call) -> list[Call]:
     """The calls that a custom op's Python kernel makes, found by running it again; any other
     call stands for itself."""
     tensors = list(call.tensors)
@@ -253,7 +253,7 @@ def looked_into(call: Call) -> list[Call]:
         return [call]
     with torch.no_grad():
         inner = record(lambda: kernel(*call.given[0], **call.given[1]), tensors, Trace()).calls
-    return [each for one in inner for each in looked_into(one)] or [call]
+    return [each for one in inner for each in calls_inside(one)] or [call]
 
 
 def record(

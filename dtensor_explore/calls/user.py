@@ -60,19 +60,19 @@ def callable_name(callee: Any) -> str:
     return getattr(callee, "__name__", type(callee).__name__)
 
 
-def _plain(tensor: torch.Tensor, device: str) -> torch.Tensor:
+def _plain_tensor(tensor: torch.Tensor, device: str) -> torch.Tensor:
     """A tensor with values. A DTensor's are made up, as fetching them would take a collective."""
     values = local_part(tensor) if is_dtensor(tensor) else tensor
     if not is_dtensor(tensor) and not values.is_meta:
         return tensor if device == "cpu" else tensor.to(device)
     replicated = all(p.is_replicate() for p in getattr(tensor, "placements", ()))
-    made = values.detach() if replicated and not values.is_meta else _made_up(tensor, values)
+    made = values.detach() if replicated and not values.is_meta else _made_up_values(tensor, values)
     where = device if values.is_meta or device != "cpu" else values.device
     like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
     return torch.empty_like(like, dtype=tensor.dtype, device=where).copy_(made)
 
 
-def _made_up(tensor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+def _made_up_values(tensor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
     """Integers may be indices, so they are drawn from the local tensor if that has any."""
     if is_inexact(tensor.dtype):
         pool = torch.arange(-16, 17) / 4
@@ -172,7 +172,7 @@ def from_call(
     _check(name, [*tensors, *parameters.values()])
     if isinstance(callee, torch.nn.Module):
         stand_ins = {
-            id(p): torch.nn.Parameter(_plain(p, device).detach().clone(), p.requires_grad)
+            id(p): torch.nn.Parameter(_plain_tensor(p, device).detach().clone(), p.requires_grad)
             for p in parameters.values()
         }
         try:
@@ -189,7 +189,7 @@ def from_call(
     text = show_arguments(args, kwargs)
     try:
         sample = capture(
-            function, [_plain(t, device) for t in tensors], autograd, name, text, whole=whole
+            function, [_plain_tensor(t, device) for t in tensors], autograd, name, text, whole=whole
         )
         if isinstance(callee, torch.nn.Module):
             sample = _with_state(sample, call, names, backward)

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
-from ..calls.call import Call, dotted, literal, name_of
+from ..calls.call import Call, dotted_name, literal, name_of
 from ..calls.facts import is_inexact
-from ..calls.sample import Sample, capture, refused
-from ..compare.pieces import wholes
+from ..calls.sample import Sample, capture, refused_sample
+from ..compare.pieces import full_tensors
 from ..engine.options import Options
 from ..engine.pipeline import untested_case
 from ..engine.records import (
@@ -36,7 +36,7 @@ from ..engine.records import (
 )
 from ..errors import Refused, attempt
 from ..explorer import explore
-from ..placements.notation import Mesh, replicated, show, unmasked
+from ..placements.notation import Mesh, replicated, show, without_masks
 from ..placements.pieces import to_tensor
 from ..ranks.observer import Step
 from ..table import frame
@@ -101,7 +101,9 @@ def smaller_call(arguments: Any, largest_result: int, mesh: Mesh) -> Any:
     if all(new[size] == size for size in new):
         return None
     if factors:  # a reshape, whose sizes are products of those factors
-        shape, target = (_regrouped(each, factors, new) for each in (tensors[0].shape, args[1]))
+        shape, target = (
+            _regrouped_sizes(each, factors, new) for each in (tensors[0].shape, args[1])
+        )
         return (dataclasses.replace(tensors[0], shape=shape), list(target)), kwargs
     least = min(smaller for size, smaller in new.items() if smaller < size)
 
@@ -130,7 +132,7 @@ def _common_factors(shape: Sequence[int], target: Any) -> list[int] | None:
     """If `target` is another shape of as many elements: the sizes that both are products of."""
     if not isinstance(target, list) or not all(type(size) is int for size in target):
         return None
-    count, resolved = math.prod(shape), _resolved(target, math.prod(shape))
+    count, resolved = math.prod(shape), _resolved_sizes(target, math.prod(shape))
     if math.prod(resolved) != count or min(resolved, default=0) < 1:
         return None
     ends = {
@@ -142,13 +144,15 @@ def _common_factors(shape: Sequence[int], target: Any) -> list[int] | None:
     return None if any(b % a for a, b in pairs) else [b // a for a, b in pairs]
 
 
-def _resolved(shape: Sequence[int], count: int) -> list[int]:
+def _resolved_sizes(shape: Sequence[int], count: int) -> list[int]:
     return [count // max(1, -math.prod(shape)) if size == -1 else size for size in shape]
 
 
-def _regrouped(shape: Sequence[int], factors: list[int], new: dict[int, int]) -> tuple[int, ...]:
+def _regrouped_sizes(
+    shape: Sequence[int], factors: list[int], new: dict[int, int]
+) -> tuple[int, ...]:
     left, made = list(factors), []
-    for given, size in zip(shape, _resolved(shape, math.prod(factors)), strict=True):
+    for given, size in zip(shape, _resolved_sizes(shape, math.prod(factors)), strict=True):
         old, smaller = 1, 1
         while old < size:
             old, smaller = old * left[0], smaller * new[left.pop(0)]
@@ -231,7 +235,7 @@ def checked_call(
 
 
 def _blank_case(place: Place, why: str) -> CaseData:
-    sample = refused(place.op, "", (), why)
+    sample = refused_sample(place.op, "", (), why)
     return untested_case(SampleInfo(sample, place.op, 0, Options(place.mesh)), why)
 
 
@@ -254,7 +258,7 @@ def _at_real_size(mesh: Mesh, ranks: Sequence[Step]) -> Call | None:
     call, tensors = ranks[0].call, []
     assert call is not None
     for pieces in zip(*(step.inputs for step in ranks), strict=True):
-        found = wholes(pieces, mesh) if pieces[0].local.layout == torch.strided else None
+        found = full_tensors(pieces, mesh) if pieces[0].local.layout == torch.strided else None
         if found is None:
             return None
         first = pieces[0]
@@ -286,7 +290,7 @@ def _observed_case(place: Place, outcome: Outcome, ranks: Sequence[Step]) -> tup
     source, target = tuple(held.layout for held in step.inputs), tuple(step.target)
     result = tuple(held.layout for held in step.outputs or step.afterwards.values())
     result = result or (replicated(mesh),)
-    moved = unmasked(target) != unmasked(source)
+    moved = without_masks(target) != without_masks(source)
     site = sites.of_rule(step.call.op) if step.call else sites.of_redistribution()
     path = registry.path_of(step.call.op) if step.call else "none"
     claim = Claim(path, target, result, () if moved else (result,), moved, "", *site)
@@ -314,7 +318,7 @@ def _sample_of(place: Place, ranks: Sequence[Step], may_shrink: bool) -> tuple[S
     """A sample without tensors says why the call cannot be made again."""
     step = ranks[0]
     if step.call is None:
-        return refused(place.op, "", (), "it is a move between placements, and no op"), False
+        return refused_sample(place.op, "", (), "it is a move between placements, and no op"), False
     smaller = _at_smaller_size(place.mesh, step) if may_shrink else None
     made: Sample | Refused = Refused("it is too large to keep")
     if smaller:
@@ -327,7 +331,9 @@ def _sample_of(place: Place, ranks: Sequence[Step], may_shrink: bool) -> tuple[S
         made = Refused("its pieces make no whole tensor")
         if call:
             made = attempt(capture, call.function, call.tensors, name=place.op)
-    return (refused(place.op, "", (), made.why) if isinstance(made, Refused) else made), False
+    return (
+        refused_sample(place.op, "", (), made.why) if isinstance(made, Refused) else made
+    ), False
 
 
 def _replays(
@@ -340,7 +346,7 @@ def _replays(
     for call in filter(None, calls):
         is_smaller = call is calls[0]
         if outcome.kind == "lost write":
-            call = Call.of(_writing_to(call.function), call.tensors)
+            call = Call.of(_call_that_writes_to(call.function), call.tensors)
         before = [] if is_smaller else _other_calls(call, step, earlier)
         for samples in ([call], *([other, call] for other in before)):
             case = _fault_of_the_last(samples, source, mesh)
@@ -360,7 +366,7 @@ def _other_calls(call: Call, step: Step, earlier: Sequence[Step]) -> list[Call]:
     return list(found.values())[:_MOST_EARLIER]
 
 
-def _writing_to(view: Call) -> Callable[..., torch.Tensor]:
+def _call_that_writes_to(view: Call) -> Callable[..., torch.Tensor]:
     def write_to_a_view(*tensors: torch.Tensor) -> torch.Tensor:
         tensors_in(view(tensors))[0].zero_()
         return tensors[0]
@@ -403,7 +409,7 @@ def _explore_call(step: Step, calls: Sequence[Call], source: str, mesh: Mesh) ->
             return f"torch.randn({list(value.shape)}{dtype})"
         return f"torch.tensor({value.tolist()}{dtype})"
 
-    function, (args, kwargs) = dotted(name_of(step.call.op)), calls[0].given
+    function, (args, kwargs) = dotted_name(name_of(step.call.op)), calls[0].given
     if step.numbers:
         function = f"lambda *args: torch.tensor({function}(*args))"
     words = [function, *map(written, args)]

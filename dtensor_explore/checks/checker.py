@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.distributed.run import get_args_parser
 
-from ..errors import ExploreError, front
+from ..errors import ExploreError, public_function
 from ..table.storage import as_path, check_suffix
 from ..torchapi.sandbox import sandbox
 from .checking import check_plan
@@ -26,7 +26,7 @@ from .running import UserProgram, run_program
 from .script import flags_for
 
 
-@front
+@public_function
 def check(
     build: Callable[[], torch.nn.Module],
     parallelize: Callable[[torch.nn.Module, Any], Any],
@@ -68,7 +68,7 @@ def check(
     return CheckReport(plan, record)
 
 
-@front
+@public_function
 def run(
     program: Callable[..., Any] | str | os.PathLike[str],
     *args: Any,

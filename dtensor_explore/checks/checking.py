@@ -76,7 +76,7 @@ def check_plan(plan: Plan, launcher: Launcher) -> Record:
         return record
 
     if record.blame and logs[0].compiled and not record.changes.get("in_float32"):
-        record = _located_without_compiler(launcher, plan, record)
+        record = _blame_without_compiler(launcher, plan, record)
     if record.blame and not record.keeps_randomness:
         record = _with_dtensors_calls_checked(launcher, plan, record)
     return _with_notes(record, *_unused_mesh_dims(plan, record))
@@ -235,7 +235,7 @@ def _with_randomness_kept(
     return _with_notes(record, *notes)
 
 
-def _located_without_compiler(launcher: Launcher, plan: Plan, record: Record) -> Record:
+def _blame_without_compiler(launcher: Launcher, plan: Plan, record: Record) -> Record:
     """No module can be seen inside a compiled graph."""
     eager = _further_run(launcher, plan, {**record.changes, "compiles": False})
     if eager.blame:

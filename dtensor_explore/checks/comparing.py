@@ -11,7 +11,7 @@ from ..compare.arrays import (
     Comparison,
     Expected,
     best_factor,
-    is_mended_by,
+    is_fixed_by,
     is_reordered,
     largest_value,
     plain_tolerance,
@@ -113,7 +113,7 @@ def _as_multiple(key: Key, got: Array, expected: Expected, plan: Plan) -> Differ
     if got.dtype.kind != "f":
         return None
     factor = best_factor(got, expected.array)
-    if not is_mended_by(np.asarray(got / factor), got, expected, 2):
+    if not is_fixed_by(np.asarray(got / factor), got, expected, 2):
         return None
     text = f"it is {factor:.4g} times what it should be" if got.size > 1 else ""
     mend = ""

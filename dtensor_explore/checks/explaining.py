@@ -63,7 +63,7 @@ def _place(module: str, phase: str) -> str:
     return others.get(phase, f"the {phase} pass of {_module(module)}")
 
 
-def _some(tensors: Sequence[str]) -> str:
+def _first_few(tensors: Sequence[str]) -> str:
     more = f" and {len(tensors) - 3:,} more" if len(tensors) > 3 else ""
     return f"the {', the '.join(tensors[:3])}{more}"
 
@@ -104,7 +104,7 @@ def _not_compared(record: Record) -> list[str]:
             what = "Not compared" if each.is_result else "Passed over on the way to the results"
             tensors = by_reason.setdefault(f"{what}, as {each.difference.text}", {})
             tensors[tensor_in_words(each.key)] = None
-    lines = [f"{why}: {_some(list(tensors))}." for why, tensors in by_reason.items()]
+    lines = [f"{why}: {_first_few(list(tensors))}." for why, tensors in by_reason.items()]
     names = list(dict.fromkeys(each.name for each in record.uncompared))
     if record.outcome == "inconclusive" and names:
         listed = ", ".join(map(repr, names[:3])) + (", ..." if names[3:] else "")
@@ -281,7 +281,7 @@ def _what_was_compared(plan: Plan, record: Record) -> list[str]:
         tensor_in_words(each.key) for each in gradients if not each.step and each.key not in telling
     ]
     if zeros:
-        lines.append(f"All zeros on this batch, here and on the ranks: {_some(zeros)}.")
+        lines.append(f"All zeros on this batch, here and on the ranks: {_first_few(zeros)}.")
     return lines
 
 

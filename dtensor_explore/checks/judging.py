@@ -15,7 +15,7 @@ import torch
 
 from ..calls.call import Call, refs_in
 from ..calls.facts import facts_of
-from ..compare.pieces import LocalPiece, compare_replicas_held, compare_shapes, wholes
+from ..compare.pieces import LocalPiece, compare_replicas_held, compare_shapes, full_tensors
 from ..engine.steps import TENSOR, StepReplay, why_not_repeatable
 from ..errors import ExploreError, describe
 from ..placements.notation import show_layout
@@ -170,7 +170,7 @@ def _why_no_whole(place: Place, pieces: Sequence[LocalPiece]) -> str:
 
 
 def _how_replicas_differ(place: Place, pieces: Sequence[LocalPiece]) -> str:
-    if pieces[0].local.layout != torch.strided or wholes(pieces, place.mesh) is None:
+    if pieces[0].local.layout != torch.strided or full_tensors(pieces, place.mesh) is None:
         return ""
     found = compare_replicas_held(pieces, place.mesh)
     if not found.differs:

@@ -33,7 +33,7 @@ class RankResult(NamedTuple):
     parameters: list[History]
 
 
-def watched(
+def run_watched(
     process: RankProcess, program: Callable[[], Any], has_reference: bool = False
 ) -> RankResult:
     """Run the program. With a reference, its compiled graphs are judged by their results."""

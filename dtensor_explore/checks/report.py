@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ..errors import front
+from ..errors import public_function
 from ..table import frame
 from ..table.display import plain_html
 from ..text import Code, Text
@@ -194,14 +194,14 @@ class CheckReport(Report):
     def explain(self) -> Text:
         return Text(explaining.explain_check(self._plan, self._record))
 
-    @front
+    @public_function
     def plot(self) -> "Figure":
         """The error along the forward and backward passes, with the first wrong module marked."""
         from .plot import plot_errors
 
         return plot_errors(self._record, explaining.headline(self._title, self._record))
 
-    @front
+    @public_function
     def repro(self) -> Code:
         """A script for torchrun that needs only torch and the model's own imports."""
         from .repro import repro_check

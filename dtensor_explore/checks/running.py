@@ -25,7 +25,7 @@ from ..torchapi import on_cpu
 from .call_rows import CheckedCall
 from .checking import record_of
 from .comparing import changed, with_answer
-from .on_rank import RankResult, watched
+from .on_rank import RankResult, run_watched
 from .pieces import Pieces
 from .plain_parameters import parted_parameters
 from .portable import named_leaves, named_tensors, seed_everything
@@ -68,7 +68,7 @@ def run_program(program: UserProgram, launcher: Launcher) -> Record:
             raise ExploreError(f"reference must run in a world of one rank, but {alone.reason}")
         (compared,) = alone.values
         has_evidence = bool(compared)
-    compared += _left_open(of_ranks, calls if program.reference is None else [])
+    compared += _uncompared_results(of_ranks, calls if program.reference is None else [])
     if compared and not has_evidence:  # so that allowing the others does not make the run pass
         compared.append(changed(Compared(0, Key(RESULT, ""), True, OK), UNCHECKED, "there is none"))
     outcome = outcome_of(compared) if compared else "ok"
@@ -81,7 +81,9 @@ def run_program(program: UserProgram, launcher: Launcher) -> Record:
     )
 
 
-def _left_open(of_ranks: Sequence[RankResult], calls: Sequence[CheckedCall]) -> list[Compared]:
+def _uncompared_results(
+    of_ranks: Sequence[RankResult], calls: Sequence[CheckedCall]
+) -> list[Compared]:
     """What keeps a run from being ok, unless the user allows it."""
     parted = parted_parameters([each.parameters for each in of_ranks])
     reasons = {Key(PARAMETER, name): why for name, why in parted.items()}
@@ -97,7 +99,7 @@ def _run_function(program: UserProgram, process: RankProcess) -> RankResult:
         dist.init_process_group()  # with no backend named, the report speaks of both gloo and NCCL
         return program.main(*program.args)
 
-    return watched(process, main, program.reference is not None)
+    return run_watched(process, main, program.reference is not None)
 
 
 class Unassembled:

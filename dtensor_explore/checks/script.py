@@ -18,7 +18,7 @@ from torch.distributed.launcher.api import elastic_launch
 from torch.distributed.run import config_from_args, parse_args
 
 from ..torchapi.sites import OUR_FOLDER
-from .on_rank import watched
+from .on_rank import run_watched
 from .rank_process import LOOPBACK, Died, RankProcess, Returned, Started, pipe_path
 
 # What each rank's Python runs. It finds this package even where that is not installed.
@@ -70,7 +70,7 @@ def run_rank() -> None:
     # Registered before the script's own exit handlers, and so run after them.
     atexit.register(lambda: process.tell_parent(Returned(result[0])))
     result.append(
-        process.run_job(lambda _: watched(process, lambda: _run_main(kind)), os.getppid())
+        process.run_job(lambda _: run_watched(process, lambda: _run_main(kind)), os.getppid())
     )
 
 

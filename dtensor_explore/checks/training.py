@@ -12,7 +12,7 @@ from torch import nn
 from ..calls.copies import same_values
 from ..calls.facts import is_inexact
 from ..errors import ExploreError
-from ..torchapi.convert import is_dtensor, local_part, waited
+from ..torchapi.convert import is_dtensor, local_part, wait_for_tensor
 from ..torchapi.modes import in_backward, is_symbolic, unwatched
 from ..torchapi.portable import WithoutRandomness
 from . import portable
@@ -304,7 +304,7 @@ def has_values(tensor: Any) -> bool:
 
 
 def local_values(tensor: Any) -> torch.Tensor:
-    return local_part(tensor) if is_dtensor(tensor) else waited(tensor)
+    return local_part(tensor) if is_dtensor(tensor) else wait_for_tensor(tensor)
 
 
 def _are_identical(a: torch.Tensor, b: torch.Tensor) -> bool:

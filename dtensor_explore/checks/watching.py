@@ -21,7 +21,7 @@ from ..calls.call import Call
 from ..calls.copies import is_dense, raw_bytes
 from ..calls.facts import facts_of
 from ..calls.sample import show_arguments, show_tensor
-from ..compare.pieces import hold, hold_piece
+from ..compare.pieces import local_piece_of, local_piece_of_spec
 from ..errors import ExploreError
 from ..placements.notation import Mesh, replicated, show
 from ..placements.pieces import Array
@@ -280,9 +280,9 @@ class CallWatcher:
         size = 2 * math.prod(before.shape) * local.dtype.itemsize
         if not self._is_kept(occurrences, (), size) or "?" in variant:
             return move()
-        number, piece = calls.count, hold_piece(local, before, before.mesh, True)
+        number, piece = calls.count, local_piece_of_spec(local, before, before.mesh, True)
         result = move()
-        moved = hold_piece(result, after, after.mesh, True)
+        moved = local_piece_of_spec(result, after, after.mesh, True)
         step = Step(None, [piece], [moved.layout], in_backward(), [moved])
         self._save(_Watched(calls, occurrences, number, step, []), step)
         return result
@@ -367,7 +367,7 @@ def _from_bytes(raw: Array, dtype: torch.dtype, shape: torch.Size) -> torch.Tens
 
 
 def _held(tensor: torch.Tensor, mesh: Any) -> Any:
-    return hold(tensor, spec_of(tensor).mesh if is_dtensor(tensor) else mesh, copy=True)
+    return local_piece_of(tensor, spec_of(tensor).mesh if is_dtensor(tensor) else mesh, copy=True)
 
 
 def _whole_bytes(tensor: torch.Tensor) -> int:

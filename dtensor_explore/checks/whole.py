@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..compare.arrays import Expected, largest_value, typical
+from ..compare.arrays import Expected, largest_value, typical_magnitude
 from ..compare.noise import NoiseMeter
 from ..compare.pieces import compare_replicas
 from ..errors import ExploreError, describe
@@ -272,7 +272,7 @@ class _Lockstep:
         of_kind: dict[str, list[float]] = {GRADIENT: [], USED_GRADIENT: []}
         for key, tensor in noted.items():
             if key.kind in of_kind and tensor is not None:
-                of_kind[key.kind].append(typical(to_array(tensor.flatten()[:4096])))
+                of_kind[key.kind].append(typical_magnitude(to_array(tensor.flatten()[:4096])))
         found = {}
         for key, tensor in noted.items():
             scale = float(np.median(of_kind.get(key.kind) or [0]))

@@ -63,7 +63,7 @@ def difference(kind: str, text: str) -> Comparison:
     return Comparison(DIFFERS, kind, text)
 
 
-def worst(comparisons: Iterable[Comparison]) -> Comparison:
+def worst_comparison(comparisons: Iterable[Comparison]) -> Comparison:
     """The first that differs, or else the first that is undecided."""
     found = AGREEMENT
     for comparison in comparisons:
@@ -144,22 +144,22 @@ class Expected:
         return dataclasses.replace(noise, moved=np.asarray(moved), eps=max(noise.eps, other.eps))
 
 
-def typical(array: Array) -> float:
+def typical_magnitude(array: Array) -> float:
     """The usual size of the values that are not zero. Those that dwarf the others, as a mask's
     fill does, are left aside."""
     sizes = np.abs(array).ravel().astype(float, copy=False)
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     if not sizes.size:
         return 0.0
-    return float(sizes[sizes / 2**10 <= _low(sizes)].mean())
+    return float(sizes[sizes / 2**10 <= _low_magnitude(sizes)].mean())
 
 
-def bulk(arrays: Iterable[Array]) -> float:
+def bulk_magnitude(arrays: Iterable[Array]) -> float:
     """The largest magnitude among floats, leaving aside values that dwarf the others."""
     floats = [np.abs(array).ravel() for array in arrays if array.dtype.kind in "fc"]
     sizes = np.concatenate([np.zeros(0), *floats])
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    return float(sizes[sizes / 2**14 <= _low(sizes)].max()) if sizes.size else 0.0
+    return float(sizes[sizes / 2**14 <= _low_magnitude(sizes)].max()) if sizes.size else 0.0
 
 
 def _tolerance_for(eps: float) -> float:
@@ -173,7 +173,7 @@ def _smallest_normal(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).tiny if is_inexact(dtype) else 0.0
 
 
-def _low(sizes: Array) -> float:
+def _low_magnitude(sizes: Array) -> float:
     """The value that a tenth of these lie below."""
     return float(np.partition(sizes, sizes.size // 10)[sizes.size // 10])
 
@@ -194,11 +194,11 @@ def allowance_of_long_sums(want: Array, dtype: torch.dtype) -> Array:
     """By element, for a tensor whose elements all round at the size of a typical one."""
     if want.dtype.kind not in "fc":
         return np.zeros(want.shape)
-    sizes = np.abs(want) + 3 * typical(want.ravel()[:: want.size // 4096 + 1])
+    sizes = np.abs(want) + 3 * typical_magnitude(want.ravel()[:: want.size // 4096 + 1])
     return np.asarray(plain_tolerance(dtype)[0] * np.where(np.isfinite(sizes), sizes, 0.0))
 
 
-def after_widening(narrow: Comparison, wide: Comparison | None) -> Comparison:
+def comparison_after_widening(narrow: Comparison, wide: Comparison | None) -> Comparison:
     """A slight difference, in the light of the same comparison on wider inputs, if there are any.
 
     Another formula than the reference's may lose more digits than that does. Its difference then
@@ -284,14 +284,14 @@ def compare_arrays(
         gaps = np.where(void, 0.0, gaps)
         found = AGREEMENT
         if gaps.any():
-            found = _weigh(got, want, gaps, expected, summands, of_partials)
+            found = _judge_differences(got, want, gaps, expected, summands, of_partials)
     if found.agrees and void.any():
         why = "the reference or a piece of a partial is inf, NaN or past the range of its dtype"
         return Comparison(UNDECIDED, NON_FINITE, why)
     return found
 
 
-def _weigh(
+def _judge_differences(
     got: Array,
     want: Array,
     gaps: Array,
@@ -300,7 +300,7 @@ def _weigh(
     of_partials: bool,
 ) -> Comparison:
     if want.dtype.kind not in "fc":
-        return _weigh_exact(gaps, expected.noise())
+        return _judge_exact_differences(gaps, expected.noise())
     sizes = np.where(np.isfinite(want), np.abs(want), 0.0)
     added = 0.0 if summands is None else np.where(np.isfinite(summands), summands, 0.0)
 
@@ -319,12 +319,12 @@ def _weigh(
 
     # The reference may be exact by chance, at an element where other sums are not.
     measured = noise.moved[np.isfinite(noise.moved) & (noise.moved > 0)]
-    floor = _low(measured) if measured.size else 0.0
+    floor = _low_magnitude(measured) if measured.size else 0.0
     overflows = np.isinf(gaps) & _may_overflow(got, sizes, noise, expected.dtype, of_partials)
     beyond = (gaps > allowance + widest_margin * floor) & ~overflows
 
     only_noise = sizes <= allowance
-    size = np.maximum(sizes, typical(sizes[~only_noise]))
+    size = np.maximum(sizes, typical_magnitude(sizes[~only_noise]))
     size = np.where(only_noise, np.maximum(size, expected.scale), size)
     ceiling = math.sqrt(eps) * size + subnormal
     slope = abs(slope_error(got, want)) if half else 0.0
@@ -348,7 +348,7 @@ def _weigh(
     return Comparison(AGREES, allowed=float(allowance.flat[gaps.argmax()]))
 
 
-def _weigh_exact(gaps: Array, noise: Noise) -> Comparison:
+def _judge_exact_differences(gaps: Array, noise: Noise) -> Comparison:
     """Integers and booleans must be equal, unless rounding before them can change them."""
     beyond = gaps > noise.moved
     if beyond.any():
@@ -397,7 +397,7 @@ def largest_value(array: Array) -> float:
     return float(sizes.max(initial=0, where=np.isfinite(sizes)))
 
 
-def is_mended_by(mended: Array, got: Array, expected: Expected, closer: float) -> bool:
+def is_fixed_by(mended: Array, got: Array, expected: Expected, closer: float) -> bool:
     """Whether `mended` is right, and not merely because rounding allows much."""
     before, after = (distances(each, expected.array).max(initial=0) for each in (got, mended))
     return bool(after < before / closer) and not compare_arrays(mended, expected).differs
@@ -414,7 +414,7 @@ def is_reordered(got: Array, expected: Expected) -> bool:
     # A few wrong elements among many right ones also sort away, so those must match by themselves.
     alone = distances(np.sort(got[moved]), np.sort(expected.array[moved])).max(initial=0)
     is_closer = alone < distances(got, expected.array).max(initial=0) / 16
-    return bool(is_closer) and is_mended_by(ordered, got, expected, 16)
+    return bool(is_closer) and is_fixed_by(ordered, got, expected, 16)
 
 
 def best_factor(got: Array, want: Array) -> float:
@@ -424,7 +424,7 @@ def best_factor(got: Array, want: Array) -> float:
     return factor if factor and math.isfinite(factor) else 1.0
 
 
-def closeness(eps: float, scale: float, failure: Comparison | float | None) -> str:
+def tolerances_literal(eps: float, scale: float, failure: Comparison | float | None) -> str:
     """Tolerances that a right result meets and, if there is one, the failure does not."""
     relative = _tolerance_for(eps)
     if failure is None:

@@ -28,7 +28,7 @@ from ..placements.pieces import (
     to_array,
     to_tensor,
 )
-from ..torchapi.convert import is_dtensor, masks_of, our_layout, raw_local, spec_of, waited
+from ..torchapi.convert import is_dtensor, masks_of, our_layout, raw_local, spec_of, wait_for_tensor
 from ..torchapi.modes import unwatched
 from .arrays import (
     AGREEMENT,
@@ -41,8 +41,8 @@ from .arrays import (
     difference,
     largest_value,
     plainly_agrees,
-    typical,
-    worst,
+    typical_magnitude,
+    worst_comparison,
 )
 from .noise import distances, eps_of
 
@@ -81,7 +81,7 @@ class LocalPiece(NamedTuple):
         )
 
 
-def _over_world(submesh: Submesh, mesh: Mesh) -> Layout:
+def _layout_on_world_mesh(submesh: Submesh, mesh: Mesh) -> Layout:
     """Each dim of the world's mesh gets the placement of the submesh dim that runs along it."""
     at = np.array(np.unravel_index(submesh.ranks, mesh)).reshape(len(mesh), *submesh.shape)
     dims = range(len(submesh.shape))
@@ -90,8 +90,8 @@ def _over_world(submesh: Submesh, mesh: Mesh) -> Layout:
     )
 
 
-def hold_piece(local: torch.Tensor, spec: Any, own_mesh: Any, copy: bool) -> LocalPiece:
-    local, layout = waited(local), our_layout(spec)
+def local_piece_of_spec(local: torch.Tensor, spec: Any, own_mesh: Any, copy: bool) -> LocalPiece:
+    local, layout = wait_for_tensor(local), our_layout(spec)
     masks = [mask for mask in masks_of(spec) if mask.data is not None]
     with unwatched():
         values = local.detach().clone() if copy or masks else local.detach()
@@ -103,7 +103,7 @@ def hold_piece(local: torch.Tensor, spec: Any, own_mesh: Any, copy: bool) -> Loc
             in_order = ranks == tuple(range(own_mesh.size()))
             if not in_order or tuple(spec.mesh.shape) != tuple(own_mesh.shape):
                 submesh = Submesh(tuple(spec.mesh.shape), ranks, layout)
-                layout = _over_world(submesh, tuple(own_mesh.shape))
+                layout = _layout_on_world_mesh(submesh, tuple(own_mesh.shape))
     stride = local.stride() if local.layout == torch.strided else ()
     meta = spec.tensor_meta
     return LocalPiece(
@@ -111,15 +111,15 @@ def hold_piece(local: torch.Tensor, spec: Any, own_mesh: Any, copy: bool) -> Loc
     )
 
 
-def hold(tensor: torch.Tensor, own_mesh: Any, copy: bool) -> LocalPiece:
+def local_piece_of(tensor: torch.Tensor, own_mesh: Any, copy: bool) -> LocalPiece:
     """A plain tensor is taken for a replica. `copy` keeps the values from later writes."""
     if is_dtensor(tensor):
-        held = hold_piece(raw_local(tensor), spec_of(tensor), own_mesh, copy)
+        held = local_piece_of_spec(raw_local(tensor), spec_of(tensor), own_mesh, copy)
         told = (tensor.shape, tensor.stride(), tensor.dtype)  # the wrapper's word counts
         if told != (held.shape, held.stride, held.dtype):
             return held._replace(shape=tuple(told[0]), stride=told[1], dtype=told[2])
         return held
-    plain = waited(tensor)
+    plain = wait_for_tensor(tensor)
     with unwatched():
         values = plain.detach().clone() if copy else plain.detach()
     stride = plain.stride() if plain.layout == torch.strided else ()
@@ -139,7 +139,7 @@ def meshes_of(
     return [([ranks[r] for r in each.ranks], each.layout, each.shape) for each in found]
 
 
-def wholes(ranks: Sequence[LocalPiece], mesh: Mesh) -> list[Array] | None:
+def full_tensors(ranks: Sequence[LocalPiece], mesh: Mesh) -> list[Array] | None:
     """The tensor that each set of ranks holds; None if the pieces contradict their placement."""
     found = []
     for members, layout, shape in meshes_of(ranks, mesh):
@@ -202,7 +202,7 @@ def compare_pieces(
         return difference("placement", why)
     of_partials = of_partials or any(placement.is_partial for placement in layout)
     with np.errstate(all="ignore"):
-        return worst(_comparisons(pieces, layout, mesh, expected, of_partials))
+        return worst_comparison(_comparisons(pieces, layout, mesh, expected, of_partials))
 
 
 def _comparisons(
@@ -210,14 +210,14 @@ def _comparisons(
 ) -> Iterator[Comparison]:
     """First the replicas with each other, then each distinct one with the reference."""
     first, *others = replica_groups(layout, mesh)
-    wholes = [put_together([pieces[rank] for rank in first], layout, mesh)]
+    wholes = [full_tensor_and_summands([pieces[rank] for rank in first], layout, mesh)]
     for group in others:
         unequal = [
             (a, b) for a, b in zip(first, group, strict=True) if not _same(pieces[a], pieces[b])
         ]
         if not unequal:
             continue
-        whole, summands = put_together([pieces[rank] for rank in group], layout, mesh)
+        whole, summands = full_tensor_and_summands([pieces[rank] for rank in group], layout, mesh)
         wholes.append((whole, summands))
         found = compare_arrays(whole, expected, summands, of_partials, want=wholes[0][0])
         if found.differs:
@@ -246,7 +246,9 @@ def _same(a: Array, b: Array) -> bool:
     return a is b or a.tobytes() == b.tobytes()
 
 
-def put_together(pieces: Sequence[Array], layout: Layout, mesh: Mesh) -> tuple[Array, Array | None]:
+def full_tensor_and_summands(
+    pieces: Sequence[Array], layout: Layout, mesh: Mesh
+) -> tuple[Array, Array | None]:
     """The whole; and if it is a sum of floats, the total size of what was added up."""
     whole = assemble(pieces, layout, mesh)
     if whole.dtype.kind not in "fc" or not any(p.op in ("sum", "avg") for p in layout):
@@ -296,7 +298,7 @@ def _within_rounding_of_summands(
     pieces: Sequence[Array], layout: Layout, mesh: Mesh, want: Array, dtype: torch.dtype
 ) -> Array:
     """By element of a stack. Pieces that cancel were each rounded at their own size."""
-    whole, summands = put_together(pieces, layout, mesh)
+    whole, summands = full_tensor_and_summands(pieces, layout, mesh)
     if summands is None:
         return np.zeros(want.shape, bool)
     sizes = np.abs(want).reshape(len(want), -1)
@@ -319,7 +321,7 @@ def compare_held(
         for dtype in (held.dtype, held.local.dtype):
             if dtype != expected.dtype:
                 return difference("dtype", f"rank {rank} has dtype {dtype}, not {expected.dtype}")
-    return worst(
+    return worst_comparison(
         compare_pieces([to_array(h.local) for h in members], layout, sizes, expected, of_partials)
         for members, layout, sizes in meshes_of(ranks, mesh)
     )
@@ -334,9 +336,9 @@ def compare_move(
     misshapen = compare_shapes(tuple(x.shape for x in pieces), before[0].shape, layout, sizes)
     if misshapen.differs:
         return misshapen
-    whole, summands = put_together(pieces, layout, sizes)
+    whole, summands = full_tensor_and_summands(pieces, layout, sizes)
     # Pieces that cancel leave a whole that is zero but for rounding.
-    scale = 0.0 if summands is None else min(typical(summands), 1.0)
+    scale = 0.0 if summands is None else min(typical_magnitude(summands), 1.0)
     expected = Expected(to_tensor(whole, before[0].local), scale=scale, summands=summands)
     return compare_held(after, expected, mesh, any(p.is_partial for p in layout))
 

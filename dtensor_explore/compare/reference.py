@@ -11,7 +11,7 @@ from ..calls.facts import is_inexact
 from ..errors import Refused, attempt
 from ..placements.notation import Layout, Mesh, partial
 from ..placements.pieces import assemble, local_shapes, to_array, to_tensor
-from .arrays import Comparison, Expected, typical
+from .arrays import Comparison, Expected, typical_magnitude
 from .noise import PROBES, NoiseMeter, Results, is_half_precision
 
 Tensors = Sequence[torch.Tensor]
@@ -35,7 +35,7 @@ def largest_summands(
 
 
 def _size(tensor: torch.Tensor) -> float:
-    return 0.0 if tensor.dtype == torch.bool else typical(to_array(tensor))
+    return 0.0 if tensor.dtype == torch.bool else typical_magnitude(to_array(tensor))
 
 
 class Reference:

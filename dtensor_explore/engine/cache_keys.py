@@ -49,14 +49,14 @@ def with_stale_rules(samples: Sequence[SampleResults], world: World) -> list[Sam
                 continue
             for source, source_result in source_results[second].items():
                 if _could_go_stale(first, second, source_result):
-                    source_results[second][source] = _after(
+                    source_results[second][source] = _run_after_other_call(
                         runner(first), runner(second), source_result, source
                     )
     for found in samples:
         for source, source_result in source_results[found].items():
             earlier = _with_whole_keyword_tensors(found, source_result)
             if earlier:
-                source_results[found][source] = _after(
+                source_results[found][source] = _run_after_other_call(
                     runner(found), runner(found), source_result, earlier
                 )
     return [dataclasses.replace(found, source_results=source_results[found]) for found in samples]
@@ -94,7 +94,7 @@ def _could_go_stale(first: SampleResults, second: SampleResults, own: SourceResu
     return not same_outputs or (own.target, own.result) != (other.target, other.result)
 
 
-def _after(
+def _run_after_other_call(
     first: SourceRunner, second: SourceRunner, source_result: SourceResult, earlier_source: Layouts
 ) -> SourceResult:
     """The source's record, with a fault if the second call fails only after the first."""
@@ -113,12 +113,14 @@ def _after(
             run = dataclasses.replace(
                 run, earlier_source=None if earlier_source == source else earlier_source
             )
-            run = _blamed_on_the_key(run, first.truth.sample, second.truth.sample, source_result)
+            run = _as_cache_key_fault(run, first.truth.sample, second.truth.sample, source_result)
             return second.with_run(source_result, run, trial_data, run_options)
     return source_result
 
 
-def _blamed_on_the_key(run: Run, first: Sample, second: Sample, source_result: SourceResult) -> Run:
+def _as_cache_key_fault(
+    run: Run, first: Sample, second: Sample, source_result: SourceResult
+) -> Run:
     assert run.fault is not None
     names = " and ".join(f"`{name}`" for name in _differing_arguments(first, second))
     other = first.args or "the defaults"

@@ -13,7 +13,7 @@ from ..placements.notation import (
     Rule,
     Topology,
     replicated,
-    unmasked,
+    without_masks,
 )
 from ..ranks.observer import Step
 from ..torchapi import registry, schemas, sites
@@ -49,7 +49,7 @@ def fixed_output_count(op: Overload) -> int | None:
     return None if any("List" in kind for kind in types) else len(types)
 
 
-def fit(op: Overload, rule: Any, single_dim: bool, args: Any, kwargs: Any) -> Fitted:
+def fit_rule(op: Overload, rule: Any, single_dim: bool, args: Any, kwargs: Any) -> Fitted:
     """`rule` is a function or a list of `GivenRule`, and the arguments are as a rule gets them."""
     inputs = []
     for name, value in schemas.named_arguments(op, args, kwargs).items():
@@ -67,13 +67,13 @@ def fit(op: Overload, rule: Any, single_dim: bool, args: Any, kwargs: Any) -> Fi
         if not is_plain:
             found.mended.append("gives placements in tuples or nested lists, not in two flat lists")
     for text, outs, ins in given:
-        misfit = _misfit(op, text, ins, inputs, "input") or _misfit(
+        misfit = _why_rule_does_not_fit(op, text, ins, inputs, "input") or _why_rule_does_not_fit(
             op, text, outs, outputs, "output"
         )
         if misfit:
             found.misfits.append(misfit)
         else:
-            found.rules.append((_as_torchs(outs, outputs), _as_torchs(ins, inputs)))
+            found.rules.append((_torch_placements(outs, outputs), _torch_placements(ins, inputs)))
     replicate = torch_placement(R)
     whole = [replicate] * len(inputs)
     if not any(ins == whole for _, ins in found.rules):
@@ -110,7 +110,7 @@ def _read(
     ], is_plain
 
 
-def _misfit(
+def _why_rule_does_not_fit(
     op: Overload, text: str, placements: list[Any], tensors: list[tuple[str, int]], side: str
 ) -> str:
     """What does not fit on one side of a rule, or "". `tensors` are names with ranks."""
@@ -133,7 +133,7 @@ def _misfit(
     return ""
 
 
-def _as_torchs(placements: list[Any], tensors: list[tuple[str, int]]) -> list[Any]:
+def _torch_placements(placements: list[Any], tensors: list[tuple[str, int]]) -> list[Any]:
     found = []
     for placement, (_, ndim) in zip(placements, tensors, strict=True):
         if isinstance(placement, Placement):
@@ -181,10 +181,10 @@ class Claims:
         if not all(result):
             why = "DTensor's rule gives None as a placement of an output"
             return Claim(path, refusal=why, site=line, home=home)
-        asked = unmasked(self._in_aten_order(source))
-        unmoved = (o for o in (answer.picked, *answer.weighed) if unmasked(o.inputs) == asked)
+        asked = without_masks(self._in_aten_order(source))
+        unmoved = (o for o in (answer.picked, *answer.weighed) if without_masks(o.inputs) == asked)
         outputs = dict.fromkeys(self._outputs(offer.outputs) for offer in unmoved)
-        moved = unmasked(target) != unmasked(source)
+        moved = without_masks(target) != without_masks(source)
         return Claim(path, target, result, tuple(filter(all, outputs)), moved, site=line, home=home)
 
     def answer(self, source: Layouts) -> Answer:

@@ -15,9 +15,9 @@ from ..placements.notation import Layout, Mesh
 from ..placements.pieces import (
     Array,
     assemble,
-    layouts_at_hand,
+    index_array,
+    layouts_needing_no_move,
     local_shapes,
-    numbered,
     replica_pairs,
     to_array,
 )
@@ -236,7 +236,7 @@ def view_map(replay: CaseReplay) -> ViewMap | None:
     row, shape = replay.row, replay.sample.tensors[0].shape
     if row.valid:
         return ViewMap(indices, [row.output[0]], [row.output[0]])
-    found = layouts_at_hand(numbered(shape), indices, replay.source[0], replay.mesh)
+    found = layouts_needing_no_move(index_array(shape), indices, replay.source[0], replay.mesh)
     at_hand = list(itertools.islice(found, 8))
     passing = [
         layout

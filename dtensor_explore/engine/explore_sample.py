@@ -18,6 +18,7 @@ from .source_runs import SourceRunner
 from .sources import Candidates
 from .verdicts import Worth
 
+_TINY = 40  # elements; varied calls are many, so only the smallest go to the solver
 _MOST_OUTPUTS = 256  # of one source that are looked at
 
 
@@ -74,10 +75,11 @@ def explore_sample(
     options: Options,
     world: World,
     tick: Callable[[float], None],
-    run_unclaimed: bool,
+    is_varied: bool,
 ) -> SampleResults:
     """`extra_rules` get a row whether or not DTensor claims them. `tick` hears of each share of
-    the work that is done. Without `run_unclaimed`, only sources with a claimed rule are run."""
+    the work that is done."""
+    run_unclaimed = is_varied or not options.incorrect_only
     source_results = {source: SourceResult(source, claims.claim(source)) for source in sources}
     tick(0.2)
     if sample.traits.untestable:
@@ -102,7 +104,7 @@ def explore_sample(
     candidates = Candidates(sample, options, source_results, extra_rules)
     judgements = truth.judge(candidates.to_test(claims.by_rule), lambda share: tick(0.3 * share))
 
-    prover = Prover(truth)
+    prover = Prover(truth, most_elements=_TINY) if is_varied else Prover(truth)
     for source in sources if options.prove else ():
         if source in judgements:
             is_claimed = functools.partial(_is_claimed, source_results[source])

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..calls.guards import demand_of
+from ..calls.guards import value_check_of
 from ..calls.sample import Sample
 from ..errors import ExploreError, describe
 from ..placements.notation import (
@@ -174,7 +174,7 @@ def _cost(sample: Sample, options: Options) -> float:
     if any(registry.path_of(op) == "decomposition" for op in traits.ops):
         # DTensor traces a decomposition for every combination of the inputs' placements.
         calls += 2 + math.prod(t.ndim + 2 for t in tensors[:6]) // 12
-    calls *= (3 if options.backward else 1) * (4 if any(map(demand_of, traits.ops)) else 1)
+    calls *= (3 if options.backward else 1) * (4 if any(map(value_check_of, traits.ops)) else 1)
     calls *= 400 if traits.compiles else 1  # each rank compiles anew for each source
     elements = sum(t.numel() for t in tensors) + sum(math.prod(m.shape) for m in traits.outputs)
     return calls * max(1, math.prod(mesh) / 2) * 10 ** (len(mesh) - 1) + elements / 2**15

@@ -20,7 +20,7 @@ from ..torchapi.schemas import Overload
 from ..truth.trials import SOLVER
 from . import sources
 from .cache_keys import with_stale_rules
-from .claims import Claims, MalformedRule, fit
+from .claims import Claims, MalformedRule, fit_rule
 from .explore_sample import SampleResults, explore_sample
 from .options import WORK_PER_OPINFO_SAMPLE, Options, source_limit
 from .records import VARIED, CaseData, Claim, Row, SampleInfo, SourceResult
@@ -35,7 +35,7 @@ def _aten_calls(sample: Sample) -> list[Call]:
     return record(lambda: sample.call(inputs), inputs, Trace()).calls
 
 
-def misfits(sample: Sample, mesh: Mesh) -> tuple[list[str], list[str]]:
+def rules_that_do_not_fit(sample: Sample, mesh: Mesh) -> tuple[list[str], list[str]]:
     """What does not suit this sample in the rules that are on trial or registered by the user,
     and what else must be said of those rules."""
     on_trial = {each.op: each for each in registry.active if each.op in sample.traits.ops}
@@ -50,7 +50,7 @@ def misfits(sample: Sample, mesh: Mesh) -> tuple[list[str], list[str]]:
         single_dim = trial is not None and trial.single_dim
         args, kwargs = registry.describe_call(*call.given, mesh, single_dim)
         try:
-            fitted = fit(op, rules[op], single_dim, args, kwargs)
+            fitted = fit_rule(op, rules[op], single_dim, args, kwargs)
         except MalformedRule as error:
             found.append(str(error))
         except Exception as error:  # no misfit: the rule may work for the sources asked for
@@ -61,11 +61,13 @@ def misfits(sample: Sample, mesh: Mesh) -> tuple[list[str], list[str]]:
         else:
             found += fitted.misfits
             if callable(rules[op]) and not single_dim:
-                remarks += _once_registered(op, fitted.mended, trial)
+                remarks += _differences_once_registered(op, fitted.mended, trial)
     return list(dict.fromkeys(found)), remarks
 
 
-def _once_registered(op: Overload, mended: list[str], trial: registry.Override | None) -> list[str]:
+def _differences_once_registered(
+    op: Overload, mended: list[str], trial: registry.Override | None
+) -> list[str]:
     """How a function would fare worse under `register_sharding` than it does on trial."""
     if trial is None:
         return [
@@ -363,7 +365,7 @@ def _check_rules_on_trial(
     for request in requests:
         if request.made_by == VARIED:
             continue
-        own, unchecked = misfits(request.sample, options.mesh)
+        own, unchecked = rules_that_do_not_fit(request.sample, options.mesh)
         warnings[request] = own + unchecked
         if any(override.op in request.sample.traits.ops for override in registry.active):
             on_trial.append(own)
@@ -385,7 +387,9 @@ def _explore_request(
         chosen = list(dict.fromkeys([*chosen, *(source for source, _ in request.extra_rules)]))
         count = len(chosen)
     else:
-        chosen, count = sources.choose(patterns, sample, options.mesh, limit, claims.offered_inputs)
+        chosen, count = sources.choose_sources(
+            patterns, sample, options.mesh, limit, claims.offered_inputs
+        )
     share = 0.5 if is_varied else 1.0
     results = explore_sample(
         sample,
@@ -395,7 +399,7 @@ def _explore_request(
         options,
         world,
         tick=lambda done: job.progress.advance(done * share),
-        run_unclaimed=is_varied or not options.incorrect_only,
+        is_varied=is_varied,
     )
     return results, count
 

@@ -12,13 +12,13 @@ from ..calls.call import Call
 from ..calls.copies import same_values
 from ..calls.facts import facts_of, is_inexact
 from ..calls.sample import Sample, Tensors, with_autograd
-from ..compare.arrays import AGREEMENT, Comparison, Expected, after_widening, difference
+from ..compare.arrays import AGREEMENT, Comparison, Expected, comparison_after_widening, difference
 from ..compare.noise import Results
 from ..compare.pieces import LocalPiece, compare_held, compare_move
 from ..compare.reference import Reference
 from ..errors import ExploreError, Refused, attempt
 from ..placements.notation import Layout, Layouts, Placement, R, shard, show_layout
-from ..placements.pieces import Shape, numbered, split, to_array, to_tensor
+from ..placements.pieces import Shape, index_array, split, to_array, to_tensor
 from ..ranks.collectives import most_bytes
 from ..ranks.matching import Collective
 from ..ranks.observer import (
@@ -26,12 +26,12 @@ from ..ranks.observer import (
     ObserveOptions,
     RankObserver,
     RankReport,
+    hidden_from_observer,
     how_it_ended,
     observe,
-    ours,
 )
 from ..ranks.world import World
-from ..torchapi.convert import from_piece, gathered, is_dtensor, masks_of, spec_of
+from ..torchapi.convert import from_piece, full_tensor, is_dtensor, masks_of, spec_of
 from ..torchapi.sandbox import mode_flags, process_settings
 from ..torchapi.trees import in_name_order, numbers_in, tensors_in
 from ..truth.trial_data import TrialData, has_partials
@@ -83,7 +83,7 @@ def targets_of(report: RankReport) -> Layouts:
 def _in_own_dims(layout: Layout, view: _View, shape: Shape) -> Layout:
     if not view.calls or not any(placement.is_shard for placement in layout):
         return layout
-    indices = torch.from_numpy(numbered(shape))
+    indices = torch.from_numpy(index_array(shape))
     for call, k in view.calls:
         indices = tensors_in(call([indices.clone(memory_format=torch.contiguous_format)]))[k]
     return tuple(_own_shard(p, indices, shape) if p.is_shard else p for p in layout)
@@ -331,7 +331,7 @@ class RealRun:
         """A slight difference, weighed again after a run on the same values in wider dtypes."""
         split_inputs = trial_data.split_inputs(source).widened()
         if split_inputs is None:
-            return narrow._replace(comparison=after_widening(narrow.comparison, None))
+            return narrow._replace(comparison=comparison_after_widening(narrow.comparison, None))
         wide = attempt(TrialData.of, self.sample, self.mesh, split_inputs)
         if isinstance(wide, Refused):
             return narrow
@@ -341,7 +341,9 @@ class RealRun:
         seen = self.observe(source, wide, run_options._replace(detailed=False))
         for group, position, found in self._comparisons(seen.reports, reference, source, wide):
             if (group, position) == (narrow.group, narrow.position):
-                return narrow._replace(comparison=after_widening(narrow.comparison, found))
+                return narrow._replace(
+                    comparison=comparison_after_widening(narrow.comparison, found)
+                )
         return narrow
 
     def reference(self, trial_data: TrialData, backward: bool) -> Reference | Refused:
@@ -397,14 +399,14 @@ class RealRun:
         outputs = sample.outputs_of(result, inputs)
         held: Any = [observer.hold(t, copy=bool(sample.outside)) for t in outputs]
         observer.report.groups[OUTPUT] = held
-        observer.deliver(NUMBER, ours(returned_numbers)(result))
+        observer.deliver(NUMBER, hidden_from_observer(returned_numbers)(result))
         observer.deliver(WRITTEN, inputs)
         if backward:
             weights = [self._weight(observer, h, out) for h, out in zip(held, outputs, strict=True)]
             observer.deliver(GRADIENT, gradients(outputs, weights, leaves))
         observer.stop_watching()
         if self._worth_gathering(outputs, held):
-            observer.deliver(GATHERED, list(map(gathered, outputs)))
+            observer.deliver(GATHERED, list(map(full_tensor, outputs)))
 
     def _worth_gathering(self, outputs: Tensors, held: Sequence[LocalPiece]) -> bool:
         """Once for each result; a mask, though, depends on how the result came about."""
@@ -414,7 +416,7 @@ class RealRun:
         masked = any(masks_of(spec_of(t)) for t in outputs if is_dtensor(t))
         return masked or layouts not in self._gathered
 
-    @ours
+    @hidden_from_observer
     def _weight(
         self, observer: RankObserver, held: LocalPiece, output: torch.Tensor
     ) -> torch.Tensor:

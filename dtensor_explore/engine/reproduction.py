@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..calls.call import Program
-from ..calls.facts import coarsest
+from ..calls.facts import coarsest_eps
 from ..calls.sample import Sample
-from ..compare.arrays import bulk
+from ..compare.arrays import bulk_magnitude
 from ..errors import ExploreError
 from ..placements.notation import Layouts
 from ..placements.pieces import to_array
@@ -76,7 +76,7 @@ class _Shrinker:
                 ranks = max(ranks, math.prod(cuts))
         for smaller in range(max(2, ranks), min(size, 3 * ranks + 4)):
             if (smaller % ranks == 0) == (size % ranks == 0):
-                for made in vary.with_size(sample, size, smaller):
+                for made in vary.resized_samples(sample, size, smaller):
                     ndims = [[len(meta.shape) for meta in s.traits.outputs] for s in (made, sample)]
                     if ndims[0] == ndims[1] and made.traits.ops == sample.traits.ops:
                         yield made
@@ -133,7 +133,7 @@ def _fault_to_show(case: CaseData) -> Fault | None:
     return case.run_fault
 
 
-def holds_its_rule(case: CaseData) -> bool:
+def can_register_rule(case: CaseData) -> bool:
     """Whether the row is about one rule on trial, which `register_sharding` takes as it is."""
     sample, source_result = case.sample_info.sample, case.source_result
     if not sample.single or not any(each.op is sample.op for each in case.sample_info.overrides):
@@ -150,10 +150,17 @@ def aim_for_row(case: CaseData) -> Aim:
     row, source_result, fault = case.row, case.source_result, _fault_to_show(case)
     is_false = row.verdict in ("incorrect", "invalid")
     on_trial = case.sample_info.overrides and source_result.run.earlier is None
-    if on_trial and row.claimed and row.valid is False and (is_false or not holds_its_rule(case)):
+    if (
+        on_trial
+        and row.claimed
+        and row.valid is False
+        and (is_false or not can_register_rule(case))
+    ):
         # Where the repro cannot register the rule, plain pieces show that it is false.
         return Aim(
-            real=holds_its_rule(case), fails=True, fault=fault if holds_its_rule(case) else None
+            real=can_register_rule(case),
+            fails=True,
+            fault=fault if can_register_rule(case) else None,
         )
     if fault:
         return Aim(real=True, fails=True, fault=fault)
@@ -192,8 +199,8 @@ class RunData(NamedTuple):
 
 def data_for_run(replay: CaseReplay, aim: Aim, may_shrink: bool) -> RunData:
     sample, split_inputs, fault, note = replay.sample, replay.split_inputs, aim.fault, ""
-    eps = coarsest((tensor.dtype for tensor in split_inputs.tensors), default=1e-16)
-    scale = bulk(map(to_array, split_inputs.tensors))
+    eps = coarsest_eps((tensor.dtype for tensor in split_inputs.tensors), default=1e-16)
+    scale = bulk_magnitude(map(to_array, split_inputs.tensors))
     if sample.traits.random and not (fault and fault.kind == SAME_DRAWS):
         raise ExploreError("The op is random, so no plain call gives a result to compare with.")
     needs_source = not aim.strides and _needs_source(replay)
@@ -202,7 +209,7 @@ def data_for_run(replay: CaseReplay, aim: Aim, may_shrink: bool) -> RunData:
         if may_shrink and not aim.strides and not needs_source:
             small, trial_data = shrink(replay)
         eps = max(eps, small.sample.traits.eps)
-        scale = bulk(expected.array for expected in trial_data.expected) or scale
+        scale = bulk_magnitude(expected.array for expected in trial_data.expected) or scale
         if trial_data is not replay.trial_data:
             sample, split_inputs, note = (
                 small.sample,

@@ -13,7 +13,7 @@ from ..errors import ExploreError
 from ..placements.notation import Mesh, Pattern, Rule, parse_pattern, replicated
 from ..samples import catalog, vary
 from ..samples.changes import call_of, python_call_of
-from ..samples.offered import inner_calls, most_telling, sample_of
+from ..samples.offered import inner_calls, most_varied_calls, sample_of
 from ..torchapi import schemas
 from . import sources
 from .options import (
@@ -57,7 +57,7 @@ def opinfo_requests(op: Any, options: Options) -> tuple[list[SampleRequest], int
     work = work_per_opinfo_sample(count)
     requests: list[SampleRequest] = []
     spent = 0.0
-    for i in most_telling(calls, count):
+    for i in most_varied_calls(calls, count):
         if spent > WORK_PER_CALL and not options.max_samples:
             break
         call, sample = calls[i], sample_of(calls[i])
@@ -137,7 +137,9 @@ def varied_requests(
     for sample in small_calls.every() if wants_all else small_calls.some(wanted):
         for mesh in dict.fromkeys([options.mesh, next(meshes)] if wants_all else [next(meshes)]):
             sample_id = first_id + count
-            rules = [r for r in missing.get(sample.name, ()) if sources.suits(r, sample, mesh)]
+            rules = [
+                r for r in missing.get(sample.name, ()) if sources.rule_fits_sample(r, sample, mesh)
+            ]
             start = sample_id * _RECHECKED_RULES % max(1, len(rules))
             rechecked = (rules[start:] + rules[:start])[:_RECHECKED_RULES]
             request = SampleRequest(sample_id, sample, fixed, VARIED, extra_rules=rechecked)

@@ -24,10 +24,10 @@ from .claims import Claims
 from .options import Options
 from .real_run import RealRun, RunOptions, with_collectives
 from .records import OUTPUT, Claim, Run, SourceResult
-from .steps import located
+from .steps import locate_fault
 
 
-def is_open_to_inference(sample: Sample, path: str, options: Options) -> bool:
+def can_infer_runs(sample: Sample, path: str, options: Options) -> bool:
     """Infer only for torch's single-dim and decomposition rules, which cannot depend on the rank.
     Writes, gradients and odd strides depend on more than the pieces' values."""
     if path not in ("single_dim", "decomposition"):
@@ -110,7 +110,7 @@ class SourceRunner:
     ) -> tuple[dict[Layouts, SourceResult], dict[Layouts, Run]]:
         """The sources that were run, and the runs that follow from those if their rules are true."""
         precedents = None
-        if source_results and is_open_to_inference(self._sample, self._claims.path, self._options):
+        if source_results and can_infer_runs(self._sample, self._claims.path, self._options):
             precedents = Precedents(self._sample, self._options.mesh)
             source_results = sorted(
                 source_results, key=lambda source_result: source_result.claim.moved
@@ -218,7 +218,7 @@ class SourceRunner:
                     run, trial_data, source, SECOND_OPINIONS, run_options
                 )
             confirmations.setdefault((source, output), run)
-            if is_picked and _says_more(run, source_result):
+            if is_picked and _should_replace_run(run, source_result):
                 source_result = self.with_run(source_result, run, trial_data, run_options)
         return source_result, confirmations
 
@@ -248,11 +248,11 @@ class SourceRunner:
         if run.dispatch == "raises" and not source_result.claim.outputs:  # a refusal, and no fault
             run = dataclasses.replace(run, split_inputs=None)
         elif run_options.after is None:
-            run = located(self.real, source_result.source, trial_data, run_options, run)
-        return dataclasses.replace(source_result, run=_merged(source_result.run, run))
+            run = locate_fault(self.real, source_result.source, trial_data, run_options, run)
+        return dataclasses.replace(source_result, run=_merge_runs(source_result.run, run))
 
 
-def _says_more(run: Run, so_far: SourceResult) -> bool:
+def _should_replace_run(run: Run, so_far: SourceResult) -> bool:
     """Whether a run on a counterexample should take the place of the source's own."""
     if run.dispatch == "ok" and so_far.is_undecided:
         return False  # other data do not settle what the sample's own left open
@@ -260,7 +260,7 @@ def _says_more(run: Run, so_far: SourceResult) -> bool:
     return is_graver or run.dispatch == "wrong"
 
 
-def _merged(earlier: Run, later: Run) -> Run:
+def _merge_runs(earlier: Run, later: Run) -> Run:
     """The later run, and what only the earlier one got far enough to show."""
     kept: dict[str, object] = {}
     if later.result is None and earlier.result is not None:

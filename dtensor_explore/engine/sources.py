@@ -16,9 +16,9 @@ from ..placements.notation import (
     Placement,
     R,
     Rule,
-    allows,
+    dtype_allows,
     fit_layout,
-    is_rare,
+    is_rare_placement,
     layouts_for,
     parse_pattern,
     partial,
@@ -26,7 +26,7 @@ from ..placements.notation import (
     replicated,
     shard,
     show_layout,
-    unmasked,
+    without_masks,
 )
 from ..truth.local_call import output_indices, strided_output
 from .claims import Claims
@@ -76,7 +76,7 @@ def fit_pattern(pattern: Pattern, fixed: Pattern, sample: Sample, mesh: Mesh) ->
                 f"{show_layout(own)}. Pass a plain tensor, or * for it."
             )
         for placement in asked or ():
-            if not allows(tensor.dtype, placement):
+            if not dtype_allows(tensor.dtype, placement):
                 raise ExploreError(f"{placement} does not suit the dtype of {what}: pick another.")
         fitted.append(asked or own)
     return tuple(fitted)
@@ -91,7 +91,7 @@ def choices_for(
     ]
 
 
-def _aligned(sample: Sample, mesh: Mesh) -> Iterator[Layouts]:
+def _aligned_sources(sample: Sample, mesh: Mesh) -> Iterator[Layouts]:
     """Every tensor sharded along matching dims, or partial in the same way."""
     tensors = sample.tensors
     columns: list[tuple[Placement, ...]] = [(R,) * len(tensors)]
@@ -113,7 +113,7 @@ def _aligned(sample: Sample, mesh: Mesh) -> Iterator[Layouts]:
         yield tuple(zip(*picked, strict=True))
 
 
-def _few_moved(choices: Choices) -> Iterator[Layouts]:
+def _sources_with_few_split_inputs(choices: Choices) -> Iterator[Layouts]:
     """Every source, those with the fewest non-replicated inputs first."""
     base = [layouts[0] for layouts in choices]
     free = [i for i, layouts in enumerate(choices) if len(layouts) > 1]
@@ -129,7 +129,7 @@ def _few_moved(choices: Choices) -> Iterator[Layouts]:
                 yield tuple(changed.get(i, layout) for i, layout in enumerate(base))
 
 
-def select(
+def select_sources(
     choices: Choices,
     sample: Sample,
     mesh: Mesh,
@@ -148,11 +148,13 @@ def select(
                 yield pinned
 
     count = int(limit)
-    aligned = list(dict.fromkeys(itertools.islice(possible(_aligned(sample, mesh)), 4 * count)))
+    aligned = list(
+        dict.fromkeys(itertools.islice(possible(_aligned_sources(sample, mesh)), 4 * count))
+    )
     seeds = [next(possible([(replicated(mesh),) * len(choices)])), *aligned[: max(2, count // 8)]]
     claimed = list(dict.fromkeys(possible(c for seed in seeds for c in claimed_for(seed))))
     chosen: dict[Layouts, None] = {}
-    ranked = (seeds[:1], claimed, aligned[: count // 2], _few_moved(choices))
+    ranked = (seeds[:1], claimed, aligned[: count // 2], _sources_with_few_split_inputs(choices))
     for source in itertools.chain(*ranked):
         if len(chosen) == count:
             break
@@ -160,7 +162,7 @@ def select(
     return sorted(chosen, key=lambda s: [known[x] for x, known in zip(s, order, strict=True)])
 
 
-def choose(
+def choose_sources(
     patterns: Sequence[Pattern], sample: Sample, mesh: Mesh, limit: float, offered_for: Offered
 ) -> tuple[list[Layouts], int]:
     """The sources to explore, rarer ones that DTensor names included, and how many there are."""
@@ -168,17 +170,19 @@ def choose(
     left_out, share = 0, max(1.0, limit / len(patterns))
     for pattern in patterns:
         choices = choices_for(pattern, sample, mesh, [()] * len(pattern))
-        found = select(choices, sample, mesh, share, offered_for)
+        found = select_sources(choices, sample, mesh, share, offered_for)
         offered = {inputs for source in found for inputs in offered_for(source)}
         rare = [
-            {p for layout in column for p in layout if is_rare(p)}
+            {p for layout in column for p in layout if is_rare_placement(p)}
             for column in zip(*offered, strict=True)
         ]
         if any(rare):
             choices = choices_for(pattern, sample, mesh, rare)
-            found = select(choices, sample, mesh, share, offered_for)
+            found = select_sources(choices, sample, mesh, share, offered_for)
         masked = sorted(
-            inputs for inputs in offered if inputs != unmasked(inputs) and _fits(inputs, pattern)
+            inputs
+            for inputs in offered
+            if inputs != without_masks(inputs) and _fits(inputs, pattern)
         )
         left_out += math.prod(map(len, choices)) - len(found)
         chosen.update(dict.fromkeys(found + masked))
@@ -189,10 +193,10 @@ def _fits(source: Layouts, pattern: Pattern) -> bool:
     return all(want in (None, got) for want, got in zip(pattern, source, strict=True))
 
 
-def _can_have(tensors: Sequence[Any], layouts: Layouts) -> bool:
+def _tensors_allow(tensors: Sequence[Any], layouts: Layouts) -> bool:
     """`tensors` need only a dtype and a shape."""
     return all(
-        allows(tensor.dtype, p) and (not p.is_shard or p.dim < len(tensor.shape))
+        dtype_allows(tensor.dtype, p) and (not p.is_shard or p.dim < len(tensor.shape))
         for tensor, layout in zip(tensors, layouts, strict=True)
         for p in layout
     )
@@ -204,11 +208,11 @@ def choose_for_varied(
     """A varied call gets few sources, since there are many such calls."""
     count = int(min(limit, _SOURCES_OF_A_VARIED_CALL / len(mesh) ** 2))
     if claims.by_rule:
-        return _taken_as_they_are(patterns, sample, mesh, count, claims.offered_inputs)
-    return choose(patterns, sample, mesh, count, lambda _: ())[0]
+        return _sources_with_a_rule(patterns, sample, mesh, count, claims.offered_inputs)
+    return choose_sources(patterns, sample, mesh, count, lambda _: ())[0]
 
 
-def _taken_as_they_are(
+def _sources_with_a_rule(
     patterns: Sequence[Pattern], sample: Sample, mesh: Mesh, limit: int, offered_for: Offered
 ) -> list[Layouts]:
     """Where faults can be: the sources that DTensor has a rule for, the aligned ones, on which a
@@ -218,7 +222,7 @@ def _taken_as_they_are(
     """
     whole = replicated(mesh)
     tensors, count = sample.tensors, len(sample.tensors)
-    aligned = list(dict.fromkeys(_aligned(sample, mesh[:1])))
+    aligned = list(dict.fromkeys(_aligned_sources(sample, mesh[:1])))
     # On several mesh dims, the same placement on each: nesting is where those go wrong.
     seeds = [tuple(layout * len(mesh) for layout in source) for source in aligned]
     offered = list(
@@ -236,12 +240,12 @@ def _taken_as_they_are(
             for pattern in patterns
         )
         for each in pinned:
-            if _can_have(tensors, each):
+            if _tensors_allow(tensors, each):
                 found[each] = None
     return list(found)[:limit]
 
 
-def suits(rule: Rule, sample: Sample, mesh: Mesh) -> bool:
+def rule_fits_sample(rule: Rule, sample: Sample, mesh: Mesh) -> bool:
     """Whether the rule can be stated for this call at all."""
     source, output = rule
     metas: list[Any] = [*sample.tensors, *sample.traits.outputs]
@@ -249,7 +253,7 @@ def suits(rule: Rule, sample: Sample, mesh: Mesh) -> bool:
         len(sample.tensors),
         len(sample.traits.outputs),
         len(mesh),
-    ) and _can_have(metas, (*source, *output))
+    ) and _tensors_allow(metas, (*source, *output))
 
 
 class Candidates:
@@ -302,7 +306,7 @@ class Candidates:
 
     def usual(self, source: Layouts) -> list[list[Layout]]:
         """For each output, every ordinary layout, and those with a rare placement of the source."""
-        carried = frozenset(p for layout in source for p in layout if is_rare(p))
+        carried = frozenset(p for layout in source for p in layout if is_rare_placement(p))
         if carried not in self._usual:
             self._usual[carried] = []
             for (shape, dtype), rare in zip(self._sample.traits.outputs, self._rare, strict=True):

@@ -25,8 +25,8 @@ from ..compare.pieces import (
     compare_move,
     compare_pieces,
     compare_replicas_held,
+    full_tensors,
     meshes_of,
-    wholes,
 )
 from ..compare.reference import Reference, Summands, largest_summands
 from ..errors import ExploreError, Refused, attempt
@@ -119,7 +119,7 @@ class StepReplay:
     def _whole(self, ranks: Sequence[LocalPiece], is_read: bool) -> torch.Tensor:
         if not all(is_dense(held.local) for held in ranks):
             raise ExploreError("an input is sparse, nested or quantized")
-        first, found = ranks[0], wholes(ranks, self._mesh)
+        first, found = ranks[0], full_tensors(ranks, self._mesh)
         if found is None:
             raise ExploreError("an input's local shapes contradict its placement")
         whole = to_tensor(found[0], torch.empty(0, dtype=first.dtype, device=first.local.device))
@@ -228,7 +228,7 @@ class StepReplay:
         return StepComparison(TENSOR, number, comparison)
 
     def _rounding(self, ranks: Sequence[LocalPiece], plain: torch.Tensor) -> float:
-        found = wholes(ranks, self._mesh)
+        found = full_tensors(ranks, self._mesh)
         if not found or found[0].shape != plain.shape:
             return 0.0
         return float(distances(found[0], to_array(plain)).max(initial=0))
@@ -251,7 +251,7 @@ class CheckedStep(NamedTuple):
 
 
 def check_steps(seen: ObservedRun, mesh: Mesh) -> list[CheckedStep]:
-    rows, replay = _aligned(seen), StepReplay(mesh)
+    rows, replay = _steps_by_position(seen), StepReplay(mesh)
     checked = []
     for n, ranks in enumerate(rows):
         compared = _compare(replay, ranks, len(seen.reports))
@@ -274,7 +274,7 @@ def _compare(
         return Refused(str(error))
 
 
-def _aligned(seen: ObservedRun) -> list[list[Step]]:
+def _steps_by_position(seen: ObservedRun) -> list[list[Step]]:
     """The ranks' steps side by side, for as long as they make the same calls."""
     rows = []
     for n in range(max(len(report.steps) for report in seen.reports)):
@@ -295,7 +295,7 @@ def _outcome(
 ) -> CheckedStep:
     for each in [] if isinstance(compared, Refused) else compared:
         if each.comparison.differs:
-            return _wrong(ranks, each, earlier)
+            return _wrong_step(ranks, each, earlier)
     finished = all(step.outputs is not None for step in ranks)
     if not finished and seen.unfinished:
         status, reason = how_it_ended(seen)
@@ -310,7 +310,7 @@ def _outcome(
     return CheckedStep(ranks, "ok", rounds_otherwise=any(each.rounding for each in compared))
 
 
-def _wrong(
+def _wrong_step(
     ranks: Sequence[Step], compared: StepComparison, earlier: Sequence[Sequence[Step]]
 ) -> CheckedStep:
     step, position, how = ranks[0], compared.position, compared.comparison.text
@@ -412,7 +412,7 @@ def _site_outside_the_rule(
     return None
 
 
-def _hangs_on_rounding(
+def _is_caused_by_rounding(
     real: RealRun, source: Layouts, trial_data: TrialData, run_options: RunOptions
 ) -> bool:
     """Whether the function's plain calls alone go wrong too, though each is right but for rounding.
@@ -431,7 +431,7 @@ def _hangs_on_rounding(
     return any(each.rounds_otherwise for each in checked)
 
 
-def located(
+def locate_fault(
     real: RealRun, source: Layouts, trial_data: TrialData, run_options: RunOptions, run: Run
 ) -> Run:
     """The run, with the op and the line behind its fault where those can be seen."""
@@ -451,7 +451,7 @@ def located(
     )
     if fault.op:
         return dataclasses.replace(run, fault=fault)
-    if fault.kind in ("values", "replicas") and _hangs_on_rounding(
+    if fault.kind in ("values", "replicas") and _is_caused_by_rounding(
         real, source, trial_data, run_options
     ):
         why = "these values leave the answer open: the calls differ only in their rounding"

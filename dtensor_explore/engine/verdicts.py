@@ -14,7 +14,7 @@ from ..errors import attempt
 from ..placements.notation import Layouts, Mesh, R, Rule, implying_layouts, show, transfers
 from ..samples import vary
 from ..samples.changes import call_of, changed_sample, is_quantity
-from ..torchapi.convert import forbids
+from ..torchapi.convert import torch_forbids
 from ..truth.judge import GroundTruth, Judgement, as_candidates
 from .records import Row, Run, SourceResult
 
@@ -51,7 +51,7 @@ class Worth:
             return "an input is empty, and then most rules hold"
         if any(source[i] != output[k] for k, i in self._sample.traits.written_outputs):
             return "it would change the placement of a tensor that the op writes to, which DTensor forbids"
-        for layout in filter(forbids, (*source, *output)):
+        for layout in filter(torch_forbids, (*source, *output)):
             return f"torch forbids the layout {show((layout,))}, which mixes kinds of partial"
         if (
             source_result.dispatch in ("ok", "skipped")
@@ -109,7 +109,7 @@ def _calls_with_more_to_do(sample: Sample) -> Iterator[tuple[list[Sample], str]]
         pairs = ((other.tensors, sample.tensors), (other.traits.outputs, sample.traits.outputs))
         return all(len(a) == len(b) for a, b in pairs)
 
-    for larger in filter(is_alike, vary.grown(sample)):
+    for larger in filter(is_alike, vary.larger_samples(sample)):
         why = "it holds only because the op has nothing to do on a single element"
         yield [larger], f"{why}: it is false for {larger.shapes}"
     call = call_of(sample)
@@ -118,20 +118,20 @@ def _calls_with_more_to_do(sample: Sample) -> Iterator[tuple[list[Sample], str]]
         for p in call.plain_parameters
         if is_quantity(p) and call.arguments[p.name] not in (p.default, None)
     ]
-    idle = _idleness(sample) if unusual and sample.traits.resizable else set()
+    idle = _ways_of_doing_nothing(sample) if unusual and sample.traits.resizable else set()
     for name in unusual if idle else ():
         value, busier = call.arguments[name], []
         for number in (2, -1, 0.5):  # to either side of 0 and 1, and between them
             new = [number] * len(value) if isinstance(value, (list, tuple)) else number
             other = changed_sample(call.with_arguments({name: new}))
-            if other and is_alike(other) and _idleness(other) < idle:
+            if other and is_alike(other) and _ways_of_doing_nothing(other) < idle:
                 busier.append(other)
         if busier:
-            what = min(idle - _idleness(busier[0]))
+            what = min(idle - _ways_of_doing_nothing(busier[0]))
             yield busier, f"it needs {name}={value}, with which the op {what}"
 
 
-def _idleness(sample: Sample) -> set[str]:
+def _ways_of_doing_nothing(sample: Sample) -> set[str]:
     """The ways in which the call does next to nothing, on each of a few draws of data."""
     if sample.traits.untestable:
         return set()
@@ -159,7 +159,7 @@ def _idleness(sample: Sample) -> set[str]:
     }
 
 
-def _of_false_claim(
+def _verdict_of_false_claim(
     source_result: SourceResult, output: Layouts, why: str, run: Run | None
 ) -> tuple[str, str]:
     """The verdict and reason for a claimed rule that the trials refute, after `run` on their data."""
@@ -206,7 +206,7 @@ def verdict(
     elif valid is None:
         found, reason = "untested", why_untested or reason
     elif claimed and not valid:
-        found, reason = _of_false_claim(source_result, output, why, confirmation)
+        found, reason = _verdict_of_false_claim(source_result, output, why, confirmation)
     elif claimed or not valid:
         found = "correct" if claimed else "invalid"
     else:

@@ -158,14 +158,14 @@ def as_text(value: object) -> str:
     if isinstance(value, Sequence) and not isinstance(value, (str, Placement)):
         return "[" + ", ".join(map(as_text, value)) + "]"
     kind = type(value)
-    if hasattr(value, "is_partial") and kind is not Placement and not _is_torchs(kind):
+    if hasattr(value, "is_partial") and kind is not Placement and not _is_torch_placement(kind):
         raise ExploreError(
             f"{kind.__name__} is not one of torch's own placements: use one of those."
         )
     return str(value)
 
 
-def _is_torchs(kind: type) -> bool:
+def _is_torch_placement(kind: type) -> bool:
     return kind.__module__.startswith("torch.")
 
 
@@ -243,7 +243,7 @@ def parse_mesh_names(mesh: object) -> tuple[str, ...] | None:
 
 
 @lru_cache(maxsize=4096)
-def unmasked(layouts: Layouts) -> Layouts:
+def without_masks(layouts: Layouts) -> Layouts:
     """A rank masks its replica of an index by itself, so MaskP on an input moves no data."""
     return tuple(tuple(R if p.kind == "MaskP" else p for p in layout) for layout in layouts)
 
@@ -258,7 +258,7 @@ def transfer(before: Placement, after: Placement) -> str:
 
 
 def transfers(before: Layouts, after: Layouts) -> list[str]:
-    pairs = zip(unmasked(before), unmasked(after), strict=False)
+    pairs = zip(without_masks(before), without_masks(after), strict=False)
     return [name for old, new in pairs for name in map(transfer, old, new) if name]
 
 
@@ -273,7 +273,7 @@ def reduce_ops(dtype: torch.dtype) -> tuple[str, ...]:
     return ("min", "max") if dtype == torch.bool else ("sum", "min", "max")
 
 
-def allows(dtype: torch.dtype, placement: Placement) -> bool:
+def dtype_allows(dtype: torch.dtype, placement: Placement) -> bool:
     """Whether values of this dtype can be divided into such pieces at all."""
     if placement.kind == "_NormP":
         return dtype.is_floating_point
@@ -289,7 +289,7 @@ def why_not_reducible(dtype: torch.dtype, layout: Layout) -> str:
     for placement in layout:
         if dtype.is_complex and placement.op in ("min", "max"):
             return f"complex numbers have no order, as {show_layout(layout)} needs"
-        if placement.op in ("band", "bor", "bxor") and not allows(dtype, placement):
+        if placement.op in ("band", "bor", "bxor") and not dtype_allows(dtype, placement):
             return f"{dtype} has no bitwise operations, as {show_layout(layout)} needs"
     return ""
 
@@ -302,12 +302,12 @@ def layouts_for(
     ndim: int, dtype: torch.dtype, mesh: Mesh, extra: Iterable[Placement] = ()
 ) -> list[Layout]:
     """Every layout of a tensor, from the ordinary placements and those of `extra` that fit."""
-    fitting = [p for p in extra if allows(dtype, p) and (not p.is_shard or p.dim < ndim)]
+    fitting = [p for p in extra if dtype_allows(dtype, p) and (not p.is_shard or p.dim < ndim)]
     placements = dict.fromkeys([*placements_for(ndim, dtype), *sorted(fitting)])
     return list(itertools.product(placements, repeat=len(mesh)))
 
 
-def is_rare(placement: Placement) -> bool:
+def is_rare_placement(placement: Placement) -> bool:
     return placement.kind not in ("R", "S") and placement.op not in ORDINARY
 
 

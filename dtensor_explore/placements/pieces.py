@@ -191,7 +191,7 @@ def _cut(pieces: Sequence[Array], placement: Placement, ranks: int) -> list[Arra
     ]
 
 
-def numbered(shape: Sequence[int]) -> Array:
+def index_array(shape: Sequence[int]) -> Array:
     """An array in which each element is its own flat index."""
     return np.arange(math.prod(shape)).reshape(tuple(shape))
 
@@ -215,7 +215,7 @@ def _shards_to_try(pieces: Sequence[Array], owned: Array, shape: Shape) -> Itera
             yield Placement("_S", dim, factor=blocks)
 
 
-def layouts_at_hand(
+def layouts_needing_no_move(
     indices_in: Array, indices_out: Array, source: Layout, mesh: Mesh
 ) -> Iterator[Layout]:
     """The output layouts that ask of each rank only elements that it holds, plain ones first.

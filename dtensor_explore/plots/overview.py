@@ -71,7 +71,7 @@ class _Labels:
                 write(axes, x + width, y + n + 0.5, label, ha="right", va="center")
 
 
-def _most_telling(gravest: "pd.Series[int]", most: int) -> list[str]:
+def _most_notable(gravest: "pd.Series[int]", most: int) -> list[str]:
     """All labels if they are few; else the gravest that are not all invalid, in table order."""
     if len(gravest) > _FEW and (gravest != VERDICTS.index("invalid")).any():
         gravest = gravest[gravest != VERDICTS.index("invalid")]
@@ -94,7 +94,7 @@ def plot_verdicts(frame: pd.DataFrame) -> Picture:
         notes.append("A cell shows the gravest verdict of its samples.")
     for side, most in (("source", _MOST_SOURCES), ("output", _MOST_OUTPUTS)):
         gravest = rows.groupby(side, sort=False)["gravity"].min()
-        shown[side] = _most_telling(gravest, most)
+        shown[side] = _most_notable(gravest, most)
         hidden = gravest.drop(shown[side])
         if len(hidden):
             dull = (hidden == VERDICTS.index("invalid")).sum()

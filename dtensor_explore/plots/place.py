@@ -13,12 +13,12 @@ from ..calls.copies import is_dense
 from ..calls.sample import show_tensor
 from ..calls.user import MAX_ELEMENTS
 from ..engine.exhibits import Redistribution
-from ..errors import ExploreError, front
-from ..explain import meaning
+from ..errors import ExploreError, public_function
+from ..explain import placement_in_words
 from ..placements.notation import (
     Layout,
     Mesh,
-    allows,
+    dtype_allows,
     fit_layout,
     parse_mesh,
     parse_pattern,
@@ -71,7 +71,7 @@ def plot_pieces(
     panels_that_fit = (WIDEST - whole.size[0] - _ARROW_WIDTH) // panel_width
     across = int(np.clip(panels_that_fit, 1, min(mesh[-1], _MOST_ACROSS)))
     grid = Grid([ranks[i : i + across] for i in range(0, len(ranks), across)])
-    meanings = [f"{placement}: {meaning(placement)}" for placement in layout]
+    meanings = [f"{placement}: {placement_in_words(placement)}" for placement in layout]
     if len(mesh) > 1:
         meanings = [f"mesh dim {k}, {text}" for k, text in enumerate(meanings)]
     title_panel = heading(f"{show_layout(layout)} {_on_a_mesh(mesh)}")
@@ -102,7 +102,7 @@ if TYPE_CHECKING:
     from .canvas import Picture
 
 
-@front
+@public_function
 def place(tensor: torch.Tensor, placement: Any, mesh: Any = 2, *, seed: int = 0) -> "Picture":
     """A Figure of the tensor beside what each rank holds; its `.locals` lists those tensors.
 
@@ -148,7 +148,7 @@ def _layouts(placement: Any, tensor: torch.Tensor, mesh: Mesh) -> list[Layout]:
         joined = tuple(p for part in parse_pattern(side) for p in part or ())
         layouts.append(fit_layout(joined, tensor.ndim, mesh, what))
     for each in itertools.chain(*layouts):
-        if not allows(tensor.dtype, each) or (
+        if not dtype_allows(tensor.dtype, each) or (
             each.kind == "_NormP" and (to_array(tensor) < 0).any()
         ):
             raise ExploreError(

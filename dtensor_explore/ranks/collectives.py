@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ..torchapi import hooks
-from ..torchapi.convert import is_dtensor, waited
+from ..torchapi.convert import is_dtensor, wait_for_tensor
 from ..torchapi.modes import unwatched
 from ..torchapi.trees import tensors_in
 from .matching import Announced, Collective, CollectiveMatcher
@@ -78,7 +78,7 @@ def _reduce(parts: Sequence[torch.Tensor], op: str) -> torch.Tensor:
     return total.to(dtype)
 
 
-def _settle(tickets: Sequence[Ticket], meeting: Meeting) -> None:
+def _finish_collective(tickets: Sequence[Ticket], meeting: Meeting) -> None:
     with unwatched(), torch.inference_mode():
         for ticket in tickets:
             try:
@@ -111,7 +111,7 @@ class Wires:
                 each.done, each.error = True, RuntimeError(self.matcher.mismatch)
         elif tickets:
             tickets[-1].peer = call.members.index(tickets[0].announced.rank)
-            _settle(tickets, Meeting([each.sent for each in tickets]))
+            _finish_collective(tickets, Meeting([each.sent for each in tickets]))
 
     def unanswered(self) -> list[Announced]:
         """What was started and never met its other side."""
@@ -179,7 +179,7 @@ class Work(_WorkBase):
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     if is_dtensor(tensor):
         raise NotImplementedError("a collective of torch.distributed takes no DTensor")
-    plain = waited(tensor)
+    plain = wait_for_tensor(tensor)
     if plain.layout != torch.strided:
         raise BeyondSimulation("a collective on a sparse tensor; dx.run has real gloo ranks")
     if not plain.is_contiguous():  # gloo reads some of these as if they were, and refuses others

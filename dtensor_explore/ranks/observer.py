@@ -13,7 +13,7 @@ import torch
 from ..calls import guards
 from ..calls.call import Call
 from ..calls.facts import facts_of
-from ..compare.pieces import LocalPiece, compare_move, hold, hold_piece
+from ..compare.pieces import LocalPiece, compare_move, local_piece_of, local_piece_of_spec
 from ..errors import ExploreError, describe
 from ..placements.notation import Layout, Mesh, R, Topology, show_layout
 from ..torchapi import compiler, hooks, schemas, sites
@@ -146,7 +146,7 @@ class ObserveOptions(NamedTuple):
     settings: Sequence[Setting] = ()  # of which each rank gets its own values
 
 
-def ours(method: Callable[..., _Result]) -> Callable[..., _Result]:
+def hidden_from_observer(method: Callable[..., _Result]) -> Callable[..., _Result]:
     """Our own work on a rank, whose exceptions must not pass for DTensor's."""
 
     @functools.wraps(method)
@@ -159,7 +159,7 @@ def ours(method: Callable[..., _Result]) -> Callable[..., _Result]:
     return guarded
 
 
-def _stays(before: Any, after: Any) -> bool:
+def _keeps_placements(before: Any, after: Any) -> bool:
     """Whether two specs place the data alike. Masking an index moves nothing."""
     pairs = zip(before.placements, after.placements, strict=True)
     return all(old == new or hasattr(new, "mask_buffer") for old, new in pairs)
@@ -191,10 +191,10 @@ class RankObserver:
         self.report.input_numbers = list(map(self._number, inputs))
         self.report.target = list(source)
 
-    @ours
+    @hidden_from_observer
     def hold(self, tensor: torch.Tensor, copy: bool = False) -> LocalPiece:
         self.masked = self.masked or (is_dtensor(tensor) and bool(masks_of(spec_of(tensor))))
-        return hold(tensor, self.mesh, copy or self.options.detailed)
+        return local_piece_of(tensor, self.mesh, copy or self.options.detailed)
 
     def deliver(self, group: str, tensors: Sequence[torch.Tensor | None]) -> None:
         self.report.groups[group] = [t if t is None else self.hold(t) for t in tensors]
@@ -207,7 +207,7 @@ class RankObserver:
         """Make one redistribution, between two specs, and note it where it belongs."""
         if before.placements == after.placements or not self.watching:
             return move()
-        if not self.report.groups and not _stays(before, after):
+        if not self.report.groups and not _keeps_placements(before, after):
             self.report.moved = True
         if is_symbolic(local):
             return move()
@@ -246,9 +246,9 @@ class RankObserver:
                     found.append((record, i))
         return found
 
-    @ours
+    @hidden_from_observer
     def _piece(self, local: torch.Tensor, spec: Any) -> LocalPiece:
-        return hold_piece(local, spec, self.mesh, self.options.detailed)
+        return local_piece_of_spec(local, spec, self.mesh, self.options.detailed)
 
     def _number(self, tensor: torch.Tensor, root: int | None = None) -> int:
         """The tensor's number. `root` is that of the tensor which it is a view of."""
@@ -258,7 +258,7 @@ class RankObserver:
             self._roots.append(known[0] if root is None else self._roots[root])
         return known[0]
 
-    @ours
+    @hidden_from_observer
     def open_step(self, op: Any, args: Any, kwargs: Any) -> Step:
         tensors = tensors_in((args, kwargs))
         inputs, call = [self.hold(t) for t in tensors], Call.of(op, args, kwargs).function
@@ -269,7 +269,7 @@ class RankObserver:
         self._step = (step, tensors)
         return step
 
-    @ours
+    @hidden_from_observer
     def close_step(self, step: Step, op: Any, result: Any) -> None:
         made = tensors_in(result)
         step.outputs = [self.hold(tensor) for tensor in made]
@@ -325,7 +325,7 @@ class _Steps(ModeBesideCompiler):
         return op(*args, **(kwargs or {}))
 
 
-def _preferring(op: Any, output: tuple[Layout | None, ...]) -> Callable[..., Any]:
+def _rule_picker(op: Any, output: tuple[Layout | None, ...]) -> Callable[..., Any]:
     """Picks the offer with this output that moves nothing, where there is one."""
 
     def select(strategy: Any, schema: Any) -> Any:
@@ -333,7 +333,7 @@ def _preferring(op: Any, output: tuple[Layout | None, ...]) -> Callable[..., Any
             layouts = [s and our_layout(s) for s in leaves(offer.output_specs)]
             free = not any(map(any, offer.redistribute_cost or ()))
             pairs = zip(offer.input_specs or (), schema.args_spec, strict=False)
-            if free and tuple(layouts) == output and all(_stays(b, a) for a, b in pairs):
+            if free and tuple(layouts) == output and all(_keeps_placements(b, a) for a, b in pairs):
                 return offer
         return None
 
@@ -348,7 +348,7 @@ def observe(
 
     def perform(member: Member) -> None:
         number = member.rank.number
-        observer = observers[number] = ours(RankObserver)(
+        observer = observers[number] = hidden_from_observer(RankObserver)(
             member, world.wires.log[number], device_type, options
         )
         if options.cold:
@@ -374,7 +374,7 @@ def observe(
                 hooks.clear_caches()
 
     with (
-        hooks.selecting(_preferring(*options.prefer)) if options.prefer else nullcontext(),
+        hooks.selecting(_rule_picker(*options.prefer)) if options.prefer else nullcontext(),
         compiler.for_one_run() if options.compiles else nullcontext(nullcontext) as compiling,
     ):
         ranks = world.run(lambda member: quietly(lambda: perform(member)), options.settings)

@@ -10,7 +10,7 @@ import numpy as np
 from .. import interrupts
 from ..placements.notation import Topology
 from ..torchapi import hooks
-from ..torchapi.convert import device_mesh, has_groups, mark_mesh, priced_for
+from ..torchapi.convert import device_mesh, has_groups, mark_mesh, with_costs_of
 from ..torchapi.private import expecting_known_api
 from ..torchapi.sandbox import Setting
 from .collectives import Group, Wires, Work
@@ -108,7 +108,7 @@ class World:
             finally:
                 member.tidy()
 
-        with priced_for(self.topology):
+        with with_costs_of(self.topology):
             self._scheduler.run(perform, settings)
         return self._scheduler.ranks
 

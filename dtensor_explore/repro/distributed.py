@@ -6,9 +6,9 @@ import math
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from ..calls.call import dotted
+from ..calls.call import dotted_name
 from ..calls.facts import is_inexact
-from ..compare.arrays import closeness
+from ..compare.arrays import tolerances_literal
 from ..engine.real_run import cotangent
 from ..engine.records import GATHERED, OUTPUT, SAME_DRAWS, WRITTEN, CaseData, StrideMismatch
 from ..engine.reproduction import RunData
@@ -40,22 +40,24 @@ def forked_ranks(topology: Topology, device: str, may_hang: bool) -> tuple[str, 
     count = math.prod(topology.mesh)
     arguments = ['f"file://{folder}/store"', "rank=rank", f"world_size={count}"]
     each = _on_gloo(topology, device, arguments + [_TIMEOUT] * may_hang)
-    main = within("def main(rank, folder)", ["torch.set_num_threads(1)", *each])
+    main = indented_block("def main(rank, folder)", ["torch.set_num_threads(1)", *each])
     start = f'torch.multiprocessing.start_processes(main, (folder,), {count}, start_method="fork")'
-    lines = within("try", [start])
-    lines += within(
+    lines = indented_block("try", [start])
+    lines += indented_block(
         "except torch.multiprocessing.ProcessRaisedException as error",
         ["raise AssertionError(error) from None"],
     )
-    return "\n".join(main) + "\n", within("with tempfile.TemporaryDirectory() as folder", lines)
+    return "\n".join(main) + "\n", indented_block(
+        "with tempfile.TemporaryDirectory() as folder", lines
+    )
 
 
 def under_torchrun(topology: Topology, device: str) -> str:
     lines = [*_on_gloo(topology, device, [_TIMEOUT]), "torch.distributed.destroy_process_group()"]
-    return "\n".join(within('if __name__ == "__main__"', lines)) + "\n"
+    return "\n".join(indented_block('if __name__ == "__main__"', lines)) + "\n"
 
 
-def within(heading: str, lines: Sequence[str]) -> list[str]:
+def indented_block(heading: str, lines: Sequence[str]) -> list[str]:
     return [f"{heading}:", *(textwrap.indent(line, "    ") for line in lines)]
 
 
@@ -64,7 +66,7 @@ def rule_on_trial(case: CaseData) -> list[str]:
     sample, source_result = case.sample_info.sample, case.source_result
     is_picked = case.row.output == source_result.result
     source = source_result.target if is_picked and source_result.target else source_result.source
-    inputs, op = [source[slot] for slot in sample.slots], dotted(f"torch.ops.{sample.op}")
+    inputs, op = [source[slot] for slot in sample.slots], dotted_name(f"torch.ops.{sample.op}")
     rules = dict.fromkeys(
         f"({placements_literal(outs)}, {placements_literal(ins)})"
         for outs, ins in zip(
@@ -167,14 +169,14 @@ class CheckLines:
         sample, run = self._sample, self._case.source_result.run
         lines = [f"got = {self._call('parallel_op' if sample.has_reference else 'op', 'd')}"]
         if context:
-            lines = within(f"with {context}", lines)
+            lines = indented_block(f"with {context}", lines)
         if run.earlier is not None:
             lines[:0] = self._earlier_call(run.earlier_source or self._case.source_result.source)
         lines += self._gradients("got", "d")
         if self._case.sample_info.loss_parallel:
-            lines = within("with loss_parallel()", lines)
+            lines = indented_block("with loss_parallel()", lines)
         if sample.program.constants and not sample.has_reference:
-            lines = within("with implicit_replication()", lines)
+            lines = indented_block("with implicit_replication()", lines)
         return lines
 
     def compared(self, context: str = "") -> list[str]:
@@ -191,7 +193,7 @@ class CheckLines:
         if self.is_inline:
             return lines + self._assertions("got", "want")
         loop = "for ours, theirs in zip(got, want, strict=True)"
-        return lines + within(loop, self._assertions("ours", "theirs"))
+        return lines + indented_block(loop, self._assertions("ours", "theirs"))
 
     def _assertions(self, got: str, want: str) -> list[str]:
         """Only as many as the fault needs, unless some results may be no DTensors."""
@@ -221,13 +223,13 @@ class CheckLines:
             grad = f"torch.autograd.grad({output}, [{inputs}], weight, materialize_grads=True)"
             lines.append(f"{name} = {grad}")
         if self._case.sample_info.loss_parallel:
-            lines[-1:] = within("with loss_parallel()", lines[-1:])
+            lines[-1:] = indented_block("with loss_parallel()", lines[-1:])
         close = f"[t.full_tensor() for t in got], want, {self._tolerances()}, equal_nan=True"
         return [*lines, f"torch.testing.assert_close({close})"]
 
     def _tolerances(self) -> str:
         data = self._data
-        return closeness(data.eps, data.scale, data.fault.gap if data.fault else None)
+        return tolerances_literal(data.eps, data.scale, data.fault.gap if data.fault else None)
 
     def _draws_compared(self) -> list[str]:
         first = "got" if self.is_inline else "got[0]"
@@ -245,6 +247,8 @@ class CheckLines:
         lines = [*self.inputs(), f"seen = [{_names('d', self._positions)}]"]
         if mismatch.where != "input":
             call = self._distributed_call()
-            lines += within("with KeepResults(seen)", call) if mismatch.where == "step" else call
+            lines += (
+                indented_block("with KeepResults(seen)", call) if mismatch.where == "step" else call
+            )
             lines.append("seen += got")
         return [*lines, "for tensor in seen:", "    assert_strides(tensor)"]

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from ..calls.call import dotted, literal, name_of
+from ..calls.call import dotted_name, literal, name_of
 from ..errors import ExploreError
 from ..torchapi import schemas
 from ..torchapi.convert import is_dtensor, is_placement, our_placement
@@ -143,7 +143,7 @@ class _Writer:
         if is_placement(value):
             return placements_literal((our_placement(value),))[1:-1]
         if callable(value) and (schemas.is_operator(value) or schemas.is_native_function(value)):
-            return dotted(name_of(value))
+            return dotted_name(name_of(value))
         if isinstance(value, functools.partial):
             self.lines.append("import functools")
             given = self.expression([value.func, *value.args])
@@ -195,7 +195,7 @@ class _Writer:
             return self._class(value)
         inner = inspect.unwrap(value)
         if not isinstance(inner, FunctionType) or _is_installed(inner):
-            return dotted(name_of(value))
+            return dotted_name(name_of(value))
         return self._function(value, inner)
 
     def _bind_names_in(self, node: Any, names: set[str], space: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..calls.call import Program, Ref, TorchCall, dotted, is_name, literal, variable
+from ..calls.call import Program, Ref, TorchCall, dotted_name, is_name, literal, variable
 from ..calls.copies import overlaps, storage_span
 from ..placements.notation import Layout, Placement
 from ..torchapi.trees import leaves
@@ -64,7 +64,7 @@ def _expression(call: TorchCall, inputs: int) -> str:
         f"{key}={literal(value, inputs)}" if is_name(key) else f"**{literal({key: value}, inputs)}"
         for key, value in call.kwargs.items()
     ]
-    function = dotted(call.name)
+    function = dotted_name(call.name)
     if not (call.name.startswith("torch.Tensor.") and call.args and isinstance(call.args[0], Ref)):
         return f"{function}({', '.join(args)})"
     match call.name.split(".")[2:]:

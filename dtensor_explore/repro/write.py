@@ -13,7 +13,7 @@ from ..calls.call import Call, Program, Transcript, comment, literal
 from ..calls.guards import Guarded, UnsafeCall
 from ..calls.sample import Sample
 from ..calls.stand_ins import STAND_IN
-from ..compare.arrays import bulk, closeness
+from ..compare.arrays import bulk_magnitude, tolerances_literal
 from ..engine.case_replay import CaseReplay, replay_of
 from ..engine.records import CaseData
 from ..engine.reproduction import (
@@ -21,9 +21,9 @@ from ..engine.reproduction import (
     RunData,
     aim_for_row,
     aim_for_test,
+    can_register_rule,
     data_for_pieces,
     data_for_run,
-    holds_its_rule,
 )
 from ..errors import ExploreError, describe
 from ..placements.notation import Layout, Mesh, Placement
@@ -131,8 +131,8 @@ def _closeness(replay: CaseReplay, trial_data: TrialData, k: int) -> str:
         return "rtol=0, atol=0"
     if replay.row.valid:  # the result may be what is left when larger values cancel
         met = [to_array(piece) for pieces in trial_data.by_rank(replay.source) for piece in pieces]
-        return closeness(eps, max(bulk([want]), bulk(met) / 16), None)
-    return closeness(eps, bulk([want]), replay.refutation(trial_data))
+        return tolerances_literal(eps, max(bulk_magnitude([want]), bulk_magnitude(met) / 16), None)
+    return tolerances_literal(eps, bulk_magnitude([want]), replay.refutation(trial_data))
 
 
 def in_one_process(replay: CaseReplay, trial_data: TrialData, calls: list[str]) -> list[str]:
@@ -192,14 +192,14 @@ def _on_plain_pieces(case: CaseData, replay: CaseReplay, form: str, shrunk: bool
     """It needs no ranks, so under torchrun each process makes the whole check."""
     small, trial_data, note = data_for_pieces(replay, shrunk)
     blocks, calls = definitions(small, trial_data)
-    return [*blocks, _ending(case, form, in_one_process(small, trial_data, calls))], note
+    return [*blocks, _last_block(case, form, in_one_process(small, trial_data, calls))], note
 
 
 def _on_dtensor(case: CaseData, replay: CaseReplay, aim: Aim, form: str, shrunk: bool) -> Written:
     data = data_for_run(replay, aim, shrunk)
     lines = CheckLines(case, data, of_strides=aim.strides is not None)
     body = lines.strides(aim.strides) if aim.strides else lines.compared()
-    if holds_its_rule(case):
+    if can_register_rule(case):
         body = distributed.rule_on_trial(case) + body
     blocks = [*_definitions(case, data, lines.is_inline), block("def check(mesh):", body)]
     topology, device = case.sample_info.options.topology, data.sample.tensors[0].device.type
@@ -207,7 +207,7 @@ def _on_dtensor(case: CaseData, replay: CaseReplay, aim: Aim, form: str, shrunk:
         return [*blocks, distributed.under_torchrun(topology, device)], data.note
     may_hang = case.source_result.dispatch in ("diverges", "raises")
     main, start = distributed.forked_ranks(topology, device, may_hang)
-    return [*blocks, main, _ending(case, form, start)], data.note
+    return [*blocks, main, _last_block(case, form, start)], data.note
 
 
 def _upstream_test(case: CaseData, replay: CaseReplay, aim: Aim, shrunk: bool) -> Written:
@@ -245,7 +245,7 @@ def _test_name(case: CaseData) -> str:
     return "_".join(["test", *re.findall("[a-z0-9]+", text)])
 
 
-def _ending(case: CaseData, form: str, lines: Sequence[str]) -> str:
+def _last_block(case: CaseData, form: str, lines: Sequence[str]) -> str:
     """What starts the check. `lines` do so in one process."""
     if form == "pytest":
         return block(f"def {_test_name(case)}():", lines)
@@ -297,13 +297,13 @@ def _what_was_seen(case: CaseData, aim: Aim) -> str:
     return f'the trial "{case.row.refuted_by}" refutes the rule' if case.row.refuted_by else ""
 
 
-def _needs(case: CaseData, form: str, aim: Aim) -> list[str]:
+def _prerequisites(case: CaseData, form: str, aim: Aim) -> list[str]:
     """What the reader must do or know before the code will show it."""
     sample_info, lines = case.sample_info, []
     custom = custom_names(sample_info.sample.program)
     if custom:
         lines.append(f"Run the definition of {', '.join(custom)} first.")
-    if aim.real and sample_info.own_rule and (form == "upstream" or not holds_its_rule(case)):
+    if aim.real and sample_info.own_rule and (form == "upstream" or not can_register_rule(case)):
         lines.append("Register the sharding rule that was in use first, too.")
     if aim.real and sample_info.options.devices_per_host:
         devices = sample_info.options.devices_per_host
@@ -332,7 +332,7 @@ def _header(case: CaseData, form: str, aim: Aim, note: str) -> str:
         f"Seen with torch {sample_info.torch_version}. This runs {runs}; the check "
         f"{'fails' if aim.fails else 'passes'}.",
         f"{claim}: {seen}. {note}" if seen else f"{claim}. {note}",
-        *_needs(case, form, aim),
+        *_prerequisites(case, form, aim),
     ]
     # Python reads "coding:" in the first two lines as a declaration.
     return re.sub(r"coding([:=])", r"coding \1", "\n".join(map(comment, lines)))

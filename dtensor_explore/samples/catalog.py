@@ -24,7 +24,7 @@ from ..torchapi.opinfo import OpInfo
 from ..torchapi.schemas import Overload
 from ..torchapi.trees import tensors_in
 from . import offered
-from .offered import aten_calls, inner_calls, most_telling
+from .offered import aten_calls, inner_calls, most_varied_calls
 
 
 class NamedOp:
@@ -55,7 +55,7 @@ class NamedOp:
     @functools.cached_property
     def _plain(self) -> str:
         op = self._given
-        return tidy(op if isinstance(op, str) else name_of(op))
+        return tidy_name(op if isinstance(op, str) else name_of(op))
 
     @functools.cached_property
     def _spelled_out(self) -> Any:
@@ -110,7 +110,7 @@ class NamedOp:
         return info.op if info.name == self._plain else NamedOp(info.name).function
 
 
-def tidy(name: str) -> str:
+def tidy_name(name: str) -> str:
     """The name without `torch.`, `ops.` or `Tensor.`, and with `F.` spelled out."""
     name = re.sub(r"^(torch\.)?(ops\.)?(Tensor\.)?", "", name.strip().replace("::", "."))
     return re.sub(r"^(F|functional)\.", "nn.functional.", name)
@@ -136,7 +136,7 @@ def _tables() -> list[dict[str, list[OpInfo]]]:
 
 
 def infos_named(name: str) -> list[OpInfo]:
-    plain = tidy(name)
+    plain = tidy_name(name)
     for spelling in (name, plain, plain.removeprefix("nn.functional.")):
         for table in _tables():
             found = table.get(spelling, [])
@@ -159,7 +159,7 @@ def _by_stem() -> dict[str, list[OpInfo]]:
 
 
 def _in_place_infos(name: str) -> list[OpInfo]:
-    name = tidy(name).removeprefix("nn.functional.")
+    name = tidy_name(name).removeprefix("nn.functional.")
     found = _by_stem().get(name[:-1], []) if re.search("[^_]_$", name) else []
     return [info for info in found if info.inplace_variant is not None]
 
@@ -172,7 +172,7 @@ def infos_for_stem(stem: str) -> tuple[list[OpInfo], bool]:
 
 
 def _unknown(name: str) -> ExploreError:
-    plain = tidy(name)
+    plain = tidy_name(name)
     operator = schemas.find_operator(plain.rpartition(".")[0])
     if operator is not None:
         overloads = ", ".join(map(str, schemas.overloads_of(operator)))
@@ -190,9 +190,9 @@ def all_names() -> list[str]:
     return sorted(_tables()[0])
 
 
-def matching(pattern: str) -> list[str]:
+def names_matching(pattern: str) -> list[str]:
     """The OpInfo names that a glob matches."""
-    plain = tidy(pattern).removeprefix("aten.")
+    plain = tidy_name(pattern).removeprefix("aten.")
     return fnmatch.filter(all_names(), plain) or fnmatch.filter(all_names(), f"*.{plain}")
 
 
@@ -267,8 +267,8 @@ def _operator_calls(operator: Any, device: str, dtype: Dtype) -> list[Call]:
         # OpInfo never passes out=, nor calls a foreach op, so there is no use in searching it.
         unreached = all(map(schemas.writes_out, ops)) or re.match("_foreach|_fused", stem)
         if not found and not unreached:
-            _require_dtype(_reaching(ops), device, dtype)
-            found = inner_calls(_opinfo_calls(_reaching(ops), device, dtype), ops)
+            _require_dtype(_calls_reaching(ops), device, dtype)
+            found = inner_calls(_opinfo_calls(_calls_reaching(ops), device, dtype), ops)
     if not found and namespace in ("aten", "prims"):
         wanted = [op for op in ops if not schemas.writes_out(op)] or ops
         found = [call for op in wanted for call in derived_calls(op, device, dtype)]
@@ -295,7 +295,7 @@ def reached_ops() -> dict[Overload, list[OpInfo]]:
     return dict(reached)
 
 
-def _reaching(ops: Iterable[Overload]) -> list[OpInfo]:
+def _calls_reaching(ops: Iterable[Overload]) -> list[OpInfo]:
     return [info for op in sorted(ops, key=str) for info in reached_ops().get(op, ())][:8]
 
 
@@ -304,10 +304,10 @@ def derived_calls(op: Overload, device: str, dtype: Dtype) -> list[Call]:
     found = _made_by_torch(op, device, dtype, False)
     can_guess = not facts_of(op).trusting and not stand_ins.meaning_of(op)
     for search in (False, True):  # a search of all of OpInfo is slow, so it comes last
-        for sibling in offered.of(op):
-            found = found or offered.adapted(op, _made_by_torch(sibling, device, dtype, search))
+        for sibling in offered.relatives_of(op):
+            found = found or offered.adapt_calls(op, _made_by_torch(sibling, device, dtype, search))
         if can_guess and (search or schemas.has_tag(op, "pointwise")):
-            found = found or offered.guessed(op, device, dtype)
+            found = found or offered.calls_from_schema(op, device, dtype)
     return found
 
 
@@ -319,7 +319,7 @@ def _made_by_torch(op: Overload, device: str, dtype: Dtype, search: bool) -> lis
         return []
     found = _from_optimizers(op, device)
     if not found:
-        infos, in_place = (_reaching([op]), False) if search else infos_for_stem(stem)
+        infos, in_place = (_calls_reaching([op]), False) if search else infos_for_stem(stem)
         found = _calls_inside(_opinfo_calls(infos, device, dtype, in_place), op)
     if not found and "_backward" in stem and not search:
         found = _from_autograd(op, device, dtype)
@@ -327,7 +327,7 @@ def _made_by_torch(op: Overload, device: str, dtype: Dtype, search: bool) -> lis
 
 
 def _calls_inside(calls: Sequence[Call], op: Overload) -> list[Call]:
-    chosen = [calls[i] for i in most_telling(calls, 2 * _SCANNED)]
+    chosen = [calls[i] for i in most_varied_calls(calls, 2 * _SCANNED)]
     return [call for call in inner_calls(chosen, {op}) if not call.problem]
 
 
@@ -349,7 +349,7 @@ def _from_autograd(op: Overload, device: str, dtype: Dtype) -> list[Call]:
     stem = re.sub("(_dense)?_backward.*", "", schemas.stem(op))
     packets = filter(None, (NamedOp(name).operator for name in (stem, f"{stem}_forward")))
     forward = [each for packet in packets for each in schemas.overloads_of(packet)]
-    found = from_infos(infos_for_stem(stem)[0]) or from_infos(_reaching(forward))
+    found = from_infos(infos_for_stem(stem)[0]) or from_infos(_calls_reaching(forward))
     return [call.with_tensors(dict(enumerate(t.detach() for t in call.tensors))) for call in found]
 
 

@@ -62,7 +62,9 @@ def is_resizable(call: Call) -> bool:
     return call.parent.traits.resizable
 
 
-def refilled(tensor: torch.Tensor, shape: Shape, role: str, rng: random.Random) -> torch.Tensor:
+def tensor_of_shape(
+    tensor: torch.Tensor, shape: Shape, role: str, rng: random.Random
+) -> torch.Tensor:
     """A tensor of another shape whose values lie within this one's range."""
     shape = tuple(shape)
     if shape == tensor.shape:
@@ -97,13 +99,13 @@ def with_shapes(call: Call, shapes: Sequence[Shape], rng: random.Random) -> Call
     new_sizes = [n for was, now in zip(old, shapes, strict=True) for n in set(now) - set(was)]
     changed = {}
     for i, (tensor, shape, role) in enumerate(zip(call.tensors, shapes, call.roles, strict=True)):
-        changed[i] = refilled(tensor, shape, role, rng)
+        changed[i] = tensor_of_shape(tensor, shape, role, rng)
         if role == "index" and new_sizes:
             changed[i] = changed[i].fmod(max(1, min(new_sizes)))
     return call.with_tensors(changed)
 
 
-def resized(call: Call, sizes: Mapping[int, int], rng: random.Random, follow: bool) -> Call:
+def resize_call(call: Call, sizes: Mapping[int, int], rng: random.Random, follow: bool) -> Call:
     """Every dim of one size gets another, and if `follow`, so do arguments that say that size."""
     shapes = [[sizes.get(n, n) for n in shape] for shape in call.shapes]
     changes: dict[str, Any] = {}
@@ -144,7 +146,7 @@ def changed_sample(call: Call, fit_out: bool = True) -> Sample | Refused:
     for k, i in made.traits.overwritten:
         shape = made.traits.outputs[k].shape
         if shape != call.tensors[i].shape:
-            fitted[i] = refilled(call.tensors[i], shape, "data", random.Random(0))
+            fitted[i] = tensor_of_shape(call.tensors[i], shape, "data", random.Random(0))
     if fitted and fit_out:
         return changed_sample(call.with_tensors(fitted), fit_out=False)
     if fitted:
@@ -213,16 +215,16 @@ def changes_of(call: Call, seed: int, long_dims: bool = False) -> list[Change]:
             offer("empty", size, _resized, size, 0, True)
         longest = [i for i in everyone if call.tensors[i].ndim == call.ndim]
         for which, edit in itertools.product((everyone, longest), _RANK_EDITS):
-            offer("rank", None, _edited, which, edit)
+            offer("rank", None, _with_rank_changed, which, edit)
         for size, i in itertools.product(sizes, everyone):
             offer("rank", None, _squeezed, size, i)
         for back, step in itertools.product(range(1, call.ndim + 1), (0, 1, -1)):
-            offer("rank", None, _parted, everyone, back, step)
+            offer("rank", None, _with_dim_changed, everyone, back, step)
         for i in everyone if len(everyone) > 1 else ():
             for back, step in itertools.product(range(1, call.tensors[i].ndim + 1), (0, 1, -1)):
-                offer("shape", i, _parted, [i], back, step)
+                offer("shape", i, _with_dim_changed, [i], back, step)
             for edit in _RANK_EDITS:
-                offer("shape", i, _edited, [i], edit)
+                offer("shape", i, _with_rank_changed, [i], edit)
             for j in everyone[:_MOST_ALIKE]:
                 for ndim in range(call.tensors[j].ndim + 1):
                     for one in range(-1, ndim):
@@ -230,9 +232,9 @@ def changes_of(call: Call, seed: int, long_dims: bool = False) -> list[Change]:
         for which, dtype in _other_dtypes(call):
             offer("dtype", None, _in_dtype, which, dtype)
     for which in (everyone, *([i] for i in everyone)):
-        offer("memory", None, _stored, which, _strided)
-    offer("memory", None, _stored, everyone, _with_gaps)
-    offer("memory", None, _stored, [i for i in everyone if call.roles[i] == "data"], _tied)
+        offer("memory", None, _with_storage, which, _strided)
+    offer("memory", None, _with_storage, everyone, _with_gaps)
+    offer("memory", None, _with_storage, [i for i in everyone if call.roles[i] == "data"], _tied)
     for parameter in call.parameters:
         for n in range(len(_values_for(parameter, call, Rng(seed)))):
             offer("argument", parameter.name, _with_value, parameter, n)
@@ -252,10 +254,12 @@ def _sizes_for(call: Call, size: int, long_dims: bool) -> list[int]:
 
 
 def _resized(call: Call, rng: Rng, size: int, new: int, follow: bool) -> Call:
-    return resized(call, {size: new}, rng, follow)
+    return resize_call(call, {size: new}, rng, follow)
 
 
-def _edited(call: Call, rng: Rng, which: Sequence[int], edit: Callable[[Any], Any]) -> Call:
+def _with_rank_changed(
+    call: Call, rng: Rng, which: Sequence[int], edit: Callable[[Any], Any]
+) -> Call:
     """Arguments that name a dim which is gone then name the last."""
     made = with_shapes(call, [edit(s) if i in which else s for i, s in enumerate(call.shapes)], rng)
     if made.ndim >= call.ndim:
@@ -273,7 +277,7 @@ def _squeezed(call: Call, rng: Rng, size: int, i: int) -> Call:
     return with_shapes(call, shapes, rng)
 
 
-def _parted(call: Call, rng: Rng, which: Sequence[int], back: int, step: int) -> Call:
+def _with_dim_changed(call: Call, rng: Rng, which: Sequence[int], back: int, step: int) -> Call:
     """One dim, counted from the right, grows by `step`, or becomes 1 if that is 0."""
     shapes = call.shapes
     for shape in (shapes[i] for i in which if len(shapes[i]) >= back):
@@ -302,7 +306,9 @@ def _in_dtype(call: Call, _: Rng, which: Sequence[int], dtype: torch.dtype) -> C
     return call.with_tensors({i: _cast(call.tensors[i], dtype) for i in which})
 
 
-def _stored(call: Call, rng: Rng, which: Sequence[int], store: Callable[..., torch.Tensor]) -> Call:
+def _with_storage(
+    call: Call, rng: Rng, which: Sequence[int], store: Callable[..., torch.Tensor]
+) -> Call:
     return call.with_tensors({i: store(call.tensors[i], rng) for i in which})
 
 
@@ -386,7 +392,7 @@ def _optional_tensors(call: Call, rng: Rng) -> list[torch.Tensor]:
     shapes = [t.shape for t in call.tensors] + [(n,) for t in call.tensors for n in t.shape] + [()]
     like = next((t for t in call.tensors if t.is_floating_point()), call.tensors[0])
     weights = torch.tensor([0.5, 4.0]).to(like)
-    return [refilled(weights, shape, "data", rng) for shape in dict.fromkeys(shapes)]
+    return [tensor_of_shape(weights, shape, "data", rng) for shape in dict.fromkeys(shapes)]
 
 
 def _other_lists(value: Any, call: Call, rng: Rng) -> list[Any]:
@@ -416,7 +422,7 @@ def is_quantity(parameter: Parameter) -> bool:
     return bool(numeric) and not names_dims(parameter) and not names_a_choice(parameter)
 
 
-def beside(number: float) -> list[float]:
+def numbers_beside(number: float) -> list[float]:
     """The numbers just below and just above."""
     step = 1 if isinstance(number, int) else abs(number) / 16 or 1 / 16
     return [number - step, number + step]
@@ -433,7 +439,7 @@ def edge_arguments(call: Call) -> Iterator[Call]:
             yield call.with_arguments({a: first, b: second})
     for name, value in given.items():
         if name in numbers:
-            values = [0, 1, -value, *beside(value)]
+            values = [0, 1, -value, *numbers_beside(value)]
         elif isinstance(value, (list, tuple)):
             values = [[0] * len(value), [1] * len(value), [-n for n in value], value[::-1]]
             values += [value[:1], [n + 1 for n in value], [n - 1 for n in value]]

@@ -14,7 +14,7 @@ from ..calls import stand_ins
 from ..calls.call import Call, refs_in
 from ..calls.copies import is_dense, same_values, snapshot
 from ..calls.facts import names_dims
-from ..calls.sample import Sample, as_aten_call, capture, refused, show_arguments
+from ..calls.sample import Sample, as_aten_call, capture, refused_sample, show_arguments
 from ..calls.trace import Trace, record
 from ..errors import Refused, attempt, describe
 from ..torchapi import schemas
@@ -30,14 +30,16 @@ def sample_of(call: Call) -> Sample:
     text = show_arguments(call.args, call.kwargs)
     if call.problem or not all(map(is_dense, call.tensors)):
         why = call.problem or "sparse, nested and quantized tensors have no placements"
-        return refused(call.name, text, call.tensors, why)
+        return refused_sample(call.name, text, call.tensors, why)
     try:
         sample = capture(call.function, call.tensors, name=call.name, args=text)
         if sample.single:
             return as_aten_call(sample)
         return sample if sample.traits.untestable else _without_wrapper(sample)
     except Exception as error:
-        return refused(call.name, text, call.tensors, f"the op rejects it: {describe(error)}")
+        return refused_sample(
+            call.name, text, call.tensors, f"the op rejects it: {describe(error)}"
+        )
 
 
 def _without_wrapper(sample: Sample) -> Sample:
@@ -105,7 +107,7 @@ def _weight(call: Call) -> float:
     return 1 if max(sizes) > 1 else 0.2
 
 
-def most_telling(calls: Sequence[Call], count: int) -> list[int]:
+def most_varied_calls(calls: Sequence[Call], count: int) -> list[int]:
     """The positions of `count` calls that differ the most in ranks, sizes and arguments,
     the most telling first."""
     features, weights = list(map(_features, calls)), list(map(_weight, calls))
@@ -141,7 +143,7 @@ _USUAL_VALUES = {
 }
 
 
-def of(op: Overload) -> list[Overload]:
+def relatives_of(op: Overload) -> list[Overload]:
     """The op's relatives. Those with the most arguments in common come first."""
     stem = plain = schemas.stem(op)
     for pattern, text in _RENAMED_OPS:
@@ -160,15 +162,15 @@ def of(op: Overload) -> list[Overload]:
     return sorted(found, key=lambda each: len(own ^ {(p.name, p.type) for p in _inputs(each)}))
 
 
-def adapted(op: Overload, calls: Sequence[Call]) -> list[Call]:
+def adapt_calls(op: Overload, calls: Sequence[Call]) -> list[Call]:
     """Calls of the op, from those of one relative."""
     found: list[Call] = []
-    for i in most_telling(calls, 3 * _MOST_CALLS):
+    for i in most_varied_calls(calls, 3 * _MOST_CALLS):
         if not all(is_dense(t) and 0 < t.numel() < LARGE for t in calls[i].tensors):
             continue
         for theirs in aten_calls(calls[i])[0][:1]:
             list_length = 1 + len(found) % 2 if _is_foreach(op) else 0
-            call = attempt(_adapted, op, theirs, list_length)
+            call = attempt(_adapt_call, op, theirs, list_length)
             if call:
                 found.append(call)
         if len(found) == _MOST_CALLS:
@@ -176,7 +178,7 @@ def adapted(op: Overload, calls: Sequence[Call]) -> list[Call]:
     return found
 
 
-def guessed(op: Overload, device: str, dtype: torch.dtype | None) -> list[Call]:
+def calls_from_schema(op: Overload, device: str, dtype: torch.dtype | None) -> list[Call]:
     """Calls from the schema alone, for an op whose kernel checks its arguments."""
     found: list[Call] = []
     for each in [dtype] if dtype else [torch.float32, torch.int64]:
@@ -184,7 +186,9 @@ def guessed(op: Overload, device: str, dtype: torch.dtype | None) -> list[Call]:
             scattered = torch.arange(torch.Size(shape).numel(), device=device) * 7 % 11
             like = (scattered // 2 + 1).reshape(shape).to(each)
             length = int(_is_foreach(op))
-            named = {p.name: _converted(_guess(p, like), p, length, like) for p in _inputs(op)}
+            named = {
+                p.name: _convert_argument(_guess(p, like), p, length, like) for p in _inputs(op)
+            }
             found += filter(None, [_if_accepted(op, named, [like], "schema")])
         if found:
             break
@@ -199,7 +203,7 @@ def _inputs(op: Overload) -> list[Parameter]:
     return [p for p in schemas.parameters(op) if not (p.written and p.keyword_only)]
 
 
-def _adapted(op: Overload, call: Call, list_length: int) -> Call | None:
+def _adapt_call(op: Overload, call: Call, list_length: int) -> Call | None:
     """Arguments go over by name, then those that are left in their order. The rest are guessed."""
     theirs = call.named
     like, own = tensors_in(theirs)[0], _inputs(op)
@@ -218,7 +222,7 @@ def _adapted(op: Overload, call: Call, list_length: int) -> Call | None:
             value = _guess(parameter, like)
         if value is None and not parameter.type.startswith("Optional") and not stood_in:
             value = _guess(parameter, like)
-        named[parameter.name] = _converted(value, parameter, list_length, like)
+        named[parameter.name] = _convert_argument(value, parameter, list_length, like)
     made_by = stand_ins.STAND_IN if stood_in else f"sibling {call.op}"
     return _if_accepted(op, named, tensors_in(call.result) or [like], made_by)
 
@@ -235,7 +239,9 @@ def _guess(parameter: Parameter, like: torch.Tensor) -> Any:
     return like.flip(-1) if "Tensor" in kind else _USUAL_VALUES.get(kind, 2)
 
 
-def _converted(value: Any, parameter: Parameter, list_length: int, like: torch.Tensor) -> Any:
+def _convert_argument(
+    value: Any, parameter: Parameter, list_length: int, like: torch.Tensor
+) -> Any:
     """The value in the parameter's type. `list_length` is 0 unless the op is a foreach op."""
     kind, is_tensor = parameter.type, isinstance(value, torch.Tensor)
     if value is None or (isinstance(value, (list, tuple)) and "List" in kind):

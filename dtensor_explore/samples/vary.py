@@ -20,7 +20,7 @@ from .changes import (
     call_of,
     changed_sample,
     changes_of,
-    resized,
+    resize_call,
     testable_sample,
     with_shapes,
 )
@@ -35,8 +35,7 @@ _TRIES = 120  # guesses in a row that give no new call, after which none is left
 class SmallCalls:
     """Lists the valid calls near a few seeds. It gives no call twice, nor a seed.
 
-    First come the calls with one change, then calls that between them have each pair of changes,
-    and then other combinations.
+    A call of the list is a seed with one change, or with several changes to different choices.
     """
 
     def __init__(
@@ -56,11 +55,10 @@ class SmallCalls:
 
     def some(self, count: int) -> Iterator[Sample]:
         """The whole list, in an order that has half of the first `count` one change away."""
-        near = in_turn([self.one_change(call) for call in self._seeds])
+        near = round_robin([self.one_change(call) for call in self._seeds])
         yield from itertools.islice(near, (count + 1) // 2)
-        yield from in_turn([self._pairs(n) for n in range(len(self._seeds))])
+        yield from round_robin(list(map(self._at_random, self._seeds)))
         yield from near
-        yield from in_turn([self._at_random(n) for n in range(len(self._seeds))])
 
     def every(self, seeds: int | None = None) -> Iterator[Sample]:
         """For the first so many seeds, each combination of changes, or each pair of them if the
@@ -85,7 +83,7 @@ class SmallCalls:
                 calls = (change.apply(call) for change in self.rng.sample(own, len(own)))
                 streams.append(filter(None, map(self.accept, calls)))
         self.rng.shuffle(streams)
-        return in_turn(streams)
+        return round_robin(streams)
 
     def _by_choice(self, call: Call) -> list[list[Change]]:
         choices: dict[Hashable, list[Change]] = {}
@@ -139,14 +137,14 @@ class SmallCalls:
                     yield from filter(None, [made])
                     break
 
-    def _at_random(self, n: int) -> Iterator[Sample]:
-        """It ends when new and valid calls have become rare."""
+    def _at_random(self, call: Call) -> Iterator[Sample]:
+        """Combinations of changes. It ends when new and valid calls have become rare."""
+        choices = [own for own in self._by_choice(call) if own[0].kind != "empty"]
         misses = 0
         while misses < _TRIES:
-            picks = [
-                self.rng.choice(own) for own in self._valid_choices(n) if self.rng.random() < 0.5
-            ]
-            made = self.accept(_changed(self._seeds[n], picks))
+            count = min(len(choices), self.rng.randint(2, _MOST_CHANGES))
+            picked = sorted(self.rng.sample(range(len(choices)), count))
+            made = self.accept(_changed(call, [self.rng.choice(choices[k]) for k in picked]))
             misses = 0 if made else misses + 1
             if made:
                 yield made
@@ -189,7 +187,7 @@ def _changed(call: Call, changes: Iterable[Change]) -> Call:
     return call
 
 
-def in_turn(streams: Sequence[Iterator[Any]]) -> Iterator[Any]:
+def round_robin(streams: Sequence[Iterator[Any]]) -> Iterator[Any]:
     """One item of each stream, then the next of each, until all have ended."""
     waiting = list(streams)
     while waiting:
@@ -233,17 +231,17 @@ def meshes(mesh: Mesh) -> Iterator[Mesh]:
     return itertools.cycle([*((n,) for n in (2, 2, 3, 2, 2, 4, 2, 2, 3, 2, 2)), (2, 2)])
 
 
-def with_size(sample: Sample, size: int, new: int) -> Iterator[Sample]:
+def resized_samples(sample: Sample, size: int, new: int) -> Iterator[Sample]:
     """The call with every dim of one size changed, if the op takes that."""
     call, rng = call_of(sample), random.Random(0)
     for follow in (False, True):
-        made = testable_sample(resized(call, {size: new}, rng, follow))
+        made = testable_sample(resize_call(call, {size: new}, rng, follow))
         if made:
             yield made
             return
 
 
-def grown(sample: Sample) -> Iterator[Sample]:
+def larger_samples(sample: Sample) -> Iterator[Sample]:
     """The call with more elements where it has just one, and with as many dims in its results.
 
     The new size is unlike any other, so a dim that is broadcast cannot take it. One that is
@@ -279,7 +277,7 @@ def grown(sample: Sample) -> Iterator[Sample]:
     columns: dict[int, list[tuple[int, int]]] = {}  # by position from the right
     for i, d in ones:
         columns.setdefault(d - len(shapes[i]), []).append((i, d))
-    everywhere = [grown_at(ones), resized(call, {1: new}, rng, follow=True)]
+    everywhere = [grown_at(ones), resize_call(call, {1: new}, rng, follow=True)]
     somewhere = [grown_at(columns[position]) for position in sorted(columns)]
     if len(ones) > len(columns):
         somewhere += [grown_at([place]) for place in ones[:4]]

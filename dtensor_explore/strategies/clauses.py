@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..calls.call import refs_in
-from ..placements.notation import Layouts, Placement, R, allows
+from ..placements.notation import Layouts, Placement, R, dtype_allows
 from ..samples.changes import is_quantity
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
@@ -94,9 +94,9 @@ def _checked(
             return MALFORMED
     for placement, tensor in zip(inputs, sample.tensors, strict=True):
         too_short = placement.is_shard and tensor.shape[placement.dim] < probe.mesh[0]
-        if too_short or not allows(tensor.dtype, placement):
+        if too_short or not dtype_allows(tensor.dtype, placement):
             return None  # DTensor passes over such a rule
-    if not all(allows(meta.dtype, p) for meta, p in zip(metas, outputs, strict=True)):
+    if not all(dtype_allows(meta.dtype, p) for meta, p in zip(metas, outputs, strict=True)):
         return MALFORMED
     if set(inputs) == {R}:  # the replicated rule is there already, and needs no rival
         return None if set(outputs) == {R} else MALFORMED

@@ -14,7 +14,7 @@ import pandas as pd
 from ..calls.call import Call
 from ..engine.case_replay import replay_of
 from ..engine.records import CaseData, SampleInfo
-from ..engine.sources import suits
+from ..engine.sources import rule_fits_sample
 from ..engine.verdicts import saved_collectives
 from ..errors import ExploreError, attempt
 from ..placements.notation import Layouts
@@ -54,7 +54,9 @@ class FixedClause:
     loops = False
 
     def rule_at(self, point: Point) -> Rule | None:
-        return self.rule if suits(self.rule, point.probe.sample, point.probe.mesh) else None
+        return (
+            self.rule if rule_fits_sample(self.rule, point.probe.sample, point.probe.mesh) else None
+        )
 
     def predicates(self, vocabulary: Vocabulary) -> list[Predicate]:
         """Dims are counted in the first input that is sharded."""
@@ -211,7 +213,7 @@ def conditions(cases: Sequence[CaseData], recheck: bool | None) -> list[str]:
     ]
 
 
-def saves(case: CaseData) -> str:
+def saved_by_rule(case: CaseData) -> str:
     """What DTensor sends today, and would not with the missing rule."""
     saved = saved_collectives(case.source_result, case.row.output)
     if saved:
@@ -247,7 +249,7 @@ def described_rules(frame: pd.DataFrame, recheck: bool | None) -> pd.DataFrame:
     order, condition, saved = list(range(len(cases))), [""] * len(cases), [""] * len(cases)
     found = conditions([cases[i] for i in useful_first], recheck)
     for place, i, words in zip(places, useful_first, found, strict=True):
-        order[place], condition[place], saved[place] = i, words, saves(cases[i])
+        order[place], condition[place], saved[place] = i, words, saved_by_rule(cases[i])
     text = table["rule"].dtype
     ordered = table.iloc[order].reset_index(drop=True)
     return ordered.assign(

@@ -20,7 +20,7 @@ from ..samples.changes import (
     call_of,
     is_quantity,
     is_resizable,
-    resized,
+    resize_call,
     testable_sample,
 )
 from ..text import Code
@@ -39,7 +39,7 @@ from .vocabulary import Vocabulary, variable
 from .when import When
 
 
-def checked_on(probes: Sequence[Probe]) -> str:
+def checked_on_line(probes: Sequence[Probe]) -> str:
     ranks = sorted({probe.call.ndim for probe in probes})
     longest = max(n for probe in probes for shape in probe.shapes for n in (1, *shape))
     worlds = sorted({probe.mesh[0] for probe in probes})
@@ -76,21 +76,21 @@ def gains_and_losses(
     ]
 
 
-def left_out(offers: Sequence[Offer], reason: str) -> list[str]:
+def left_out_lines(offers: Sequence[Offer], reason: str) -> list[str]:
     if not offers:
         return []
     rules = _listed((str(rule) for _, rule in offers), 3)
     return [f"Left out, as {reason}: {rules}. The first holds for {offers[0][0]}."]
 
 
-def without_a_rule(samples: Sequence[str], reason: str) -> list[str]:
+def without_a_rule_lines(samples: Sequence[str], reason: str) -> list[str]:
     """`samples` are the texts of calls."""
     if not samples:
         return []
     return [f"{len(samples)} sample(s) get no clause, as {reason}: {_listed(samples, 2)}."]
 
 
-def in_factors(probe: Probe, rules: Collection[Rule]) -> list[str]:
+def einsum_lines(probe: Probe, rules: Collection[Rule]) -> list[str]:
     """A call's rules as an einsum, such as `mk,kn->mn`, if the op sums over a dim of two inputs."""
     shapes = [*probe.shapes, *(meta.shape for meta in probe.sample.traits.outputs)]
     letters = [["_"] * len(shape) for shape in shapes]
@@ -167,7 +167,7 @@ def _with_even_sizes(probe: DraftProbe) -> list[DraftProbe]:
 def with_sizes(probe: DraftProbe, choices: Sequence[dict[int, int]]) -> list[DraftProbe]:
     """The call with the first of these changes of sizes that the op takes, if it takes any."""
     for new in choices if is_resizable(probe.call) else ():
-        sample = testable_sample(resized(probe.call, new, random.Random(0), follow=True))
+        sample = testable_sample(resize_call(probe.call, new, random.Random(0), follow=True))
         if sample and sample.single and max(t.numel() for t in sample.tensors) < MOST_ELEMENTS:
             return [DraftProbe(call_of(sample), sample, probe.mesh)]
     return []
@@ -342,11 +342,11 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
     offers = _offers(clauses, examples)
     why = when.why_left_out(found, examples) if when else ""
     why = why or f"no sound guard was found{' without the mesh' if single_dim else ''}"
-    notes = left_out([offer for offer in wanted if offer not in offers], why)
-    exits = _exits(examples, when)
+    notes = left_out_lines([offer for offer in wanted if offer not in offers], why)
+    exits = _early_returns(examples, when)
     while True:
         code = source.function_source(op, examples.vocabulary, clauses, exits, single_dim)
-        guilty, trouble = _trouble_in_dtensor(op, code, clauses, examples, seeds[0])
+        guilty, trouble = _clauses_failing_in_dtensor(op, code, clauses, examples, seeds[0])
         notes += trouble
         if not guilty:
             break
@@ -354,12 +354,12 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
 
     offers = _offers(clauses, examples)
     lines = [
-        checked_on(examples.probes),
+        checked_on_line(examples.probes),
         *gains_and_losses(offers, today, _lost_on_2x2(op, code, seeds[0], today)),
         *notes,
     ]
     lines += _samples_without_a_clause(table, samples, offers, wanted, admits)
-    lines += in_factors(seeds[0], [rule for probe, rule in offers if probe is seeds[0]])
+    lines += einsum_lines(seeds[0], [rule for probe, rule in offers if probe is seeds[0]])
     if single_dim != request.single_dim:
         lines.append("Not every torch takes a list of outputs in single-dim form.")
     comments = map(comment, dict.fromkeys(lines))
@@ -395,7 +395,7 @@ def _without_needless_guards(clauses: Clauses, examples: Examples) -> Clauses:
     return {clause: guards for clause, guards in kept.items() if guards}
 
 
-def _exits(examples: Examples, when: When | None) -> list[tuple[str, str]]:
+def _early_returns(examples: Examples, when: When | None) -> list[tuple[str, str]]:
     """The kinds of call that get only the replicated rule, as conditions with their reasons."""
     vocabulary, probes = examples.vocabulary, examples.probes
     varied = [probe for probe in probes if is_resizable(probe.call)]
@@ -426,7 +426,7 @@ def _exits(examples: Examples, when: When | None) -> list[tuple[str, str]]:
     return [*exits, (f"not ({when.code})", "the author's guard")] if when else exits
 
 
-def _in_use(op: Overload, code: str) -> AbstractContextManager[None]:
+def _try_draft(op: Overload, code: str) -> AbstractContextManager[None]:
     names: dict[str, Any] = {}
     exec(f"{imports_for(code)}\n{code}", names)
     return try_rule(op, names[source.function_name(op)], schema_info=registry.full_schema_info(op))
@@ -445,12 +445,12 @@ def _lost_on_2x2(
     first = [*with_sizes(first, [{2: 16, 3: 20}]), first][0]
     probe = DraftProbe(first.call, first.sample, (2, 2), share=slice(0, None, 4))
     before = probe.claimed_rules(nested)
-    with _in_use(op, code):
+    with _try_draft(op, code):
         after = probe.claimed_rules([rule.source for rule in before])
     return [(probe, rule) for rule in before if rule not in after]
 
 
-def _trouble_in_dtensor(
+def _clauses_failing_in_dtensor(
     op: Overload, code: str, clauses: Clauses, examples: Examples, first: Probe
 ) -> tuple[set[DraftClause], list[str]]:
     """Run a call of each clause with DTensor using the draft. A true rule can still go wrong in
@@ -461,7 +461,7 @@ def _trouble_in_dtensor(
         served = {probe for probe, _ in own if probe.mesh == (2,)}
         for probe in [p for p in examples.probes if p in served][:1]:
             probes[probe.sample] = probe
-    with _in_use(op, code):
+    with _try_draft(op, code):
         cases = run_in_dtensor(list(probes), _SOURCES_TO_RUN)
     guilty: set[DraftClause] = set()
     notes: dict[frozenset[DraftClause], str] = {}
@@ -506,4 +506,4 @@ def _samples_without_a_clause(
                 else "they do not meet the guard"
             )
             by_reason.setdefault(reason, []).append(str(probe))
-    return [line for why, own in by_reason.items() for line in without_a_rule(own, why)]
+    return [line for why, own in by_reason.items() for line in without_a_rule_lines(own, why)]

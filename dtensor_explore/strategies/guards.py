@@ -148,7 +148,7 @@ class Examples:
 
         # Sizes are the last resort, unless the rule fails for this very call with other sizes.
         sizes_matter = any(
-            _but_for_sizes(p) == _but_for_sizes(point) for _, p in self.at(outcomes.bad)
+            _key_without_sizes(p) == _key_without_sizes(point) for _, p in self.at(outcomes.bad)
         )
         found = None if sizes_matter else best_of(predicates)
         return found or best_of(predicates + clause.size_predicates(self.vocabulary))
@@ -158,7 +158,7 @@ class Examples:
         return len({point.probe.shapes for _, point in self.at(points)})
 
 
-def _but_for_sizes(point: Point) -> tuple[object, ...]:
+def _key_without_sizes(point: Point) -> tuple[object, ...]:
     tensors = point.probe.sample.tensors
     return point.d, point.probe.sample.args, [(t.ndim, t.dtype) for t in tensors]
 
@@ -188,7 +188,9 @@ def find_guards(
     for round_ in range(1, _ROUNDS + 1):
         is_last = round_ == _ROUNDS or len(examples.probes) > most_calls
         for clause, new in admitted.items():
-            aimed = _aimed_at(clause, guards[clause], required[clause], new, examples, neighbours)
+            aimed = _calls_against_guards(
+                clause, guards[clause], required[clause], new, examples, neighbours
+            )
             examples.add(aimed)
         examples.add(neighbours.varied(varied if round_ == 1 else _CALLS_A_ROUND))
         examples.judge({c: _worth_judging(c, own, examples) for c, own in guards.items()})
@@ -197,13 +199,15 @@ def find_guards(
             if is_last:
                 guards[clause] = [g for g in old if not examples.passing(clause, [g])[1]]
                 continue
-            guards[clause] = _improved(clause, old, required[clause], examples)
+            guards[clause] = _improve_guards(clause, old, required[clause], examples)
             if guards[clause] != old:
                 before, after = (examples.passing(clause, g)[0] for g in (old, guards[clause]))
                 admitted[clause] = after & ~before
         if not admitted:
             break
-    return {c: [g for g in own if _is_no_fluke(c, g, examples)] for c, own in guards.items()}
+    return {
+        c: [g for g in own if _has_enough_evidence(c, g, examples)] for c, own in guards.items()
+    }
 
 
 def _worth_judging(clause: Clause, guards: Sequence[Guard], examples: Examples) -> int:
@@ -219,7 +223,7 @@ def _worth_judging(clause: Clause, guards: Sequence[Guard], examples: Examples) 
     return points
 
 
-def _improved(
+def _improve_guards(
     clause: Clause, guards: list[Guard], required: Sequence[int], examples: Examples
 ) -> list[Guard]:
     """Guards that no known call refutes: these, unless they are refuted or wider ones fit."""
@@ -238,7 +242,7 @@ def _improved(
         guards = new
 
 
-def _is_no_fluke(clause: Clause, guard: Guard, examples: Examples) -> bool:
+def _has_enough_evidence(clause: Clause, guard: Guard, examples: Examples) -> bool:
     """Whether enough calls pass a guard to believe it.
 
     A rule that fails only on rare data fails on calls here and there, and some guard misses those
@@ -287,7 +291,7 @@ def _fit(clause: Clause, required: Sequence[int], examples: Examples) -> list[Gu
     return guards
 
 
-def _aimed_at(
+def _calls_against_guards(
     clause: Clause,
     guards: Sequence[Guard],
     required: Sequence[int],

@@ -16,15 +16,15 @@ from ..engine.options import Options
 from ..engine.pipeline import explore_samples
 from ..engine.records import CaseData
 from ..engine.sample_requests import SampleRequest
-from ..engine.sources import suits
+from ..engine.sources import rule_fits_sample
 from ..engine.verdicts import trivial_rules
 from ..placements.notation import (
     Layouts,
     Mesh,
     R,
     Topology,
-    allows,
-    is_rare,
+    dtype_allows,
+    is_rare_placement,
     layouts_for,
     partial,
     shard,
@@ -32,8 +32,8 @@ from ..placements.notation import (
     show_mesh,
 )
 from ..samples import changes
-from ..samples.changes import LONG, call_of, is_resizable, python_call_of, resized, with_shapes
-from ..samples.vary import SmallCalls, in_turn
+from ..samples.changes import LONG, call_of, is_resizable, python_call_of, resize_call, with_shapes
+from ..samples.vary import SmallCalls, round_robin
 from ..torchapi import schemas
 from ..truth.judge import GroundTruth, Judgement, Refutation, as_candidates, trials_for
 from ..truth.proofs import Prover
@@ -177,7 +177,9 @@ class DraftProbe(Probe):
         found: list[Layouts] = []
         for placement in map(partial, reduce_ops):
             choices = [
-                [(R,), (placement,)] if role == "data" and allows(t.dtype, placement) else [(R,)]
+                [(R,), (placement,)]
+                if role == "data" and dtype_allows(t.dtype, placement)
+                else [(R,)]
                 for t, role in zip(self.sample.tensors, self.sample.traits.roles, strict=True)
             ]
             found += itertools.islice(itertools.product(*choices), 1, _MOST_SOURCES // 4)
@@ -203,7 +205,7 @@ class DraftProbe(Probe):
         rules = [
             rule
             for rule in offered
-            if set(rule.source) != {(R,)} and suits(rule, self.sample, self.mesh)
+            if set(rule.source) != {(R,)} and rule_fits_sample(rule, self.sample, self.mesh)
         ]
         for rule in filter(uses_rare_placement, rules):
             self._searched.pop(rule.source, None)  # the search did not try these outputs
@@ -212,7 +214,7 @@ class DraftProbe(Probe):
 
 
 def uses_rare_placement(rule: Rule) -> bool:
-    return any(is_rare(p) for layout in (*rule.source, *rule.output) for p in layout)
+    return any(is_rare_placement(p) for layout in (*rule.source, *rule.output) for p in layout)
 
 
 def run_in_dtensor(samples: Sequence[Sample], most_sources: int) -> list[CaseData]:
@@ -250,14 +252,14 @@ class Neighbours(Generic[_Probe]):
         self._is_aten = calls[0].callee is None or schemas.is_overload(calls[0].callee)
         self._numbers = itertools.count()
         self._streams = [
-            in_turn(list(map(self._small_calls.one_change, calls))),
+            round_robin(list(map(self._small_calls.one_change, calls))),
             self._small_calls.some(0),
         ]
         self._done: set[tuple[Probe, int | str]] = set()  # what has been made of which probe
 
     def varied(self, count: int) -> list[_Probe]:
         """Calls that are one change away and several, in turn. The op may take fewer."""
-        samples = itertools.islice(in_turn(self._streams), 10 * count)
+        samples = itertools.islice(round_robin(self._streams), 10 * count)
         probes = filter(self._admits, map(self._probe, samples, self._meshes))
         return list(itertools.islice(probes, count))
 
@@ -324,8 +326,8 @@ class Neighbours(Generic[_Probe]):
             mixed.append(bad.with_arguments({name: good.arguments[name]}))
         ranks, rng = math.prod(failing.mesh), self._small_calls.rng
         sizes = {n for shape in failing.shapes for n in shape}
-        even = resized(bad, {n: n * ranks for n in sizes if n > 1}, rng, follow=True)
-        no_ones = resized(bad, {1: 2 * ranks}, rng, follow=True)
+        even = resize_call(bad, {n: n * ranks for n in sizes if n > 1}, rng, follow=True)
+        no_ones = resize_call(bad, {1: 2 * ranks}, rng, follow=True)
         found += self.accepted([even, no_ones], failing.mesh)
         return found + self.accepted(mixed, passing.mesh)
 
@@ -348,7 +350,9 @@ class Neighbours(Generic[_Probe]):
     def _resized(self, call: Call, sizes: dict[int, int]) -> Sample | None:
         """Arguments that say one of the sizes change with it, if the op needs that."""
         accept, rng = self._small_calls.accept, self._small_calls.rng
-        return accept(resized(call, sizes, rng, False)) or accept(resized(call, sizes, rng, True))
+        return accept(resize_call(call, sizes, rng, False)) or accept(
+            resize_call(call, sizes, rng, True)
+        )
 
     def _on_meshes(self, sample: Sample, meshes: Iterable[Mesh]) -> list[_Probe]:
         return list(filter(self._admits, (self._probe(sample, mesh) for mesh in meshes)))

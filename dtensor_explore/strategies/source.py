@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from ..calls.call import dotted, literal
+from ..calls.call import dotted_name, literal
 from ..torchapi import registry, schemas
 from ..torchapi.imports import names_in
 from ..torchapi.schemas import Overload
@@ -208,7 +208,7 @@ def _unpacking(op: Overload, used: set[str]) -> list[str]:
 
 def registration(op: Overload, function: str, single_dim: bool) -> str:
     """The function with all that DTensor needs in order to use it."""
-    target, parameters = dotted(f"torch.ops.{op}"), schemas.parameters(op)
+    target, parameters = dotted_name(f"torch.ops.{op}"), schemas.parameters(op)
     positions = [i for i, p in enumerate(parameters) if not p.keyword_only and p.type != "Tensor"]
     keywords = [p.name for p in parameters if p.keyword_only and not p.written]
     has_list = any("List" in p.type and "Tensor" in p.type for p in parameters)

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from ..calls.call import name_of
-from ..engine.claims import GivenRule, fit, fixed_output_count
-from ..errors import ExploreError, front
+from ..engine.claims import GivenRule, fit_rule, fixed_output_count
+from ..errors import ExploreError, public_function
 from ..placements.notation import parse_pattern, split_rule
 from ..samples import catalog
 from ..samples.catalog import NamedOp
@@ -126,10 +126,12 @@ def _override(op: Overload, rule: Any, schema_info: Any, site: str) -> Override:
         schema_info = schema_info or registry.full_schema_info(op)
 
     def in_single_dim_form(_: Any, args: Any, kwargs: Any) -> list[list[Any]]:
-        return [outputs + inputs for outputs, inputs in fit(op, rule, True, args, kwargs).rules]
+        return [
+            outputs + inputs for outputs, inputs in fit_rule(op, rule, True, args, kwargs).rules
+        ]
 
     def in_register_sharding_form(*args: Any, **kwargs: Any) -> Any:
-        return fit(op, rule, False, args, kwargs).rules
+        return fit_rule(op, rule, False, args, kwargs).rules
 
     function = in_single_dim_form if single_dim else in_register_sharding_form
     return Override(op, function, single_dim, schema_info, site, rule, registry.path_of(op))
@@ -146,7 +148,7 @@ class _Block(ExitStack):
         self.enter_context(registry.overridden(self._overrides))
 
 
-@front
+@public_function
 def try_rule(op: Any, rule: Any, *, schema_info: Any = None) -> AbstractContextManager[None]:
     """Use `rule` in place of DTensor's own inside a `with` block, then restore everything.
 

@@ -17,7 +17,7 @@ import torch
 from ..calls.call import Ref, literal, refs_in
 from ..calls.facts import names_a_choice, names_dims
 from ..placements.notation import R, partial, shard
-from ..samples.changes import beside, is_guessable, is_quantity
+from ..samples.changes import is_guessable, is_quantity, numbers_beside
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
 from ..torchapi.trees import replace
@@ -309,7 +309,9 @@ class Vocabulary:
             value = probe.call.arguments[parameter.name]
             if type(value) not in (int, float) or value in _plain_constants(parameter):
                 continue
-            outside = [predicate(*_comparison(parameter, "==", n, 0)) for n in beside(value)]
+            outside = [
+                predicate(*_comparison(parameter, "==", n, 0)) for n in numbers_beside(value)
+            ]
             sides = {"==": outside, ">=": outside[:1], "<=": outside[1:]}
             if math.isinf(value):  # it has no number beside it, and it is no arbitrary one
                 sides = {"==": []}

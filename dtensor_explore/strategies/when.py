@@ -5,7 +5,7 @@ import builtins
 from collections.abc import Mapping, Sequence
 
 from ..errors import ExploreError, describe
-from ..samples.changes import beside, is_quantity
+from ..samples.changes import is_quantity, numbers_beside
 from ..torchapi import schemas
 from ..torchapi.imports import names_in
 from .clauses import DraftClause
@@ -46,7 +46,7 @@ class When:
         self._compiled = compile(self.code, "<when>", "eval")
         constants = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
         numbers = [sign * n for n in constants if isinstance(n, (int, float)) for sign in (1, -1)]
-        self._edges = [*constants, *numbers, *(near for n in numbers for near in beside(n))]
+        self._edges = [*constants, *numbers, *(near for n in numbers for near in numbers_beside(n))]
 
     def admits(self, probe: Probe) -> bool:
         try:

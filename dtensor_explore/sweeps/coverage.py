@@ -4,7 +4,7 @@ import functools
 
 import pandas as pd
 
-from ..errors import front
+from ..errors import public_function
 from ..progress import Progress
 from ..samples import catalog
 from ..torchapi import registry, schemas
@@ -64,7 +64,7 @@ def derived_names() -> list[str]:
     return [str(op) for op in _with_rule() if not _reached_by_opinfo(op)]
 
 
-@front
+@public_function
 def coverage() -> pd.DataFrame:
     """One row for each aten overload, and for any other op in DTensor's or torch's tables.
 

@@ -31,11 +31,11 @@ import torch
 from loky.process_executor import TerminatedWorkerError
 
 from ..calls.guards import end_with_parent
-from ..calls.sample import refused
+from ..calls.sample import refused_sample
 from ..engine.options import Options
 from ..engine.pipeline import explore_opinfo, untested_case
 from ..engine.records import CaseData, SampleInfo
-from ..errors import ExploreError, describe, front
+from ..errors import ExploreError, describe, public_function
 from ..placements.notation import checked_count
 from ..progress import Progress
 from ..samples import catalog
@@ -183,7 +183,7 @@ def _saved(task: Task, cases: list[CaseData]) -> bytes:
 
 
 def _untested(task: Task, reason: str) -> bytes:
-    sample_info = SampleInfo(refused(task.name, "", (), reason), task.name, 0, task.options)
+    sample_info = SampleInfo(refused_sample(task.name, "", (), reason), task.name, 0, task.options)
     return _saved(task, [untested_case(sample_info, reason)])
 
 
@@ -328,7 +328,7 @@ def _resolve(op: Any) -> list[str]:
     if name == "derived":
         return derived_names()
     if any(char in name for char in "*?["):
-        found = catalog.matching(name)
+        found = catalog.names_matching(name)
         if found:
             return found
         raise ExploreError(f"No OpInfo op matches {name!r}. Try a glob such as 'nn.functional.*'.")
@@ -400,7 +400,7 @@ def _check_arguments(workers: Any, executor: Any, timeout: Any, max_memory: Any)
         )
 
 
-@front
+@public_function
 def sweep(
     ops: Any = "all",
     *,

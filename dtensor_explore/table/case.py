@@ -9,7 +9,7 @@ import torch
 from ..calls.copies import snapshot
 from ..engine.case_replay import replay_of
 from ..engine.records import CaseData
-from ..errors import front
+from ..errors import public_function
 from ..explain import candidates_table, steps_table
 from .display import Table
 
@@ -60,14 +60,14 @@ class Case(CaseData):
         with replay_of(self) as replay:
             return [o if isinstance(o, Exception) else _unpacked(o) for o in replay.local_outputs]
 
-    @front
+    @public_function
     def explain(self) -> "Text":
         """In plain words: why the rule holds or fails, and what DTensor does."""
         from ..explain import explain
 
         return explain(self)
 
-    @front
+    @public_function
     def steps(self) -> pd.DataFrame:
         """The aten calls of the real run, each checked, with the first that goes wrong marked."""
         found, warning = steps_table(self)
@@ -75,20 +75,20 @@ class Case(CaseData):
             warnings.warn(warning, stacklevel=3)
         return Table(found)
 
-    @front
+    @public_function
     def candidates(self) -> pd.DataFrame:
         """The rules that DTensor weighs for this source, cheapest first; for a chain of ops, those
         of each inner call. `cost` is DTensor's own estimate of the collectives, in microseconds."""
         return candidates_table(self)
 
-    @front
+    @public_function
     def plot(self) -> "Figure":
         """The inputs, each rank's pieces and result, and the reassembled and expected results."""
         from ..plots.case import plot_case
 
         return plot_case(self)
 
-    @front
+    @public_function
     def repro(self, form: str = "cell") -> "Code":
         """Code that checks this row with torch alone: a "cell", a "torchrun" script, a "pytest",
         or an "upstream" test in the form of torch's own."""

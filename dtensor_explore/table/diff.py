@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 
 from ..engine.records import GRADIENT, STALE_KEY
-from ..errors import front
+from ..errors import public_function
 from ..text import Markdown, code_span
 from . import view_classes
 from .case import Case
 from .display import Table
 from .faults import Cause, causes
 from .frame import cases_of, require
-from .query import caveat
+from .query import unchecked_ops_warning
 
 CHANGES = ("broken", "fixed", "lost", "gained", "target", "dispatch", "unmatched")
 _SOURCE = ["op", "shapes", "args", "mesh", "twin", "source"]
@@ -76,7 +76,7 @@ def _keyed(frame: pd.DataFrame) -> pd.DataFrame:
     return rows.drop_duplicates([*_SOURCE, "output"])
 
 
-@front
+@public_function
 def diff(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     """The rows that changed, with the kind of `change` and the columns `_before` and `_after`.
 
@@ -98,7 +98,9 @@ def diff(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     shown = ["change", "op", "sample_id", "shapes", "args", "source", "output", "rule", *SIDES]
     changed = changed.fillna(dict.fromkeys(SIDES, "")).astype({"sample_id": "int64"})
     table = Table(changed[[*shown, "reason", "case"]].reset_index(drop=True))
-    table.attrs["caveat"] = caveat(after)  # or an empty diff would read as an all-clear
+    table.attrs["caveat"] = unchecked_ops_warning(
+        after
+    )  # or an empty diff would read as an all-clear
     if table.attrs["caveat"]:
         warnings.warn(f"In the second table: {table.attrs['caveat']}", stacklevel=3)
     return table

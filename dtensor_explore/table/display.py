@@ -177,7 +177,7 @@ def _kind_of(frame: pd.DataFrame) -> Kind | None:
     return None
 
 
-def _telling_positions(frame: pd.DataFrame) -> list[int]:
+def _notable_positions(frame: pd.DataFrame) -> list[int]:
     """Some rows of each verdict that matters, from the samples with the most dims to shard."""
     gravity = pd.Index(VERDICTS).get_indexer(frame["verdict"])
     codes, sample_infos = pd.factorize(
@@ -203,7 +203,7 @@ def _shown(frame: pd.DataFrame, kind: Kind) -> tuple[list[Line], str]:
         positions = positions[: min(most, _SHOWN_ROWS)]
         which = f" The first {len(positions)} are shown."
         if kind.noun == "rows" and _is_in_our_order(frame):
-            positions = _telling_positions(frame)
+            positions = _notable_positions(frame)
             which = f" The {len(positions)} most telling are shown."
     elif kind.noun == "rows" and len(frame) > _SHOWN_ROWS and pd.get_option("display.max_rows"):
         telling = np.flatnonzero(frame["verdict"] != "invalid").tolist()
@@ -220,7 +220,7 @@ def _shown(frame: pd.DataFrame, kind: Kind) -> tuple[list[Line], str]:
         lines.append(Line(line.heading, cells, shorten(str(line.note), _LONGEST_NOTE * 2)))
     if kind.noun == "rules":
         lines = _with_dims_merged(lines)
-    return lines, _counts(frame, kind) + which + _pointer(frame)
+    return lines, _counts(frame, kind) + which + _where_the_rest_is(frame)
 
 
 def _with_dims_merged(lines: list[Line]) -> list[Line]:
@@ -265,7 +265,7 @@ def _counts(frame: pd.DataFrame, kind: Kind) -> str:
     return f"{kind.noun.capitalize()}: {len(frame):,} ({listed}). {caveat}".strip()
 
 
-def _pointer(frame: pd.DataFrame) -> str:
+def _where_the_rest_is(frame: pd.DataFrame) -> str:
     if frame.empty:
         return ""
     more = "; .dx.browse() and a row's .case.explain() say more" if "case" in frame else ""

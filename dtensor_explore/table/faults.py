@@ -67,8 +67,8 @@ def causes(frame: pd.DataFrame) -> list[Cause]:
     # On several mesh dims, a false rule may be used beside true ones.
     false_alone = {rules[0] for case, _ in faulty if len(rules := _used_rules(case)) == 1}
     found = []
-    marks = [_marks(case, fault, stops_on_full_shards, false_alone) for case, fault in faulty]
-    for group in _linked(marks):
+    marks = [_cause_keys(case, fault, stops_on_full_shards, false_alone) for case, fault in faulty]
+    for group in _groups_sharing_a_key(marks):
         members = sorted((faulty[i] for i in group), key=lambda pair: _complexity(*pair))
         found.append(Cause([case for case, _ in members], members[0][1]))
     return found
@@ -86,7 +86,7 @@ def _fault_of(case: Case) -> Fault | None:
     return Fault("false rule", "output", claim.site, op=op, home=claim.home, pattern=pattern)
 
 
-def _marks(
+def _cause_keys(
     case: Case, fault: Fault, stops_on_full_shards: set[str], false_alone: set[Layout]
 ) -> list[Hashable]:
     """Faults that share a mark have one cause: they are at one site, or one piece of code that
@@ -127,7 +127,7 @@ def _used_rules(case: Case) -> list[Layout]:
     return [rule for rule in rules if set(rule) != {R}] or rules
 
 
-def _linked(marks: Sequence[list[Hashable]]) -> list[list[int]]:
+def _groups_sharing_a_key(marks: Sequence[list[Hashable]]) -> list[list[int]]:
     """The positions in groups, where two that share a mark are in one group."""
     leaders: dict[Hashable, Hashable] = {}
 

@@ -87,7 +87,7 @@ def _of_op(frame: pd.DataFrame, wanted: Any) -> Mask:
     equal = where(frame["op"], lambda name: name == asked)
     if equal.any():
         return equal
-    tidy = catalog.tidy(asked)
+    tidy = catalog.tidy_name(asked)
     last = tidy.removeprefix("nn.functional.")
     spellings = {tidy, last, last.replace(".", "_"), f"nn.functional.{last}"}
     found = where(frame["op"], lambda name: any(f".{each}." in f".{name}." for each in spellings))
@@ -96,7 +96,7 @@ def _of_op(frame: pd.DataFrame, wanted: Any) -> Mask:
         known = {*spellings, last.replace(".", "_").removeprefix("special_")}
 
         def is_known(origin: Any) -> bool:
-            name = catalog.tidy(origin or "")
+            name = catalog.tidy_name(origin or "")
             return name in known or name.replace(".", "_") in known
 
         found = found | where(origins, is_known)
@@ -107,19 +107,22 @@ def _of_op(frame: pd.DataFrame, wanted: Any) -> Mask:
     return where(frame["op"], {str(ops[0]) for ops in reached or () if len(ops) == 1}.__contains__)
 
 
-def _tight(text: str) -> str:
+def _without_spacing(text: str) -> str:
     """A rule becomes one word, however it was spaced."""
     return re.sub(r"\s*(,|->)\s*", r"\1", text.lower().replace("→", "->"))
 
 
 def _mentions(frame: pd.DataFrame, text: str) -> Mask:
     """Rows that have each word in some column."""
-    words = _tight(text).split()
+    words = _without_spacing(text).split()
     found = np.zeros((len(frame), len(words)), dtype=bool)
     for name in filter(frame.columns.__contains__, _SEARCHED):
         require(frame, name)
         codes, values = pd.factorize(frame[name])
-        hits = [[word in cell for word in words] for cell in map(_tight, map(str, [*values, ""]))]
+        hits = [
+            [word in cell for word in words]
+            for cell in map(_without_spacing, map(str, [*values, ""]))
+        ]
         found |= np.array(hits, dtype=bool)[codes]
     return np.asarray(found.all(axis=1))
 
@@ -138,8 +141,8 @@ def _cell_test(column: str, wanted: Any) -> Callable[[Any], Any]:
         # An input without a gradient is written "-".
         return lambda text: fits(parse_layouts(re.sub(r"-, |(, )?-$", "", text)))
     if column in ("site", "collectives", "reason", "when", "example", "members"):
-        part = " ".join(_tight(str(wanted)).split())
-        return lambda text: part in _tight(text)
+        part = " ".join(_without_spacing(str(wanted)).split())
+        return lambda text: part in _without_spacing(text)
     if column == "mesh":
         if isinstance(wanted, str):
             shape = re.sub("[,×]", "x", wanted.replace(" ", ""))
@@ -267,7 +270,7 @@ def unchecked_ops(frame: pd.DataFrame) -> dict[str, str]:
     return {op: reason for op, reason in reasons.items() if reason}
 
 
-def caveat(frame: pd.DataFrame) -> str:
+def unchecked_ops_warning(frame: pd.DataFrame) -> str:
     """What must be said beside a list of faults, or "" if every op was checked."""
     if frame.empty:
         return "Nothing was checked: the table has no rows."

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from ..engine.records import Row, SampleInfo, SourceResult
-from ..errors import ExploreError, describe, front
+from ..errors import ExploreError, describe, public_function
 from . import encoding, migrations
 from .case import Case
 from .display import Table
@@ -226,7 +226,7 @@ def sweep_paths(out: Any) -> tuple[Path, Path]:
     return path, path.with_name(f"{path.name}.parts")
 
 
-@front
+@public_function
 def load(path: str | os.PathLike[str]) -> pd.DataFrame:
     """A table saved by `df.dx.save` or by a sweep, finished or not. No code in the file runs.
 

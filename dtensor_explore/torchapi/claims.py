@@ -8,7 +8,7 @@ import torch
 
 from ..placements.notation import Layout, Layouts, Topology
 from . import hooks, registry, schemas
-from .convert import device_mesh, our_layout, priced_for, torch_layout
+from .convert import device_mesh, our_layout, torch_layout, with_costs_of
 from .private import expecting_known_api, private
 from .trees import leaves, replace, tensors_in
 
@@ -81,7 +81,7 @@ class Propagation:
             with (
                 private.below_autograd(),
                 hooks.selecting(listen),
-                priced_for(self._topology),
+                with_costs_of(self._topology),
             ):
                 sharding = private.propagate(schema)
         except Exception as error:

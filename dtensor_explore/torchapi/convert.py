@@ -89,7 +89,7 @@ def our_layout(spec: Any) -> Layout:
 
 
 @functools.lru_cache(maxsize=4096)
-def forbids(layout: Layout) -> bool:
+def torch_forbids(layout: Layout) -> bool:
     """Whether torch refuses to make a DTensor with these placements."""
     partials = [p for p in layout if p.is_partial]
     try:
@@ -123,7 +123,7 @@ def device_mesh(topology: Topology, device_type: str, rank: int, groups: Any = (
 
 
 @contextmanager
-def priced_for(topology: Topology) -> Iterator[None]:
+def with_costs_of(topology: Topology) -> Iterator[None]:
     """Make DTensor's cost model count this many devices on a host."""
     if topology.devices_per_host is None:
         yield
@@ -160,19 +160,19 @@ def raw_local(dtensor: Any) -> torch.Tensor:
     return local
 
 
-def waited(tensor: Any) -> torch.Tensor:
+def wait_for_tensor(tensor: Any) -> torch.Tensor:
     ready: torch.Tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
     return ready
 
 
 def local_part(dtensor: Any) -> torch.Tensor:
-    return waited(dtensor._local_tensor)
+    return wait_for_tensor(dtensor._local_tensor)
 
 
 def from_piece(local: torch.Tensor, mesh: Any, layout: Layout, like: torch.Tensor) -> torch.Tensor:
     """What `from_local` makes, without its cost of an autograd function."""
     placements = torch_layout(layout)
-    if forbids(layout):
+    if torch_forbids(layout):
         private.check_partials(placements)  # raises in torch's own words
     meta = private.TensorMeta(like.shape, like.stride(), local.dtype)
     return with_spec(local.view_as(local), private.DTensorSpec(mesh, placements, tensor_meta=meta))
@@ -187,7 +187,7 @@ def masks_of(spec: Any) -> list[Any]:
     return [p.mask_buffer for p in spec.placements if hasattr(p, "mask_buffer")]
 
 
-def gathered(tensor: Any) -> torch.Tensor:
+def full_tensor(tensor: Any) -> torch.Tensor:
     with torch.no_grad():  # detach() would be an op of its own, and may reduce a mask first
         whole: torch.Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
     return whole

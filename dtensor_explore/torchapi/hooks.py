@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..placements.notation import Layout
-from .convert import torch_layout, waited, with_spec
+from .convert import torch_layout, wait_for_tensor, with_spec
 from .patch import patched
 from .private import private
 from .trees import replace
@@ -141,7 +141,7 @@ def redistribute(dtensor: Any, layout: Layout) -> torch.Tensor:
     spec = dtensor._spec
     target = private.DTensorSpec(spec.mesh, torch_layout(layout), tensor_meta=spec.tensor_meta)
     return with_spec(
-        waited(private.redistribute_local(dtensor._local_tensor, spec, target)), target
+        wait_for_tensor(private.redistribute_local(dtensor._local_tensor, spec, target)), target
     )
 
 

@@ -16,7 +16,7 @@ from ..compare.arrays import NON_FINITE, Comparison, compare_arrays, difference
 from ..compare.noise import MASK_FILL
 from ..compare.pieces import compare_shapes, screen_rows
 from ..errors import Refused, attempt
-from ..placements.notation import Layout, Layouts, Mesh, allows
+from ..placements.notation import Layout, Layouts, Mesh, dtype_allows
 from ..placements.pieces import to_array
 from .local_call import LocalCalls, LocalResults
 from .trial_data import SplitInputs, Stack, TrialData, TrialDataMaker, has_partials, norm_inputs
@@ -321,7 +321,7 @@ class GroundTruth:
             dtype = self.sample.tensors[i].dtype
             for placement in layout:
                 # Beside a float, DTensor moves an integer or a mask to P(avg) too.
-                if placement.op != "avg" and not allows(dtype, placement):
+                if placement.op != "avg" and not dtype_allows(dtype, placement):
                     return f"input {i} has the dtype {dtype}, which has no pieces of {placement}"
             if role == "fixed" and any(placement.is_partial for placement in layout):
                 return (

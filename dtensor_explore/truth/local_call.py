@@ -24,9 +24,9 @@ from ..placements.notation import Layout, Layouts, Mesh
 from ..placements.pieces import (
     Array,
     held_indices,
-    layouts_at_hand,
+    index_array,
+    layouts_needing_no_move,
     local_shapes,
-    numbered,
     to_array,
 )
 from ..torchapi import schemas
@@ -241,7 +241,7 @@ def output_indices(sample: Sample) -> Array | None:
         return None
     if like.numel() > _MOST_ELEMENTS:
         return None
-    indices = torch.from_numpy(numbered(like.shape)).to(like.device, torch.float64)
+    indices = torch.from_numpy(index_array(like.shape)).to(like.device, torch.float64)
     made = attempt(sample.run, [keep_strides(indices, like)])
     if isinstance(made, Refused) or not made[0].numel():
         return None
@@ -252,5 +252,7 @@ def strided_output(sample: Sample, indices: Array, source: Layout, mesh: Mesh) -
     """The output layout with an `_S` that needs no data to move, unless a plain one does."""
     if not any(placement.is_shard for placement in source):
         return None
-    first = next(layouts_at_hand(numbered(sample.tensors[0].shape), indices, source, mesh), None)
+    first = next(
+        layouts_needing_no_move(index_array(sample.tensors[0].shape), indices, source, mesh), None
+    )
     return first if first and any(placement.kind == "_S" for placement in first) else None

@@ -25,7 +25,7 @@ from .terms import NotModelledError, Term, Terms, Values, find_differences
 from .trial_data import SplitInputs, TrialData
 from .trials import FRESH, OWN_VALUES, SOLVER
 
-_MOST_ELEMENTS = 1500  # of the inputs and outputs together
+MOST_ELEMENTS = 1500  # of the inputs and outputs together
 _MOST_QUESTIONS = 200  # elements of one rule that are put to the solver
 _CHECKED_ON = (OWN_VALUES.name, "ties", "near the arguments")  # trials, beside the one it runs on
 _BITS = (6, 12, 18, 21)  # to which a counterexample is rounded, so that its pieces add up exactly
@@ -36,7 +36,10 @@ _LONGEST_IDENTITY = 90
 class Prover:
     """Proves or refutes the rules of one sample that its trials have left standing."""
 
-    def __init__(self, truth: GroundTruth, tidy: bool = True) -> None:
+    def __init__(
+        self, truth: GroundTruth, tidy: bool = True, most_elements: int = MOST_ELEMENTS
+    ) -> None:
+        self._most_elements = most_elements
         self._truth, self._sample, self._mesh = truth, truth.sample, truth.mesh
         self._terms = Terms(tidy)
         self._inputs: dict[tuple[int, Layout], tuple[Array, list[Array]]] = {}
@@ -64,7 +67,7 @@ class Prover:
         sample, traits = self._sample, self._sample.traits
         shapes = [t.shape for t in sample.tensors] + [meta.shape for meta in traits.outputs]
         if (
-            sum(map(math.prod, shapes)) > _MOST_ELEMENTS
+            sum(map(math.prod, shapes)) > self._most_elements
             or sample.outside
             or traits.compiles
             or traits.doubted

@@ -17,7 +17,7 @@ import torch
 from ..calls.call import name_of
 from ..errors import ExploreError
 from ..placements.notation import Layout, Mesh, R, shard, show_layout
-from ..placements.pieces import Array, Shape, layouts_at_hand, numbered, split
+from ..placements.pieces import Array, Shape, index_array, layouts_needing_no_move, split
 from ..samples import catalog
 from ..torchapi import schemas
 
@@ -196,7 +196,7 @@ def overloads_named(op: Any) -> list[schemas.Overload]:
         return list(dict.fromkeys(overload for each in op for overload in overloads_named(each)))
     if not (isinstance(op, str) or callable(op)):
         raise ExploreError(f"op must be the name of a view op, or the op itself, not {op!r}.")
-    name = catalog.tidy(op if isinstance(op, str) else name_of(op)).removeprefix("aten.")
+    name = catalog.tidy_name(op if isinstance(op, str) else name_of(op)).removeprefix("aten.")
     found = [each for each in _ARGUMENTS if f"{each}.".startswith(f"aten.{name}.")]
     if not found:
         known = ", ".join(dict.fromkeys(each.split(".")[1] for each in _ARGUMENTS))
@@ -319,7 +319,7 @@ class ViewTruth:
 
     def __init__(self, call: ViewCall) -> None:
         self._call = call
-        self.input = numbered(call.shape)
+        self.input = index_array(call.shape)
         self.output = call.apply(torch.from_numpy(self.input)).numpy()
         self.groups = dim_groups(self.input, self.output)
 
@@ -355,7 +355,7 @@ class ViewTruth:
 
     def output_without_a_move(self, source: Layout, mesh: Mesh) -> Layout | None:
         """An output layout that is right as the ranks' pieces stand, a plain one if possible."""
-        for output in layouts_at_hand(self.input, self.output, source, mesh):
+        for output in layouts_needing_no_move(self.input, self.output, source, mesh):
             if self.holds(source, output, mesh, shapes_too=True):
                 return output
         return None

@@ -17,7 +17,7 @@ from ..engine.pipeline import explore_samples
 from ..engine.real_run import RealRun
 from ..engine.records import CaseData
 from ..engine.sample_requests import SampleRequest
-from ..errors import ExploreError, Refused, attempt, front
+from ..errors import ExploreError, Refused, attempt, public_function
 from ..placements.notation import (
     Layout,
     Mesh,
@@ -28,7 +28,7 @@ from ..placements.notation import (
     parse_pattern,
     show_mesh,
 )
-from ..placements.pieces import layouts_at_hand, numbered
+from ..placements.pieces import index_array, layouts_needing_no_move
 from ..progress import Progress
 from ..ranks.world import World, open_world
 from ..strategies.learner import Predicate, classify
@@ -65,7 +65,7 @@ class Claimed(NamedTuple):
 
 
 def _numbered(call: ViewCall) -> torch.Tensor:
-    return torch.from_numpy(numbered(call.shape)).float()
+    return torch.from_numpy(index_array(call.shape)).float()
 
 
 def _claims(call: ViewCall, sources: Sequence[Layout], mesh: Mesh) -> list[Claimed]:
@@ -102,7 +102,7 @@ def _predicted(claim: Claimed, source: Layout, truth: ViewTruth, mesh: Mesh) -> 
 
 def case_of(call: ViewCall, truth: ViewTruth, source: Layout, mesh: Mesh) -> ViewCase:
     free = truth.output_without_a_move(source, mesh)
-    lines_up = bool(free) or any(layouts_at_hand(truth.input, truth.output, source, mesh))
+    lines_up = bool(free) or any(layouts_needing_no_move(truth.input, truth.output, source, mesh))
     return ViewCase(call, source, mesh, truth.output.shape, truth.groups, free, lines_up)
 
 
@@ -126,7 +126,7 @@ def _sample(call: ViewCall) -> Sample:
     return user.from_call(call.op, (_numbered(call), *call.listed_args), {}, "cpu", None, False)[0]
 
 
-def run(case: ViewCase, world: World) -> str:
+def run_case(case: ViewCase, world: World) -> str:
     """The outcome of DTensor's real run on a tensor of indices."""
     sample, source = _sample(case.call), (case.source,)
     trial_data = GroundTruth(sample, case.mesh, 0, [OWN_VALUES]).trial_data(OWN_VALUES.name, source)
@@ -140,7 +140,7 @@ def run(case: ViewCase, world: World) -> str:
     return ended.dispatch if ended.dispatch in OUTCOMES else UNKNOWN
 
 
-def explored(cases: Sequence[ViewCase]) -> list[list[CaseData]]:
+def explore_cases(cases: Sequence[ViewCase]) -> list[list[CaseData]]:
     """The rows that `explore` gives each of these cases, which share an op and a mesh."""
     requests = [
         SampleRequest(i, _sample(case.call), (case.source,)) for i, case in enumerate(cases)
@@ -181,18 +181,18 @@ def find_classes(
     predicates = vocabulary.predicates(mesh)
     seen: dict[ViewCase, str] = {}
     with open_world(Topology(mesh)) as world:
-        for group in _alike(predicted, predicates):
+        for group in _groups_of_alike_cases(predicted, predicates):
             seen.update(_run_some(group, predicted[group[0]], world, advance))
 
     # A run may have added a case in another spelling that the claims had added already.
     cases = sorted({str(case): case for case in predicted | seen}.values(), key=lambda c: c.size)
     found = classify(predicates, cases, [_label(c, predicted.get(c), seen.get(c)) for c in cases])
-    examples = explored([cases[each.members[0]] for each in found])
+    examples = explore_cases([cases[each.members[0]] for each in found])
     classes = []
     for each, rows in zip(found, examples, strict=True):
         outcome, needless, _ = each.label
         members = [cases[i] for i in each.members]
-        example = _telling_row(rows, members[0].free_output if needless else None)
+        example = _example_row(rows, members[0].free_output if needless else None)
         ran = sum(case in seen for case in members)
         classes.append(
             ViewClass(vocabulary.in_words(each, members), outcome, needless, members, ran, example)
@@ -200,7 +200,9 @@ def find_classes(
     return classes
 
 
-def _alike(predicted: dict[ViewCase, str], predicates: Sequence[Predicate]) -> list[list[ViewCase]]:
+def _groups_of_alike_cases(
+    predicted: dict[ViewCase, str], predicates: Sequence[Predicate]
+) -> list[list[ViewCase]]:
     """Groups of cases that neither their prediction nor any predicate tells apart."""
     groups: dict[tuple[object, ...], list[ViewCase]] = {}
     for case in sorted(predicted, key=lambda case: case.size):
@@ -217,18 +219,18 @@ def _run_some(
     If either is not as predicted, every case is run; in both spellings if those end differently.
     """
     smallest, largest = group[0], group[-1]
-    seen = {smallest: run(smallest, world)}
-    negative = run(largest.respelled(), world)
+    seen = {smallest: run_case(smallest, world)}
+    negative = run_case(largest.respelled(), world)
     if seen[smallest] == negative == predicted != UNKNOWN:
         advance(len(group) * (1 - _SHARE_OF_CLAIMS))
         return {**seen, largest: negative}
     for case in group:
-        seen[case] = seen.get(case) or run(case, world)
+        seen[case] = seen.get(case) or run_case(case, world)
         advance(1 - _SHARE_OF_CLAIMS)
     if negative != seen[largest]:
         for case in group:
             respelled = case.respelled()
-            outcome = run(respelled, world)
+            outcome = run_case(respelled, world)
             if outcome != seen[case]:
                 seen[respelled] = outcome
             advance(0)
@@ -244,7 +246,7 @@ def _label(case: ViewCase, predicted: str | None, seen: str | None) -> tuple[str
     return outcome, needless, is_fault
 
 
-def _telling_row(rows: Sequence[CaseData], free_output: Layout | None) -> CaseData:
+def _example_row(rows: Sequence[CaseData], free_output: Layout | None) -> CaseData:
     """A fault's row; else the rule that would spare the move; else the one that DTensor picks."""
     return min(
         rows,
@@ -260,7 +262,7 @@ def _telling_row(rows: Sequence[CaseData], free_output: Layout | None) -> CaseDa
 _MOST_ELEMENTS = 2**22
 
 
-@front
+@public_function
 def views(
     op: Any = None, *, max_dims: int = 3, max_size: int = 6, mesh: int | Sequence[Any] = 2
 ) -> pd.DataFrame:
@@ -374,7 +376,7 @@ def _class_of(call: ViewCall, source: Any, rows: pd.DataFrame) -> int:
             if text in members.split("\n"):
                 return int(index)
     with open_world(Topology(mesh)) as world:
-        outcome = run(as_given, world)
+        outcome = run_case(as_given, world)
     needless = outcome in ("gathers", "refuses") and case.free_output is not None
     for row in rows.itertuples():
         if (row.outcome, row.false_negative) == (outcome, needless) and is_true_of(row.when, case):

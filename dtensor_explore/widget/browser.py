@@ -21,7 +21,7 @@ from ..table.columns import COLUMNS
 from ..table.display import Line, as_html, shapes_of_view
 from ..table.faults import faults
 from ..table.frame import cases_of, with_all_columns
-from ..table.query import caveat, sample_numbers
+from ..table.query import sample_numbers, unchecked_ops_warning
 from ..table.summary import COUNTS, by_rule, gravest_rows
 from ..table.view_classes import OUTCOMES
 from ..text import shorten
@@ -223,7 +223,9 @@ class PagedTable(anywidget.AnyWidget):
     selected = traitlets.Int(-1).tag(sync=True)  # a position in the frame
     details = traitlets.Dict().tag(sync=True)
     faults: Any = traitlets.List().tag(sync=True)
-    caveat = traitlets.Unicode().tag(sync=True)  # names the ops that could not be checked
+    unchecked_ops_warning = traitlets.Unicode().tag(
+        sync=True
+    )  # names the ops that could not be checked
     static_class = traitlets.Unicode().tag(sync=True)
     # Each view asks once, to learn whether there is a kernel behind it.
     question = traitlets.Float().tag(sync=True)
@@ -329,7 +331,7 @@ class Browser(ipywidgets.VBox):
             static_class=f"dx-static-{uuid.uuid4().hex}",
             sort={"column": listing.kind_column, "descending": False},
             faults=listing.faults(),
-            caveat=caveat(listing.rows),
+            caveat=unchecked_ops_warning(listing.rows),
         )
         layout = {"flex_flow": "row wrap"}
         boxes = [ipywidgets.HBox(list(line.values()), layout=layout) for line in lines]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dtensor_explore as dx
-from dtensor_explore.placements.notation import REDUCE_OPS, allows, partial
+from dtensor_explore.placements.notation import REDUCE_OPS, dtype_allows, partial
 
 from ..helpers import row, values
 
@@ -39,7 +39,7 @@ def test_a_mask_beside_floats(name):
 )
 def test_every_dtype_with_every_partial(name, dtypes, op, mesh):
     call, inputs = CALLS[name](*map(of_dtype, dtypes, (0, 1))), [f"P({op})", "*"]
-    if not allows(dtypes[0], partial(op)):
+    if not dtype_allows(dtypes[0], partial(op)):
         with pytest.raises(dx.ExploreError, match="does not suit the dtype"):
             dx.explore(*call, inputs=inputs, mesh=mesh)
         return

@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from dtensor_explore.calls.sample import capture
-from dtensor_explore.placements.notation import R, allows, partial
+from dtensor_explore.placements.notation import R, dtype_allows, partial
 from dtensor_explore.truth.judge import GroundTruth
 from dtensor_explore.truth.trials import trials
 
@@ -33,7 +33,7 @@ REDUCE = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.a
     data=st.data(),
 )
 def test_pieces_add_up_to_their_input(dtype, scale, mesh, op, trial, seed, data):
-    assume(allows(dtype, partial(op)))
+    assume(dtype_allows(dtype, partial(op)))
     limits = torch.finfo(dtype)
     size = getattr(limits, scale, 1.0)
     tensor = (noise(3, 4, seed=seed, dtype=torch.float64).clamp(-1, 1) * size).to(dtype)
