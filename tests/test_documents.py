@@ -27,7 +27,10 @@ CALLS = re.findall(r"`(dx\.explore.*?)`", FINDINGS)
 def test_notebook(path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     notebook = nbclient.execute(nbformat.read(path, 4), timeout=600)
+    assert notebook.cells[-1].source.startswith(("Next: [", "That was the last"))
     for cell in notebook.cells:
+        printed = [out.get("text", "") for out in cell.get("outputs", ())]
+        assert not any("Warning" in text for text in printed), (cell.source, printed)
         if re.search(r"(\.plot\w*|dx\.place)\(.*\)$", cell.source):
             pictures = [out for out in cell.outputs if "image/png" in out.get("data", {})]
             assert len(pictures) == 1, cell.source
@@ -40,6 +43,23 @@ def test_the_readme_runs():
     for block in blocks:
         exec(block, names)
     assert len(names["df"]) > 100
+
+
+@pytest.mark.parametrize("page", ["table", "verdicts", "strategies", "check"])
+def test_a_pages_first_example_prints_what_it_shows(page, capsys):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    code, shown = re.search(r"```python\n(.*?)```\n\n```text\n(.*?)```", text, re.DOTALL).groups()
+    exec(code, {})
+    assert capsys.readouterr().out == shown
+
+
+def test_the_files_that_the_manual_names_exist():
+    for page in (ROOT / "docs").glob("*.md"):
+        for name in re.findall(r"`((?:[a-z_]+/)+[a-z_]+\.py)`", page.read_text()):
+            assert (ROOT / name).exists() or (ROOT / "dtensor_explore" / name).exists(), (
+                page,
+                name,
+            )
 
 
 def test_the_findings_are_counted():
@@ -79,10 +99,9 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path)
     assert (tmp_path / "dtensor_explore" / "py.typed").exists()
-    script = """
-import torch, dtensor_explore as dx
-print(dx.__file__, dx.explore(torch.abs, torch.ones(4, 6)).dx.browse())
-"""
-    result = python(script, cwd=tmp_path)
+    first = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    result = python(
+        f"import dtensor_explore; print(dtensor_explore.__file__)\n{first}", cwd=tmp_path
+    )
     assert result.stdout.startswith(str(tmp_path)), result.stderr
-    assert "49 rows" in result.stdout
+    assert "is incorrect" in result.stdout and "def check(mesh)" in result.stdout, result.stderr
