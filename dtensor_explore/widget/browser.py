@@ -223,7 +223,7 @@ class PagedTable(anywidget.AnyWidget):
     selected = traitlets.Int(-1).tag(sync=True)  # a position in the frame
     details = traitlets.Dict().tag(sync=True)
     faults: Any = traitlets.List().tag(sync=True)
-    unchecked_ops_warning = traitlets.Unicode().tag(
+    caveat = traitlets.Unicode().tag(
         sync=True
     )  # names the ops that could not be checked
     static_class = traitlets.Unicode().tag(sync=True)
