@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from . import interrupts
-from .text import same_in_any_process, shorten
+from .text import shorten, stable_text
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -30,7 +30,7 @@ class Refused:
 def describe(error: BaseException, limit: int = 300) -> str:
     """An exception as one line: its type and its first paragraph."""
     paragraph = " ".join(str(error).strip().split("\n\n")[0].split())
-    text = shorten(same_in_any_process(paragraph), limit)
+    text = shorten(stable_text(paragraph), limit)
     return text if isinstance(error, ExploreError) else f"{type(error).__name__}: {text}"
 
 
@@ -60,7 +60,7 @@ def public_function(function: Callable[_Arguments, _Result]) -> Callable[_Argume
     def call(*args: Any, **kwargs: Any) -> _Result:
         __tracebackhide__ = True  # IPython and pytest leave such a frame out
         try:
-            with interrupts.remembered():
+            with interrupts.reraising_interrupts():
                 return function(*args, **kwargs)
         except ExploreError as error:
             raise error.with_traceback(None) from None

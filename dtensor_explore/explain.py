@@ -394,7 +394,7 @@ def _truth(case: CaseData) -> str:
         text = f"{scope}: in every trial, {how} gave the unsplit result. It is not proved."
         if row.proved:
             text = f"{scope}, and is proved: for all real values of these shapes, {how} gives "
-            text += f"the unsplit result.{_identity(case)}"
+            text += f"the unsplit result, rounding and overflow aside.{_identity(case)}"
         return f"{text}\nThe fault is in what else the real run does." if fault else text
     try:
         example = _example(case)

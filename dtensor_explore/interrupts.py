@@ -19,7 +19,7 @@ from typing import Any
 class _State(threading.local):
     """What the calling thread is doing about interrupts."""
 
-    watching = False  # whether a `remembered` block is open
+    watching = False  # whether a `reraising_interrupts` block is open
     seen = False  # whether an interrupt has come inside it
     deferring = 0  # how many `deferred` blocks are open
 
@@ -27,43 +27,45 @@ class _State(threading.local):
 _state = _State()
 
 
-def raise_if_seen() -> None:
+def raise_if_pending() -> None:
+    """Raise an interrupt that has come, unless a `deferred` block is open."""
     if _state.seen and not _state.deferring:
         raise KeyboardInterrupt
 
 
-def _import_frames(frame: FrameType | None) -> int:
+def _import_depth(frame: FrameType | None) -> int:
     """How many frames of Python's import machinery are on the stack."""
     files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
     return files.count("<frozen importlib._bootstrap>")
 
 
 def is_importing(thread: threading.Thread) -> bool:
-    """Whether it would be unsafe to stop this thread now."""
+    """Whether the thread is inside an import, where it is unsafe to stop it."""
     frame = sys._current_frames().get(thread.ident or 0)
-    return frame is not None and _import_frames(frame) > 0
+    return frame is not None and _import_depth(frame) > 0
 
 
 @contextmanager
-def remembered() -> Iterator[None]:
+def reraising_interrupts() -> Iterator[None]:
     """An interrupt inside the block leaves it as KeyboardInterrupt, whoever caught it first.
 
-    During an import or a `deferred` block it waits, for `raise_if_seen` or the end of this block.
+    During an import or a `deferred` block it waits, for `raise_if_pending` or the end of this block.
+    Only the main thread gets interrupts, so on another this installs no handler.
     """
     previous = signal.getsignal(signal.SIGINT)
     in_main_thread = threading.current_thread() is threading.main_thread()
     if _state.watching or not in_main_thread or not callable(previous):
         yield
-        raise_if_seen()
+        raise_if_pending()
         return
-    imports_outside = _import_frames(sys._getframe())  # the caller may be a module that is loading
+    imports_outside = _import_depth(sys._getframe())  # the caller may be a module that is loading
 
     def handler(number: int, frame: FrameType | None) -> None:
         try:
             previous(number, frame)
         except KeyboardInterrupt:
             _state.seen = True
-            if not _state.deferring and _import_frames(frame) <= imports_outside:
+            if not _state.deferring and _import_depth(frame) <= imports_outside:
                 raise
 
     depth = _state.deferring
@@ -72,7 +74,7 @@ def remembered() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         yield
     finally:
-        _state.deferring += 1
+        _state.deferring += 1  # no interrupt may cut the restoring short
         _state.watching = False
         signal.signal(signal.SIGINT, previous)
         seen, _state.seen, _state.deferring = _state.seen, False, depth
@@ -82,7 +84,7 @@ def remembered() -> Iterator[None]:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Inside `remembered`, no interrupt cuts this block short."""
+    """Inside `reraising_interrupts`, no interrupt cuts this block short."""
     _state.deferring += 1
     try:
         yield
@@ -90,7 +92,7 @@ def deferred() -> Iterator[None]:
         _state.deferring -= 1
 
 
-class Undo(ExitStack):
+class UninterruptibleExitStack(ExitStack):
     """A stack of clean-ups that an interrupt cannot cut short."""
 
     def enter_context(self, manager: Any) -> Any:
@@ -112,7 +114,7 @@ def importing() -> Iterator[None]:
     try:
         if pause:
             gc.disable()
-        with remembered():
+        with reraising_interrupts():
             yield
     finally:
         if pause:

@@ -48,7 +48,7 @@ class Progress:
         self._bar: Any = None
 
     def advance(self, amount: float) -> None:
-        interrupts.raise_if_seen()
+        interrupts.raise_if_pending()
         self._done = min(self._total, self._done + amount)
         if time.monotonic() > self._due:
             self._due = time.monotonic() + _REDRAW_SECONDS

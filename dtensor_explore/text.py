@@ -1,4 +1,4 @@
-"""Strings that know how to show themselves in a notebook."""
+"""Strings that show themselves in a notebook, and helpers that format messages."""
 
 import html
 import linecache
@@ -8,13 +8,13 @@ from typing import Any
 
 
 class Text(str):
-    """Shows as plain text with its line breaks, without quotes. In HTML, `this` is code."""
+    """Shows as plain text with its line breaks, without quotes. Backticks mark code."""
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
     def _repr_html_(self) -> str | None:
-        # The marks stay, since code looks like the rest of a <pre>.
+        # The backticks stay, since <code> looks like the rest of a <pre>.
         text = re.sub(r"`[^`\n]+`", r"<code>\g<0></code>", html.escape(self))
         style = "white-space: pre-wrap; word-break: normal; overflow-wrap: anywhere"
         return f'<pre class="tex2jax_ignore" style="{style}">{text}</pre>'
@@ -42,8 +42,8 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def same_in_any_process(text: str) -> str:
-    """The text without the addresses of objects, and with the items of its sets in order."""
+def stable_text(text: str) -> str:
+    """The text without the addresses of objects, and with its sets of strings in order."""
 
     def in_order(found: re.Match[str]) -> str:
         return "{" + ", ".join(sorted(found[1].split(", "))) + "}"
@@ -75,11 +75,11 @@ def number(value: Any, digits: int = 6) -> str:
     return f"{value + 0.0:.{digits}g}" if isinstance(value, float) else str(value)
 
 
-def at_line(site: str) -> str:
+def quote_site(site: str) -> str:
     """Words to append to a sentence, such as " at train.py:7 (`loss.backward()`)"."""
     if not site:
         return ""
-    filename, _, number = site.rpartition(":")
+    filename, _, line = site.rpartition(":")
     linecache.checkcache(filename)  # the file may have been edited since it was last quoted
-    source = linecache.getline(filename, int(number)).strip()[:100]
+    source = linecache.getline(filename, int(line)).strip()[:100]
     return f" at {site} (`{source}`)" if source else f" at {site}"

@@ -43,7 +43,11 @@ def test_an_interrupt_that_the_function_swallows_still_ends_the_call(sigint, nth
 
 def test_an_interrupt_waits_for_clean_up(sigint):
     done = []
-    with pytest.raises(KeyboardInterrupt), interrupts.remembered(), interrupts.Undo() as undo:
+    with (
+        pytest.raises(KeyboardInterrupt),
+        interrupts.reraising_interrupts(),
+        interrupts.UninterruptibleExitStack() as undo,
+    ):
         undo.callback(done.append, "outer")
         undo.callback(lambda: (sigint(), done.append("inner")))
     assert done == ["inner", "outer"]

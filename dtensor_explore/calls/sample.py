@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..text import same_in_any_process
+from ..text import stable_text
 from ..torchapi import schemas
 from ..torchapi.modes import Mode
 from ..torchapi.schemas import python_kernel
@@ -350,7 +350,7 @@ def show_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
 
     named = [f"{name}={value!r}" for name, value in kwargs.items() if is_plain(value)]
     text = ", ".join([*(repr(value) for value in args if is_plain(value)), *named])
-    return same_in_any_process(text)
+    return stable_text(text)
 
 
 def _why_untestable(first: Trace, inputs: Tensors, outputs: Tensors, repeats: bool) -> str:

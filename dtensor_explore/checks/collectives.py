@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ..calls.copies import overlaps, storage_span
 from ..ranks.matching import Collective
-from ..text import at_line
+from ..text import quote_site
 from ..torchapi.trees import replace, tensors_in
 from .user_lines import current_line
 
@@ -175,7 +175,7 @@ class Announcer:
         self._announce(call._replace(ignores_tag=backend == "nccl"))
 
     def _meet(self, difference: Gap, backend: str | None) -> None:
-        what = f"{difference.what}{at_line(current_line())}"
+        what = f"{difference.what}{quote_site(current_line())}"
         if difference is TAGS:
             self._note(f"NCCL ignores {what}: there, sends and receives pair up in their order.")
         elif difference.lacking == backend == "nccl":

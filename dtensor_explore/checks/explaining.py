@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..placements.notation import R, show_mesh
-from ..text import at_line
+from ..text import quote_site
 from .call_rows import CheckedCall
 from .pieces import SUM
 from .plan import Plan
@@ -124,7 +124,7 @@ def _wrong_calls(record: Record) -> list[str]:
 
 
 def _wrong_call(call: CheckedCall) -> str:
-    what, reason = f"{call.op}{at_line(call.line)}", call.outcome.reason.rstrip(".")
+    what, reason = f"{call.op}{quote_site(call.line)}", call.outcome.reason.rstrip(".")
     if call.outcome.users:
         return (
             f"The pieces in {what} are not what their placements say: {reason}. That is no fault of "
@@ -201,10 +201,10 @@ def explain_run(title: str, record: Record) -> str:
 def _most_bytes(record: Record) -> list[str]:
     by_line: Counter[str] = Counter()
     for each in record.collectives[0]:
-        by_line[f"{each.call.name}{at_line(each.line)}"] += each.call.sent_bytes
+        by_line[f"{each.call.name}{quote_site(each.line)}"] += each.call.sent_bytes
     by_call: Counter[str] = Counter()
     for call in record.calls:
-        by_call[f"{call.op}{at_line(call.line)}"] += call.comm_bytes
+        by_call[f"{call.op}{quote_site(call.line)}"] += call.comm_bytes
     lines = []
     for heading, sizes in (
         ("DTensor calls that move", by_call),

@@ -40,7 +40,7 @@ def launch(
     """
     if not hasattr(os, "fork"):
         raise ExploreError("The ranks are forked processes, so this needs Linux, macOS or WSL.")
-    with interrupts.remembered(), interrupts.Undo() as undo:
+    with interrupts.reraising_interrupts(), interrupts.UninterruptibleExitStack() as undo:
         folder = undo.enter_context(tempfile.TemporaryDirectory(prefix="dtensor-explore-"))
         launcher = Launcher(folder, on_cpu)
         if not forks_ranks and sys.platform == "linux":
@@ -75,14 +75,14 @@ def _one_backward_pass() -> bytes:
 def _on_fork_server(work: Callable[[Launcher], Any], launcher: Launcher) -> Any:
     folder = Path(launcher.folder)
     (folder / "work").write_bytes(carry.pack((work, launcher)))
-    with interrupts.Undo() as undo:
+    with interrupts.UninterruptibleExitStack() as undo:
         with interrupts.deferred(), open(folder / "log", "wb") as log:
             command = [sys.executable, "-c", _SERVER, str(folder), *map(str, sys.path)]
             server = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
             undo.callback(_end_server, server)
-        interrupts.raise_if_seen()
+        interrupts.raise_if_pending()
         server.wait()
     if not (folder / "result").exists():
         told = (folder / "log").read_text("utf-8", "replace")[-3000:]

@@ -23,7 +23,7 @@ from torch.optim.optimizer import (
 )
 
 from ..calls.copies import raw_bytes
-from ..text import at_line
+from ..text import quote_site
 from ..torchapi.convert import is_dtensor, raw_local
 from ..torchapi.modes import unwatched
 from .training import has_values
@@ -155,7 +155,9 @@ def parted_parameters(by_rank: Sequence[Sequence[History]]) -> dict[str, str]:
         for (rank, ours), (other, theirs) in itertools.combinations(own, 2):
             how = _how_out_of_step(ours, theirs)
             if how:
-                parted.setdefault(ours.name, f"ranks {rank} and {other} {how}{at_line(ours.line)}")
+                parted.setdefault(
+                    ours.name, f"ranks {rank} and {other} {how}{quote_site(ours.line)}"
+                )
     return parted
 
 

@@ -16,7 +16,7 @@ from ..calls.copies import is_dense, same_values
 from ..calls.facts import is_inexact
 from ..errors import ExploreError, describe
 from ..placements.notation import Topology, checked_count, parse_mesh, parse_mesh_names
-from ..text import at_line
+from ..text import quote_site
 from ..torchapi.convert import is_dtensor
 from .portable import cast_half_to_float32, copy_of_inputs, fill_zero_parameters, named_leaves
 from .processes import MAX_PROCESSES
@@ -252,7 +252,7 @@ def _built_within_limit(plan: Plan) -> nn.Module:
     except ExploreError:
         raise
     except Exception as error:
-        line = at_line(line_of_error(error))
+        line = quote_site(line_of_error(error))
         raise ExploreError(f"build() raises {describe(error)}{line}") from error
     if not isinstance(module, nn.Module):
         raise ExploreError(f"build() must return an nn.Module, not {type(module).__name__}.")

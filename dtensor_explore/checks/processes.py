@@ -20,7 +20,7 @@ import psutil
 from .. import interrupts
 from ..errors import ExploreError
 from ..ranks.matching import Announced, CollectiveMatcher
-from ..text import at_line
+from ..text import quote_site
 from .rank_process import (
     LAUNCHER,
     Activity,
@@ -111,7 +111,7 @@ def how_the_run_ended(ranks: list[RankState], matcher: CollectiveMatcher) -> tup
     if errors and all(error.by_gloo for error in errors) and len(errors) == len(ranks):
         note = ". Gloo raised this"
     if len(errors) == len(ranks) and len(texts) == 1:
-        return "raises", f"every rank raises {errors[0].text}{at_line(errors[0].line)}{note}"
+        return "raises", f"every rank raises {errors[0].text}{quote_site(errors[0].line)}{note}"
     fates: dict[str, list[int]] = {}
     for state in sorted(ranks, key=lambda s: (s.exit_code is None, s.raised is None)):
         fates.setdefault(_fate(state, matcher), []).append(state.rank)
@@ -127,7 +127,7 @@ def _fate(state: RankState, matcher: CollectiveMatcher) -> str:
     unanswered = matcher.unanswered(state.rank)
     # Gloo raises in a collective whose other rank has gone, which only follows from the cause.
     if state.raised and not (unanswered and state.raised.by_gloo):
-        return f"raises {state.raised.text}{at_line(state.raised.line)}"
+        return f"raises {state.raised.text}{quote_site(state.raised.line)}"
     if unanswered and state.has_finished:
         return f"starts {unanswered[0][0]}, which no other rank answers"
     if unanswered:
@@ -136,7 +136,7 @@ def _fate(state: RankState, matcher: CollectiveMatcher) -> str:
     if state.has_finished:
         return "has finished"
     if state.activity.is_idle:
-        return f"does nothing{at_line(state.activity.line)}"
+        return f"does nothing{quote_site(state.activity.line)}"
     return "carries on"
 
 
@@ -146,7 +146,7 @@ def _death(state: RankState) -> str:
         text = f"is killed by {signal.Signals(-state.exit_code).name}"
     else:
         text = f"ends its process with status {state.exit_code}"
-    return text + at_line(state.line_of_death)
+    return text + quote_site(state.line_of_death)
 
 
 _Result = TypeVar("_Result")
@@ -195,7 +195,7 @@ class Launcher:
             return supervisor.follow()
 
 
-class _Supervisor(interrupts.Undo):
+class _Supervisor(interrupts.UninterruptibleExitStack):
     """The processes of one run. Leaving its block ends them all."""
 
     def __init__(self, launcher: Launcher) -> None:
@@ -296,7 +296,7 @@ class _Supervisor(interrupts.Undo):
 
     def _read_messages(self) -> list[RankState]:
         """One from each process that has any. Returns those processes."""
-        interrupts.raise_if_seen()
+        interrupts.raise_if_pending()
         ready: list[Any] = wait(list(self._pipes), timeout=0.1)
         speakers = [self._pipes[pipe] for pipe in ready]
         for pipe in ready:

@@ -23,7 +23,7 @@ import torch
 
 from ..errors import ExploreError, describe
 from ..ranks.matching import Announced, Collective
-from ..text import at_line
+from ..text import quote_site
 from ..torchapi import gloo
 from ..torchapi.on_cpu import hide_gpus
 from ..torchapi.portable import attention_as_on_gpus
@@ -187,7 +187,7 @@ class RankProcess:
         is_refusal = isinstance(error, ExploreError)
         text = describe(error, limit=2000 if is_refusal else 300)
         if is_refusal and line and not error.__cause__:
-            text += f" It was asked for{at_line(line)}."
+            text += f" It was asked for{quote_site(line)}."
         frames = traceback.extract_tb(error.__traceback__)
         by_gloo = frames[-1].filename == gloo.__file__ or frames[-1].name == "redispatch"
         shown = "".join(traceback.format_exception(error))

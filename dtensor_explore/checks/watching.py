@@ -26,7 +26,7 @@ from ..errors import ExploreError
 from ..placements.notation import Mesh, replicated, show
 from ..placements.pieces import Array
 from ..ranks.observer import Step
-from ..text import at_line
+from ..text import quote_site
 from ..torchapi import hooks, schemas
 from ..torchapi.carry import Pickler
 from ..torchapi.convert import has_dtensor, is_dtensor, our_layout, raw_local, spec_of, storage_of
@@ -349,7 +349,7 @@ class CopiedViews:
                 view, line = self._stale.pop(storage)
                 view.lost_write = view.lost_write or (
                     "it makes a redistributed copy in place of a view, so the write"
-                    f"{at_line(line)} reaches only one of the two tensors, and the other is then used"
+                    f"{quote_site(line)} reaches only one of the two tensors, and the other is then used"
                 )
 
 

@@ -21,7 +21,7 @@ from ..compare.noise import NoiseMeter
 from ..compare.pieces import compare_replicas
 from ..errors import ExploreError, describe
 from ..placements.pieces import to_array, to_tensor
-from ..text import at_line
+from ..text import quote_site
 from ..torchapi.modes import unwatched
 from ..torchapi.portable import InFloat32
 from .comparing import Comparer, can_be_joined, changed
@@ -73,7 +73,7 @@ def _running_whole(plan: Plan) -> Iterator[None]:
         raise ExploreError(
             f"The module, the {what} and the optimizer must also run without parallelize, for the "
             f"result to compare with, but there they raise {describe(error)}"
-            f"{at_line(line_of_error(error))}"
+            f"{quote_site(line_of_error(error))}"
         ) from error
 
 

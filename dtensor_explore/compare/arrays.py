@@ -16,7 +16,7 @@ import torch
 
 from ..calls.facts import is_inexact
 from ..placements.pieces import Array, to_array
-from .noise import Noise, NoiseMeter, distances, eps_of, is_half_precision, ordinary, slope_error
+from .noise import Noise, NoiseMeter, distances, eps_of, is_half_precision, ordinary, scale_error
 
 AGREES, DIFFERS, UNDECIDED = "agrees", "differs", "undecided"
 NON_FINITE = "non-finite"  # the kind of an undecided comparison in which pieces met inf or NaN
@@ -115,7 +115,7 @@ class Expected:
     def rough_noise(self) -> tuple[float, float]:
         """From one probe: the largest noise anywhere, and the coarsest rounding step."""
         noise = self.noise(probes=1)
-        return float(noise.moved.max()), max(noise.eps, eps_of(self.dtype))
+        return float(noise.rms_change.max()), max(noise.eps, eps_of(self.dtype))
 
     def gross_bound(self, gap: float, summands: float = 0.0) -> float:
         """The gap past which a result differs beyond doubt. For a `gap` too small to come near
@@ -138,10 +138,14 @@ class Expected:
         if self._other_meter is None:
             return noise
         other = self._other_meter.noise(self._key, probes)
-        if other.unmeasured or other.moved.shape != noise.moved.shape:
+        if other.unmeasured or other.rms_change.shape != noise.rms_change.shape:
             return noise
-        moved = np.hypot(noise.moved, np.where(np.isfinite(other.moved), other.moved, 0.0))
-        return dataclasses.replace(noise, moved=np.asarray(moved), eps=max(noise.eps, other.eps))
+        moved = np.hypot(
+            noise.rms_change, np.where(np.isfinite(other.rms_change), other.rms_change, 0.0)
+        )
+        return dataclasses.replace(
+            noise, rms_change=np.asarray(moved), eps=max(noise.eps, other.eps)
+        )
 
 
 def typical_magnitude(array: Array) -> float:
@@ -315,10 +319,10 @@ def _judge_differences(
     own = relative * sizes + 2 * eps * added + plain_tolerance(expected.dtype)[1]
     subnormal = 4 * eps * _smallest_normal(expected.dtype) if noise.eps else 0.0
     own += subnormal
-    allowance = own + widest_margin * noise.moved
+    allowance = own + widest_margin * noise.rms_change
 
     # The reference may be exact by chance, at an element where other sums are not.
-    measured = noise.moved[np.isfinite(noise.moved) & (noise.moved > 0)]
+    measured = noise.rms_change[np.isfinite(noise.rms_change) & (noise.rms_change > 0)]
     floor = _low_magnitude(measured) if measured.size else 0.0
     overflows = np.isinf(gaps) & _may_overflow(got, sizes, noise, expected.dtype, of_partials)
     beyond = (gaps > allowance + widest_margin * floor) & ~overflows
@@ -327,9 +331,9 @@ def _judge_differences(
     size = np.maximum(sizes, typical_magnitude(sizes[~only_noise]))
     size = np.where(only_noise, np.maximum(size, expected.scale), size)
     ceiling = math.sqrt(eps) * size + subnormal
-    slope = abs(slope_error(got, want)) if half else 0.0
+    slope = abs(scale_error(got, want)) if half else 0.0
     coherent = eps + 2 * eps * _relative_size(added, sizes * ordinary(want))
-    biased = slope > coherent + 6 * noise.tilt
+    biased = slope > coherent + 6 * noise.rms_scale_error
     slight = not biased and bool((gaps <= ceiling).all())
     if beyond.any():
         return _values_differ(gaps, beyond, allowance)._replace(slight=slight)
@@ -338,8 +342,8 @@ def _judge_differences(
         return Comparison(DIFFERS, "values", text, gaps)
 
     unsure = ((gaps > np.minimum(allowance, ceiling)) | np.isinf(gaps)) & ~overflows
-    outliers = np.count_nonzero((gaps > own + usual_margin * noise.moved) & ~overflows)
-    tilted = slope > min(coherent + 3 * noise.tilt, math.sqrt(eps) / 3)
+    outliers = np.count_nonzero((gaps > own + usual_margin * noise.rms_change) & ~overflows)
+    tilted = slope > min(coherent + 3 * noise.rms_scale_error, math.sqrt(eps) / 3)
     if unsure.any() or outliers > _OUTLIERS * gaps.size or tilted:
         why = "rounding alone could make a difference as large as the one that was seen"
         return Comparison(UNDECIDED, "values", why, gaps, slight=slight)
@@ -350,7 +354,7 @@ def _judge_differences(
 
 def _judge_exact_differences(gaps: Array, noise: Noise) -> Comparison:
     """Integers and booleans must be equal, unless rounding before them can change them."""
-    beyond = gaps > noise.moved
+    beyond = gaps > noise.rms_change
     if beyond.any():
         return _values_differ(gaps, beyond, np.zeros(gaps.shape))
     why = noise.unmeasured or "the elements that differ change with rounding alone"
@@ -377,7 +381,7 @@ def _may_overflow(
     if in_float16 and of_partials:  # its range is so short that pieces leave it on ordinary data
         return np.ones(sizes.shape, bool)
     largest = torch.finfo(torch.float16 if in_float16 else dtype).max
-    terms = np.where(np.isfinite(noise.moved), noise.moved / (noise.eps or 1), 0.0)
+    terms = np.where(np.isfinite(noise.rms_change), noise.rms_change / (noise.eps or 1), 0.0)
     if not of_partials:  # only terms that cancel can be larger than their sum
         return np.asarray((terms > largest / 16) & (terms > 2 * sizes))
     finite = np.where(np.isfinite(got), np.abs(got), 0.0)

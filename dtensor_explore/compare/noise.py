@@ -25,11 +25,15 @@ from ..torchapi.trees import leaves, replace, tensors_in
 _FINEST_EPS = 64 * torch.finfo(torch.float64).eps
 _COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor", "fsdp")
 MASK_FILL = -1000.0  # a tensor's lowest value is taken for a mask's, if it is below this
+PROBES = 8  # the margins of a comparison are safe from this many on
+
+Results = Mapping[Any, torch.Tensor]  # by any key that can be hashed
 
 
 @functools.cache
 def eps_of(dtype: torch.dtype) -> float:
-    """The relative size of one rounding step in this dtype, or 0 for an exact dtype."""
+    """The relative size of one rounding step in this dtype, but at least `_FINEST_EPS`; 0 for an
+    exact dtype."""
     if not is_inexact(dtype):
         return 0.0
     return max(torch.finfo(dtype).eps, _FINEST_EPS)
@@ -49,7 +53,7 @@ def _real_parts(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _is_whole(tensor: torch.Tensor) -> bool:
+def _is_integer_valued(tensor: torch.Tensor) -> bool:
     return not _real_parts(tensor).frac().nan_to_num_(0).any()
 
 
@@ -62,7 +66,8 @@ def _written_by(op: schemas.Overload, args: Any, kwargs: Any) -> list[torch.Tens
 
 
 def _only_copies(op: schemas.Overload, given: Sequence[torch.Tensor], kwargs: Any) -> bool:
-    """`_is_selected` would find this too, but slowly on a model's weights."""
+    """Whether it copies without changing the dtype. `_needs_no_rounding` would find that too, but
+    slowly on a model's weights."""
     dtypes = {tensor.dtype for tensor in given} | ({kwargs.get("dtype")} - {None})
     copies = facts_of(op).copies or op is torch.ops.aten.copy_.default
     return copies and len(dtypes) == 1
@@ -75,24 +80,26 @@ def _counts_exactly(
     adds_up = facts_of(op).adds_up
     if not (adds_up or facts_of(op).pointwise or facts_of(op).copies):
         return False
-    if any(number % 1 > 0 for number in numbers) or not all(map(_is_whole, [result, *floats])):
+    if any(number % 1 > 0 for number in numbers) or not all(
+        map(_is_integer_valued, [result, *floats])
+    ):
         return False
     return not adds_up or all(t.abs().sum() * eps_of(result.dtype) < 1 for t in floats)
 
 
-def _is_selected(result: torch.Tensor, given: Sequence[torch.Tensor], numbers: Any) -> bool:
+def _needs_no_rounding(result: torch.Tensor, given: Sequence[torch.Tensor], numbers: Any) -> bool:
     """Whether each element is a whole number, or is one of the call's values but for its sign."""
-    sizes = _sizes(result)
+    sizes = _magnitudes(result)
     sizes = sizes[np.isfinite(sizes)]
     sizes = sizes[(np.floor(sizes) != sizes) | (sizes > 2**24)]
     if not sizes.size:
         return True
-    known = np.concatenate([*map(_sizes, given), np.abs(numbers)])
+    known = np.concatenate([*map(_magnitudes, given), np.abs(numbers)])
     # One element gives nearly every computed result away, and spares the search.
     return bool((known == sizes[0]).any() and np.isin(sizes, known).all())
 
 
-def _sizes(tensor: torch.Tensor) -> Array:
+def _magnitudes(tensor: torch.Tensor) -> Array:
     return np.abs(to_array(_real_parts(tensor))).ravel()
 
 
@@ -193,8 +200,8 @@ class Disturb(Mode):
             if other.shape != output.shape:  # as for `unique`, which only selects
                 continue
             eps = self._eps(output)
-            narrows = eps_of(output.dtype) > finest and not _is_whole(output)
-            if not narrows and _is_selected(other, moved_inputs, numbers):
+            narrows = eps_of(output.dtype) > finest and not _is_integer_valued(output)
+            if not narrows and _needs_no_rounding(other, moved_inputs, numbers):
                 continue
             plain = output.to(wide_dtype(output.dtype))
             other = other.to(plain.dtype)
@@ -215,11 +222,11 @@ class Disturb(Mode):
         """The moved inputs, and the outputs that they give."""
         if op.namespace == "aten":
             try:
-                args, kwargs = replace(arguments, (torch.Tensor, torch.dtype), self._moved_wide)
+                args, kwargs = replace(arguments, (torch.Tensor, torch.dtype), self._disturbed_wide)
                 return self._outputs(op, args, kwargs)
             except (RuntimeError, TypeError):
                 pass  # The op has no float64 kernel. If that was not the cause, it raises again.
-        args, kwargs = replace(arguments, torch.Tensor, self._moved_in_own_dtype)
+        args, kwargs = replace(arguments, torch.Tensor, self._disturbed_in_own_dtype)
         return self._outputs(op, args, kwargs)
 
     def _outputs(
@@ -230,20 +237,20 @@ class Disturb(Mode):
         outputs = [*tensors_in(result), *_written_by(op, args, kwargs)]
         return list(filter(_holds_floats, tensors_in(kept))), outputs
 
-    def _moved_wide(self, value: torch.Tensor | torch.dtype) -> Any:
+    def _disturbed_wide(self, value: torch.Tensor | torch.dtype) -> Any:
         if isinstance(value, torch.dtype):
             return wide_dtype(value)
         if not _holds_floats(value):
             return value.to(wide_dtype(value.dtype))
-        return self._moved(value, self._eps(value) / 2)
+        return self._disturbed(value, self._eps(value) / 2)
 
-    def _moved_in_own_dtype(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _disturbed_in_own_dtype(self, tensor: torch.Tensor) -> torch.Tensor:
         if not _holds_floats(tensor):
             return tensor
-        moved = self._moved(tensor, 2 * self._eps(tensor)).to(tensor.dtype)
+        moved = self._disturbed(tensor, 2 * self._eps(tensor)).to(tensor.dtype)
         return torch.where(moved.isfinite(), moved, tensor)
 
-    def _moved(self, tensor: torch.Tensor, reach: float) -> torch.Tensor:
+    def _disturbed(self, tensor: torch.Tensor, reach: float) -> torch.Tensor:
         wide = tensor.to(wide_dtype(tensor.dtype))
         moved = (wide * self._factors(wide, reach)).contiguous()
         if wide.is_complex():
@@ -279,19 +286,14 @@ def _without_jumps(
     return torch.where(within.isfinite(), plain + within, plain)
 
 
-PROBES = 8  # the margins of a comparison are safe from this many on
-
-Results = Mapping[Any, torch.Tensor]  # by any key that can be hashed
-
-
 @dataclass(frozen=True)
 class Noise:
     """How one result of the reference moves when its ops round in other ways."""
 
-    moved: Array  # by element, the root mean square of the change; inf where there is no telling
+    rms_change: Array  # by element; inf where there is no telling
     eps: float  # the coarsest rounding step on the way to it; 0 if nothing rounds
-    tilt: float  # the root mean square of the change in its overall scale, as a fraction
-    unmeasured: str = ""  # why every element counts as open, if the disturbed reference failed
+    rms_scale_error: float  # of the change in its overall scale, as a fraction
+    unmeasured: str = ""  # why no element can be judged, if the disturbed reference failed
 
 
 def ordinary(values: Array) -> Array:
@@ -303,7 +305,7 @@ def ordinary(values: Array) -> Array:
     return np.asarray(usable & (sizes / 2**10 <= np.quantile(sizes[usable], 0.25)))
 
 
-def slope_error(got: Array, want: Array) -> float:
+def scale_error(got: Array, want: Array) -> float:
     """By what fraction `got` is larger than `want` overall. Rounding has no such bias."""
     if want.dtype.kind not in "fc":
         return 0.0
@@ -333,7 +335,7 @@ class NoiseMeter:
         self._run, self._reference, self._coarsest = run, reference, coarsest
         self.probes = probes  # raise it to measure more closely
         self._done = 0
-        self._moved: dict[Hashable, Array] = {}  # roots of sums of squares, as are the tilts
+        self._disturbed: dict[Hashable, Array] = {}  # roots of sums of squares, as are the tilts
         self._tilts: dict[Hashable, float] = {}
         self._eps: dict[Hashable, float] = {}
         self._unmeasured: dict[Hashable, str] = {}
@@ -347,7 +349,9 @@ class NoiseMeter:
             moved = np.full(self._reference[key].shape, math.inf)
             return Noise(moved, eps, math.inf, self._unmeasured[key])
         root = math.sqrt(self._done)
-        return Noise(np.asarray(self._moved[key] / root, np.float64), eps, self._tilts[key] / root)
+        return Noise(
+            np.asarray(self._disturbed[key] / root, np.float64), eps, self._tilts[key] / root
+        )
 
     def _probe_up_to(self, count: int) -> None:
         # Where the first run rounds nothing, the others would be the same.
@@ -383,8 +387,8 @@ class NoiseMeter:
             change = np.minimum(change, 1e38, where=np.isfinite(change), out=change)
             change = change.astype(np.float32)  # a model's gradients are large
         with np.errstate(over="ignore"):
-            self._moved[key] = np.hypot(self._moved.get(key, 0.0), change)
-        tilt = slope_error(disturbed, plain) if is_half_precision(self._eps[key]) else 0.0
+            self._disturbed[key] = np.hypot(self._disturbed.get(key, 0.0), change)
+        tilt = scale_error(disturbed, plain) if is_half_precision(self._eps[key]) else 0.0
         self._tilts[key] = math.hypot(self._tilts.get(key, 0.0), tilt)
 
 

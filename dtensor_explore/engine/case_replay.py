@@ -116,8 +116,8 @@ class CaseReplay:
             return self.bare_outputs(self.trial_data)
         outputs: list[list[torch.Tensor] | Exception] = []
         for report in self.observed(self.trial_data)[1].reports:
-            if OUTPUT in report.groups:
-                outputs.append([held.local for held in report.groups[OUTPUT] if held])
+            if OUTPUT in report.results:
+                outputs.append([held.local for held in report.results[OUTPUT] if held])
             else:
                 outputs.append(RuntimeError(report.error or f"waits forever in {report.stranded}"))
         return outputs

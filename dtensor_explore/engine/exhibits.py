@@ -137,7 +137,7 @@ def _real_results(replay: CaseReplay, trial_data: TrialData) -> list[tuple[Sprea
             layout = replay.row.output[0]
             pieces: list[Array | str] = []
             for report in observed.reports:
-                delivered = report.groups.get(group, ())
+                delivered = report.results.get(group, ())
                 held = delivered[k] if k < len(delivered) else None
                 if held:
                     layout = held.layout

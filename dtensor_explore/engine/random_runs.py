@@ -57,7 +57,7 @@ class RandomRunner:
             run = self._real.unfinished(run, seen, source, trial_data, RunOptions())
             return dataclasses.replace(source_result, run=run)
         outputs: list[Sequence[LocalPiece]] = list(
-            zip(*(filter(None, report.groups[OUTPUT]) for report in seen.reports), strict=True)
+            zip(*(filter(None, report.results[OUTPUT]) for report in seen.reports), strict=True)
         )
         kind, why = self._fault_in(outputs, trial_data)
         has_shards = any(p.is_shard for layout in run.result or () for p in layout)
@@ -102,7 +102,7 @@ class RandomRunner:
             torch.default_generator.manual_seed(seed)
             reports = self._real.observe(source, trial_data, RunOptions()).reports
             first, last = (
-                report.groups.get(OUTPUT, [None])[0] for report in (reports[0], reports[-1])
+                report.results.get(OUTPUT, [None])[0] for report in (reports[0], reports[-1])
             )
             if first is None or last is None or not same_values(first.local, last.local):
                 return False

@@ -26,7 +26,7 @@ from ..ranks.observer import (
     ObserveOptions,
     RankObserver,
     RankReport,
-    hidden_from_observer,
+    errors_are_ours,
     how_it_ended,
     observe,
 )
@@ -61,7 +61,7 @@ class _View(NamedTuple):
 def targets_of(report: RankReport) -> Layouts:
     """For each input, the layout that the last redistribution of it, or of a view of it, gives."""
     targets = list(report.target)
-    views = {number: _View(i, ()) for i, number in enumerate(report.input_numbers)}
+    views = {number: _View(i, ()) for i, number in enumerate(report.input_ids)}
     for step in report.steps:
         if step.backward or step.call is None:
             continue
@@ -230,7 +230,7 @@ def _stride_mismatch(reports: Sequence[RankReport]) -> StrideMismatch | None:
         groups: list[tuple[str, str, Sequence[LocalPiece | None]]] = [
             ("input", "input", report.inputs)
         ]
-        groups += [("result", LABELS[group], held) for group, held in report.groups.items()]
+        groups += [("result", LABELS[group], held) for group, held in report.results.items()]
         for step in report.steps:
             if step.call:
                 groups.append(("step", f"output of {step.call.op}, number", step.outputs or []))
@@ -321,7 +321,7 @@ class RealRun:
                 f"{undecided.comparison.text}"
             )
             return dataclasses.replace(run, dispatch="skipped", reason=why), seen
-        if run.result and GATHERED in seen.reports[0].groups:
+        if run.result and GATHERED in seen.reports[0].results:
             self._gathered.add(run.result)
         return run, seen
 
@@ -398,8 +398,8 @@ class RealRun:
             result = in_name_order(result)
         outputs = sample.outputs_of(result, inputs)
         held: Any = [observer.hold(t, copy=bool(sample.outside)) for t in outputs]
-        observer.report.groups[OUTPUT] = held
-        observer.deliver(NUMBER, hidden_from_observer(returned_numbers)(result))
+        observer.report.results[OUTPUT] = held
+        observer.deliver(NUMBER, errors_are_ours(returned_numbers)(result))
         observer.deliver(WRITTEN, inputs)
         if backward:
             weights = [self._weight(observer, h, out) for h, out in zip(held, outputs, strict=True)]
@@ -416,7 +416,7 @@ class RealRun:
         masked = any(masks_of(spec_of(t)) for t in outputs if is_dtensor(t))
         return masked or layouts not in self._gathered
 
-    @hidden_from_observer
+    @errors_are_ours
     def _weight(
         self, observer: RankObserver, held: LocalPiece, output: torch.Tensor
     ) -> torch.Tensor:
@@ -439,23 +439,23 @@ class RealRun:
     ) -> Iterator[_Compared]:
         """Of each result that every rank got as far as delivering."""
         for group, wanted in expected_groups(reference).items():
-            if not all(group in report.groups for report in reports):
+            if not all(group in report.results for report in reports):
                 return
             for report in reports:
-                count = len(report.groups[group])
+                count = len(report.results[group])
                 if count != len(wanted):
                     text = f"there are {count}, not {len(wanted)}"
                     yield _Compared(group, 0, difference("count", text))
                     return
             for k, position in enumerate(wanted):
-                ranks = [report.groups[group][k] for report in reports]
+                ranks = [report.results[group][k] for report in reports]
                 unwritten = group == WRITTEN and position not in self.sample.mutated
                 if unwritten and _is_untouched(
                     ranks, wanted[position], position, source, trial_data
                 ):
                     continue
                 if group == GATHERED:
-                    before: Any = [report.groups[OUTPUT][k] for report in reports]
+                    before: Any = [report.results[OUTPUT][k] for report in reports]
                     found = compare_move(before, list(filter(None, ranks)), self.mesh)
                     yield _Compared(group, position, found)
                     continue
@@ -477,13 +477,13 @@ class RealRun:
         """The run as it would be recorded if every result agreed."""
         first = reports[0]
         target = result = None
-        if all(OUTPUT in report.groups for report in reports):
+        if all(OUTPUT in report.results for report in reports):
             target = targets_of(first)
-            result = tuple(held.layout for held in first.groups[OUTPUT] if held)
+            result = tuple(held.layout for held in first.results[OUTPUT] if held)
         layouts: list[Layout | None] = []
-        if GRADIENT in first.groups:
+        if GRADIENT in first.results:
             layouts = [None] * len(self.sample.tensors)
-            for i, held in zip(self.differentiable, first.groups[GRADIENT], strict=True):
+            for i, held in zip(self.differentiable, first.results[GRADIENT], strict=True):
                 layouts[i] = held.layout if held else None
         mismatch = _stride_mismatch(reports)
         run = Run(
@@ -541,7 +541,7 @@ class RealRun:
         last = GRADIENT if run_options.backward else WRITTEN
         where = "backward" if run_options.backward and run.result is not None else "forward"
         stopped = any(report.error or report.stranded for report in seen.reports)
-        if stopped and all(last in report.groups for report in seen.reports):
+        if stopped and all(last in report.results for report in seen.reports):
             where, results = GATHERED, ", ".join(map(show_layout, run.result or ()))
             reason = f"full_tensor() fails on the result, {results}: {reason}"
             if not set(run.result or ()) <= set(source):  # else it was no better before the op

@@ -195,10 +195,12 @@ class RunData(NamedTuple):
     eps: float  # of the coarsest dtype
     scale: float  # the size of a typical value
     note: str  # for the reader, about the data
+    reason: str  # why the run fails on these data, if they are not the row's
 
 
 def data_for_run(replay: CaseReplay, aim: Aim, may_shrink: bool) -> RunData:
     sample, split_inputs, fault, note = replay.sample, replay.split_inputs, aim.fault, ""
+    reason = ""
     eps = coarsest_eps((tensor.dtype for tensor in split_inputs.tensors), default=1e-16)
     scale = bulk_magnitude(map(to_array, split_inputs.tensors))
     if sample.traits.random and not (fault and fault.kind == SAME_DRAWS):
@@ -216,11 +218,13 @@ def data_for_run(replay: CaseReplay, aim: Aim, may_shrink: bool) -> RunData:
                 trial_data.split_inputs(replay.source),
                 _SHRUNK,
             )
-            fault = fault and (small.run(trial_data).fault or fault)
+            if fault:
+                run = small.run(trial_data)
+                fault, reason = run.fault or fault, run.reason
     except ExploreError as error:  # a loaded row whose op this process lacks
         note = f"The data are not shrunk: {error}"
     program = None if needs_source else sample.program_for(split_inputs.tensors)
-    return RunData(sample, program, split_inputs, fault, eps, scale, note)
+    return RunData(sample, program, split_inputs, fault, eps, scale, note, reason)
 
 
 def _needs_source(replay: CaseReplay) -> bool:

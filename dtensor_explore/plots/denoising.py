@@ -86,8 +86,9 @@ def _funnel(cases: Sequence[CaseData], total: int) -> Panel:
             bar = _Bar(left, len(removed[name]), most)
             rows.append([Words(name), bar, Words("\n".join(lines), color=ALARM)])
     proved = sum(case.row.proved for case in cases)
-    note = Words(f"the other {left - proved:,} are only unrefuted", color=MUTED)
-    rows.append([Words("proved", weight="bold"), _Bar(proved, 0, most), note])
+    note = Words(f"{left - proved:,} more are only unrefuted" if left > proved else "", color=MUTED)
+    if left:
+        rows.append([Words("proved", weight="bold"), _Bar(proved, 0, most), note])
     return Grid(rows, (0.7, 0.35))
 
 

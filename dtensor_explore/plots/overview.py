@@ -86,14 +86,14 @@ def plot_verdicts(frame: pd.DataFrame) -> Picture:
     labels = frame["source"].astype(str).replace("", "(none)")
     if len(ops) > 1:
         labels = frame["op"].astype(str) + ": " + labels
-    gravity = pd.Index(VERDICTS).get_indexer(frame["verdict"])
-    rows = pd.DataFrame({"source": labels.to_numpy(), "gravity": gravity})
+    severity = pd.Index(VERDICTS).get_indexer(frame["verdict"])
+    rows = pd.DataFrame({"source": labels.to_numpy(), "severity": severity})
     rows["output"] = frame["output"].astype(str).replace("", "(none)").to_numpy()
     notes, shown = [], {}
     if rows.duplicated(["source", "output"]).any():
         notes.append("A cell shows the gravest verdict of its samples.")
     for side, most in (("source", _MOST_SOURCES), ("output", _MOST_OUTPUTS)):
-        gravest = rows.groupby(side, sort=False)["gravity"].min()
+        gravest = rows.groupby(side, sort=False)["severity"].min()
         shown[side] = _most_notable(gravest, most)
         hidden = gravest.drop(shown[side])
         if len(hidden):
@@ -102,7 +102,7 @@ def plot_verdicts(frame: pd.DataFrame) -> Picture:
                 f"{len(hidden):,} more {side}s are not drawn; {dull:,} of them have only invalid rules."
             )
     sources, outputs = shown["source"], shown["output"]
-    drawn = rows[rows["source"].isin(sources)].groupby(["source", "output"])["gravity"].min()
+    drawn = rows[rows["source"].isin(sources)].groupby(["source", "output"])["severity"].min()
     cells = {key: VERDICTS[gravest] for key, gravest in drawn.items()}
     grid: list[list[Panel | None]] = [
         [None, Words("output", weight="bold")],

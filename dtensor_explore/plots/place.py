@@ -28,7 +28,7 @@ from ..placements.notation import (
 from ..placements.partials import Divider, Style, grid_of
 from ..placements.pieces import Array, coordinates, to_array, to_tensor
 from ..ranks.collectives import most_bytes
-from ..ranks.observer import redistributed
+from ..ranks.observer import simulate_redistribution
 from .canvas import (
     MUTED,
     WIDEST,
@@ -120,7 +120,7 @@ def place(tensor: torch.Tensor, placement: Any, mesh: Any = 2, *, seed: int = 0)
         figure = plot_pieces(tensor, held, layout, mesh)
         figure.locals = held
         return figure
-    moves, note = redistributed(tensor, held, layout, targets[0], mesh)
+    moves, note = simulate_redistribution(tensor, held, layout, targets[0], mesh)
     figure = plot_move(tensor, Redistribution("", layout, held, moves), note, mesh)
     figure.locals = [move.after.local for move in moves]
     return figure

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..text import at_line
+from ..text import quote_site
 
 
 class Collective(NamedTuple):
@@ -33,7 +33,7 @@ class Announced(NamedTuple):
     position: Any = None  # how far the rank's job had got, in the job's own terms
 
     def __str__(self) -> str:
-        return f"{self.call.name}{self.call.signature}{at_line(self.line)}"
+        return f"{self.call.name}{self.call.signature}{quote_site(self.line)}"
 
 
 class CollectiveMatcher:

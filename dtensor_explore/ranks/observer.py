@@ -28,7 +28,7 @@ from ..torchapi.convert import (
 )
 from ..torchapi.modes import Mode, ModeBesideCompiler, in_backward, is_symbolic
 from ..torchapi.sandbox import Setting, quietly, sandbox, under_loss_parallel
-from ..torchapi.trees import leaves, numbers_in, tensors_in
+from ..torchapi.trees import numbers_in, tensors_in
 from .collectives import BeyondSimulation
 from .matching import Collective
 from .world import Member, World, open_world
@@ -69,10 +69,12 @@ class RankReport:
     """What one rank computed and sent. It fills as the job goes, so it survives an exception."""
 
     inputs: list[LocalPiece] = field(default_factory=list)
-    input_numbers: list[int] = field(default_factory=list)  # as the steps number their tensors
+    input_ids: list[int] = field(default_factory=list)  # as the steps number their tensors
     target: list[Layout] = field(default_factory=list)  # where each input itself was last moved
     moves: dict[int, Move] = field(default_factory=dict)  # those moves, for one aten call
-    groups: dict[str, list[LocalPiece | None]] = field(default_factory=dict)  # the results, by kind
+    results: dict[str, list[LocalPiece | None]] = field(
+        default_factory=dict
+    )  # the results, by kind
     steps: list[Step] = field(default_factory=list)
     moved: bool = False  # whether anything was redistributed before the outputs were there
     collectives: list[Collective] = field(default_factory=list)
@@ -94,39 +96,6 @@ class ObservedRun(NamedTuple):
         return bool(self.clash) or any(r.error or r.stranded for r in self.reports)
 
 
-def how_it_ended(seen: ObservedRun, who: str = "DTensor") -> tuple[str, str]:
-    """For a run that some rank did not finish: its outcome, and the reason."""
-    reports = seen.reports
-    if seen.clash:  # first, as its error may surface in our own code, which waits for a tensor
-        return "diverges", seen.clash
-    for report in reports:
-        if report.our_limit:
-            return "skipped", f"the simulated ranks cannot run this: {report.error}"
-    if all(report.error for report in reports):
-        # One error everywhere is a refusal. Different ones mean that the ranks have parted ways.
-        first, *others = dict.fromkeys(re.sub("0x[0-9a-f]+", "0x", r.error) for r in reports)
-        if others:
-            return "diverges", f"every rank raises, but not alike: {first}, against {others[0]}"
-        return "raises", f"{who} raises {first}"
-    for rank, report in enumerate(reports):
-        if report.error:
-            other = next((f"waits in {r.stranded}" for r in reports if r.stranded), "carries on")
-            return "diverges", f"while another rank {other}, rank {rank} raises {report.error}"
-    return "diverges", _who_waits(reports)
-
-
-def _who_waits(reports: Sequence[RankReport]) -> str:
-    ranks_by_wait: dict[str, list[str]] = {}
-    for rank, report in enumerate(reports):
-        ranks_by_wait.setdefault(report.stranded, []).append(str(rank))
-    parts = []
-    for collective, ranks in sorted(ranks_by_wait.items(), reverse=True):
-        named = " and ".join([*ranks[:8], "more"] if len(ranks) > 8 else ranks)
-        fate = f"waits forever in {collective}" if collective else "has finished"
-        parts.append(f"rank {named} {fate}")
-    return "; ".join(parts)
-
-
 _Result = TypeVar("_Result")
 # How torch's C++ refuses a collective that our process group does not define.
 _NO_SUCH_COLLECTIVE = re.compile("No backend type associated with|Backend simulated does not")
@@ -146,7 +115,7 @@ class ObserveOptions(NamedTuple):
     settings: Sequence[Setting] = ()  # of which each rank gets its own values
 
 
-def hidden_from_observer(method: Callable[..., _Result]) -> Callable[..., _Result]:
+def errors_are_ours(method: Callable[..., _Result]) -> Callable[..., _Result]:
     """Our own work on a rank, whose exceptions must not pass for DTensor's."""
 
     @functools.wraps(method)
@@ -157,12 +126,6 @@ def hidden_from_observer(method: Callable[..., _Result]) -> Callable[..., _Resul
             raise BeyondSimulation(describe(error)) from error
 
     return guarded
-
-
-def _keeps_placements(before: Any, after: Any) -> bool:
-    """Whether two specs place the data alike. Masking an index moves nothing."""
-    pairs = zip(before.placements, after.placements, strict=True)
-    return all(old == new or hasattr(new, "mask_buffer") for old, new in pairs)
 
 
 class RankObserver:
@@ -188,16 +151,16 @@ class RankObserver:
     def begin(self, inputs: list[torch.Tensor], source: Sequence[Layout]) -> None:
         self._inputs = inputs
         self.report.inputs = [self.hold(tensor) for tensor in inputs]
-        self.report.input_numbers = list(map(self._number, inputs))
+        self.report.input_ids = list(map(self._number, inputs))
         self.report.target = list(source)
 
-    @hidden_from_observer
+    @errors_are_ours
     def hold(self, tensor: torch.Tensor, copy: bool = False) -> LocalPiece:
         self.masked = self.masked or (is_dtensor(tensor) and bool(masks_of(spec_of(tensor))))
         return local_piece_of(tensor, self.mesh, copy or self.options.detailed)
 
     def deliver(self, group: str, tensors: Sequence[torch.Tensor | None]) -> None:
-        self.report.groups[group] = [t if t is None else self.hold(t) for t in tensors]
+        self.report.results[group] = [t if t is None else self.hold(t) for t in tensors]
 
     def stop_watching(self) -> None:
         if self.watching:
@@ -207,7 +170,7 @@ class RankObserver:
         """Make one redistribution, between two specs, and note it where it belongs."""
         if before.placements == after.placements or not self.watching:
             return move()
-        if not self.report.groups and not _keeps_placements(before, after):
+        if not self.report.results and not hooks.keeps_placements(before, after):
             self.report.moved = True
         if is_symbolic(local):
             return move()
@@ -237,7 +200,7 @@ class RankObserver:
         records: list[tuple[Step | RankReport, list[torch.Tensor]]] = (
             [self._step] if self._step else []
         )
-        if not self.report.groups:
+        if not self.report.results:
             records.append((self.report, self._inputs))
         found = []
         for record, tensors in records:
@@ -246,7 +209,7 @@ class RankObserver:
                     found.append((record, i))
         return found
 
-    @hidden_from_observer
+    @errors_are_ours
     def _piece(self, local: torch.Tensor, spec: Any) -> LocalPiece:
         return local_piece_of_spec(local, spec, self.mesh, self.options.detailed)
 
@@ -258,7 +221,7 @@ class RankObserver:
             self._roots.append(known[0] if root is None else self._roots[root])
         return known[0]
 
-    @hidden_from_observer
+    @errors_are_ours
     def open_step(self, op: Any, args: Any, kwargs: Any) -> Step:
         tensors = tensors_in((args, kwargs))
         inputs, call = [self.hold(t) for t in tensors], Call.of(op, args, kwargs).function
@@ -269,7 +232,7 @@ class RankObserver:
         self._step = (step, tensors)
         return step
 
-    @hidden_from_observer
+    @errors_are_ours
     def close_step(self, step: Step, op: Any, result: Any) -> None:
         made = tensors_in(result)
         step.outputs = [self.hold(tensor) for tensor in made]
@@ -325,21 +288,6 @@ class _Steps(ModeBesideCompiler):
         return op(*args, **(kwargs or {}))
 
 
-def _rule_picker(op: Any, output: tuple[Layout | None, ...]) -> Callable[..., Any]:
-    """Picks the offer with this output that moves nothing, where there is one."""
-
-    def select(strategy: Any, schema: Any) -> Any:
-        for offer in strategy.strategies if schema is not None and schema.op is op else ():
-            layouts = [s and our_layout(s) for s in leaves(offer.output_specs)]
-            free = not any(map(any, offer.redistribute_cost or ()))
-            pairs = zip(offer.input_specs or (), schema.args_spec, strict=False)
-            if free and tuple(layouts) == output and all(_keeps_placements(b, a) for a, b in pairs):
-                return offer
-        return None
-
-    return select
-
-
 def observe(
     world: World, job: Callable[[RankObserver], None], device_type: str, options: ObserveOptions
 ) -> ObservedRun:
@@ -348,7 +296,7 @@ def observe(
 
     def perform(member: Member) -> None:
         number = member.rank.number
-        observer = observers[number] = hidden_from_observer(RankObserver)(
+        observer = observers[number] = errors_are_ours(RankObserver)(
             member, world.wires.log[number], device_type, options
         )
         if options.cold:
@@ -359,9 +307,8 @@ def observe(
             with ExitStack() as stack:
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 stack.enter_context(compiling())
-                if (
-                    options.guarded and not options.compiles
-                ):  # first: the modes above it see DTensors
+                # This mode comes first, so that those above it see DTensors.
+                if options.guarded and not options.compiles:
                     stack.enter_context(guards.Guarded(isolate=True))
                 if options.steps or options.detailed:
                     stack.enter_context(_Steps(observer))
@@ -374,7 +321,7 @@ def observe(
                 hooks.clear_caches()
 
     with (
-        hooks.selecting(_rule_picker(*options.prefer)) if options.prefer else nullcontext(),
+        hooks.selecting(hooks.rule_picker(*options.prefer)) if options.prefer else nullcontext(),
         compiler.for_one_run() if options.compiles else nullcontext(nullcontext) as compiling,
     ):
         ranks = world.run(lambda member: quietly(lambda: perform(member)), options.settings)
@@ -404,7 +351,7 @@ def _note_error(report: RankReport, error: BaseException) -> None:
     )
 
 
-def redistributed(
+def simulate_redistribution(
     whole: torch.Tensor, pieces: Sequence[torch.Tensor], layout: Layout, target: Layout, mesh: Mesh
 ) -> tuple[list[Move], str]:
     """Each rank's part in it, and a remark if it is out of the ordinary."""
@@ -434,10 +381,43 @@ def redistributed(
         if seen.unfinished:
             raise ExploreError(f"DTensor cannot redistribute {move}: {how_it_ended(seen)[1]}")
         moves = [
-            Move(held, r.collectives) for r in seen.reports for held in r.groups["after"] if held
+            Move(held, r.collectives) for r in seen.reports for held in r.results["after"] if held
         ]
         before = [report.inputs[0] for report in seen.reports]
         found = compare_move(before, [move.after for move in moves], mesh)
         if found.differs:
             remarks.append(f"DTensor gets this move wrong: {found.text}.")
     return moves, "\n".join(remarks)
+
+
+def how_it_ended(seen: ObservedRun, who: str = "DTensor") -> tuple[str, str]:
+    """For a run that some rank did not finish: its outcome, and the reason."""
+    reports = seen.reports
+    if seen.clash:  # first, as its error may surface in our own code, which waits for a tensor
+        return "diverges", seen.clash
+    for report in reports:
+        if report.our_limit:
+            return "skipped", f"the simulated ranks cannot run this: {report.error}"
+    if all(report.error for report in reports):
+        # One error everywhere is a refusal. Different ones mean that the ranks have parted ways.
+        first, *others = dict.fromkeys(re.sub("0x[0-9a-f]+", "0x", r.error) for r in reports)
+        if others:
+            return "diverges", f"every rank raises, but not alike: {first}, against {others[0]}"
+        return "raises", f"{who} raises {first}"
+    for rank, report in enumerate(reports):
+        if report.error:
+            other = next((f"waits in {r.stranded}" for r in reports if r.stranded), "carries on")
+            return "diverges", f"while another rank {other}, rank {rank} raises {report.error}"
+    return "diverges", _who_waits(reports)
+
+
+def _who_waits(reports: Sequence[RankReport]) -> str:
+    ranks_by_wait: dict[str, list[str]] = {}
+    for rank, report in enumerate(reports):
+        ranks_by_wait.setdefault(report.stranded, []).append(str(rank))
+    parts = []
+    for collective, ranks in sorted(ranks_by_wait.items(), reverse=True):
+        named = " and ".join([*ranks[:8], "more"] if len(ranks) > 8 else ranks)
+        fate = f"waits forever in {collective}" if collective else "has finished"
+        parts.append(f"rank {named} {fate}")
+    return "; ".join(parts)

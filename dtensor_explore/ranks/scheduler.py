@@ -108,7 +108,7 @@ class Scheduler:
                 if error is not None:
                     raise error
                 return
-            interrupts.raise_if_seen()
+            interrupts.raise_if_pending()
 
     def run(self, job: Callable[[int], Any], settings: Sequence[Setting] = ()) -> None:
         """Leaves an `error` or `stranded` on each rank that does not finish."""

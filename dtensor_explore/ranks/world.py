@@ -126,5 +126,5 @@ def _around_move(move: Callable[[], Any], local: Any, before: Any, after: Any) -
 
 @contextmanager
 def open_world(topology: Topology) -> Iterator[World]:
-    with interrupts.Undo() as stack:
+    with interrupts.UninterruptibleExitStack() as stack:
         yield World(topology, stack)

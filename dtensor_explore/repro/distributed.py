@@ -204,9 +204,8 @@ class CheckLines:
         if fault is None or fault.kind == "shape":  # gathering pieces of a wrong shape can hang
             shards = f"[Replicate() if p.is_partial() else p for p in {got}.placements]"
             lines.append(f"piece = distribute_tensor({want}, mesh, {shards}, src_data_rank=None)")
-            lines.append(
-                f"assert ({got}.shape, {got}.to_local().shape) == ({want}.shape, piece.to_local().shape)"
-            )
+            shapes = f"({got}.shape, {got}.to_local().shape)"
+            lines.append(f"assert {shapes} == ({want}.shape, piece.to_local().shape), {shapes}")
         elif fault.kind == "dtype":
             lines.append(f"assert {got}.dtype == {got}.to_local().dtype == {want}.dtype")
         if not any(is_inexact(meta.dtype) for meta in self._sample.traits.outputs):

@@ -5,6 +5,7 @@ import math
 import re
 import textwrap
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -162,7 +163,13 @@ def in_one_process(replay: CaseReplay, trial_data: TrialData, calls: list[str]) 
 FORMS = ("cell", "torchrun", "pytest", "upstream")
 _LONGEST_REASON = 150
 
-Written = tuple[list[str], str]  # top-level blocks of code, and a note for the header
+
+class Written(NamedTuple):
+    """Top-level blocks of code, and what the header should say of their data."""
+
+    blocks: list[str]
+    note: str
+    reason: str = ""  # in place of the row's
 
 
 def repro(case: CaseData, form: str, shrunk: bool = True) -> Code:
@@ -175,13 +182,13 @@ def repro(case: CaseData, form: str, shrunk: bool = True) -> Code:
     with replay_of(case):
         replay = CaseReplay(case, aim.fault)
         if form == "upstream":
-            blocks, note = _upstream_test(case, replay, aim, shrunk)
+            written = _upstream_test(case, replay, aim, shrunk)
         elif aim.real:
-            blocks, note = _on_dtensor(case, replay, aim, form, shrunk)
+            written = _on_dtensor(case, replay, aim, form, shrunk)
         else:
-            blocks, note = _on_plain_pieces(case, replay, form, shrunk)
-    code = re.sub(r"\n{3,}", "\n\n", with_what_it_needs(blocks))
-    return Code(f"{_header(case, form, aim, note)}\n{code}")
+            written = _on_plain_pieces(case, replay, form, shrunk)
+    code = re.sub(r"\n{3,}", "\n\n", with_what_it_needs(written.blocks))
+    return Code(f"{_header(case, form, aim, written)}\n{code}")
 
 
 def block(heading: str, lines: Sequence[str]) -> str:
@@ -192,7 +199,9 @@ def _on_plain_pieces(case: CaseData, replay: CaseReplay, form: str, shrunk: bool
     """It needs no ranks, so under torchrun each process makes the whole check."""
     small, trial_data, note = data_for_pieces(replay, shrunk)
     blocks, calls = definitions(small, trial_data)
-    return [*blocks, _last_block(case, form, in_one_process(small, trial_data, calls))], note
+    return Written(
+        [*blocks, _last_block(case, form, in_one_process(small, trial_data, calls))], note
+    )
 
 
 def _on_dtensor(case: CaseData, replay: CaseReplay, aim: Aim, form: str, shrunk: bool) -> Written:
@@ -204,10 +213,12 @@ def _on_dtensor(case: CaseData, replay: CaseReplay, aim: Aim, form: str, shrunk:
     blocks = [*_definitions(case, data, lines.is_inline), block("def check(mesh):", body)]
     topology, device = case.sample_info.options.topology, data.sample.tensors[0].device.type
     if form == "torchrun":
-        return [*blocks, distributed.under_torchrun(topology, device)], data.note
+        return Written(
+            [*blocks, distributed.under_torchrun(topology, device)], data.note, data.reason
+        )
     may_hang = case.source_result.dispatch in ("diverges", "raises")
     main, start = distributed.forked_ranks(topology, device, may_hang)
-    return [*blocks, main, _last_block(case, form, start)], data.note
+    return Written([*blocks, main, _last_block(case, form, start)], data.note, data.reason)
 
 
 def _upstream_test(case: CaseData, replay: CaseReplay, aim: Aim, shrunk: bool) -> Written:
@@ -236,8 +247,8 @@ def _upstream_test(case: CaseData, replay: CaseReplay, aim: Aim, shrunk: bool) -
         ),
     ]
     if is_another_rows_fault:
-        return blocks, f"On this source: {case.source_result.reason}. {data.note}".strip()
-    return blocks, data.note
+        return Written(blocks, f"On this source: {case.source_result.reason}. {data.note}".strip())
+    return Written(blocks, data.note, data.reason)
 
 
 def _test_name(case: CaseData) -> str:
@@ -315,7 +326,7 @@ def _prerequisites(case: CaseData, form: str, aim: Aim) -> list[str]:
     return lines
 
 
-def _header(case: CaseData, form: str, aim: Aim, note: str) -> str:
+def _header(case: CaseData, form: str, aim: Aim, written: Written) -> str:
     sample_info, sample, seen = case.sample_info, case.sample_info.sample, _what_was_seen(case, aim)
     how_to_run = {
         "upstream": ["Save this as test_repro.py, and run it with: python test_repro.py"],
@@ -326,12 +337,13 @@ def _header(case: CaseData, form: str, aim: Aim, note: str) -> str:
     }
     runs = "real DTensor" if aim.real else "the op on plain pieces"
     claim = f"{case.rule} is {case.row.verdict} for {sample.name}"
-    seen = shorten(seen.removeprefix("in the real run, "), _LONGEST_REASON)
+    seen, note = (written.reason or seen).removeprefix("in the real run, "), written.note
+    seen = shorten(seen.rstrip("."), _LONGEST_REASON * (3 if case.source_result.run.earlier else 1))
     lines = [
         *how_to_run.get(form, []),
         f"Seen with torch {sample_info.torch_version}. This runs {runs}; the check "
         f"{'fails' if aim.fails else 'passes'}.",
-        f"{claim}: {seen}. {note}" if seen else f"{claim}. {note}",
+        f"{claim}: {seen}. {note}".replace("….", "…") if seen else f"{claim}. {note}",
         *_prerequisites(case, form, aim),
     ]
     # Python reads "coding:" in the first two lines as a declaration.

@@ -1,4 +1,4 @@
-"""The columns of `explore`'s table. Filters, the widget, files and old tables all follow this list."""
+"""The columns of `explore`'s table. Tables, filters and files follow this list."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ class Column(NamedTuple):
 
     value: Callable[[CaseData], Any]
     dtype: str = "object"  # text gets pandas' own string dtype
-    by_row: bool = False  # whether it differs between the rows of one source
+    by_row: bool = False  # it must be True if the value differs between the rows of one source
     searched: bool = False  # by `filter(text=)` and the widget's search box
     switch: str = ""  # the widget's switch that shows it
 

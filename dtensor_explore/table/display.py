@@ -179,17 +179,17 @@ def _kind_of(frame: pd.DataFrame) -> Kind | None:
 
 def _notable_positions(frame: pd.DataFrame) -> list[int]:
     """Some rows of each verdict that matters, from the samples with the most dims to shard."""
-    gravity = pd.Index(VERDICTS).get_indexer(frame["verdict"])
+    severity = pd.Index(VERDICTS).get_indexer(frame["verdict"])
     codes, sample_infos = pd.factorize(
         np.fromiter((c.sample_info for c in frame["case"]), object, len(frame))
     )
     richness = np.array([sample_info.sample.long_dims for sample_info in sample_infos])[codes]
-    ranked = pd.DataFrame({"gravity": gravity, "poverty": -richness, "rule": frame["rule"].array})
-    ranked = ranked.sort_values(["gravity", "poverty"], kind="stable")
-    is_repeat = ranked.duplicated(["gravity", "rule"])
-    turn = ranked[~is_repeat].groupby("gravity").cumcount()
-    ranked = ranked.assign(dull=ranked["gravity"] >= len(_NOTABLE), repeat=is_repeat, turn=turn)
-    is_invalid = ranked["gravity"] == VERDICTS.index("invalid")
+    ranked = pd.DataFrame({"severity": severity, "poverty": -richness, "rule": frame["rule"].array})
+    ranked = ranked.sort_values(["severity", "poverty"], kind="stable")
+    is_repeat = ranked.duplicated(["severity", "rule"])
+    turn = ranked[~is_repeat].groupby("severity").cumcount()
+    ranked = ranked.assign(dull=ranked["severity"] >= len(_NOTABLE), repeat=is_repeat, turn=turn)
+    is_invalid = ranked["severity"] == VERDICTS.index("invalid")
     ranked = ranked if is_invalid.all() else ranked[~is_invalid]
     chosen = ranked.sort_values(["repeat", "dull", "turn"], kind="stable").index[:_SHOWN_ROWS]
     return sorted(chosen)

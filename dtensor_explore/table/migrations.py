@@ -103,7 +103,7 @@ def _format_1_stride_mismatch(note: str) -> Any:
 
 
 def with_later_columns(frame: pd.DataFrame) -> pd.DataFrame:
-    """An older table lacks some of the columns after `case`, and gets them empty."""
+    """A table of format 1 lacks the columns after `case`, and gets them empty."""
     empty = {
         "mesh": "",
         "site": "",
@@ -112,6 +112,5 @@ def with_later_columns(frame: pd.DataFrame) -> pd.DataFrame:
         "gradients": "",
         "inferred": False,
         "made_by": "",
-        "proved": False,
     }
     return frame.assign(**{name: value for name, value in empty.items() if name not in frame})

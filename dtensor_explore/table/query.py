@@ -206,7 +206,16 @@ def _alternatives(key: str, wanted: Any) -> list[Any]:
 
 def mask(frame: pd.DataFrame, criteria: dict[str, Any]) -> Mask:
     """Rows that meet every criterion. A list means any of its values, and None means anything."""
-    rows = with_all_columns(frame)
+    # Where tables of different formats are stacked, a later column has gaps, which the cases fill.
+    gaps = [
+        n
+        for n in criteria
+        if n in COLUMNS
+        and n in frame
+        and COLUMNS[n].dtype == "bool"
+        and frame[[n]].isna().any(axis=None)
+    ]
+    rows = with_all_columns(frame.drop(columns=gaps) if has_cases(frame) else frame)
     keep = np.ones(len(rows), dtype=bool)
     for key, wanted in criteria.items():
         if wanted is not None:

@@ -18,7 +18,7 @@ from . import encoding, migrations
 from .case import Case
 from .display import Table
 from .encoding import FORMAT
-from .frame import by_origin, cases_of
+from .frame import by_origin, cases_of, with_all_columns
 
 _HEADER_KEY = b"dtensor_explore"
 # Each row holds the JSON of its case's three records, so it needs no other row.
@@ -193,8 +193,10 @@ def _parse(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
         cases = _cases(migrations.case_texts(table, name), migrations.decode)
     frame = Table(table.drop_columns(case_columns).to_pandas())
     frame["case"] = np.fromiter(cases, object, len(frame))
-    if header["format"] < FORMAT:
+    if header["format"] == 1:
         frame = migrations.with_later_columns(frame)
+    if header["format"] < FORMAT and "made_by" in frame and "valid" in frame:
+        frame = with_all_columns(frame)  # a table of rows gains the columns that came later
     return frame, header
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from ..placements.notation import Layout
-from .convert import torch_layout, wait_for_tensor, with_spec
+from .convert import our_layout, torch_layout, wait_for_tensor, with_spec
 from .patch import patched
 from .private import private
-from .trees import replace
+from .trees import leaves, replace
 
 Patch = AbstractContextManager[None]
 
@@ -167,3 +167,24 @@ def without_fake_tensors() -> AbstractContextManager[Any]:
         return replace(schema.op(*args, **kwargs), torch.Tensor, meta_of)
 
     return patched(private.propagator, _METHOD, propagate_meta)
+
+
+def keeps_placements(before: Any, after: Any) -> bool:
+    """Whether two specs place the data alike. Masking an index moves nothing."""
+    pairs = zip(before.placements, after.placements, strict=True)
+    return all(old == new or hasattr(new, "mask_buffer") for old, new in pairs)
+
+
+def rule_picker(op: Any, output: tuple[Layout | None, ...]) -> Callable[..., Any]:
+    """Picks the offer with this output that moves nothing, where there is one."""
+
+    def select(strategy: Any, schema: Any) -> Any:
+        for offer in strategy.strategies if schema is not None and schema.op is op else ():
+            layouts = [s and our_layout(s) for s in leaves(offer.output_specs)]
+            free = not any(map(any, offer.redistribute_cost or ()))
+            pairs = zip(offer.input_specs or (), schema.args_spec, strict=False)
+            if free and tuple(layouts) == output and all(keeps_placements(b, a) for a, b in pairs):
+                return offer
+        return None
+
+    return select

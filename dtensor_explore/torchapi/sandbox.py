@@ -208,14 +208,14 @@ def sandbox() -> Iterator[None]:
         if _open:
             yield
             return
-        with interrupts.remembered(), interrupts.Undo() as stack:
+        with interrupts.reraising_interrupts(), interrupts.UninterruptibleExitStack() as stack:
             private.resolve()
             start_autograd()
             with interrupts.deferred():
                 stack.callback(_open.clear)
                 _open.append(stack)
                 _set_up(stack)
-            interrupts.raise_if_seen()
+            interrupts.raise_if_pending()
             yield
 
 

@@ -70,6 +70,7 @@ class Prover:
             sum(map(math.prod, shapes)) > self._most_elements
             or sample.outside
             or traits.compiles
+            or traits.casts_to_half
             or traits.doubted
         ):
             return False

@@ -478,11 +478,9 @@ class Symbolic(Mode):
 
     def _casts_to_integers(self, call: Call) -> bool:
         dtype = call.arguments.get("dtype")
-        return (
-            isinstance(dtype, torch.dtype)
-            and not is_inexact(dtype)
-            and is_inexact(call.tensors[0].dtype)
-        )
+        if not isinstance(dtype, torch.dtype) or is_inexact(dtype):
+            return False
+        return torch.promote_types(call.tensors[0].dtype, dtype) != dtype
 
     def _inside(self, function: Callable[..., Any] | None, call: Call) -> Any:
         """Follow a decomposition, or the Python kernel of a custom op."""
@@ -501,14 +499,12 @@ class Symbolic(Mode):
     def _cast(self, array: Array, source: torch.dtype, target: torch.dtype) -> Array:
         if is_inexact(target) and target.is_complex >= source.is_complex:
             return array
-        if (
-            source.is_complex
-            or (target != torch.bool and target.itemsize < min(source.itemsize, 4))
-            or (target == torch.uint8 and source == torch.int8)
-        ):
-            raise NotModelledError(f"a cast from {source} to {target} loses more than digits")
-        if is_inexact(source) and target != torch.bool:
+        if target == torch.bool and not source.is_complex:
+            return array
+        if source.is_floating_point and target == torch.int64:
             return elementwise(lambda term: trunc(self._terms, term), array)
+        if is_inexact(source) or torch.promote_types(source, target) != target:
+            raise NotModelledError(f"a cast from {source} to {target} can wrap")
         return array
 
     def _moved(

@@ -22,7 +22,7 @@ from ..table.display import Line, as_html, shapes_of_view
 from ..table.faults import faults
 from ..table.frame import cases_of, with_all_columns
 from ..table.query import sample_numbers, unchecked_ops_warning
-from ..table.summary import COUNTS, by_rule, gravest_rows
+from ..table.summary import COUNTS, by_rule, worst_rows
 from ..table.view_classes import OUTCOMES
 from ..text import shorten
 
@@ -43,7 +43,7 @@ _CLASS_COLUMNS = (
     "mesh",
 )
 # The columns that the user may add, by the name of their switch.
-EXTRAS = {
+COLUMNS_BY_SWITCH = {
     switch: [name for name, column in COLUMNS.items() if column.switch == switch]
     for switch in sorted({column.switch for column in COLUMNS.values()} - {""})
 }
@@ -69,19 +69,20 @@ class Listing:
         self.kind_column = "outcome" if self.is_classes else "verdict"
         self.kinds = OUTCOMES if self.is_classes else VERDICTS
         rows = with_all_columns(frame).reset_index(drop=True)
-        # As categories, a filter tests each distinct value once.
         if self.is_classes:
             rows["shapes"] = list(map(shapes_of_view, self.cases))
+        # As categories, a filter tests each distinct value once.
         texts = [name for name in rows if pd.api.types.is_string_dtype(rows[name])]
         self.rows = rows.astype(dict.fromkeys(set(texts) - {"case"}, "category"))
-        self.can_group = not self.is_classes and "holds" not in frame
+        is_rule_table = "holds" in frame  # as `rules()` gives
+        self.can_group = not (self.is_classes or is_rule_table)
         self._by_rule = by_rule(self.rows) if self.can_group else None
         self._masks: dict[tuple[str, Any], query.Mask] = {}
         # These describe the current selection.
         self.counts: dict[str, int] = {}  # of the lines of each kind, whichever kinds are on
         self.filtered = np.arange(len(frame))  # the positions of the matching rows, in order
         self._lines = pd.DataFrame()  # indexed by the position of the row that each opens
-        self._noun, self._hidden = "rows", 0
+        self._line_type, self._hidden = "rows", 0
 
     def faults(self) -> list[dict[str, Any]]:
         """A line for each cause, with the position of its smallest case."""
@@ -113,28 +114,28 @@ class Listing:
         kind = self.rows[self.kind_column]
         matching = others & kind.isin(criteria[self.kind_column]).to_numpy()
         if grouped and self._by_rule is not None:
-            candidates = self._by_rule[others].drop_duplicates(["rule", "gravity"])
+            candidates = self._by_rule[others].drop_duplicates(["rule", "severity"])
             counted = kind.iloc[candidates.index]
-            chosen = gravest_rows(self._by_rule[matching])
-            graver = np.array(VERDICTS)[chosen["gravest"]]
-            elsewhere = np.where(chosen["gravest"] < chosen["gravity"], graver, "")
-            lines = chosen[[*COUNTS, "gravity"]].assign(elsewhere=elsewhere)
+            chosen = worst_rows(self._by_rule[matching])
+            graver = np.array(VERDICTS)[chosen["worst"]]
+            elsewhere = np.where(chosen["worst"] < chosen["severity"], graver, "")
+            lines = chosen[[*COUNTS, "severity"]].assign(elsewhere=elsewhere)
             self._hidden = candidates["rule"].nunique() - len(lines)
             self._lines = self._sorted(lines, sort, descending)
             self.filtered = self._rows_of_rules(self._by_rule["rule"], matching)
-            self._noun = "rules"
+            self._line_type = "rules"
         else:
             counted = kind[others]
-            gravity = pd.Index(self.kinds).get_indexer(kind.astype(object))
-            lines = pd.DataFrame({"gravity": gravity})[matching]
+            severity = pd.Index(self.kinds).get_indexer(kind.astype(object))
+            lines = pd.DataFrame({"severity": severity})[matching]
             self._hidden = len(counted) - len(lines)
             self._lines = self._sorted(lines, sort, descending)
             self.filtered = self._lines.index.to_numpy()
-            self._noun = self._noun_of_a_row()
+            self._line_type = self._type_of_a_row()
         totals = counted.value_counts()
         self.counts = {name: int(totals.get(name, 0)) for name in self.kinds}
 
-    def _noun_of_a_row(self) -> str:
+    def _type_of_a_row(self) -> str:
         if self.is_classes:
             return "classes"
         return "rows" if self.can_group else "rules"
@@ -145,7 +146,7 @@ class Listing:
         elif column in self.rows and column != self.kind_column:
             keys = self.rows[column].iloc[lines.index]
         else:
-            keys = lines["gravity"]
+            keys = lines["severity"]
         return lines.loc[keys.sort_values(ascending=not descending, kind="stable").index]
 
     def _rows_of_rules(self, rule: "pd.Series[int]", matching: query.Mask) -> Any:
@@ -160,19 +161,21 @@ class Listing:
         start = number * PAGE_SIZE
         lines = self._lines.iloc[start : start + PAGE_SIZE]
         usual = {"rows": _ROW_COLUMNS, "rules": _RULE_COLUMNS, "classes": _CLASS_COLUMNS}[
-            self._noun
+            self._line_type
         ]
-        wanted = dict.fromkeys([*usual, *(name for extra in extras for name in EXTRAS[extra])])
+        wanted = dict.fromkeys(
+            [*usual, *(name for extra in extras for name in COLUMNS_BY_SWITCH[extra])]
+        )
         columns = [name for name in wanted if name in lines or name in self.rows]
         rows = []
         for position, line in lines.iterrows():
             values = {**self.rows.iloc[position], **line}
-            kind = self.kinds[line["gravity"]]
+            kind = self.kinds[line["severity"]]
             cells = [labelled(kind), *(_cell(values[name]) for name in columns[1:])]
             rows.append({"position": int(position), "kind": kind, "cells": cells})
-        status = f"{start + 1:,}–{start + len(rows):,} of {len(self._lines):,} {self._noun}"
+        status = f"{start + 1:,}–{start + len(rows):,} of {len(self._lines):,} {self._line_type}"
         if not rows:
-            status = f"No {self._noun} match these filters."
+            status = f"No {self._line_type} match these filters."
         if self._hidden:
             status += f" ({self._hidden:,} more under the {self.kind_column}s that are off)"
         return {
@@ -223,17 +226,15 @@ class PagedTable(anywidget.AnyWidget):
     selected = traitlets.Int(-1).tag(sync=True)  # a position in the frame
     details = traitlets.Dict().tag(sync=True)
     faults: Any = traitlets.List().tag(sync=True)
-    caveat = traitlets.Unicode().tag(
-        sync=True
-    )  # names the ops that could not be checked
+    caveat = traitlets.Unicode().tag(sync=True)  # names the ops that could not be checked
     static_class = traitlets.Unicode().tag(sync=True)
     # Each view asks once, to learn whether there is a kernel behind it.
-    question = traitlets.Float().tag(sync=True)
-    answer = traitlets.Float().tag(sync=True)
+    ping = traitlets.Float().tag(sync=True)
+    pong = traitlets.Float().tag(sync=True)
 
-    @traitlets.observe("question")
+    @traitlets.observe("ping")
     def _answer(self, _: Any) -> None:
-        self.answer = self.question
+        self.pong = self.ping
 
 
 def _details(case: Case) -> dict[str, Any]:
@@ -299,7 +300,7 @@ def _controls(listing: Listing) -> list[dict[str, Any]]:
         which = {"op": values_of("op", 288), "mesh": values_of("mesh", 120), "text": search}
         return [kinds, {**which, "false_negative": _switch("only false negatives")}]
     placements = {side: _menu(side, _PLACEMENTS) for side in ("source", "target", "output")}
-    last = {f"show {name}": _switch(f"show {name}") for name in EXTRAS}
+    last = {f"show {name}": _switch(f"show {name}") for name in COLUMNS_BY_SWITCH}
     last["redistributes"] = _switch("only where DTensor redistributes")
     if listing.can_group:
         style = {"button_width": "70px"}
@@ -384,9 +385,9 @@ class Browser(ipywidgets.VBox):
             for row in samples.head(_MOST_SAMPLES).itertuples()
         ]
         menu = self.controls["sample"]
-        menu.value = ""
+        menu.value = ""  # the chosen sample may not be among the new options
         menu.options = [_ANY, *options]
-        menu.value = ""
+        menu.value = ""  # new options reset the choice
 
     def _refresh(self, _: Any = None) -> None:
         sort, listing = self.table.sort, self._listing
@@ -401,7 +402,7 @@ class Browser(ipywidgets.VBox):
                 self.table.selected = -1
 
     def _draw_page(self, _: Any = None) -> None:
-        switches = {name: self.controls.get(f"show {name}") for name in EXTRAS}
+        switches = {name: self.controls.get(f"show {name}") for name in COLUMNS_BY_SWITCH}
         extras = [name for name, switch in switches.items() if switch and switch.value]
         self.table.page = self._listing.page(self.table.page_number, extras)
 

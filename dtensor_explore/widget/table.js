@@ -207,11 +207,11 @@ function render({ model, el }) {
   drawPage();
   drawDetails();
   let firstKernel, ended, answered, askedAt = Date.now();
-  model.on("change:answer", () => {
+  model.on("change:pong", () => {
     answered = true;
     if (!ended) setAlive(true);
   });
-  model.set("question", Math.random());
+  model.set("ping", Math.random());
   model.save_changes();
   watchKernel();
   firstKernel?.statusChanged?.connect(watchKernel);

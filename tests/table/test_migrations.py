@@ -13,7 +13,7 @@ from dtensor_explore.table.frame import with_all_columns
 from ..helpers import python
 
 DATA = Path(__file__).parent.parent / "data"
-STORED = [f"format-{number}.{kind}" for number in (1, 2, 3) for kind in ("parquet", "pickle.gz")]
+STORED = [f"format-{number}.{kind}" for number in (1, 2, 3, 4) for kind in ("parquet", "pickle.gz")]
 
 
 def opened(name):
@@ -43,6 +43,13 @@ def test_an_old_fault_is_explained_drawn_and_reproduced(name):
     assert "Seen with torch 2.13.0" in case.repro()
     with pytest.raises(AssertionError, match="not close"):
         exec(case.repro(), {})
+
+
+def test_formats_can_be_stacked_and_a_solvers_counterexample_is_kept():
+    old, new = opened("format-3.pickle.gz"), opened("format-4.parquet")
+    assert not opened("format-3.parquet")["proved"].any()
+    assert len(pd.concat([old, new]).dx.filter(proved=False)) == len(old) + (~new["proved"]).sum()
+    assert "3.30" in new.dx.filter(refuted_by="solver")["case"].iloc[0].explain()
 
 
 def test_each_kind_of_fault_in_format_2_is_kept():

@@ -62,6 +62,18 @@ def test_a_kernel_that_leaves_torch_is_not_proved():
     assert not row.proved
 
 
+@pytest.mark.parametrize(
+    ("rule", "function", "tensor"),
+    [
+        ("P(max) -> P(max)", lambda x: x.int(), torch.arange(4)),
+        ("P(max) -> P(max)", lambda x: x.cumsum(0, dtype=torch.int32)[:1], torch.arange(4)),
+        ("P(sum) -> P(sum)", lambda x: x.half().float(), X[0]),
+    ],
+)
+def test_a_cast_that_loses_values_is_not_proved(rule, function, tensor):
+    assert not row_of(rule, function, tensor).proved
+
+
 def test_a_rare_value_of_the_sample_is_tried_in_an_opaque_kernel():
     @torch.library.custom_op("test_proofs::has_end", mutates_args=())
     def has_end(tokens: torch.Tensor) -> torch.Tensor:
