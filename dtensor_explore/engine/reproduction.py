@@ -12,7 +12,7 @@ from ..calls.facts import coarsest_eps
 from ..calls.sample import Sample
 from ..compare.arrays import bulk_magnitude
 from ..errors import ExploreError
-from ..placements.notation import Layouts
+from ..placements.notation import Layouts, R
 from ..placements.pieces import to_array
 from ..ranks.world import World, open_world
 from ..samples import vary
@@ -203,7 +203,8 @@ def data_for_run(replay: CaseReplay, aim: Aim, may_shrink: bool) -> RunData:
     reason = ""
     eps = coarsest_eps((tensor.dtype for tensor in split_inputs.tensors), default=1e-16)
     scale = bulk_magnitude(map(to_array, split_inputs.tensors))
-    if sample.traits.random and not (fault and fault.kind == SAME_DRAWS):
+    kind, is_replicated = fault and fault.kind, set(replay.row.output[0]) == {R}
+    if sample.traits.random and not (kind == SAME_DRAWS or (kind == "replicas" and is_replicated)):
         raise ExploreError("The op is random, so no plain call gives a result to compare with.")
     needs_source = not aim.strides and _needs_source(replay)
     try:

@@ -181,7 +181,7 @@ class CheckLines:
 
     def compared(self, context: str = "") -> list[str]:
         """The whole check of values. DTensor's call is made in `context`."""
-        if self._data.fault and self._data.fault.kind == SAME_DRAWS:
+        if self._sample.traits.random:
             return self._draws_compared()
         if self.is_inline and self._differentiated:
             return self._gradients_compared()
@@ -231,14 +231,20 @@ class CheckLines:
         return tolerances_literal(data.eps, data.scale, data.fault.gap if data.fault else None)
 
     def _draws_compared(self) -> list[str]:
+        """No plain call gives a random op's result, so the ranks are compared with each other."""
         first = "got" if self.is_inline else "got[0]"
+        check = 'assert torch.equal(pieces[0], pieces[-1]), f"the replicas differ: {pieces}"'
+        if self._data.fault and self._data.fault.kind == SAME_DRAWS:
+            check = (
+                'assert not torch.equal(pieces[0], pieces[-1]), "the shards drew the same numbers"'
+            )
         return [
             *self.inputs(),
             "torch.manual_seed(0)",
             *self._distributed_call(),
-            "shards = [None] * mesh.size()",
-            f"torch.distributed.all_gather_object(shards, {first}.to_local())",
-            'assert not torch.equal(shards[0], shards[-1]), "the shards drew the same numbers"',
+            "pieces = [None] * mesh.size()",
+            f"torch.distributed.all_gather_object(pieces, {first}.to_local())",
+            check,
         ]
 
     def strides(self, mismatch: StrideMismatch) -> list[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..engine.records import GRADIENT, STALE_KEY, WRITTEN, Fault, pattern_of
+from ..engine.records import GRADIENT, SAME_DRAWS, STALE_KEY, WRITTEN, Fault, pattern_of
 from ..placements.notation import Layout, R
 from .case import Case
 from .display import Table
@@ -94,6 +94,8 @@ def _cause_keys(
     site, claim = fault.site or case.sample_info.sample.name, case.source_result.claim
     if fault.pattern == STALE_KEY:
         return [(site, STALE_KEY)]
+    if fault.kind == SAME_DRAWS:  # DTensor has one list of the ops that are random
+        return [SAME_DRAWS]
     if (
         case.sample_info.rules_are_listed
         and case.sample_info.sample.single

@@ -33,6 +33,13 @@ def test_shards_that_draw_the_same_numbers_are_a_fault():
         exec(fault.case.repro(), {})
 
 
+def test_replicas_of_a_random_op_that_differ_are_a_fault():
+    faults = dx.explore(torch.Tensor.cauchy_, X).dx.faults()
+    assert set(faults["kind"]) == {"same draws", "replicas"}
+    with pytest.raises(AssertionError, match="the replicas differ"):
+        exec(faults.set_index("kind")["case"]["replicas"].repro(), {})
+
+
 def test_an_empty_input_is_tested_and_suggests_no_rule():
     table = dx.explore(torch.sum, torch.ones(0, 4), 0)
     assert table.dx.filter(rule="S(1) -> S(0)")["verdict"].item() == "correct"
