@@ -247,6 +247,11 @@ class Sample:
         return ", ".join(show_tensor(t.dtype, () if t.is_nested else t.shape) for t in tensors)
 
     @property
+    def is_random(self) -> bool:
+        """It runs nothing, so it can be asked of a loaded sample whose op this process lacks."""
+        return self.known_traits is not None and self.known_traits.random
+
+    @property
     def op(self) -> schemas.Overload:
         """Of a `single` sample, as are `slots` and `output_slots`."""
         return self.program.calls[0].function

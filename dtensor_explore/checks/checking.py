@@ -254,7 +254,8 @@ def _with_dtensors_calls_checked(launcher: Launcher, plan: Plan, record: Record)
     if (module, phase) == ("", "forward"):
         places.add(("", "loss"))
     changes = {**record.changes, "steps": first.step + 1, "compiles": False}
-    changes["without_randomness"] = False  # that mode would hide the calls
+    # One of these modes would hide the calls, and the other change what they give.
+    changes |= {"without_randomness": False, "in_float32": False}
     run = train_on_ranks(launcher, dataclasses.replace(plan, **changes), calls_in=places)
     if run.outcome != "ok":
         return _with_notes(record, f"DTensor's own calls could not be checked, as {run.reason}.")

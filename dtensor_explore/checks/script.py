@@ -74,19 +74,20 @@ def run_rank() -> None:
     )
 
 
-_kept: list[Any] = []  # the script's globals, whose ops and rules its calls are judged with
-
-
 def _run_main(kind: str) -> None:
+    """In the real `__main__`, so that its ops and rules last, and Python closes its files at the end."""
     try:
         if kind == "module":
             sys.path.insert(0, os.getcwd())
-            _kept.append(runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True))
+            runpy._run_module_as_main(sys.argv[0])  # type: ignore[attr-defined]  # as `python -m` does
         else:
             sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
-            _kept.append(runpy.run_path(sys.argv[0], run_name="__main__"))
+            names = vars(sys.modules["__main__"])
+            names["__file__"] = sys.argv[0]
+            with open(sys.argv[0], "rb") as file:
+                code = compile(file.read(), sys.argv[0], "exec")
+            exec(code, names)
     except SystemExit as error:
-        _kept.append(error)
         if error.code not in (0, None):
             raise
     threading._shutdown()  # type: ignore[attr-defined]  # Python's own wait for threads and pools

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..calls.call import Program
 from ..calls.facts import coarsest_eps
-from ..calls.sample import Sample
+from ..calls.sample import Meta, Sample
 from ..compare.arrays import bulk_magnitude
 from ..errors import ExploreError
 from ..placements.notation import Layouts, R
@@ -88,7 +88,7 @@ def shrink(replay: CaseReplay) -> tuple[CaseReplay, TrialData]:
     if (
         replay.source_result.run.earlier is not None
         or sample.has_reference
-        or sample.traits.random
+        or sample.is_random
         or sample.traits.compiles
     ):
         return best
@@ -195,23 +195,25 @@ class RunData(NamedTuple):
     eps: float  # of the coarsest dtype
     scale: float  # the size of a typical value
     note: str  # for the reader, about the data
+    outputs: tuple[Meta, ...]  # empty if this process lacks the op
     reason: str  # why the run fails on these data, if they are not the row's
 
 
 def data_for_run(replay: CaseReplay, aim: Aim, may_shrink: bool) -> RunData:
     sample, split_inputs, fault, note = replay.sample, replay.split_inputs, aim.fault, ""
     reason = ""
+    outputs: tuple[Meta, ...] = ()
     eps = coarsest_eps((tensor.dtype for tensor in split_inputs.tensors), default=1e-16)
     scale = bulk_magnitude(map(to_array, split_inputs.tensors))
     kind, is_replicated = fault and fault.kind, set(replay.row.output[0]) == {R}
-    if sample.traits.random and not (kind == SAME_DRAWS or (kind == "replicas" and is_replicated)):
+    if sample.is_random and not (kind == SAME_DRAWS or (kind == "replicas" and is_replicated)):
         raise ExploreError("The op is random, so no plain call gives a result to compare with.")
     needs_source = not aim.strides and _needs_source(replay)
     try:
         small, trial_data = replay, replay.trial_data
         if may_shrink and not aim.strides and not needs_source:
             small, trial_data = shrink(replay)
-        eps = max(eps, small.sample.traits.eps)
+        eps, outputs = max(eps, small.sample.traits.eps), small.sample.traits.outputs
         scale = bulk_magnitude(expected.array for expected in trial_data.expected) or scale
         if trial_data is not replay.trial_data:
             sample, split_inputs, note = (
@@ -225,7 +227,7 @@ def data_for_run(replay: CaseReplay, aim: Aim, may_shrink: bool) -> RunData:
     except ExploreError as error:  # a loaded row whose op this process lacks
         note = f"The data are not shrunk: {error}"
     program = None if needs_source else sample.program_for(split_inputs.tensors)
-    return RunData(sample, program, split_inputs, fault, eps, scale, note, reason)
+    return RunData(sample, program, split_inputs, fault, eps, scale, note, outputs, reason)
 
 
 def _needs_source(replay: CaseReplay) -> bool:

@@ -122,6 +122,7 @@ class CheckLines:
             and not (
                 self._differentiated and (self._sample.mutated or kind in ("shape", "missing"))
             )
+            and not (self._differentiated and not data.outputs)
             and self._sample.program.returns_last_result
             and not self._sample.program.calls[0].returns_many
         )
@@ -181,7 +182,7 @@ class CheckLines:
 
     def compared(self, context: str = "") -> list[str]:
         """The whole check of values. DTensor's call is made in `context`."""
-        if self._sample.traits.random:
+        if self._sample.is_random:
             return self._draws_compared()
         if self.is_inline and self._differentiated:
             return self._gradients_compared()
@@ -208,13 +209,13 @@ class CheckLines:
             lines.append(f"assert {shapes} == ({want}.shape, piece.to_local().shape), {shapes}")
         elif fault.kind == "dtype":
             lines.append(f"assert {got}.dtype == {got}.to_local().dtype == {want}.dtype")
-        if not any(is_inexact(meta.dtype) for meta in self._sample.traits.outputs):
+        if self._data.outputs and not any(is_inexact(meta.dtype) for meta in self._data.outputs):
             tolerances = "rtol=0, atol=0"
         close = f"{got}.full_tensor(), {want}, {tolerances}, equal_nan=True"
         return [*lines, f"torch.testing.assert_close({close})"]
 
     def _gradients_compared(self) -> list[str]:
-        shape, dtype = self._sample.traits.outputs[0]
+        shape, dtype = self._data.outputs[0]
         like = self._sample.tensors[0].new_empty((), dtype=dtype)
         lines = [*self.inputs(), f"weight = {tensor_literal(cotangent(shape, like))}"]
         for name, prefix, whole in (("want", "x", ""), ("got", "d", ".full_tensor()")):

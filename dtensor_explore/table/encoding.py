@@ -111,7 +111,7 @@ def _pack(value: Any) -> Any:
 
 def _saved_fields(record: Any) -> dict[str, Any]:
     if isinstance(record, Traits):  # the rest is found again by running the call
-        return {"untestable": record.untestable}
+        return {"untestable": record.untestable, "random": record.random}
     omit_defaults = isinstance(record, (Claim, Run, Fault))  # a table has many of these
     saved = {}
     for field in dataclasses.fields(record):

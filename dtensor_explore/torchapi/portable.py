@@ -41,7 +41,8 @@ class WithoutRandomness(TorchDispatchMode):
             kept, args = 1 - args[at], (*args[:at], 0.0, *args[at + 1 :])
             self.draws += kept < 1
             if name.endswith("backward"):
-                return op(args[0] / kept, *args[1:], **kwargs)
+                unscaled = [a * kept if n == "out" else a for n, a in zip(names, args, strict=True)]
+                return op(args[0] / kept, *unscaled[1:], **kwargs)
             output, *others = op(*args, **kwargs)
             return output.div_(kept), *others
         result = op(*args, **kwargs)

@@ -111,7 +111,7 @@ def test_masks_and_labels_held_as_floats_are_not_disturbed():
         positions = mask.cumsum(1).long()
         return F.softmax(x + (1 - mask) * -1e9, 1) * positions + (x == x.amax(1, keepdim=True))
 
-    assert expected_of(attend, x, mask).noise().moved.max() < 1e-5
+    assert expected_of(attend, x, mask).noise().rms_change.max() < 1e-5
 
 
 def test_nan_does_not_pass_for_an_infinity():

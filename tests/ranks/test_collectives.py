@@ -174,10 +174,11 @@ REPROS = {
 
 def failure_of(script):
     """Runs a repro's own check, in the process group that is already there."""
-    names, (definitions, launcher) = {}, script.rsplit('if __name__ == "__main__":', 1)
-    exec(definitions, names)
+    names, (definitions, _, launcher) = {}, script.partition('if __name__ == "__main__":')
     try:
-        exec(next(line.strip() for line in launcher.split("\n") if "check(" in line), names)
+        exec(definitions, names)  # a check on plain pieces is all there
+        for line in filter(lambda line: "check(" in line, launcher.split("\n")):
+            exec(line.strip(), names)
     except AssertionError as error:
         return str(error)
     return None

@@ -47,6 +47,7 @@ def test_an_upstream_test_ends_as_it_says(rule, call, options, fails):
 
 
 MEND = """
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.experimental import register_sharding
 
 @register_sharding(torch.ops.aten.mse_loss.default)

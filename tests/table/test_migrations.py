@@ -49,6 +49,7 @@ def test_formats_can_be_stacked_and_a_solvers_counterexample_is_kept():
     old, new = opened("format-3.pickle.gz"), opened("format-4.parquet")
     assert not opened("format-3.parquet")["proved"].any()
     assert len(pd.concat([old, new]).dx.filter(proved=False)) == len(old) + (~new["proved"]).sum()
+    assert "drew the same numbers" in new.dx.filter(reason="same random")["case"].item().repro()
     assert "3.30" in new.dx.filter(refuted_by="solver")["case"].iloc[0].explain()
 
 

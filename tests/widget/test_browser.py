@@ -190,7 +190,7 @@ def test_tables_and_explanations_can_be_read(lab):
     heights = table.locator("tbody tr").evaluate_all("rows => rows.map(row => row.offsetHeight)")
     assert max(heights) < 1.5 * min(heights)
     assert outputs.nth(1).locator("pre").evaluate(BROKEN_WORDS) == []
-    expect(outputs.nth(2).locator("code")).to_have_text("quoted")
+    expect(outputs.nth(2).locator("code")).to_have_text("`quoted`")
 
     page.get_by_label("only false negatives").check()
     page.get_by_label("refuses (").uncheck()
