@@ -383,7 +383,9 @@ def _explore_request(
     limit = options.max_sources or source_limit(sample, options, job.work)
     is_varied = request.made_by == VARIED
     if is_varied:
-        chosen = sources.choose_for_varied(patterns, sample, options.mesh, limit, claims)
+        chosen = sources.choose_for_varied(
+            patterns, sample, options.mesh, limit, claims, options.vary == "all"
+        )
         chosen = list(dict.fromkeys([*chosen, *(source for source, _ in request.extra_rules)]))
         count = len(chosen)
     else:

@@ -33,6 +33,7 @@ from .claims import Claims
 from .options import Options
 from .records import SourceResult
 
+_OTHERS_WITH_ALL_CALLS = 3  # sources beside those with a rule, under vary="all"
 _SOURCES_OF_A_VARIED_CALL = 32  # on a 1-D mesh
 
 Choices = list[list[Layout]]  # for each input, the layouts that it may have
@@ -203,17 +204,28 @@ def _tensors_allow(tensors: Sequence[Any], layouts: Layouts) -> bool:
 
 
 def choose_for_varied(
-    patterns: Sequence[Pattern], sample: Sample, mesh: Mesh, limit: float, claims: Claims
+    patterns: Sequence[Pattern],
+    sample: Sample,
+    mesh: Mesh,
+    limit: float,
+    claims: Claims,
+    is_one_of_all: bool,
 ) -> list[Layouts]:
     """A varied call gets few sources, since there are many such calls."""
     count = int(min(limit, _SOURCES_OF_A_VARIED_CALL / len(mesh) ** 2))
     if claims.by_rule:
-        return _sources_with_a_rule(patterns, sample, mesh, count, claims.offered_inputs)
+        others = _OTHERS_WITH_ALL_CALLS if is_one_of_all else count
+        return _sources_with_a_rule(patterns, sample, mesh, count, others, claims.offered_inputs)
     return choose_sources(patterns, sample, mesh, count, lambda _: ())[0]
 
 
 def _sources_with_a_rule(
-    patterns: Sequence[Pattern], sample: Sample, mesh: Mesh, limit: int, offered_for: Offered
+    patterns: Sequence[Pattern],
+    sample: Sample,
+    mesh: Mesh,
+    limit: int,
+    others: int,
+    offered_for: Offered,
 ) -> list[Layouts]:
     """Where faults can be: the sources that DTensor has a rule for, the aligned ones, on which a
     rule may raise on some ranks only, and each of those with one input still replicated.
@@ -242,7 +254,7 @@ def _sources_with_a_rule(
         for each in pinned:
             if _tensors_allow(tensors, each):
                 found[each] = None
-    return list(found)[:limit]
+    return list(found)[: min(limit, len(offered) + others)]
 
 
 def rule_fits_sample(rule: Rule, sample: Sample, mesh: Mesh) -> bool:

@@ -226,6 +226,7 @@ def changes_of(call: Call, seed: int, long_dims: bool = False) -> list[Change]:
             for edit in _RANK_EDITS:
                 offer("shape", i, _with_rank_changed, [i], edit)
             for j in everyone[:_MOST_ALIKE]:
+                offer("shape", i, _with_batch_dim, i, j)
                 for ndim in range(call.tensors[j].ndim + 1):
                     for one in range(-1, ndim):
                         offer("shape", i, _broadcast, i, j, ndim, one)
@@ -290,6 +291,13 @@ def _broadcast(call: Call, rng: Rng, i: int, j: int, ndim: int, one: int) -> Cal
     shapes = call.shapes
     last = shapes[j][-ndim:] if ndim else []
     shapes[i] = [1 if d == one else n for d, n in enumerate(last)]
+    return with_shapes(call, shapes, rng)
+
+
+def _with_batch_dim(call: Call, rng: Rng, i: int, j: int) -> Call:
+    """Tensor `i` takes the shape of tensor `j` behind one more dim, along which `j` is broadcast."""
+    shapes = call.shapes
+    shapes[i] = [8, *shapes[j]]
     return with_shapes(call, shapes, rng)
 
 

@@ -103,8 +103,6 @@ running_sum.register_fake(lambda x: torch.empty_like(x))
 op = torch.ops.of_the_script.running_sum.default
 register_sharding(op)(lambda x: [([Shard(0)], [Shard(0)])])
 running_sum(distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)]))
-log = open(sys.argv[1], "a")
-log.write("left open")
 sys.exit()
 """
 
@@ -112,11 +110,17 @@ sys.exit()
 @pytest.mark.slow
 def test_a_false_rule_that_the_script_registers_is_found(tmp_path):
     (tmp_path / "own.py").write_text(OWN_OP)
-    report = dx.run(tmp_path / "own.py", tmp_path / "log")
+    report = dx.run(tmp_path / "own.py")
     assert report.outcome == "wrong" and "own.py:13" in report.explain()
     (case,) = report.calls.dx.faults()["case"]
     assert case.rule == "S(0) -> S(0)"
-    assert (tmp_path / "log").read_text() == "left open" * 2
+
+
+@pytest.mark.slow
+def test_python_flushes_a_file_that_the_script_leaves_open(tmp_path):
+    (tmp_path / "open.py").write_text("import sys; log = open(sys.argv[1], 'a'); log.write('left')")
+    dx.run(tmp_path / "open.py", tmp_path / "log", mesh=1)
+    assert (tmp_path / "log").read_text() == "left"
 
 
 @pytest.mark.slow

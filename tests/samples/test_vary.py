@@ -191,6 +191,14 @@ def test_all_small_calls_have_each_pair_of_changes_and_say_so():
     assert any(len(first) == 3 and first[1] % 2 for first, _ in shapes)
 
 
+def test_a_short_tensor_also_becomes_the_longest():
+    shapes = [
+        [t.ndim for t in call.tensors]
+        for call in varied(torch.mul, values(2, 4, 6), X[0], count=200)
+    ]
+    assert [3, 4] in shapes
+
+
 @pytest.mark.slow
 def test_vary_all_finds_the_broadcast_that_breaks_a_rule():
     op = scaled_norm("all")
