@@ -1,6 +1,6 @@
 """This checkout against an earlier commit: `explore` by name, varied calls, large tensors, a sweep.
 
-    python benchmarks/against.py [--commit 587830f] [--every 1] [--out FOLDER]
+    python benchmarks/against.py [--commit 8516115] [--every 1] [--out FOLDER]
 
 The two take turns on the same machine, each in a fresh process. Times are CPU seconds after the
 imports. `--every 4` sweeps every fourth OpInfo op, and `--every 0` leaves the sweep out.
@@ -72,7 +72,7 @@ def report(name, then, now):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--commit", default="587830f")
+    parser.add_argument("--commit", default="8516115")
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--out", help="a folder for the two sweeps' tables")
     options = parser.parse_args()

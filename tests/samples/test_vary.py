@@ -205,7 +205,7 @@ def test_vary_all_finds_the_broadcast_that_breaks_a_rule():
     with dx.try_rule(op, lambda x, weight: [([Shard(0)], [Shard(0), Replicate()])] * (x.ndim > 1)):
         assert dx.explore(op, X, X[0]).dx.faults().empty
         with pytest.warns(UserWarning, match="each pair of changes"):
-            assert len(dx.explore(op, X, X[0], vary="all").dx.faults())
+            assert len(dx.explore(op, X, X[0], inputs="S(0), R", vary="all").dx.faults())
 
 
 def test_varied_tables_show_what_a_change_breaks():
