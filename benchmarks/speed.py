@@ -60,8 +60,8 @@ def timed(function, repeats):
 
 def measure(call, repeats):
     theirs, combinations = timed(lambda: validate(*call), repeats)
-    rules, table = timed(lambda: dx.explore(*call, dispatch=False), repeats)
-    full, _ = timed(lambda: dx.explore(*call), repeats)
+    rules, table = timed(lambda: dx.explore(*call, dispatch=False, prove=False), repeats)
+    full, _ = timed(lambda: dx.explore(*call, prove=False), repeats)
     return combinations, len(table), theirs, rules, full
 
 
