@@ -77,8 +77,11 @@ def explore_sample(
     tick: Callable[[float], None],
     is_varied: bool,
 ) -> SampleResults:
-    """`extra_rules` get a row whether or not DTensor claims them. `tick` hears of each share of
-    the work that is done."""
+    """Ask DTensor, run it, and put the rules to the trials and the solver.
+
+    `extra_rules` get a row whether or not DTensor claims them. `tick` hears of each share of
+    the work that is done.
+    """
     run_unclaimed = is_varied or not options.incorrect_only
     source_results = {source: SourceResult(source, claims.claim(source)) for source in sources}
     tick(0.2)

@@ -246,6 +246,14 @@ class CaseData:
         return f"{show(self.source)} -> {show(self.row.output)}"
 
     @property
+    def rule_inputs(self) -> Layouts:
+        """The inputs of the rule behind the row: for DTensor's pick, those that it redistributes to."""
+        source_result = self.source_result
+        if self.row.output == source_result.result and source_result.target:
+            return source_result.target
+        return source_result.source
+
+    @property
     def run_fault(self) -> Fault | None:
         """The fault, if the row stands for what DTensor's run does wrong."""
         source_result, row = self.source_result, self.row

@@ -63,9 +63,7 @@ def indented_block(heading: str, lines: Sequence[str]) -> list[str]:
 
 def rule_on_trial(case: CaseData) -> list[str]:
     """Lines that register just the rule that the row is about, for the one op of its call."""
-    sample, source_result = case.sample_info.sample, case.source_result
-    is_picked = case.row.output == source_result.result
-    source = source_result.target if is_picked and source_result.target else source_result.source
+    sample, source = case.sample_info.sample, case.rule_inputs
     inputs, op = [source[slot] for slot in sample.slots], dotted_name(f"torch.ops.{sample.op}")
     rules = dict.fromkeys(
         f"({placements_literal(outs)}, {placements_literal(ins)})"

@@ -122,10 +122,7 @@ def _cause_keys(
 
 def _used_rules(case: Case) -> list[Layout]:
     """The rule of each mesh dim that splits something, as the placements of inputs and outputs."""
-    source_result = case.source_result
-    is_picked = case.row.output == source_result.result
-    source = source_result.target if is_picked and source_result.target else source_result.source
-    rules = list(dict.fromkeys(zip(*source, *case.row.output, strict=True)))
+    rules = list(dict.fromkeys(zip(*case.rule_inputs, *case.row.output, strict=True)))
     return [rule for rule in rules if set(rule) != {R}] or rules
 
 
