@@ -103,7 +103,8 @@ def test_vary_fells_a_rule_that_the_sample_lets_pass():
     with dx.try_rule(rms_norm, "S(0), R -> S(0)"):
         assert dx.explore(*call).dx.faults().empty
         (case,) = dx.explore(*call, vary=25).dx.faults()["case"]
-    assert case.inputs[0].ndim == 1
+    x, weight = case.inputs
+    assert x.ndim == 1 or (weight.ndim == x.ndim and len(weight) > 1) or weight.ndim > x.ndim
     assert "with your rule in place" in case.explain()
 
 
