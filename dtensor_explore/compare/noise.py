@@ -57,6 +57,16 @@ def _is_integer_valued(tensor: torch.Tensor) -> bool:
     return not _real_parts(tensor).frac().nan_to_num_(0).any()
 
 
+def _narrows(output: torch.Tensor, floats: Sequence[torch.Tensor]) -> bool:
+    """Whether the output has a coarser dtype than its inputs, and may have been rounded to fit.
+    Whole numbers fit as long as they are small."""
+    eps = eps_of(output.dtype)
+    if eps <= min((eps_of(t.dtype) for t in floats), default=1.0):
+        return False
+    sizes = _magnitudes(output)
+    return not all(map(_is_integer_valued, [output, *floats])) or bool((sizes >= 2 / eps).any())
+
+
 def _written_by(op: schemas.Overload, args: Any, kwargs: Any) -> list[torch.Tensor]:
     names = facts_of(op).written
     if not names:
@@ -189,10 +199,10 @@ class Disturb(Mode):
     ) -> dict[int, float]:
         floats = list(filter(_holds_floats, tensors_in(arguments)))
         numbers = [leaf for leaf in leaves(arguments) if type(leaf) is float]
-        if len(outputs) == 1 and _counts_exactly(op, floats, numbers, outputs[0]):
+        is_exact = len(outputs) == 1 and _counts_exactly(op, floats, numbers, outputs[0])
+        if is_exact and not _narrows(outputs[0], floats):
             return {}
         moved_inputs, others = self._call_on_moved_inputs(op, arguments)
-        finest = min((eps_of(t.dtype) for t in floats), default=1.0)
         rounded: dict[int, float] = {}
         for output, other in zip(outputs, others, strict=False):
             if not _holds_floats(output) or id(output) in rounded or overlaps(output):
@@ -200,8 +210,7 @@ class Disturb(Mode):
             if other.shape != output.shape:  # as for `unique`, which only selects
                 continue
             eps = self._eps(output)
-            narrows = eps_of(output.dtype) > finest and not _is_integer_valued(output)
-            if not narrows and _needs_no_rounding(other, moved_inputs, numbers):
+            if not _narrows(output, floats) and _needs_no_rounding(other, moved_inputs, numbers):
                 continue
             plain = output.to(wide_dtype(output.dtype))
             other = other.to(plain.dtype)

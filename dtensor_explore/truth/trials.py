@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -140,6 +140,7 @@ _NAMED = (
     Trial("integer limits", special="limits"),
     *(Trial(f"one {name}", special=name) for name in NON_FINITE),
     *(Trial(f"some {name}", special=name, share=0.2) for name in NON_FINITE),
+    Trial("integer limits beside zero", special="limits", style=_ZERO_LOSERS),
 )
 _REPEATED = (
     "changing ownership",
@@ -240,11 +241,16 @@ def trial_named(name: str) -> Trial:
 Data = list[tuple[Array, float]]  # for each input, its values and their grid
 
 
-def _nears_its_limits(values: Array) -> bool:
-    """Whether these integers use much of their dtype's range, as an image's bytes do."""
-    if values.dtype.kind not in "iu" or values.itemsize > 4 or not values.size:
-        return False
-    return bool(np.abs(values.astype(np.int64)).max() >= np.iinfo(values.dtype).max // 4)
+def _range_in_use(arrays: Iterable[Array]) -> int:
+    """The largest value of the widest dtype whose range these integers use much of, as an image's
+    bytes do; 0 if there is none. That of int64 is never meant."""
+    found = 0
+    for values in arrays:
+        if values.dtype.kind in "iu" and values.itemsize <= 4 and values.size:
+            largest = int(np.iinfo(values.dtype).max)
+            if np.abs(values.astype(np.int64)).max() >= largest // 4:
+                found = max(found, largest)
+    return found
 
 
 @functools.cache
@@ -274,10 +280,14 @@ class Domain:
         self._own = [to_array(tensor) for tensor in sample.tensors]
         self._roles = (*sample.traits.roles[: sample.placed], *["fixed"] * len(sample.state))
         self._has_index = not {"index", "unchecked"}.isdisjoint(self._roles)
-        self._has_large_integers = any(
-            role == "data" and _nears_its_limits(own)
-            for own, role in zip(self._own, self._roles, strict=True)
-        )
+
+    @functools.cached_property
+    def _integer_range(self) -> int:
+        """Of the sample's data and of its results, as small bytes are near overflow after `+ 200`."""
+        data = [x for x, role in zip(self._own, self._roles, strict=True) if role == "data"]
+        if not any(values.dtype.kind in "iu" for values in data):
+            return 0
+        return _range_in_use([*data, *map(to_array, self._sample.run(self._sample.tensors))])
 
     @functools.cached_property
     def _own_data(self) -> Data:
@@ -344,7 +354,7 @@ class Domain:
             return
         if trial.special == "indices" and not self._has_index:
             return
-        if trial.special == "limits" and not self._has_large_integers:
+        if trial.special == "limits" and not self._integer_range:
             return
         fresh = [self._fresh(i, trial, rng) for i in range(len(self._own))]
         yield fresh
@@ -373,10 +383,12 @@ class Domain:
         if own.dtype == bool:
             return np.asarray(steps > 0), 1
         values: Array
-        if trial.special == "limits" and _nears_its_limits(own):
-            limits = np.iinfo(own.dtype)
-            values = np.asarray(rng.integers(limits.min, limits.max, own.shape, endpoint=True))
-            grid = 2 ** (limits.bits - 4)
+        if trial.special == "limits" and own.dtype.kind in "iu":
+            # A wider input goes past that range, where a cast to the narrower dtype wraps.
+            limits, reach = np.iinfo(own.dtype), 2 * (self._integer_range + 1)
+            low, high = max(limits.min, -reach), min(limits.max, reach)
+            values = np.asarray(rng.integers(low, high, own.shape, endpoint=True))
+            grid = 2 ** ((high - low).bit_length() - 4)
         elif own.dtype.kind in "fc":
             grid = min(grid, _largest_grid(dtype))
             values = steps * grid

@@ -170,3 +170,20 @@ def test_nan_is_tried_on_a_matrix_product():
         lambda x, w: (x @ w).nan_to_num(), randn(4, 6), randn(6, 4), inputs="S(1), S(0)"
     )
     assert row(table, "S(1), S(0) -> P(sum)").verdict == "invalid"
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: x + 200, torch.arange(8, dtype=torch.uint8)),
+        (lambda x: x.short(), torch.arange(8) * 4000),
+    ],
+)
+def test_a_result_near_its_limits_is_tried_past_them(function, x):
+    table = dx.explore(function, x, inputs="P(max)")
+    assert row(table, "P(max) -> P(max)").refuted_by.startswith("integer limits")
+
+
+def test_the_rounding_of_large_pieces_by_a_cast_is_no_fault():
+    table = dx.explore(lambda x: x.bfloat16().float() - x, torch.ones(4), inputs="P(sum)")
+    assert "incorrect" not in set(table["verdict"])
