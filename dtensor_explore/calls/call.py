@@ -22,7 +22,7 @@ from ..errors import ExploreError
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
 from ..torchapi.trees import leaves, replace, tensors_in
-from .copies import same_memory, snapshot
+from .copies import is_dense, same_memory, snapshot
 
 
 @dataclass(frozen=True, slots=True)
@@ -399,6 +399,14 @@ class Call:
     def plain_parameters(self) -> list[Parameter]:
         """Those that hold no tensor in this call."""
         return [p for p in self.parameters if not refs_in(self.arguments[p.name])]
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for calls that differ only in the values of their tensors."""
+        tensors = [
+            (t.dtype, t.shape, t.stride()) if is_dense(t) else t.layout for t in self.tensors
+        ]
+        return repr((self.callee, self.arguments, tensors))
 
     @property
     def shapes(self) -> list[list[int]]:

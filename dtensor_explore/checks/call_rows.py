@@ -172,6 +172,7 @@ class Outcome(NamedTuple):
     kind: str = ""  # of the difference
     users: bool = False  # the pieces are not what their placements say, so DTensor is not to blame
     gap: float = math.inf
+    is_suspect: bool = False  # it is untested for a reason that keeps the run from being ok
 
 
 class CheckedCall(NamedTuple):
@@ -361,8 +362,8 @@ def _other_calls(call: Call, step: Step, earlier: Sequence[Step]) -> list[Call]:
     for other in reversed(earlier):
         if other.call and [(held.shape, held.layout) for held in other.inputs] == outline:
             made = dataclasses.replace(other.call, tensors=call.tensors)
-            found[repr((made.args, made.kwargs))] = made
-    found.pop(repr((call.args, call.kwargs)), None)
+            found[made.key] = made
+    found.pop(call.key, None)
     return list(found.values())[:_MOST_EARLIER]
 
 

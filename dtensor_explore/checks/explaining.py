@@ -22,6 +22,7 @@ from .training import (
     OUTPUT_GRADIENT,
     PARAMETER,
     RESULT,
+    SAVED,
     START,
     USED_GRADIENT,
     WRITTEN_INPUT,
@@ -53,6 +54,7 @@ def tensor_in_words(key: Key) -> str:
         PARAMETER: f"parameter `{key.name}` after the step",
         RESULT: f"result{which}",
         CALL: f"calls of {key.name}",
+        SAVED: f"saved tensor `{key.name}`",
     }[key.kind]
 
 
@@ -177,8 +179,7 @@ def explain_run(title: str, record: Record) -> str:
         lines.append(
             "`from_local` takes a placement on trust, and unseeded ranks draw their own values."
         )
-    elif any(each.key.kind == RESULT for each in record.compared):
-        count = sum(each.status != UNCHECKED for each in record.compared)
+    elif count := sum(each.status != UNCHECKED for each in record.compared):
         lines.append(f"Compared with the reference: {count:,} results of the ranks.")
     elif record.outcome != "inconclusive":
         lines.append("No result was compared, as there is no reference=.")

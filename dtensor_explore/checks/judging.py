@@ -25,9 +25,8 @@ from ..torchapi.sandbox import sandbox
 from .call_rows import CheckedCall, Outcome, checked_call
 from .pieces import append_to_file
 from .rank_process import RankProcess
-from .watching import REDISTRIBUTE, CallsAtPlace, Place, Variant, steps_path
+from .watching import OVER_BUDGET, REDISTRIBUTE, CallsAtPlace, Place, Variant, steps_path
 
-_GRAVITY = ("untested", "ok", "wrong")  # of several occurrences of a call, the last of these counts
 Seen = Mapping[Place, CallsAtPlace]  # by one rank
 
 
@@ -79,7 +78,7 @@ def _judge_op(folder: str, job: tuple[object, ...], seen: Sequence[Seen]) -> Ite
             for judged in _judge_variant(folder, place, at_place, variant):
                 totals[1] += judged.outcome.status != "untested"
                 known = found.setdefault(variant, judged)
-                if _GRAVITY.index(judged.outcome.status) > _GRAVITY.index(known.outcome.status):
+                if _gravity(judged.outcome) > _gravity(known.outcome):
                     found[variant] = judged
                 if judged.outcome.status == "ok" and judged.ranks[0].call:
                     earlier.append(_without_values(judged.ranks[0]))
@@ -88,6 +87,12 @@ def _judge_op(folder: str, job: tuple[object, ...], seen: Sequence[Seen]) -> Ite
     for variant, (outcome, place, calls, ranks) in found.items():
         if place.op != REDISTRIBUTE or outcome.status == "wrong":
             yield checked_call(place, variant, calls, outcome, ranks, earlier, *counts[variant])
+
+
+def _gravity(outcome: Outcome) -> tuple[bool, ...]:
+    """Of several occurrences of a call, the one for which this is highest counts."""
+    disagrees = outcome.is_suspect and outcome.reason != OVER_BUDGET
+    return outcome.status == "wrong", disagrees, outcome.status == "ok", outcome.is_suspect
 
 
 def _without_values(step: Step) -> Step:
@@ -107,7 +112,8 @@ def _judge_variant(
     numbers = [n for n in occurrences.kept if all(n in calls.offsets for calls in present)]
     if not numbers:
         why = occurrences.why_not_kept or "the ranks make it with different arguments"
-        yield _Judged(Outcome("untested", why), place, first)
+        is_suspect = occurrences.why_not_kept in ("", OVER_BUDGET)
+        yield _Judged(Outcome("untested", why, is_suspect=is_suspect), place, first)
     for number in numbers:
         ranks = []
         for rank, calls in zip(place.ranks, present, strict=True):
@@ -135,12 +141,21 @@ def _judge_step(place: Place, ranks: Sequence[Step]) -> Outcome:
             why = _how_replicas_differ(place, pieces)
             if why:
                 return Outcome("wrong", f"input {i} {why}", "replicas", users=True)
+    if call and len({step.call and step.call.key for step in ranks}) > 1:
+        return _where_ranks_disagree(place, ranks, "the ranks pass it different arguments")
+    for i, pieces in enumerate(by_input):
+        if (
+            call
+            and pieces[0].is_plain
+            and reads_input(call, i)
+            and _how_replicas_differ(place, pieces)
+        ):
+            why = f"the ranks pass it different values in input {i}, a plain tensor"
+            return _where_ranks_disagree(place, ranks, why)
     try:
-        if len({repr(step.call and (step.call.args, step.call.kwargs)) for step in ranks}) > 1:
-            raise ExploreError("the ranks pass it different arguments")
         compared = StepReplay(place.mesh, of_long_sums=True).compare_step(ranks)
     except ExploreError as error:
-        return _without_a_replay(place, ranks, str(error))
+        return Outcome("untested", str(error))
     for each in compared:
         if each.comparison.differs:
             what = "written input" if each.what == TENSOR else each.what
@@ -179,8 +194,9 @@ def _how_replicas_differ(place: Place, pieces: Sequence[LocalPiece]) -> str:
     return f"is placed {show_layout(pieces[0].layout)}, but its replicas differ{gap}"
 
 
-def _without_a_replay(place: Place, ranks: Sequence[Step], why: str) -> Outcome:
-    """Where each rank adds something of its own, the replicas of the result must still agree."""
+def _where_ranks_disagree(place: Place, ranks: Sequence[Step], why: str) -> Outcome:
+    """There is then no one call on whole tensors. Ranks may fill their shards as they like, but to
+    compute with values of their own is most often a mistake, such as clipping by a local norm."""
     call = ranks[0].call
     if call is None or facts_of(call.op).allocates or not reads_input(call, 0):
         return Outcome("untested", why)
@@ -191,7 +207,7 @@ def _without_a_replay(place: Place, ranks: Sequence[Step], why: str) -> Outcome:
         how = "" if pieces[0].is_plain else _how_replicas_differ(place, pieces)
         if how:
             return Outcome("wrong", f"its result {how}, as {why}", "replicas", users=True)
-    return Outcome("untested", why)
+    return Outcome("untested", why, is_suspect=True)
 
 
 def reads_input(call: Call, i: int) -> bool:

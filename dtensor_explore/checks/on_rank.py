@@ -31,6 +31,7 @@ class RankResult(NamedTuple):
     pieces: dict[str, SavedPiece | None]  # of those DTensors, by path
     calls: list[CheckedCall]
     parameters: list[History]
+    saved: dict[tuple[int, str], int]  # checksums of plain tensors, by checkpoint and key
 
 
 def run_watched(
@@ -67,7 +68,13 @@ def run_watched(
         [t for t in named_leaves(result).values() if isinstance(t, torch.Tensor)]
     )
     pickled, pieces = _packed(process, result)
-    return RankResult(pickled, pieces, judge_calls(process, calls.places), parameters.histories())
+    return RankResult(
+        pickled,
+        pieces,
+        judge_calls(process, calls.places),
+        parameters.histories(),
+        parameters.saved,
+    )
 
 
 def _in_new_threads(modes: Callable[[], Any]) -> Any:

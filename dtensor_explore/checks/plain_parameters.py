@@ -1,4 +1,4 @@
-"""Seeing copies of a parameter that no DTensor ties together, and that do not stay in step.
+"""Seeing copies of a tensor that no DTensor ties together, and that do not stay in step.
 
 They may be meant to differ, but far more often a reduction or a broadcast is missing.
 """
@@ -9,7 +9,7 @@ import re
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +17,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
+from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -26,6 +28,7 @@ from ..calls.copies import raw_bytes
 from ..text import quote_site
 from ..torchapi.convert import is_dtensor, raw_local
 from ..torchapi.modes import unwatched
+from ..torchapi.patch import patched
 from .training import has_values
 from .user_lines import current_line
 
@@ -45,20 +48,36 @@ class History:
 
 
 class ParameterWatcher:
-    """Takes a checksum of each plain parameter at first, after 1, 2, 4, 8... steps, and at last."""
+    """Takes a checksum of each plain parameter at first, after 1, 2, 4, 8... steps, and at last;
+    and of each plain tensor that goes into a distributed checkpoint."""
 
     def __init__(self) -> None:
         self._watched: dict[int, tuple[weakref.ref[torch.Tensor], History]] = {}  # by `id`
         self._histories: list[History] = []
-        self._stepping: Any = None  # the outermost optimizer, as one may wrap another
+        self._stepping: Optimizer | None = None  # the outermost, as one may wrap another
+        self.saved: dict[tuple[int, str], int] = {}  # checksums, by checkpoint and key
+        self._checkpoints = itertools.count()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        original = DefaultSavePlanner.create_local_plan
+
+        def create_local_plan(planner: DefaultSavePlanner) -> SavePlan:
+            self._note_checkpoint(planner.state_dict)
+            return original(planner)
+
         with (
             register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)),
             register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)),
+            patched(DefaultSavePlanner, "create_local_plan", create_local_plan),
         ):
             yield
+
+    def _note_checkpoint(self, state: Mapping[str, object]) -> None:
+        number = next(self._checkpoints)
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and not is_dtensor(value) and has_values(value):
+                self.saved[number, key] = _checksum(value)
 
     def histories(self) -> list[History]:
         for reference, history in self._watched.values():
@@ -69,7 +88,7 @@ class ParameterWatcher:
         reference, history = self._watched.get(id(parameter), (None, None))
         return history if reference and reference() is parameter else None
 
-    def _before_step(self, optimizer: Any, *_: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         self._stepping = self._stepping or optimizer
         new = [p for p in _plain_parameters(self._stepping) if self._history_of(p) is None]
         names, line = _names_in_modules(new) if new else {}, current_line()
@@ -81,7 +100,7 @@ class ParameterWatcher:
             self._histories.append(history)
             _note(parameter, history)
 
-    def _after_step(self, optimizer: Any, *_: Any) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if optimizer is not self._stepping:
             return
         self._stepping = None
@@ -95,7 +114,7 @@ class ParameterWatcher:
                     _note(parameter, history)
 
 
-def _plain_parameters(optimizer: Any) -> list[Any]:
+def _plain_parameters(optimizer: Optimizer) -> list[Any]:
     """Those that are no DTensors, and those of which other ranks hold a DTensor of their own."""
     every = [p for group in optimizer.param_groups for p in group["params"]]
     return [p for p in every if not is_dtensor(p) or p.device_mesh.size() < dist.get_world_size()]
@@ -105,18 +124,22 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
     return (raw_local(tensor) if is_dtensor(tensor) else tensor).detach().to_dense()
 
 
+def _checksum(tensor: torch.Tensor) -> int:
+    with unwatched():
+        return zlib.crc32(raw_bytes(_local(tensor)).data)
+
+
 def _gradient_checksum(parameter: torch.Tensor) -> int | None:
     if parameter.grad is None or not has_values(parameter):
         return None
     with unwatched():
         values = _local(parameter.grad).flatten()
-        return zlib.crc32(raw_bytes(values).data) if (values != values[:1]).any() else None
+        return _checksum(values) if (values != values[:1]).any() else None
 
 
 def _note(parameter: torch.Tensor | None, history: History) -> None:
     if parameter is not None and has_values(parameter):
-        with unwatched():
-            history.checksums[history.steps] = zlib.crc32(raw_bytes(_local(parameter)).data)
+        history.checksums[history.steps] = _checksum(parameter)
 
 
 def _names_in_modules(parameters: Sequence[torch.Tensor]) -> dict[int, str]:
@@ -173,3 +196,16 @@ def _how_out_of_step(ours: History, theirs: History) -> str:
     if has_gradients and ours.gradient != theirs.gradient:
         return f"hold equal values of {what}, but other gradients at the optimizer's step"
     return ""
+
+
+def parted_in_checkpoints(by_rank: Sequence[Mapping[tuple[int, str], int]]) -> dict[str, str]:
+    """By key, the plain tensors of which a distributed checkpoint keeps one copy, though they differ."""
+    parted = {}
+    for (rank, ours), (other, theirs) in itertools.combinations(enumerate(by_rank), 2):
+        for (number, key), checksum in ours.items():
+            if theirs.get((number, key), checksum) != checksum:
+                parted[key] = (
+                    f"ranks {rank} and {other} save different plain tensors under one key, and the "
+                    "checkpoint keeps only one of them"
+                )
+    return parted

@@ -21,20 +21,20 @@ from ..compare.reference import compare_with_enough_probes
 from ..errors import ExploreError
 from ..placements.notation import Mesh, R
 from ..placements.pieces import to_array, to_tensor
+from ..text import quote_site
 from ..torchapi import on_cpu
 from .call_rows import CheckedCall
 from .checking import record_of
 from .comparing import changed, with_answer
 from .on_rank import RankResult, run_watched
 from .pieces import Pieces
-from .plain_parameters import parted_parameters
+from .plain_parameters import parted_in_checkpoints, parted_parameters
 from .portable import named_leaves, named_tensors, seed_everything
 from .processes import Launcher
 from .rank_process import RankProcess, seed_for
 from .records import OK, UNCHECKED, WRONG, Compared, Record, outcome_of
 from .script import start_ranks
-from .training import CALL, PARAMETER, RESULT, Key, local_values
-from .watching import OVER_BUDGET
+from .training import CALL, PARAMETER, RESULT, SAVED, Key, local_values
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,12 @@ def _uncompared_results(
     """What keeps a run from being ok, unless the user allows it."""
     parted = parted_parameters([each.parameters for each in of_ranks])
     reasons = {Key(PARAMETER, name): why for name, why in parted.items()}
+    parted = parted_in_checkpoints([each.saved for each in of_ranks])
+    reasons |= {Key(SAVED, name): why for name, why in parted.items()}
     reasons |= {
-        Key(CALL, call.op): OVER_BUDGET for call in calls if call.outcome.reason == OVER_BUDGET
+        Key(CALL, call.op): call.outcome.reason + quote_site(call.line)
+        for call in calls
+        if call.outcome.is_suspect
     }
     return [changed(Compared(0, key, True, OK), UNCHECKED, why) for key, why in reasons.items()]
 

@@ -25,7 +25,8 @@ INPUT_GRADIENT, OUTPUT_GRADIENT = "input gradient", "output gradient"
 LOSS, BUFFER, WRITTEN_INPUT, GRADIENT = "loss", "buffer", "written input", "gradient"
 # and before and after the optimizer's steps.
 START, USED_GRADIENT, PARAMETER = "start", "gradient after the step", "parameter"
-RESULT, CALL = "result", "call"  # what a program returns to `run`, and its calls of one op
+# Only in `run`: what a program returns, its calls of one op, and what it puts in a checkpoint.
+RESULT, CALL, SAVED = "result", "call", "saved"
 
 AT_MODULES = (INPUT, OUTPUT, INPUT_GRADIENT, OUTPUT_GRADIENT)
 PHASES = {

@@ -78,13 +78,8 @@ def inner_calls(calls: Sequence[Call], ops: Collection[Any] | None = None) -> li
                 continue
             inner = dataclasses.replace(each, result=None, name=str(each.op), made_by=call.made_by)
             if inner.tensors:
-                outline = inner.filled_with(list(map(_outline, inner.tensors)))
-                found.setdefault(repr((each.op, outline)), inner)
+                found.setdefault(inner.key, inner)
     return [*found.values(), *failed.values()] if found else []
-
-
-def _outline(tensor: torch.Tensor) -> Any:
-    return (tensor.dtype, tensor.shape, tensor.stride()) if is_dense(tensor) else tensor.layout
 
 
 def _features(call: Call) -> set[Any]:

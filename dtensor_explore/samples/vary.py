@@ -1,6 +1,6 @@
 """The one list of small calls like a given one, for `vary=`, drafts and conditions.
 
-It combines the changes of `guesses`, and the plain op says which of those are calls.
+It combines the changes of `changes.py`, and the plain op says which of those are calls.
 """
 
 import itertools
@@ -50,7 +50,9 @@ class SmallCalls:
         self.refusals: list[str] = []  # the latest
         self._seeds, self._seed = list(seeds), seed
         self._long_dims, self._random_too = long_dims, random_too
-        self._is_valid = dict.fromkeys(map(_outline, seeds), True)  # of each call that was tried
+        self._is_valid = dict.fromkeys(
+            map(_key_with_ties, seeds), True
+        )  # of each call that was tried
         self._choices: dict[int, list[list[Change]]] = {}  # by the seed's position
 
     def some(self, count: int) -> Iterator[Sample]:
@@ -96,13 +98,13 @@ class SmallCalls:
         An empty input is not combined, since it would hide what the other changes do."""
         if n not in self._choices:
             call, self._choices[n] = self._seeds[n], []
-            seen = {_outline(call)}
+            seen = {_key_with_ties(call)}
             for own in self._by_choice(call):
                 valid = []
                 for change in own if own[0].kind != "empty" else ():
                     changed = change.apply(call)
-                    if _outline(changed) not in seen and self._would_accept(changed):
-                        seen.add(_outline(changed))
+                    if _key_with_ties(changed) not in seen and self._would_accept(changed):
+                        seen.add(_key_with_ties(changed))
                         valid.append(change)
                 self._choices[n] += [valid] if valid else []
         return self._choices[n]
@@ -132,7 +134,7 @@ class SmallCalls:
                 own = sorted(picked[:count])
                 call = _changed(self._seeds[n], [changes[k] for k in own])
                 made = self.accept(call)
-                if self._is_valid.get(_outline(call)):
+                if self._is_valid.get(_key_with_ties(call)):
                     waiting -= set(itertools.combinations(own, 2))
                     yield from filter(None, [made])
                     break
@@ -150,16 +152,16 @@ class SmallCalls:
                 yield made
 
     def _would_accept(self, call: Call) -> bool:
-        known = self._is_valid.get(_outline(call))
+        known = self._is_valid.get(_key_with_ties(call))
         return self._sample_of(call) is not None if known is None else known
 
     def accept(self, call: Call) -> Sample | None:
         """The sample of a guess, if that is a valid call, a new one, and of a modest size."""
-        outline = _outline(call)
-        if outline in self._is_valid:
+        key = _key_with_ties(call)
+        if key in self._is_valid:
             return None
         made = self._sample_of(call)
-        self._is_valid[outline] = made is not None
+        self._is_valid[key] = made is not None
         if made and call.shapes != [list(t.shape) for t in made.tensors]:  # `out=` was made to fit
             return self.accept(call.with_tensors(dict(enumerate(made.tensors))))
         return made
@@ -199,13 +201,10 @@ def round_robin(streams: Sequence[Iterator[Any]]) -> Iterator[Any]:
                 yield item
 
 
-def _outline(call: Call) -> str:
-    """Equal for calls that differ only in their values, unless one of them is full of ties."""
-    tensors = []
-    for t in call.tensors:
-        has_ties = not t.is_complex() and t.numel() < 64 and len(set(t.flatten().tolist())) < 3
-        tensors.append((t.shape, t.dtype, t.stride(), has_ties and t.flatten()[:8].tolist()))
-    return repr((call.callee, call.arguments, tensors))
+def _key_with_ties(call: Call) -> Hashable:
+    """A tensor that is full of ties makes another call, though only its values are new."""
+    small = [t.flatten().tolist() for t in call.tensors if not t.is_complex() and t.numel() < 64]
+    return call.key, repr([len(set(values)) < 3 and values[:8] for values in small])
 
 
 def _output_sizes(sample: Sample) -> list[int]:

@@ -8,6 +8,7 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch.distributed.tensor import (
     DTensor,
@@ -284,3 +285,28 @@ def test_a_full_temporary_folder_is_not_the_programs_fault():
 
     with pytest.raises(dx.ExploreError, match="temporary folder"):
         dx.run(program)
+
+
+@pytest.mark.parametrize("as_number", [True, False])
+def test_clipping_by_a_local_norm_is_not_ok(as_number):
+    def program(is_local):
+        gradient = placed(X, Shard(0)) * 2
+        for factor in (1.0, None):  # the first step needs no clipping
+            norm = (gradient.to_local() if is_local else gradient.full_tensor()).norm()
+            gradient.mul_(factor or (1 / norm.item() if as_number else 1 / norm))
+
+    report = dx.run(program, True)
+    assert report.outcome == "inconclusive" and "pass it different" in report.explain()
+    report.assert_ok(allow=["aten.mul_.*"])
+    assert dx.run(program, False).outcome == "ok"
+
+
+def test_shards_that_are_saved_as_plain_tensors_are_not_ok(tmp_path):
+    def program(folder, as_plain):
+        weight = placed(X, Shard(0)) * 2
+        state = {"weight": weight.to_local() if as_plain else weight, "step": torch.tensor(3)}
+        dcp.save(state, checkpoint_id=folder)
+
+    report = dx.run(program, tmp_path / "plain", True)
+    assert report.outcome == "inconclusive" and "saved tensor `weight`." in report.explain()
+    assert dx.run(program, tmp_path / "sharded", False).outcome == "ok"
