@@ -1,8 +1,7 @@
 """The three questions about one sample: what DTensor claims, what it does, and what is true."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..calls.sample import Sample
@@ -22,29 +21,25 @@ _TINY = 40  # elements; varied calls are many, so only the smallest go to the so
 _MOST_OUTPUTS = 256  # of one source that are looked at
 
 
-def with_proofs(
-    prover: Prover,
-    source: Layouts,
-    judged: Judgement,
-    is_wanted: Callable[[Judgement, Layouts], bool],
+IsWanted = Callable[[SourceResult, Judgement, Layouts], bool]  # of one valid output
+
+
+def _with_proofs(
+    prover: Prover, source_result: SourceResult, judged: Judgement, is_wanted: IsWanted
 ) -> Judgement:
     """The judgement, once the solver has seen each valid output that is wanted.
 
     A rule that falls may leave another worth adding, which it had implied.
     """
     while not judged.untested:
-        wanted = [
-            o
-            for o in itertools.islice(itertools.product(*judged.standing), _MOST_OUTPUTS)
-            if is_wanted(judged, o)
-        ]
-        waiting: Iterable[tuple[int, Layout]] = dict.fromkeys(
-            pair for output in wanted for pair in enumerate(output) if pair not in judged.solved
-        )
+        waiting: dict[tuple[int, Layout], None] = {}
+        for output in itertools.islice(itertools.product(*judged.standing), _MOST_OUTPUTS):
+            if is_wanted(source_result, judged, output):
+                waiting |= {pair: None for pair in enumerate(output) if pair not in judged.solved}
         if not waiting:
             break
         for k, layout in waiting:
-            judged = judged.after_solving(k, layout, prover.decide(source, k, layout))
+            judged = judged.after_solving(k, layout, prover.decide(source_result.source, k, layout))
     return judged
 
 
@@ -108,10 +103,14 @@ def explore_sample(
     judgements = truth.judge(candidates.to_test(claims.by_rule), lambda share: tick(0.3 * share))
 
     prover = Prover(truth, most_elements=_TINY) if is_varied else Prover(truth)
-    for source in sources if options.prove else ():
-        if source in judgements:
-            is_claimed = functools.partial(_is_claimed, source_results[source])
-            judgements[source] = with_proofs(prover, source, judgements[source], is_claimed)
+
+    def prove(is_wanted: IsWanted) -> None:
+        for source, judged in judgements.items() if options.prove else ():
+            if source in source_results:
+                judgements[source] = _with_proofs(prover, source_results[source], judged, is_wanted)
+
+    # The claimed rules come first, since one that falls gets a run, on which its worth depends.
+    prove(lambda source_result, _, output: output in source_result.claim.outputs)
     for source, run in inferred.items():
         source_results[source] = runner.settle_inferred(source_results[source], run, judgements)
     confirmations: dict[Rule, Run] = {}
@@ -120,11 +119,7 @@ def explore_sample(
             source_results[source], judgements
         )
         confirmations |= runs
-    worth = Worth(sample, options.mesh)
-    for source in sources if options.prove else ():
-        if source in judgements:
-            is_missing = functools.partial(worth.is_worth_adding, source_results[source])
-            judgements[source] = with_proofs(prover, source, judgements[source], is_missing)
+    prove(Worth(sample, options.mesh).is_worth_adding)
     claims.forget()
     return SampleResults(
         sample,
@@ -136,7 +131,3 @@ def explore_sample(
         confirmations,
         run_unclaimed,
     )
-
-
-def _is_claimed(source_result: SourceResult, _: Judgement, output: Layouts) -> bool:
-    return output in source_result.claim.outputs

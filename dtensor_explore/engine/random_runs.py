@@ -4,6 +4,7 @@ Ranks that are seeded alike must still not raise, must agree on replicas, and mu
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,10 +42,14 @@ class RandomRunner:
     def __init__(self, sample: Sample, world: World) -> None:
         self._real, self._mesh = RealRun(sample, world), world.mesh
         self._truth = GroundTruth(sample, world.mesh, 0, [OWN_VALUES])
-        # Shards of these differ only in the numbers that they draw.
+
+    @functools.cached_property
+    def _constant(self) -> GroundTruth | None:
+        """On inputs of one value each, whose shards differ only in the numbers that they draw."""
+        sample = self._truth.sample
         plain = [torch.full_like(t, t.flatten()[0].item()) for t in sample.tensors]
         constant = attempt(sample.with_tensors, plain)
-        self._constant = GroundTruth(constant, world.mesh, 0, [OWN_VALUES]) if constant else None
+        return GroundTruth(constant, self._mesh, 0, [OWN_VALUES]) if constant else None
 
     def with_run(self, source_result: SourceResult) -> SourceResult:
         source, claim = source_result.source, source_result.claim
@@ -77,7 +82,7 @@ class RandomRunner:
         return dataclasses.replace(source_result, run=run)
 
     def _data_for(self, kind: str, source: Layouts) -> SplitInputs | None:
-        truth = self._constant if self._constant and kind == SAME_DRAWS else self._truth
+        truth = self._constant if kind == SAME_DRAWS and self._constant else self._truth
         trial_data = truth.trial_data(OWN_VALUES.name, source)
         return trial_data.split_inputs(source) if trial_data else None
 

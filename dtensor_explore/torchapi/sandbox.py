@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import logging
 import random
 import threading
@@ -234,6 +235,11 @@ def _set_up(stack: ExitStack) -> None:
     # Odd pieces make kernels warn about data that the user never passed.
     stack.enter_context(warnings.catch_warnings(action="ignore"))
     stack.enter_context(np.errstate(all="ignore"))
+    if (
+        not gc.get_freeze_count()
+    ):  # spare the collector torch's million objects, a tenth of our time
+        stack.callback(gc.unfreeze)
+        gc.freeze()
     stack.callback(logging.disable, logging.root.manager.disable)
     logging.disable(logging.ERROR)
 

@@ -46,8 +46,8 @@ def trunc(t: Terms, a: Term) -> Term:
 
 
 _POINTWISE: dict[str, Model] = {
-    "add": lambda t, a, b, alpha=None: t.add(a, b if alpha is None else t.mul(alpha, b)),
-    "sub": lambda t, a, b, alpha=None: t.sub(a, b if alpha is None else t.mul(alpha, b)),
+    "add": lambda t, a, b, alpha=None: t.add(a, b if alpha in (None, t.one) else t.mul(alpha, b)),
+    "sub": lambda t, a, b, alpha=None: t.sub(a, b if alpha in (None, t.one) else t.mul(alpha, b)),
     "mul": Terms.mul,
     "div": Terms.div,
     "reciprocal": lambda t, a: t.div(t.one, a),

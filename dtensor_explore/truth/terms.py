@@ -79,10 +79,15 @@ class Terms:
         total: Number = 0
         factors: dict[Term, Number] = {}
         for term, weight in parts:
-            constant, items = self._linear(term)
-            total += constant * weight if constant else 0
-            for item, factor in items:
-                factors[item] = factors.get(item, 0) + factor * weight
+            node = self.nodes[term]
+            if node[0] != "sum" or (node[2] and not self._tidy):
+                factors[term] = factors[term] + weight if term in factors else weight
+                continue
+            if node[1]:
+                total += node[1] * weight
+            for item, factor in node[2]:  # arithmetic on fractions is slow, so it is spared
+                factor = factor if weight == 1 else weight if factor == 1 else factor * weight
+                factors[item] = factors[item] + factor if item in factors else factor
         # An infinity does not cancel itself.
         kept = [item for item in factors.items() if item[1] or self.nodes[item[0]][0] == "special"]
         if not total and len(kept) == 1 and kept[0][1] == 1:
@@ -98,12 +103,14 @@ class Terms:
     def mean(self, *terms: Term) -> Term:
         if not terms:
             return self.constant(math.nan)
-        return self.weighted_sum([(self.add(*terms), Fraction(1, len(terms)))])
+        return self.weighted_sum([(self.add(*terms), _exact(1 / len(terms)))])
 
     def mul(self, *terms: Term) -> Term:
         return functools.reduce(self._times, terms) if terms else self.one
 
     def _times(self, a: Term, b: Term) -> Term:
+        if self.nodes[a][0] != "sum" and self.nodes[b][0] != "sum":
+            return self._monomial(a, b)
         (c, left), (d, right) = self._linear(a), self._linear(b)
         if not left or not right:
             return self.weighted_sum([(b, c)] if not left else [(a, d)])

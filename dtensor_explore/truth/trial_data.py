@@ -263,28 +263,26 @@ class _Splits:
     def __init__(self, maker: TrialDataMaker, rows: list[_Row]) -> None:
         self._maker, self._rows, self._mesh = maker, rows, maker.mesh
         self._dividers: dict[int, Divider] = {}
-        self._stacked: dict[tuple[int, Layout], list[torch.Tensor]] = {}
+        self._pieces: dict[tuple[int, Layout], list[list[torch.Tensor]]] = {}
 
-    def stacked(self, i: int, layout: Layout) -> list[torch.Tensor]:
-        """Each rank's pieces of input `i`. Ranks that hold the same get the same object."""
-        if (i, layout) not in self._stacked:
-            name = f"{self._rows[0].trial.name}/{i}/{show_layout(layout)}"
-            pieces = self._divider(i).split(layout, self._mesh, self._maker.rng(name))
-            distinct = {id(piece): piece for piece in pieces}
-            like = self._rows[0].tensors[i]
-            tensors = {key: to_tensor(piece, like) for key, piece in distinct.items()}
-            self._stacked[i, layout] = [tensors[id(piece)] for piece in pieces]
-        return self._stacked[i, layout]
+    def _by_row(self, i: int, layout: Layout) -> list[list[torch.Tensor]]:
+        """The ranks' pieces of input `i` in each row. Ranks that hold the same get the same object."""
+        name = f"{self._rows[0].trial.name}/{i}/{show_layout(layout)}"
+        stacks = self._divider(i).split(layout, self._mesh, self._maker.rng(name))
+        distinct, like = {id(stack): stack for stack in stacks}, self._rows[0].tensors[i]
+        pieces = {
+            key: torch.ops.aten.unbind_copy.int(to_tensor(stack, like))
+            for key, stack in distinct.items()
+        }
+        return [[pieces[id(stack)][n] for stack in stacks] for n in range(len(self._rows))]
 
     def of_row(self, number: int, i: int, layout: Layout) -> list[torch.Tensor]:
         """Each rank's piece in one row, with memory of its own, as on a real rank."""
         if layout == replicated(self._mesh):
             return [self._rows[number].tensors[i]] * math.prod(self._mesh)
-        stacked = self.stacked(i, layout)
-        pieces = {id(stack): stack[number] for stack in stacked}
-        if len(self._rows) > 1:
-            pieces = {key: piece.clone() for key, piece in pieces.items()}
-        return [pieces[id(stack)] for stack in stacked]
+        if (i, layout) not in self._pieces:
+            self._pieces[i, layout] = self._by_row(i, layout)
+        return self._pieces[i, layout][number]
 
     def _divider(self, i: int) -> Divider:
         if i in self._dividers:
