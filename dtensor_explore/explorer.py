@@ -20,6 +20,7 @@ from .table import frame
 from .table.summary import left_out
 from .torchapi import opinfo, schemas
 from .torchapi.sandbox import quietly, sandbox
+from .torchapi.trees import Args
 
 
 class _DefaultMesh(int):
@@ -113,7 +114,7 @@ def explore(
     return frame.build(cases)
 
 
-def _own_calls(args: Any, kwargs: Any, samples: Any) -> list[Call] | None:
+def _own_calls(args: Args, kwargs: Any, samples: Any) -> list[Call] | None:
     if kwargs is not None and not (
         isinstance(kwargs, dict) and all(isinstance(k, str) for k in kwargs)
     ):
@@ -141,7 +142,7 @@ def _own_calls(args: Any, kwargs: Any, samples: Any) -> list[Call] | None:
 
 
 def _explore_calls(
-    op: Any, reference: Any, calls: list[Call], options: Options, default_mesh: bool
+    op: Any, reference: object, calls: list[Call], options: Options, default_mesh: bool
 ) -> Explored:
     if options.dtype is not None:
         raise ExploreError("dtype= chooses OpInfo's samples. Convert your own tensors with .to().")

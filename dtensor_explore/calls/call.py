@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from ..errors import ExploreError
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
-from ..torchapi.trees import leaves, replace, tensors_in
+from ..torchapi.trees import Args, Kwargs, Tree, leaves, replace, tensors_in
 from .copies import is_dense, same_memory, snapshot
 
 
@@ -53,7 +53,7 @@ def variable(ref: Ref, inputs: int) -> str:
     return f"x{number}" if number < inputs else f"t{number - inputs}"
 
 
-def literal(value: Any, inputs: int = 0) -> str:
+def literal(value: object, inputs: int = 0) -> str:
     if isinstance(value, Ref):
         return variable(value, inputs)
     if isinstance(value, np.generic):
@@ -180,7 +180,7 @@ class Program:
         return [values[ref.number] for ref in self.outputs]
 
 
-def _as_python_value(result: Any) -> Any:
+def _as_python_value(result: Tree) -> Any:
     return result.tolist() if isinstance(result, np.ndarray) else result
 
 
@@ -257,10 +257,12 @@ class Writer:
                 )
                 return
 
-    def refer(self, tree: Any) -> Any:
+    def refer(self, tree: Tree) -> Any:
         return replace(tree, torch.Tensor, self._ref)
 
-    def add(self, function: Any, arguments: tuple[Any, Any], result: Any, read: Any = None) -> None:
+    def add(
+        self, function: Any, arguments: tuple[Any, Any], result: Tree, read: Any = None
+    ) -> None:
         """`arguments` is (args, kwargs) after `refer`."""
         results: list[Ref | None] = []
         for leaf in leaves(result):
@@ -291,7 +293,13 @@ class Transcript(TorchFunctionMode):
         with self:
             return function(inputs)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> Any:
         arguments = self.writer.refer((tuple(args), kwargs or {}))
         try:
             result = func(*args, **(kwargs or {}))
@@ -337,7 +345,11 @@ class Call:
 
     @classmethod
     def of(
-        cls, callee: Callable[..., Any] | None, args: Any = (), kwargs: Any = None, **fields: Any
+        cls,
+        callee: Callable[..., Any] | None,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+        **fields: Any,
     ) -> "Call":
         """From arguments that hold the tensors themselves."""
         given = (tuple(args), kwargs or {})
@@ -445,5 +457,5 @@ class Call:
         )
 
 
-def refs_in(tree: Any) -> list[Ref]:
+def refs_in(tree: Tree) -> list[Ref]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Ref)]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..placements.pieces import Array, wide_dtype
-from ..torchapi.trees import replace
+from ..torchapi.trees import Tree, replace
 
 
 def storage_span(shape: Sequence[int], stride: Sequence[int]) -> int:
@@ -66,7 +66,7 @@ def keep_strides(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     )
 
 
-def widened(tree: Any, least: torch.dtype = torch.float64) -> Any:
+def widened(tree: Tree, least: torch.dtype = torch.float64) -> Any:
     """A copy of nested arguments, in which each tensor and dtype has at least that precision."""
     return replace(
         replace(tree, torch.dtype, lambda dtype: wide_dtype(dtype, least)),

@@ -3,11 +3,12 @@
 import functools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..torchapi import schemas
+from ..torchapi.trees import Args, Kwargs
 
 # What an input may hold, by the name of the aten argument that it reaches. Later roles win.
 ROLES = ("data", "sorted", "index", "unchecked", "fixed")
@@ -112,7 +113,7 @@ def names_dims(parameter: schemas.Parameter) -> bool:
     )
 
 
-def spells_shape(value: Any, shape: Sequence[int]) -> bool:
+def spells_shape(value: object, shape: Sequence[int]) -> bool:
     return (
         isinstance(value, (list, tuple))
         and 0 < len(value) == len(shape)
@@ -125,7 +126,7 @@ def takes_a_shape(name: str) -> bool:
     return bool(re.search("view|shape|expand|broadcast|new_", name))
 
 
-def size_parameter(op: schemas.Overload, args: Any, kwargs: Any, shape: Sequence[int]) -> str:
+def size_parameter(op: schemas.Overload, args: Args, kwargs: Kwargs, shape: Sequence[int]) -> str:
     """The name of the argument that spells out the output's shape, if there is one."""
     for name, value in schemas.named_arguments(op, args, kwargs).items():
         if re.fullmatch("(input_|self_)?(sizes?|shape)", name) and spells_shape(value, shape):

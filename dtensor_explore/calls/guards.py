@@ -17,7 +17,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,8 @@ from ..errors import Refused, attempt, describe
 from ..torchapi import schemas
 from ..torchapi.convert import has_dtensor
 from ..torchapi.modes import Mode, is_symbolic, unwatched
-from ..torchapi.trees import replace, tensors_in
+from ..torchapi.schemas import Overload
+from ..torchapi.trees import Args, Kwargs, replace, tensors_in
 from .copies import is_dense
 from .facts import facts_of
 
@@ -62,7 +63,7 @@ def answer_of_child(function: Callable[[], bytes]) -> bytes:
             os.waitpid(child, 0)
 
 
-def _saved_outcome(op: schemas.Overload, args: Any, kwargs: Any) -> bytes:
+def _saved_outcome(op: schemas.Overload, args: Args, kwargs: Kwargs) -> bytes:
     try:
         outcome = [op(*args, **kwargs), schemas.written_tensors(op, args, kwargs), ""]
     except Exception as error:
@@ -72,11 +73,11 @@ def _saved_outcome(op: schemas.Overload, args: Any, kwargs: Any) -> bytes:
     return buffer.getvalue()
 
 
-def survives_in_child(op: schemas.Overload, args: Any, kwargs: Any) -> bool:
+def survives_in_child(op: schemas.Overload, args: Args, kwargs: Kwargs) -> bool:
     return bool(answer_of_child(lambda: _saved_outcome(op, args, kwargs)))
 
 
-def call_in_child(op: schemas.Overload, args: Any, kwargs: Any) -> Any:
+def call_in_child(op: schemas.Overload, args: Args, kwargs: Kwargs) -> Any:
     data = answer_of_child(lambda: _saved_outcome(op, args, kwargs))
     if not data:
         raise UnsafeCall(f"{op} crashes its process")
@@ -225,13 +226,13 @@ class _Outline(NamedTuple):
     dtype: torch.dtype
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         return _Outline(tuple(value.shape), value.dtype)
     return tuple(map(_frozen, value)) if isinstance(value, (list, tuple)) else value
 
 
-def _on_meta(op: schemas.Overload, named: dict[str, Any]) -> list[torch.Tensor] | str | None:
+def _on_meta(op: schemas.Overload, named: Kwargs) -> list[torch.Tensor] | str | None:
     """The outputs; or why the meta kernel refuses; or None if it cannot tell."""
     args, kwargs = replace(
         schemas.from_names(op, named),
@@ -246,7 +247,7 @@ def _on_meta(op: schemas.Overload, named: dict[str, Any]) -> list[torch.Tensor] 
         return None if needs_values else describe(error, 160)
 
 
-def outputs_on_meta(op: schemas.Overload, args: Any, kwargs: Any) -> list[torch.Tensor]:
+def outputs_on_meta(op: schemas.Overload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     """None are known if the meta kernel gives none; the real one then has its say."""
     if any(t.is_nested for t in tensors_in((args, kwargs))):
         return []
@@ -309,7 +310,7 @@ def _why_unsafe(op: schemas.Overload, arguments: tuple[tuple[str, Any], ...]) ->
 _survived: dict[Any, bool] = {}
 
 
-def _rehearse_in_child(op: schemas.Overload, args: Any, kwargs: Any, key: Any) -> None:
+def _rehearse_in_child(op: schemas.Overload, args: Args, kwargs: Kwargs, key: object) -> None:
     """Once for each set of shapes that nothing else vouches for."""
     if key not in _survived and hasattr(os, "fork"):
         _survived[key] = survives_in_child(op, args, kwargs)
@@ -325,7 +326,7 @@ def on_accelerator(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu
 
 
-def _rehearse_on_cpu(op: schemas.Overload, args: Any, kwargs: Any) -> None:
+def _rehearse_on_cpu(op: schemas.Overload, args: Args, kwargs: Kwargs) -> None:
     """What is an error on the CPU, such as an index out of range, is a device assert on a GPU,
     which ends the process's use of it."""
     if schemas.has_cpu_kernel(op) and not schemas.is_view(op):
@@ -333,7 +334,7 @@ def _rehearse_on_cpu(op: schemas.Overload, args: Any, kwargs: Any) -> None:
         op(*args, **replace(kwargs, torch.device, lambda _: torch.device("cpu")))
 
 
-def _why_shapes_are_unsafe(op: schemas.Overload, args: Any, kwargs: Any) -> str:
+def _why_shapes_are_unsafe(op: schemas.Overload, args: Args, kwargs: Kwargs) -> str:
     named, tensors = schemas.named_arguments(op, args, kwargs), tensors_in((args, kwargs))
     key = (op, tuple((name, _frozen(value)) for name, value in named.items()))
     doubt = _why_unsafe(*key)
@@ -345,7 +346,7 @@ def _why_shapes_are_unsafe(op: schemas.Overload, args: Any, kwargs: Any) -> str:
     return ""
 
 
-def why_call_is_unsafe(op: schemas.Overload, args: Any, kwargs: Any) -> str:
+def why_call_is_unsafe(op: schemas.Overload, args: Args, kwargs: Kwargs) -> str:
     """Why the call might crash, or "". It raises for one that is known to."""
     tensors = tensors_in((args, kwargs))
     if not tensors or any(
@@ -361,13 +362,13 @@ def why_call_is_unsafe(op: schemas.Overload, args: Any, kwargs: Any) -> str:
     return doubt
 
 
-def call_unsafe(op: schemas.Overload, args: Any, kwargs: Any, doubt: str, isolate: bool) -> Any:
+def call_unsafe(op: schemas.Overload, args: Args, kwargs: Kwargs, doubt: str, isolate: bool) -> Any:
     if isolate and hasattr(os, "fork") and all(t.is_cpu for t in tensors_in((args, kwargs))):
         return call_in_child(op, args, kwargs)
     raise UnsafeCall(f"{op} could corrupt memory: {doubt}")
 
 
-def call(op: schemas.Overload, args: Any, kwargs: Any, isolate: bool) -> Any:
+def call(op: schemas.Overload, args: Args, kwargs: Kwargs, isolate: bool) -> Any:
     """Make the call. One in doubt raises, or with `isolate` is made in a child process."""
     try:
         doubt = why_call_is_unsafe(op, args, kwargs)
@@ -390,7 +391,7 @@ def _refusal_on_meta(op: schemas.Overload, arguments: tuple[tuple[str, Any], ...
     return made if isinstance(made, str) else ""
 
 
-def _check_made_up(op: schemas.Overload, args: Any, kwargs: Any) -> None:
+def _check_made_up(op: schemas.Overload, args: Args, kwargs: Kwargs) -> None:
     """On arguments that we made up, any kernel may crash. Its meta kernel is asked first, and a
     child process shows whether that is right to refuse."""
     tensors = tensors_in((args, kwargs))
@@ -418,7 +419,9 @@ class Guarded(Mode):
         super().__init__()
         self._isolate, self._made_up = isolate, made_up
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Overload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         if has_dtensor(types):
             return NotImplemented
         if self._made_up and not types:

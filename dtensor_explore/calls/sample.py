@@ -17,8 +17,18 @@ import torch
 from ..text import stable_text
 from ..torchapi import schemas
 from ..torchapi.modes import Mode
-from ..torchapi.schemas import python_kernel
-from ..torchapi.trees import leaves, outputs_in, replace, result_leaves, tensors_in, unreadable_in
+from ..torchapi.schemas import Overload, python_kernel
+from ..torchapi.trees import (
+    Args,
+    Kwargs,
+    Tree,
+    leaves,
+    outputs_in,
+    replace,
+    result_leaves,
+    tensors_in,
+    unreadable_in,
+)
 from . import guards
 from .call import Call, Program, Ref, Transcript, Writer, refs_in
 from .copies import is_dense, same_values, snapshot, widened
@@ -298,7 +308,7 @@ class Sample:
         finally:
             self.outside.restore()
 
-    def outputs_of(self, result: Any, inputs: Tensors) -> list[torch.Tensor]:
+    def outputs_of(self, result: Tree, inputs: Tensors) -> list[torch.Tensor]:
         return _outputs(result, inputs, self.mutated)
 
     def guard(self) -> AbstractContextManager[Any]:
@@ -349,8 +359,8 @@ def with_autograd(tensors: Tensors, autograd: Sequence[str]) -> list[torch.Tenso
     return made
 
 
-def show_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-    def is_plain(value: Any) -> bool:
+def show_arguments(args: Args, kwargs: Kwargs) -> str:
+    def is_plain(value: object) -> bool:
         return not any(isinstance(leaf, (Ref, torch.Tensor)) for leaf in leaves(value))
 
     named = [f"{name}={value!r}" for name, value in kwargs.items() if is_plain(value)]
@@ -447,7 +457,7 @@ def _second_run(
         outside.restore()
 
 
-def _outputs(result: Any, inputs: Tensors, mutated: Sequence[int]) -> list[torch.Tensor]:
+def _outputs(result: Tree, inputs: Tensors, mutated: Sequence[int]) -> list[torch.Tensor]:
     """A call that returns nothing gives the inputs that it writes to."""
     return [inputs[i] for i in mutated] if result is None else outputs_in(result)
 
@@ -552,7 +562,9 @@ def some_results(function: Function, kept: Sequence[int]) -> Function:
 class _InFloat32(Mode):
     """Gives each aten call float32 in the place of half precision."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Overload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         args, kwargs = widened((args, kwargs or {}), torch.float32)
         tensors = tensors_in((args, kwargs))
         kernel = python_kernel(op, tensors[0].device.type) if tensors else None

@@ -4,7 +4,7 @@ arguments that it changes.
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +18,8 @@ from ..torchapi.convert import has_dtensor, is_dtensor
 from ..torchapi.modes import Mode, unwatched
 from ..torchapi.patch import patched
 from ..torchapi.sandbox import Setting, set_write_count
-from ..torchapi.trees import leaves, replace, tensors_in
+from ..torchapi.schemas import Overload
+from ..torchapi.trees import Args, Kwargs, leaves, replace, tensors_in
 from . import guards, stand_ins
 from .call import Call
 from .copies import is_dense, same_values, snapshot
@@ -124,7 +125,7 @@ class OutsideWatcher:
             self.saw(tensor)
             theirs.__set__(tensor, grad)
 
-        def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
             self._optimizers.setdefault(optimizer, _optimizer_setting(optimizer).read())
 
         with (
@@ -174,7 +175,7 @@ def too_large_error(what: str, count: int, limit: int) -> ExploreError:
     )
 
 
-def _check_size(op: schemas.Overload, args: Any, kwargs: Any) -> None:
+def _check_size(op: schemas.Overload, args: Args, kwargs: Kwargs) -> None:
     """Refuse a huge result before it is allocated, where the arguments leave room for one."""
     sizes = (x.numel() if isinstance(x, torch.Tensor) else x for x in leaves((args, kwargs)))
     if (
@@ -203,7 +204,9 @@ class _Recorder(Mode):
         self.trace, self.poison, self.copy = trace, poison, copy
         self.device = inputs[0].device if inputs else torch.device("cpu")
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Overload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         facts, watcher = facts_of(op), self.trace.watcher
         if has_dtensor(types):

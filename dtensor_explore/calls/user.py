@@ -15,7 +15,7 @@ from ..placements.notation import Pattern
 from ..torchapi import schemas
 from ..torchapi.convert import is_dtensor, local_part, our_layout, spec_of
 from ..torchapi.private import unsupported
-from ..torchapi.trees import in_name_order, tensors_in
+from ..torchapi.trees import Args, Kwargs, Tree, in_name_order, tensors_in
 from .call import Call
 from .copies import is_dense
 from .facts import is_inexact
@@ -27,7 +27,7 @@ _NEEDS_DTENSORS = re.compile(
 )
 
 
-def _copy_of(module: Any, stand_ins: dict[int, Any]) -> Any:
+def _copy_of(module: torch.nn.Module, stand_ins: dict[int, Any]) -> Any:
     """Deepcopy refuses the computed tensors that `weight_norm` and its like keep in a module."""
     kept = [value for part in module.modules() for value in vars(part).values()]
     computed = [t for t in kept if isinstance(t, torch.Tensor) and not t.is_leaf]
@@ -101,7 +101,7 @@ def _check(name: str, tensors: Tensors) -> None:
         )
 
 
-def mesh_of(tree: Any) -> Any:
+def mesh_of(tree: Tree) -> Any:
     """The DeviceMesh that the DTensors among these arguments live on, or None."""
     meshes = {tuple(t.device_mesh.shape): t.device_mesh for t in tensors_in(tree) if is_dtensor(t)}  # type: ignore[attr-defined]
     if len(meshes) > 1:
@@ -152,8 +152,8 @@ def sharing_memory(sample: Sample, tensors: Tensors) -> str:
 
 def from_call(
     callee: Any,
-    args: Any,
-    kwargs: dict[str, Any],
+    args: Args,
+    kwargs: Kwargs,
     device: str,
     placed: int | None,
     backward: bool,

@@ -41,7 +41,7 @@ from ..placements.pieces import to_tensor
 from ..ranks.observer import Step
 from ..table import frame
 from ..torchapi import registry, sites
-from ..torchapi.trees import leaves, replace, tensors_in
+from ..torchapi.trees import Tree, leaves, replace, tensors_in
 from ..truth.trial_data import SplitInputs
 from ..truth.trials import OWN_VALUES
 from .watching import CallsAtPlace, Place, Variant
@@ -83,7 +83,7 @@ def tensor_like(argument: TensorArgument) -> torch.Tensor:
     return torch.empty_permuted(shape, order, dtype=argument.dtype).copy_(values)
 
 
-def smaller_call(arguments: Any, largest_result: int, mesh: Mesh) -> Any:
+def smaller_call(arguments: Tree, largest_result: int, mesh: Mesh) -> Any:
     """The arguments with smaller sizes; None if they are small already, or cannot be made so.
 
     Equal sizes stay equal, their order stays, and each keeps its remainder by the number of ranks.
@@ -107,7 +107,7 @@ def smaller_call(arguments: Any, largest_result: int, mesh: Mesh) -> Any:
         return (dataclasses.replace(tensors[0], shape=shape), list(target)), kwargs
     least = min(smaller for size, smaller in new.items() if smaller < size)
 
-    def shrunk(value: Any) -> Any:
+    def shrunk(value: object) -> Any:
         if not isinstance(value, TensorArgument):
             return new.get(value, value) if type(value) is int else value
         values = value.values
@@ -400,7 +400,7 @@ def _explore_call(step: Step, calls: Sequence[Call], source: str, mesh: Mesh) ->
     if len(calls) > 1 or not (step.numbers or calls[0].callee is step.call.op):
         return ""
 
-    def written(value: Any) -> str:
+    def written(value: object) -> str:
         if isinstance(value, (list, tuple)):
             return f"[{', '.join(map(written, value))}]"
         if not isinstance(value, torch.Tensor):

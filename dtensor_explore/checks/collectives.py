@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ..calls.copies import overlaps, storage_span
 from ..ranks.matching import Collective
 from ..text import quote_site
-from ..torchapi.trees import replace, tensors_in
+from ..torchapi.trees import Tree, replace, tensors_in
 from .user_lines import current_line
 
 # From a part of the name of an op of c10d to the name that users know.
@@ -29,7 +29,7 @@ def _bytes(tensor: torch.Tensor) -> int:
     return tensor._indices().nbytes + tensor._values().nbytes if tensor.is_sparse else tensor.nbytes
 
 
-def _split_bytes(tensors: Any, rows: list[int] | None, count: int) -> tuple[int, ...]:
+def _split_bytes(tensors: Tree, rows: list[int] | None, count: int) -> tuple[int, ...]:
     """How many bytes of one side of an all-to-all belong to each rank."""
     if isinstance(tensors, list):
         return tuple(tensor.nbytes for tensor in tensors)
@@ -38,7 +38,7 @@ def _split_bytes(tensors: Any, rows: list[int] | None, count: int) -> tuple[int,
     return tuple(tensors.nbytes // max(1, len(tensors)) * each for each in rows)
 
 
-def collective_of(op_name: str, arguments: dict[str, Any], group: Any) -> Collective:
+def collective_of(op_name: str, arguments: dict[str, Any], group: dist.ProcessGroup) -> Collective:
     """`arguments` are those of an op of c10d, by name: first its outputs, then any inputs."""
     name = next(ours for part, ours in _COLLECTIVE_NAMES.items() if part in op_name)
     members = tuple(dist.get_process_group_ranks(group))
@@ -154,7 +154,9 @@ class Announcer:
             self._note("The program asks for NCCL. It ran on the CPU, with gloo in its place.")
         self._announce(Collective("new_group", f" of ranks {list(members)}", name, members))
 
-    def collective(self, op_name: str, arguments: dict[str, Any], group: Any, factor: Any) -> None:
+    def collective(
+        self, op_name: str, arguments: dict[str, Any], group: dist.ProcessGroup, factor: object
+    ) -> None:
         call, backend = (
             collective_of(op_name, arguments, group),
             self._backends.get(group.group_name),

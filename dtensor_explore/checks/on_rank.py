@@ -14,6 +14,7 @@ from ..errors import ExploreError, describe
 from ..torchapi import compiler, on_cpu
 from ..torchapi.convert import is_dtensor
 from ..torchapi.patch import patched
+from ..torchapi.trees import Tree
 from .call_rows import CheckedCall
 from .judging import judge_calls
 from .pieces import PieceWriter, SavedPiece
@@ -88,7 +89,7 @@ def _in_new_threads(modes: Callable[[], Any]) -> Any:
     return patched(threading.Thread, "start", start_inside_modes)
 
 
-def _packed(process: RankProcess, result: Any) -> tuple[bytes, dict[str, SavedPiece | None]]:
+def _packed(process: RankProcess, result: Tree) -> tuple[bytes, dict[str, SavedPiece | None]]:
     writer, paths, pieces = PieceWriter(process.folder, process.rank), {}, {}
     for path, leaf in named_leaves(result).items():
         if is_dtensor(leaf):
@@ -111,12 +112,12 @@ class _ResultPickler(cloudpickle.Pickler):
 
     paths: dict[int, str]  # of the DTensors, by id
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> Any:
         if is_dtensor(value) and id(value) not in self.paths:
             raise TypeError("it is a module or a function that holds DTensors")
         return self.paths.get(id(value))
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, torch.Tensor) and (
             value.requires_grad or type(value) is not torch.Tensor
         ):

@@ -16,6 +16,8 @@ from ..torchapi import gloo
 from ..torchapi.convert import has_dtensor
 from ..torchapi.modes import ModeBesideCompiler, is_symbolic
 from ..torchapi.portable import InFloat32
+from ..torchapi.schemas import Overload
+from ..torchapi.trees import Args, Kwargs
 from . import portable
 from .call_rows import CheckedCall
 from .judging import judge_calls
@@ -45,7 +47,9 @@ class MaskRecorder(ModeBesideCompiler):
         self._values: Any = None
         self._of_dtensor = False
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Overload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         name = op.overloadpacket.__name__
         draws = name in ("bernoulli_", "native_dropout")
         if has_dtensor(types):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..calls.copies import raw_bytes
 from ..compare.arrays import Comparison, Expected
@@ -51,7 +52,7 @@ class SavedPiece(NamedTuple):
 
 
 @functools.cache
-def ranks_of(device_mesh: Any) -> tuple[int, ...]:
+def ranks_of(device_mesh: DeviceMesh) -> tuple[int, ...]:
     return tuple(device_mesh.mesh.flatten().tolist())
 
 

@@ -115,8 +115,8 @@ def checked_plan(
     inputs: Sequence[Any],
     kwargs: Any,
     mesh: Any,
-    split: Any,
-    steps: Any,
+    split: object,
+    steps: object,
     **functions: Any,
 ) -> Plan:
     """`functions` are the optional ones: loss, context, step and optimizer."""
@@ -156,7 +156,7 @@ def input_name(path: str) -> str:
     return path.partition(".")[2]
 
 
-def _split_dims(split: Any, topology: Topology) -> tuple[int, ...]:
+def _split_dims(split: object, topology: Topology) -> tuple[int, ...]:
     if split is None:
         return ()
     names, count = topology.names or (), len(topology.mesh)
@@ -173,7 +173,7 @@ def _split_dims(split: Any, topology: Topology) -> tuple[int, ...]:
     return tuple(dict.fromkeys(dims))
 
 
-def _check_inputs(plan: Plan, split: Any) -> None:
+def _check_inputs(plan: Plan, split: object) -> None:
     leaves = named_leaves(plan.inputs)
     tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
     if not all(is_dense(t) and not t.is_meta and not is_dtensor(t) for t in tensors.values()):

@@ -67,7 +67,7 @@ def copy_of_inputs(inputs: Any, part: int, parts: int, float32: bool) -> Any:
     return copy.deepcopy(inputs, copies)
 
 
-def cast_half_to_float32(module: Any) -> None:
+def cast_half_to_float32(module: torch.nn.Module) -> None:
     half = (torch.bfloat16, torch.float16)
     for each in module.modules():
         for tensor in (*each.parameters(False), *each.buffers(False)):
@@ -103,7 +103,7 @@ def vary_shards(parameters: Any) -> None:
             local.mul_(0.5 + torch.rand(local.shape, generator=torch.Generator().manual_seed(seed)))
 
 
-def fill_with_indices(module: Any) -> None:
+def fill_with_indices(module: torch.nn.Module) -> None:
     """Make each element of each parameter a float of its own, which `indices_in` reads back."""
     start = 2**24  # as bits, the first of a long run of floats too small for any real weight
     for parameter in module.parameters():
@@ -112,7 +112,7 @@ def fill_with_indices(module: Any) -> None:
         start += parameter.numel()
 
 
-def indices_in(tensor: Any, count: int) -> Any:
+def indices_in(tensor: torch.Tensor, count: int) -> Any:
     """For each element, its index among all `count` of the whole module's; -1 if it is new."""
     indices = tensor.detach().real.float().contiguous().view(torch.int32).long() - 2**24
     return torch.where((indices >= 0) & (indices < count), indices, -1)
@@ -174,7 +174,9 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def forward_and_backward(module: Any, inputs: Any, loss: Any, context: Any, note: Any) -> None:
+def forward_and_backward(
+    module: torch.nn.Module, inputs: Any, loss: Any, context: Any, note: Any
+) -> None:
     """The step of a check without `step=`. `note` hears of the "output" and of the "loss"."""
     args, kwargs = inputs
     output = module(*args, **kwargs)

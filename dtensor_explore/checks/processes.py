@@ -306,7 +306,7 @@ class _Supervisor(interrupts.UninterruptibleExitStack):
                 del self._pipes[pipe]
         return speakers
 
-    def _receive(self, message: Any, state: RankState) -> None:
+    def _receive(self, message: object, state: RankState) -> None:
         match message:
             case Announced():
                 self._matcher.add(message)

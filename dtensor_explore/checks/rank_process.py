@@ -113,7 +113,7 @@ class RankProcess:
         self._noted: set[str] = set()
         self._pipe, self._pipe_lock, self._pid = pipe, threading.RLock(), os.getpid()
 
-    def tell_parent(self, message: Any) -> None:
+    def tell_parent(self, message: object) -> None:
         packed = cloudpickle.dumps(message)
         if os.getpid() == self._pid:  # and not in a data loader's worker
             with (
@@ -249,7 +249,7 @@ class RankProcess:
         os._exit = exit_with_stack  # type: ignore[assignment]
 
     def _show_warning(
-        self, message: Any, category: Any, filename: str, lineno: int, *rest: Any, **more: Any
+        self, message: object, category: Any, filename: str, lineno: int, *rest: Any, **more: Any
     ) -> None:
         self.tell_parent(Warned(str(message), category, filename, lineno))
 

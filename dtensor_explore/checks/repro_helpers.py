@@ -10,13 +10,15 @@ import torch.distributed as dist
 from .portable import forward_and_backward, indices_in, named_leaves, named_state, named_tensors
 
 
-def train(module: Any, modules: Any, inputs: Any, passes: Any, optimizer: Any, steps: int) -> Any:
+def train(
+    module: torch.nn.Module, modules: Any, inputs: Any, passes: Any, optimizer: Any, steps: int
+) -> Any:
     """The results of the last step, by kind, name and path. `modules` are by their whole names."""
     parameters = named_state(modules, "parameters")
     stepper = optimizer and optimizer(list(dict.fromkeys(parameters.values())))
     found = {}
 
-    def note(kind: str, value: Any, name: str = "") -> None:
+    def note(kind: str, value: object, name: str = "") -> None:
         for path, tensor in named_tensors(value).items():
             tensor = tensor.detach()
             if not tensor.is_meta:
@@ -55,7 +57,7 @@ def passes_of_step(step: Any, mesh: Any) -> Any:
     return lambda module, inputs, note: note("loss", step(module, mesh, *inputs[0], **inputs[1]))
 
 
-def made_whole(tensor: Any) -> Any:
+def made_whole(tensor: torch.Tensor) -> Any:
     tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return tensor.detach().cpu().clone()
 
@@ -94,7 +96,7 @@ def take_weights(whole: Any, modules: Any, mesh: Any, readings: Any) -> None:
             torch.utils.swap_tensors(tensor, values)
 
 
-def assert_copies_close(key: Any, copies: Any, want: Any, atol: float) -> None:
+def assert_copies_close(key: object, copies: Any, want: Any, atol: float) -> None:
     for got in copies:
         wide = torch.promote_types(got.dtype, torch.float64)
         expected = torch.zeros_like(got) if want is None else want.detach().cpu()

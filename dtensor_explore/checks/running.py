@@ -23,6 +23,7 @@ from ..placements.notation import Mesh, R
 from ..placements.pieces import to_array, to_tensor
 from ..text import quote_site
 from ..torchapi import on_cpu
+from ..torchapi.trees import Tree
 from .call_rows import CheckedCall
 from .checking import record_of
 from .comparing import changed, with_answer
@@ -172,7 +173,7 @@ def _compare_with_reference(
         seed_everything(seed_for(0))
         return program.reference(*copy.deepcopy(program.args))
 
-    def tensors_of(result: Any) -> dict[Any, torch.Tensor]:
+    def tensors_of(result: Tree) -> dict[Any, torch.Tensor]:
         return {path: local_values(t).detach() for path, t in named_tensors(result).items()}
 
     wanted = run_reference()
@@ -208,7 +209,7 @@ def _compare_tensor(
     return with_answer(blank, found, expected.array, gap, expected.dtype)
 
 
-def _compare_other(blank: Compared, got: Any, want: Any) -> Compared:
+def _compare_other(blank: Compared, got: object, want: object) -> Compared:
     """Values that are no tensors or numbers, or that one side lacks."""
     if got is None or want is None:
         why = "the rank does not return it" if got is None else "the reference does not return it"

@@ -8,7 +8,6 @@ import runpy
 import signal
 import sys
 import threading
-from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch.distributed.launcher.api import elastic_launch
 from torch.distributed.run import config_from_args, parse_args
 
 from ..torchapi.sites import OUR_FOLDER
+from ..torchapi.trees import Args
 from .on_rank import run_watched
 from .rank_process import LOOPBACK, Died, RankProcess, Returned, Started, pipe_path
 
@@ -28,7 +28,7 @@ _RANK = (
 )
 
 
-def flags_for(path: str, args: Sequence[Any], world_size: int) -> argparse.Namespace:
+def flags_for(path: str, args: Args, world_size: int) -> argparse.Namespace:
     """Torchrun's flags for a script and its arguments."""
     flags: argparse.Namespace = parse_args([f"--nproc-per-node={world_size}", path])
     flags.training_script_args = list(map(str, args))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..calls.copies import same_values
 from ..calls.facts import is_inexact
@@ -15,6 +16,7 @@ from ..errors import ExploreError
 from ..torchapi.convert import is_dtensor, local_part, wait_for_tensor
 from ..torchapi.modes import in_backward, is_symbolic, unwatched
 from ..torchapi.portable import WithoutRandomness
+from ..torchapi.trees import Args, Kwargs, Tree
 from . import portable
 from .plan import Plan, input_name
 
@@ -68,7 +70,7 @@ class Training:
         plan: Plan,
         module: nn.Module,
         keep: Callable[[torch.Tensor], Any],
-        mesh: Any = None,
+        mesh: DeviceMesh | None = None,
         moved_on: Callable[[str, str], None] = lambda module, phase: None,
     ) -> None:
         """With a `mesh`, the module is parallelised. `moved_on` hears of each module and phase."""
@@ -126,7 +128,7 @@ class Training:
         state = self.parameters | self.buffers
         return {Key(START, name): self._keep(tensor) for name, tensor in state.items()}
 
-    def run_passes(self, inputs: Any) -> dict[Key, Any]:
+    def run_passes(self, inputs: Tree) -> dict[Key, Any]:
         """The forward and backward passes of one step. Returns what was noted."""
         plan, self.noted, self._stack, self.calls = self._plan, {}, [ROOT], Counter()
         for parameter in self.parameters.values():
@@ -162,7 +164,7 @@ class Training:
                 self.unchanged.add(key)
         return self.noted
 
-    def run_optimizer(self, optimizer: Any) -> dict[Key, Any]:
+    def run_optimizer(self, optimizer: torch.optim.Optimizer) -> dict[Key, Any]:
         self.noted = {}
         self._moved_on("", "step")
         optimizer.step()
@@ -171,7 +173,7 @@ class Training:
             self._note(Key(PARAMETER, name), parameter)
         return self.noted
 
-    def _writable(self, inputs: Any) -> dict[Key, torch.Tensor]:
+    def _writable(self, inputs: Tree) -> dict[Key, torch.Tensor]:
         """What the passes may write to. The user's own step may update the parameters too."""
         found = {Key(BUFFER, name): buffer for name, buffer in self.buffers.items()}
         for path, leaf in portable.named_leaves(inputs).items():
@@ -189,7 +191,7 @@ class Training:
             raise ExploreError(f"context must return a context manager, not {type(made).__name__}.")
         return made
 
-    def _loss(self, output: Any, *inputs: Any) -> Any:
+    def _loss(self, output: Tree, *inputs: Any) -> Any:
         if self._plan.loss is None:
             if self._mesh is None:
                 self.output_sizes = {
@@ -249,7 +251,7 @@ class Training:
         """Gives a gradient its place in the order of events."""
         self.noted.setdefault(key, None)
 
-    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _enter(self, name: str, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if torch.compiler.is_compiling() or in_backward():  # the latter recomputes a checkpoint
             return None
         self._note_draws()
@@ -270,7 +272,7 @@ class Training:
                 self._follow(Key(INPUT, name, path, call[1]), leaf, gradient)
         return args, kwargs
 
-    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, name: str, module: nn.Module, args: Args, output: Tree) -> None:
         if torch.compiler.is_compiling() or in_backward() or self._stack[-1][0] != name:
             return
         self._note_draws()
@@ -296,7 +298,7 @@ class Training:
             self._note(key, gradient)
 
 
-def has_values(tensor: Any) -> bool:
+def has_values(tensor: torch.Tensor) -> bool:
     """False on the meta device, and for a tensor whose memory FSDP has freed."""
     local = local_values(tensor)
     if is_symbolic(local) or local.is_nested:
@@ -304,7 +306,7 @@ def has_values(tensor: Any) -> bool:
     return local.layout != torch.strided or not local.numel() or local.untyped_storage().size() > 0
 
 
-def local_values(tensor: Any) -> torch.Tensor:
+def local_values(tensor: torch.Tensor) -> torch.Tensor:
     return local_part(tensor) if is_dtensor(tensor) else wait_for_tensor(tensor)
 
 
@@ -313,7 +315,7 @@ def _are_identical(a: torch.Tensor, b: torch.Tensor) -> bool:
         return (a.shape, a.dtype) == (b.shape, b.dtype) and same_values(a, b)
 
 
-def _aliased(value: Any, aliases: dict[int, torch.Tensor]) -> Any:
+def _aliased(value: object, aliases: dict[int, torch.Tensor]) -> Any:
     """An alias gets the gradient of this one use. Lists and dicts stay, as a callee may change them."""
     if type(value) is tuple:
         return tuple(_aliased(item, aliases) for item in value)

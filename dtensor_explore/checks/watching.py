@@ -10,12 +10,13 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..calls.call import Call
 from ..calls.copies import is_dense, raw_bytes
@@ -31,8 +32,10 @@ from ..torchapi import hooks, schemas
 from ..torchapi.carry import Pickler
 from ..torchapi.convert import has_dtensor, is_dtensor, our_layout, raw_local, spec_of, storage_of
 from ..torchapi.modes import ModeBesideCompiler, in_backward, is_symbolic, unwatched
+from ..torchapi.private import DTensorSpec
 from ..torchapi.sandbox import under_loss_parallel
-from ..torchapi.trees import numbers_in, replace, tensors_in
+from ..torchapi.schemas import Overload
+from ..torchapi.trees import Args, Kwargs, Tree, numbers_in, replace, tensors_in
 from .pieces import append_to_file, ranks_of
 from .rank_process import RankProcess
 from .training import has_values
@@ -129,7 +132,7 @@ class CallWatcher:
     def mode(self) -> "_Mode":
         return _Mode(self)
 
-    def call(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, op: Overload, args: Args, kwargs: Kwargs) -> Any:
         """Make one call on DTensors."""
         tensors = tensors_in((args, kwargs))
         if not self._is_wanted() or any(
@@ -156,7 +159,7 @@ class CallWatcher:
         return result
 
     def _count(
-        self, op: str, mesh: Any, stack: Any, variant: Variant
+        self, op: str, mesh: DeviceMesh, stack: Any, variant: Variant
     ) -> tuple[CallsAtPlace, Occurrences]:
         phase = "backward" if in_backward() else "forward"
         place = Place(op, ranks_of(mesh), tuple(mesh.shape), stack, phase)
@@ -187,7 +190,7 @@ class CallWatcher:
         self._budgets[budget] -= max(size, _LEAST_BYTES)
         return True
 
-    def _begin(self, op: Any, arguments: Any, stack: Any) -> _Watched | None:
+    def _begin(self, op: Overload, arguments: Tree, stack: Any) -> _Watched | None:
         """None on a rank that has no part in the call."""
         tensors = tensors_in(arguments)
         meshes = [spec_of(tensor).mesh for tensor in tensors if is_dtensor(tensor)]
@@ -213,7 +216,7 @@ class CallWatcher:
                 step = self._first_half(Call.of(op, *arguments), meshes[0], occurrences)
         return _Watched(calls, occurrences, calls.count, step, tensors)
 
-    def _first_half(self, call: Call, mesh: Any, occurrences: Occurrences) -> Step | None:
+    def _first_half(self, call: Call, mesh: DeviceMesh, occurrences: Occurrences) -> Step | None:
         try:
             inputs = [_held(tensor, mesh) for tensor in call.tensors]
         except ExploreError as error:  # a placement that we cannot read
@@ -225,7 +228,7 @@ class CallWatcher:
         step.given = list(map(identities.index, identities))
         return step
 
-    def _finish(self, watched: _Watched, op: Any, result: Any) -> None:
+    def _finish(self, watched: _Watched, op: Overload, result: Tree) -> None:
         step = watched.step
         if step is None or step.call is None:
             return
@@ -258,7 +261,9 @@ class CallWatcher:
         watched.calls.offsets[watched.number] = append_to_file(path, buffer.getbuffer())
         watched.occurrences.kept.append(watched.number)
 
-    def _around_move(self, move: Callable[[], Any], local: Any, before: Any, after: Any) -> Any:
+    def _around_move(
+        self, move: Callable[[], Any], local: torch.Tensor, before: DTensorSpec, after: DTensorSpec
+    ) -> Any:
         """Inside a call, note where an input goes. Any other move is a call of its own."""
         if before.placements == after.placements or torch.compiler.is_compiling():
             return move()
@@ -271,7 +276,9 @@ class CallWatcher:
                     each.step.target[i] = our_layout(after)
         return move()
 
-    def _redistribute(self, move: Callable[[], Any], local: Any, before: Any, after: Any) -> Any:
+    def _redistribute(
+        self, move: Callable[[], Any], local: torch.Tensor, before: DTensorSpec, after: DTensorSpec
+    ) -> Any:
         if is_symbolic(local) or not self._is_wanted() or before.mesh.get_coordinate() is None:
             return move()
         variant = Variant(show_tensor(local.dtype, before.shape), _source(before), _source(after))
@@ -297,7 +304,9 @@ class _Mode(ModeBesideCompiler):
         super().__init__()
         self._watcher = watcher
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Overload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs, copies = kwargs or {}, self._watcher.copies
         if not schemas.is_overload(op):
             return op(*args, **kwargs)
@@ -324,14 +333,14 @@ class CopiedViews:
     def __bool__(self) -> bool:
         return bool(self._twins)
 
-    def note_view(self, base: torch.Tensor, result: Any, view: Occurrences) -> None:
+    def note_view(self, base: torch.Tensor, result: Tree, view: Occurrences) -> None:
         original = storage_of(base)
         for copy in map(storage_of, tensors_in(result)):
             if original is not None and copy is not None and copy is not original:
                 self._twins.setdefault(original, weakref.WeakKeyDictionary())[copy] = view
                 self._twins.setdefault(copy, weakref.WeakKeyDictionary())[original] = view
 
-    def note_call(self, op: Any, args: Any, kwargs: Any) -> None:
+    def note_call(self, op: Overload, args: Args, kwargs: Kwargs) -> None:
         facts, tensors = facts_of(op), tensors_in((args, kwargs))
         if facts.aliases:
             return
@@ -356,7 +365,7 @@ class CopiedViews:
 class _StepPickler(Pickler):
     """Writes a tensor as its bytes, since torch's own way fails on the newer dtypes."""
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if type(value) is not torch.Tensor or not is_dense(value) or not value.numel():
             return super().reducer_override(value)
         return _from_bytes, (raw_bytes(value), value.dtype, value.shape)
@@ -366,7 +375,7 @@ def _from_bytes(raw: Array, dtype: torch.dtype, shape: torch.Size) -> torch.Tens
     return torch.from_numpy(raw).view(dtype).view(shape)
 
 
-def _held(tensor: torch.Tensor, mesh: Any) -> Any:
+def _held(tensor: torch.Tensor, mesh: DeviceMesh) -> Any:
     return local_piece_of(tensor, spec_of(tensor).mesh if is_dtensor(tensor) else mesh, copy=True)
 
 
@@ -390,7 +399,7 @@ def _signature(value: Any, floats: list[float]) -> Hashable:
     return repr(value)
 
 
-def _source(spec: Any) -> str:
+def _source(spec: DTensorSpec) -> str:
     """The placements as the table writes them, or "?" for ones that we cannot read."""
     try:
         return show((our_layout(spec),))
@@ -398,7 +407,7 @@ def _source(spec: Any) -> str:
         return "?"
 
 
-def _variant_of(arguments: Any, mesh: Mesh) -> Variant:
+def _variant_of(arguments: Tree, mesh: Mesh) -> Variant:
     tensors, whole = tensors_in(arguments), show((replicated(mesh),))
     return Variant(
         ", ".join(show_tensor(t.dtype, t.shape) for t in tensors),
@@ -407,7 +416,7 @@ def _variant_of(arguments: Any, mesh: Mesh) -> Variant:
     )
 
 
-def _one_for_each_tensor(op: Any, args: Any, kwargs: Any) -> list[Any]:
+def _one_for_each_tensor(op: Overload, args: Args, kwargs: Kwargs) -> list[Any]:
     """An optimizer's op on lists of tensors stands for one call on each of them."""
     if not schemas.stem(op).startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_amp_foreach")):
         return [(args, kwargs)]

@@ -310,7 +310,9 @@ class _Lockstep:
                 gradients[name] = theirs
         return gradients
 
-    def _optimizer_step(self, training: Training, optimizer: Any, gradients: Tensors) -> Any:
+    def _optimizer_step(
+        self, training: Training, optimizer: torch.optim.Optimizer, gradients: Tensors
+    ) -> Any:
         for name, gradient in gradients.items():
             training.parameters[name].grad = gradient.clone()
         with _running_whole(self._plan):

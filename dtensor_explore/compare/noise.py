@@ -19,7 +19,8 @@ from ..placements.pieces import Array, to_array, wide_dtype
 from ..torchapi import schemas
 from ..torchapi.convert import has_dtensor
 from ..torchapi.modes import Mode, is_symbolic
-from ..torchapi.trees import leaves, replace, tensors_in
+from ..torchapi.schemas import Overload
+from ..torchapi.trees import Args, Kwargs, Tree, leaves, replace, tensors_in
 
 # Float64 has nothing wider in which to see its own rounding, so it counts as 64 times as coarse.
 _FINEST_EPS = 64 * torch.finfo(torch.float64).eps
@@ -67,7 +68,7 @@ def _narrows(output: torch.Tensor, floats: Sequence[torch.Tensor]) -> bool:
     return not all(map(_is_integer_valued, [output, *floats])) or bool((sizes >= 2 / eps).any())
 
 
-def _written_by(op: schemas.Overload, args: Any, kwargs: Any) -> list[torch.Tensor]:
+def _written_by(op: schemas.Overload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     names = facts_of(op).written
     if not names:
         return []
@@ -75,7 +76,7 @@ def _written_by(op: schemas.Overload, args: Any, kwargs: Any) -> list[torch.Tens
     return tensors_in([named[name] for name in names])
 
 
-def _only_copies(op: schemas.Overload, given: Sequence[torch.Tensor], kwargs: Any) -> bool:
+def _only_copies(op: schemas.Overload, given: Sequence[torch.Tensor], kwargs: Kwargs) -> bool:
     """Whether it copies without changing the dtype. `_needs_no_rounding` would find that too, but
     slowly on a model's weights."""
     dtypes = {tensor.dtype for tensor in given} | ({kwargs.get("dtype")} - {None})
@@ -84,7 +85,7 @@ def _only_copies(op: schemas.Overload, given: Sequence[torch.Tensor], kwargs: An
 
 
 def _counts_exactly(
-    op: schemas.Overload, floats: Sequence[torch.Tensor], numbers: Sequence[float], result: Any
+    op: schemas.Overload, floats: Sequence[torch.Tensor], numbers: Sequence[float], result: Tree
 ) -> bool:
     """Whether the call is arithmetic on whole numbers, such as `1 - mask` or `mask.cumsum(1)`."""
     adds_up = facts_of(op).adds_up
@@ -139,7 +140,9 @@ class Disturb(Mode):
         own = self._eps_by_storage.get(tensor.untyped_storage().data_ptr(), 0.0)
         return max(own, self._eps_of_numbers)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Overload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if has_dtensor(types):
             return NotImplemented  # DTensor then makes the call on its local tensors
@@ -165,7 +168,7 @@ class Disturb(Mode):
         return result
 
     def _call(
-        self, op: schemas.Overload, args: Any, kwargs: Any, given: Sequence[torch.Tensor]
+        self, op: schemas.Overload, args: Args, kwargs: Kwargs, given: Sequence[torch.Tensor]
     ) -> tuple[Any, dict[int, float]]:
         """The result, and by the `id` of each tensor in it the rounding step that it got."""
         kernel = schemas.python_kernel(op, given[0].device.type)
@@ -190,12 +193,12 @@ class Disturb(Mode):
             return result, {}
         return result, self._disturb_outputs(op, originals, outputs)
 
-    def _copy_if_written(self, op: schemas.Overload, args: Any, kwargs: Any) -> Any:
+    def _copy_if_written(self, op: schemas.Overload, args: Args, kwargs: Kwargs) -> Any:
         written = set(map(id, _written_by(op, args, kwargs)))
         return lambda tensor: tensor.clone() if id(tensor) in written else tensor
 
     def _disturb_outputs(
-        self, op: schemas.Overload, arguments: Any, outputs: Sequence[torch.Tensor]
+        self, op: schemas.Overload, arguments: Tree, outputs: Sequence[torch.Tensor]
     ) -> dict[int, float]:
         floats = list(filter(_holds_floats, tensors_in(arguments)))
         numbers = [leaf for leaf in leaves(arguments) if type(leaf) is float]
@@ -226,7 +229,7 @@ class Disturb(Mode):
         return rounded
 
     def _call_on_moved_inputs(
-        self, op: schemas.Overload, arguments: Any
+        self, op: schemas.Overload, arguments: Tree
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """The moved inputs, and the outputs that they give."""
         if op.namespace == "aten":
@@ -239,7 +242,7 @@ class Disturb(Mode):
         return self._outputs(op, args, kwargs)
 
     def _outputs(
-        self, op: schemas.Overload, args: Any, kwargs: Any
+        self, op: schemas.Overload, args: Args, kwargs: Kwargs
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         kept = replace((args, kwargs), torch.Tensor, self._copy_if_written(op, args, kwargs))
         result = op(*args, **kwargs)

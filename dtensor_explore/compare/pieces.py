@@ -4,10 +4,11 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..placements.notation import (
     Layout,
@@ -30,6 +31,7 @@ from ..placements.pieces import (
 )
 from ..torchapi.convert import is_dtensor, masks_of, our_layout, raw_local, spec_of, wait_for_tensor
 from ..torchapi.modes import unwatched
+from ..torchapi.private import DTensorSpec
 from .arrays import (
     AGREEMENT,
     DIFFERS,
@@ -90,7 +92,9 @@ def _layout_on_world_mesh(submesh: Submesh, mesh: Mesh) -> Layout:
     )
 
 
-def local_piece_of_spec(local: torch.Tensor, spec: Any, own_mesh: Any, copy: bool) -> LocalPiece:
+def local_piece_of_spec(
+    local: torch.Tensor, spec: DTensorSpec, own_mesh: DeviceMesh, copy: bool
+) -> LocalPiece:
     local, layout = wait_for_tensor(local), our_layout(spec)
     masks = [mask for mask in masks_of(spec) if mask.data is not None]
     with unwatched():
@@ -111,7 +115,7 @@ def local_piece_of_spec(local: torch.Tensor, spec: Any, own_mesh: Any, copy: boo
     )
 
 
-def local_piece_of(tensor: torch.Tensor, own_mesh: Any, copy: bool) -> LocalPiece:
+def local_piece_of(tensor: torch.Tensor, own_mesh: DeviceMesh, copy: bool) -> LocalPiece:
     """A plain tensor is taken for a replica. `copy` keeps the values from later writes."""
     if is_dtensor(tensor):
         held = local_piece_of_spec(raw_local(tensor), spec_of(tensor), own_mesh, copy)

@@ -24,6 +24,7 @@ from ..placements.notation import (
     parse_pattern,
 )
 from ..torchapi import registry
+from ..torchapi.trees import Tree
 
 MAX_MESH_DIMS = 5
 MAX_VARY = 10_000
@@ -108,7 +109,7 @@ def _limit(name: str, value: Any) -> float | None:
     raise ExploreError(f"{name} must be a positive whole number or math.inf, not {value!r}.")
 
 
-def _inputs(inputs: Any) -> tuple[str, ...] | str | None:
+def _inputs(inputs: Tree) -> tuple[str, ...] | str | None:
     if inputs is None:
         return None
     listed = isinstance(inputs, (list, tuple))
@@ -120,7 +121,7 @@ def _inputs(inputs: Any) -> tuple[str, ...] | str | None:
     return texts if listed else texts[0]
 
 
-def _dtype(dtype: Any) -> str | None:
+def _dtype(dtype: object) -> str | None:
     if dtype is None:
         return None
     found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype

@@ -33,7 +33,7 @@ from ..ranks.observer import (
 from ..ranks.world import World
 from ..torchapi.convert import from_piece, full_tensor, is_dtensor, masks_of, spec_of
 from ..torchapi.sandbox import mode_flags, process_settings
-from ..torchapi.trees import in_name_order, numbers_in, tensors_in
+from ..torchapi.trees import Tree, in_name_order, numbers_in, tensors_in
 from ..truth.trial_data import TrialData, has_partials
 from .records import (
     GATHERED,
@@ -120,7 +120,7 @@ def gradients(outputs: Tensors, weights: Tensors, inputs: Tensors) -> Sequence[t
     )
 
 
-def returned_numbers(result: Any) -> list[torch.Tensor]:
+def returned_numbers(result: Tree) -> list[torch.Tensor]:
     """The Python numbers in what a call returns, each as a tensor of full width."""
     tensors = []
     for number in [] if isinstance(result, torch.Tensor) else numbers_in(result):

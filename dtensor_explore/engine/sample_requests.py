@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,7 +80,7 @@ def opinfo_requests(op: Any, options: Options) -> tuple[list[SampleRequest], int
 
 
 def own_requests(
-    callee: Any, reference: Any, calls: Sequence[Call], options: Options
+    callee: Callable[..., Any], reference: object, calls: Sequence[Call], options: Options
 ) -> list[SampleRequest]:
     """The samples of the user's own calls."""
     requests = []

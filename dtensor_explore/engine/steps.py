@@ -35,7 +35,7 @@ from ..placements.pieces import local_shapes, to_array, to_tensor
 from ..ranks.observer import ObservedRun, Step, how_it_ended
 from ..torchapi import registry, schemas, sites
 from ..torchapi.sites import Site
-from ..torchapi.trees import tensors_in
+from ..torchapi.trees import Tree, tensors_in
 from ..truth.trial_data import TrialData
 from .claims import answer_for_step
 from .real_run import RealRun, RunOptions, returned_numbers
@@ -70,7 +70,7 @@ def _plain_call(call: Call, tensors: Tensors) -> Any:
     return trace.result
 
 
-def _results(result: Any, inputs: Tensors) -> Results:
+def _results(result: Tree, inputs: Tensors) -> Results:
     """A call's outputs or numbers, and its inputs as it leaves them."""
     outputs = tensors_in(result)
     numbers = [] if outputs else returned_numbers(result)

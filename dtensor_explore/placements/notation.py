@@ -6,7 +6,7 @@ import numbers
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -209,7 +209,7 @@ def is_count(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
 
 
-def checked_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+def checked_count(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
     """The argument as an int, if it is a whole number within these bounds."""
     if (
         isinstance(value, numbers.Integral)

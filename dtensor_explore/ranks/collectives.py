@@ -13,7 +13,8 @@ import torch.distributed as dist
 from ..torchapi import hooks
 from ..torchapi.convert import is_dtensor, wait_for_tensor
 from ..torchapi.modes import unwatched
-from ..torchapi.trees import tensors_in
+from ..torchapi.private import CollectiveOptions
+from ..torchapi.trees import Tree, tensors_in
 from .matching import Announced, Collective, CollectiveMatcher
 from .scheduler import Rank, current
 
@@ -127,13 +128,13 @@ _MOST_POLLS = 10_000
 class Work(_WorkBase):
     """The handle of a collective that has started. Waiting on it lets the other ranks run."""
 
-    def __init__(self, group: "Group", tickets: Sequence[Ticket], result: Any) -> None:
+    def __init__(self, group: "Group", tickets: Sequence[Ticket], result: Tree) -> None:
         super().__init__()
         self._me, self._tickets, self._result = group.me, tickets, result
         self._unwaited, self._polls = group.unwaited, 0
         self._unwaited[id(self)] = self
 
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: object = None) -> bool:
         for ticket in self._tickets:
             self._me.wait_until(lambda t=ticket: t.done, str(ticket.announced))  # type: ignore[misc]
             if ticket.error:
@@ -214,7 +215,7 @@ def _sized(tensor: torch.Tensor) -> str:
     return f" of {tensor.numel()} x {tensor.dtype}"
 
 
-def _reduction(opts: Any) -> str:
+def _reduction(opts: CollectiveOptions) -> str:
     op = getattr(opts, "reduceOp", opts)
     return "sum" if op is None else str(getattr(op, "op", op).name).lower()
 
@@ -245,7 +246,7 @@ class Group(_GroupBase):
     def getBackendName(self) -> str:
         return "simulated"  # told "gloo", DDP's logger looks for the C++ object
 
-    def _get_backend(self, device: Any) -> Any:
+    def _get_backend(self, device: object) -> Any:
         return hooks.Imitation(supports_coalescing=False)
 
     def _start(self, name: str, signature: str, sent: Any, deliver: Any, **details: Any) -> Ticket:
@@ -262,20 +263,26 @@ class Group(_GroupBase):
         return ticket
 
     def _reducing(
-        self, name: str, tensor: torch.Tensor, into: Any, opts: Any, part: Any, detail: str = ""
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        into: Any,
+        opts: CollectiveOptions,
+        part: Any,
+        detail: str = "",
     ) -> Ticket:
         op = _reduction(opts)
         deliver = None if into is None else _filler(into, lambda meeting: part(meeting.reduced(op)))
         return self._start(name, f"({op}){detail}{_sized(tensor)}", _copy(tensor), deliver)
 
-    def allreduce(self, tensors: Any, opts: Any = None, *_: Any) -> Work:
+    def allreduce(self, tensors: Tree, opts: CollectiveOptions = None, *_: object) -> Work:
         tensors = tensors_in(tensors)
         tickets = [self._reducing("all_reduce", t, t, opts, lambda total: total) for t in tensors]
         return Work(self, tickets, tensors)
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: Any, opts: Any) -> Work:
+    def reduce(self, tensors: Tree, opts: CollectiveOptions) -> Work:
         into = tensors[0] if self._index == _root(opts) else None
         root = f" to rank {self.members[_root(opts)]}"
         return Work(
@@ -284,7 +291,9 @@ class Group(_GroupBase):
             tensors,
         )
 
-    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tree, inputs: Tree, opts: CollectiveOptions = None
+    ) -> Work:
         def mine(total: torch.Tensor) -> torch.Tensor:
             return total.view(len(self.members), -1)[self._index] if total.numel() else total
 
@@ -293,10 +302,12 @@ class Group(_GroupBase):
             self, [self._reducing("reduce_scatter", *pair, opts, mine) for pair in pairs], outputs
         )
 
-    def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
+    def reduce_scatter_single(
+        self, output: Tree, tensor: torch.Tensor, opts: CollectiveOptions = None
+    ) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def reduce_scatter(self, outputs: Tree, inputs: Tree, opts: CollectiveOptions = None) -> Work:
         def ticket(output: torch.Tensor, parts: Sequence[torch.Tensor]) -> Ticket:
             sizes, joined = (
                 [part.numel() for part in parts],
@@ -310,45 +321,53 @@ class Group(_GroupBase):
             self, list(itertools.starmap(ticket, zip(outputs, inputs, strict=True))), outputs
         )
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def allgather(self, outputs: Tree, inputs: Tree, opts: CollectiveOptions = None) -> Work:
         tickets = [
             self._start("all_gather", _sized(t), _copy(t), _fill_each(slots, lambda m: m.sent))
             for slots, t in zip(outputs, inputs, strict=True)
         ]
         return Work(self, tickets, outputs)
 
-    def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def allgather_coalesced(
+        self, outputs: Tree, inputs: Tree, opts: CollectiveOptions = None
+    ) -> Work:
         return self.allgather(list(zip(*outputs, strict=True)), inputs)
 
-    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def all_gather_single_coalesced(
+        self, outputs: Tree, inputs: Tree, opts: CollectiveOptions = None
+    ) -> Work:
         tickets = [
             self._start("all_gather", _sized(t), _copy(t), _filler(output, _joined))
             for output, t in zip(outputs, inputs, strict=True)
         ]
         return Work(self, tickets, outputs)
 
-    def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
+    def all_gather_single(
+        self, output: Tree, tensor: torch.Tensor, opts: CollectiveOptions = None
+    ) -> Work:
         return self.all_gather_single_coalesced([output], [tensor])
 
-    def _gathering(self, tensor: torch.Tensor, opts: Any, deliver: Callable[[], Any]) -> Ticket:
+    def _gathering(
+        self, tensor: torch.Tensor, opts: CollectiveOptions, deliver: Callable[[], Any]
+    ) -> Ticket:
         detail = f" to rank {self.members[_root(opts)]}{_sized(tensor)}"
         return self._start(
             "gather", detail, _copy(tensor), deliver() if self._index == _root(opts) else None
         )
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:
+    def gather(self, outputs: Tree, inputs: Tree, opts: CollectiveOptions) -> Work:
         return Work(
             self,
             [self._gathering(inputs[0], opts, lambda: _fill_each(outputs[0], lambda m: m.sent))],
             outputs,
         )
 
-    def gather_single(self, output: Any, tensor: Any, opts: Any) -> Work:
+    def gather_single(self, output: Tree, tensor: torch.Tensor, opts: CollectiveOptions) -> Work:
         return Work(
             self, [self._gathering(tensor, opts, lambda: _filler(output, _joined))], [output]
         )
 
-    def broadcast(self, tensors: Any, opts: Any, *_: Any) -> Work:
+    def broadcast(self, tensors: Tree, opts: CollectiveOptions, *_: object) -> Work:
         root, tensors = _root(opts), tensors_in(tensors)
         tickets = [
             self._start(
@@ -361,14 +380,14 @@ class Group(_GroupBase):
         ]
         return Work(self, tickets, tensors)
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:
+    def scatter(self, outputs: Tree, inputs: Tree, opts: CollectiveOptions) -> Work:
         root = _root(opts)
         sent = list(map(_copy, inputs[0])) if self._index == root else []
         deliver = _filler(outputs[0], lambda meeting: meeting.sent[root][self._index])
         detail = f" from rank {self.members[root]}{_sized(outputs[0])}"
         return Work(self, [self._start("scatter", detail, sent, deliver)], outputs)
 
-    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def alltoall(self, outputs: Tree, inputs: Tree, opts: CollectiveOptions = None) -> Work:
         deliver = _fill_each(outputs, lambda meeting: [sent[self._index] for sent in meeting.sent])
         ticket = self._start(
             "all_to_all", f" of {inputs[0].dtype}", list(map(_copy, inputs)), deliver
@@ -376,7 +395,12 @@ class Group(_GroupBase):
         return Work(self, [ticket], outputs)
 
     def all_to_all_single(
-        self, output: Any, tensor: Any, output_sizes: Any, input_sizes: Any, opts: Any = None
+        self,
+        output: Tree,
+        tensor: torch.Tensor,
+        output_sizes: Any,
+        input_sizes: Any,
+        opts: CollectiveOptions = None,
     ) -> Work:
         def parts(whole: torch.Tensor, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
             if not sizes and len(whole) % len(self.members):
@@ -392,26 +416,26 @@ class Group(_GroupBase):
         work._result = [output]
         return work
 
-    def barrier(self, opts: Any = None, *_: Any, **__: Any) -> Work:
+    def barrier(self, opts: CollectiveOptions = None, *_: object, **__: Any) -> Work:
         return Work(self, [self._start("barrier", "", [], None)], [])
 
-    def monitored_barrier(self, *_: Any, **__: Any) -> None:
+    def monitored_barrier(self, *_: object, **__: Any) -> None:
         self.barrier().wait()
 
-    def send(self, tensors: Any, receiver: int, tag: int) -> Work:
+    def send(self, tensors: Tree, receiver: int, tag: int) -> Work:
         """As on gloo, it is over only once the receiver has asked for it."""
         peer, sent = self.members[receiver], _copy(tensors[0])
         signature = f" to rank {peer}{_sized(sent)}"
         return Work(self, [self._start("send", signature, sent, None, peer=peer, tag=tag)], [])
 
-    def recv(self, tensors: Any, sender: int | None, tag: int) -> Work:
+    def recv(self, tensors: Tree, sender: int | None, tag: int) -> Work:
         into, peer = tensors[0], None if sender is None else self.members[sender]
         signature = f" from {'any rank' if peer is None else f'rank {peer}'}{_sized(into)}"
         deliver = _filler(into, lambda meeting: meeting.sent[0].reshape(-1).view(into.dtype))
         details = {"peer": peer, "tag": tag, "bytes_from_each": (into.nbytes,)}
         return Work(self, [self._start("recv", signature, [], deliver, **details)], tensors)
 
-    def recv_anysource(self, tensors: Any, tag: int) -> Work:
+    def recv_anysource(self, tensors: Tree, tag: int) -> Work:
         return self.recv(tensors, None, tag)
 
     # Torch's C++ code calls these by their older names.

@@ -27,8 +27,10 @@ from ..torchapi.convert import (
     spec_of,
 )
 from ..torchapi.modes import Mode, ModeBesideCompiler, in_backward, is_symbolic
+from ..torchapi.private import DTensorSpec
 from ..torchapi.sandbox import Setting, quietly, sandbox, under_loss_parallel
-from ..torchapi.trees import numbers_in, tensors_in
+from ..torchapi.schemas import Overload
+from ..torchapi.trees import Args, Kwargs, Tree, numbers_in, tensors_in
 from .collectives import BeyondSimulation
 from .matching import Collective
 from .world import Member, World, open_world
@@ -166,7 +168,9 @@ class RankObserver:
         if self.watching:
             self.watching, self.report.collectives = False, list(self.log)
 
-    def watch_move(self, move: Callable[[], Any], local: Any, before: Any, after: Any) -> Any:
+    def watch_move(
+        self, move: Callable[[], Any], local: torch.Tensor, before: DTensorSpec, after: DTensorSpec
+    ) -> Any:
         """Make one redistribution, between two specs, and note it where it belongs."""
         if before.placements == after.placements or not self.watching:
             return move()
@@ -210,7 +214,7 @@ class RankObserver:
         return found
 
     @errors_are_ours
-    def _piece(self, local: torch.Tensor, spec: Any) -> LocalPiece:
+    def _piece(self, local: torch.Tensor, spec: DTensorSpec) -> LocalPiece:
         return local_piece_of_spec(local, spec, self.mesh, self.options.detailed)
 
     def _number(self, tensor: torch.Tensor, root: int | None = None) -> int:
@@ -222,7 +226,7 @@ class RankObserver:
         return known[0]
 
     @errors_are_ours
-    def open_step(self, op: Any, args: Any, kwargs: Any) -> Step:
+    def open_step(self, op: Overload, args: Args, kwargs: Kwargs) -> Step:
         tensors = tensors_in((args, kwargs))
         inputs, call = [self.hold(t) for t in tensors], Call.of(op, args, kwargs).function
         step = Step(call, inputs, [held.layout for held in inputs], in_backward())
@@ -233,7 +237,7 @@ class RankObserver:
         return step
 
     @errors_are_ours
-    def close_step(self, step: Step, op: Any, result: Any) -> None:
+    def close_step(self, step: Step, op: Overload, result: Tree) -> None:
         made = tensors_in(result)
         step.outputs = [self.hold(tensor) for tensor in made]
         step.numbers = [] if made else numbers_in(result)
@@ -248,7 +252,7 @@ class RankObserver:
             if tensor is not None and (number in step.given or self._roots[number] in roots):
                 step.afterwards[number] = self.hold(tensor)
 
-    def step(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def step(self, op: Overload, args: Args, kwargs: Kwargs) -> Any:
         step, seen = self.open_step(op, args, kwargs), len(self.log)
         try:
             with _LocalCalls(step.local_calls) if self.options.detailed else nullcontext():
@@ -266,7 +270,9 @@ class _LocalCalls(Mode):
         super().__init__()
         self.calls = calls
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Overload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         if has_dtensor(types):
             return NotImplemented
         tensors = tensors_in((args, kwargs))
@@ -282,7 +288,9 @@ class _Steps(ModeBesideCompiler):
         super().__init__()
         self.observer = observer
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Overload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         if has_dtensor(types) and self.observer.watching and not facts_of(op).bookkeeping:
             return self.observer.step(op, args, kwargs or {})
         return op(*args, **(kwargs or {}))

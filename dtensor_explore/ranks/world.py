@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
+import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from .. import interrupts
 from ..placements.notation import Topology
@@ -49,7 +51,7 @@ class Member:
         self._made_groups = True
         return self._group(name, members) if self.rank.number in members else None
 
-    def new_mesh(self, mesh: Any) -> None:
+    def new_mesh(self, mesh: DeviceMesh) -> None:
         mark_mesh(mesh, self._world.topology, self.rank.number)
         self._made_meshes.append(mesh)
 
@@ -117,7 +119,7 @@ def _member() -> Member | None:
     return getattr(current, "member", None)
 
 
-def _around_move(move: Callable[[], Any], local: Any, before: Any, after: Any) -> Any:
+def _around_move(move: Callable[[], Any], local: torch.Tensor, before: Any, after: Any) -> Any:
     member = _member()
     if member is None or member.observer is None:
         return move()

@@ -13,7 +13,7 @@ import linecache
 import re
 import sys
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -81,7 +81,7 @@ def _without_annotations(node: Any) -> Any:
     return node
 
 
-def _closure_values(function: Any) -> dict[str, Any]:
+def _closure_values(function: Callable[..., Any]) -> dict[str, Any]:
     found = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in found if name != "__class__"}
 
@@ -103,7 +103,7 @@ class _Writer:
         self._names: dict[str, Any] = {}
         self._written: dict[int, tuple[str, Any]] = {}
 
-    def _bind(self, name: str, value: Any) -> None:
+    def _bind(self, name: str, value: object) -> None:
         if name in self._names:
             if self._names[name] is not value:
                 raise ExploreError(
@@ -119,13 +119,13 @@ class _Writer:
         if expression != name:
             self.lines.append(f"{name} = {expression}")
 
-    def _unused_name(self, name: str, value: Any) -> str:
+    def _unused_name(self, name: str, value: object) -> str:
         while self._names.setdefault(name, value) is not value:
             name += "_"
         self._written[id(value)] = (name, value)
         return name
 
-    def expression(self, value: Any) -> str:
+    def expression(self, value: object) -> str:
         if id(value) in self._written:
             return self._written[id(value)][0]
         if isinstance(value, enum.Enum):
@@ -161,7 +161,7 @@ class _Writer:
             return self._object(value)
         return literal(value)
 
-    def _object(self, value: Any) -> str:
+    def _object(self, value: object) -> str:
         """Under a name, as it may be used in several places."""
         if is_dtensor(value):
             raise ExploreError(
@@ -203,7 +203,7 @@ class _Writer:
         for name in sorted(used & names & space.keys()):
             self._bind(name, space[name])
 
-    def _function(self, value: Any, inner: FunctionType) -> str:
+    def _function(self, value: object, inner: FunctionType) -> str:
         node = _without_annotations(_node_of(inner.__code__))
         decorators = getattr(node, "decorator_list", [])
         if value is inner:

@@ -9,7 +9,7 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -335,7 +335,7 @@ def _from_autograd(op: Overload, device: str, dtype: Dtype) -> list[Call]:
     """The calls of a backward op that autograd makes for samples of its forward op."""
 
     @functools.cache
-    def with_backward(callee: Any) -> Any:
+    def with_backward(callee: Callable[..., Any]) -> Any:
         return functools.partial(_forward_and_backward, callee)
 
     def from_infos(infos: Sequence[OpInfo]) -> list[Call]:
@@ -353,7 +353,7 @@ def _from_autograd(op: Overload, device: str, dtype: Dtype) -> list[Call]:
     return [call.with_tensors(dict(enumerate(t.detach() for t in call.tensors))) for call in found]
 
 
-def _forward_and_backward(callee: Any, /, *args: Any, **kwargs: Any) -> None:
+def _forward_and_backward(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     leaves = [t for t in tensors_in((args, kwargs)) if t.is_floating_point() and t.is_leaf]
     for leaf in leaves:
         leaf.requires_grad_()

@@ -403,7 +403,7 @@ def _optional_tensors(call: Call, rng: Rng) -> list[torch.Tensor]:
     return [tensor_of_shape(weights, shape, "data", rng) for shape in dict.fromkeys(shapes)]
 
 
-def _other_lists(value: Any, call: Call, rng: Rng) -> list[Any]:
+def _other_lists(value: object, call: Call, rng: Rng) -> list[Any]:
     if not value or not isinstance(value, (list, tuple)):
         return []
     items, k = list(value), rng.randrange(len(value))

@@ -19,7 +19,7 @@ from ..calls.trace import Trace, record
 from ..errors import Refused, attempt, describe
 from ..torchapi import schemas
 from ..torchapi.schemas import Overload, Parameter
-from ..torchapi.trees import leaves, replace, tensors_in
+from ..torchapi.trees import Kwargs, leaves, replace, tensors_in
 
 LARGE = 2**14  # elements; such samples come last
 _MOST_RANKED = 128  # samples; choosing more by novelty is slow, and gains little
@@ -256,7 +256,7 @@ def _convert_argument(
 
 
 def _if_accepted(
-    op: Overload, named: dict[str, Any], results: Sequence[torch.Tensor], made_by: str
+    op: Overload, named: Kwargs, results: Sequence[torch.Tensor], made_by: str
 ) -> Call | None:
     """The call, with a buffer of the right size for each `out=`, if the op takes it."""
     outs = [p for p in schemas.parameters(op) if p.written and p.keyword_only]

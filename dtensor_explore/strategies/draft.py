@@ -242,7 +242,7 @@ class Request(NamedTuple):
     partials: list[str] | None  # None for sum and those that DTensor keeps today
 
 
-def draft(table: Sequence[CaseData], form: str, when: str | None, partials: Any) -> Code:
+def draft(table: Sequence[CaseData], form: str, when: str | None, partials: object) -> Code:
     if form not in FORMS:
         raise ExploreError(f"A draft's form is {' or '.join(map(repr, FORMS))}, not {form!r}.")
     request = Request(form == "single_dim", when, _reduce_ops(partials))
@@ -281,7 +281,7 @@ def draft(table: Sequence[CaseData], form: str, when: str | None, partials: Any)
     return Code(with_what_it_needs([*parts, *(f"{comment(why)}\n" for why in refusals)]))
 
 
-def _reduce_ops(partials: Any) -> list[str] | None:
+def _reduce_ops(partials: object) -> list[str] | None:
     if partials is None:
         return None
     given = partials.split(",") if isinstance(partials, str) else partials

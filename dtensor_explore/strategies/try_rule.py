@@ -17,6 +17,7 @@ from ..torchapi import registry, schemas, sites
 from ..torchapi.registry import Override
 from ..torchapi.sandbox import sandbox
 from ..torchapi.schemas import Overload
+from ..torchapi.trees import Args, Kwargs
 
 
 def _reached_overloads(op: Any) -> list[Overload]:
@@ -119,13 +120,13 @@ def require_usable(op: Overload) -> None:
         raise ExploreError(f"{registry.fake_kernel_advice(op)}.")
 
 
-def _override(op: Overload, rule: Any, schema_info: Any, site: str) -> Override:
+def _override(op: Overload, rule: object, schema_info: Any, site: str) -> Override:
     require_usable(op)
     single_dim = callable(rule) and _is_single_dim(rule, op)
     if not callable(rule):
         schema_info = schema_info or registry.full_schema_info(op)
 
-    def in_single_dim_form(_: Any, args: Any, kwargs: Any) -> list[list[Any]]:
+    def in_single_dim_form(_: object, args: Args, kwargs: Kwargs) -> list[list[Any]]:
         return [
             outputs + inputs for outputs, inputs in fit_rule(op, rule, True, args, kwargs).rules
         ]

@@ -352,7 +352,7 @@ def _plain_constants(parameter: Parameter) -> list[Any]:
 
 
 def _comparison(
-    parameter: Parameter, relation: str, value: Any, cost: float
+    parameter: Parameter, relation: str, value: object, cost: float
 ) -> tuple[str, str, float]:
     words = {"==": "is", "!=": "is not"}.get(relation, relation)
     code = f"{variable(parameter.name)} {relation} {literal(value)}"

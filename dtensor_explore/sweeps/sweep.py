@@ -63,7 +63,7 @@ def _outline(value: Any, seen: set[Any]) -> Any:
     return value if isinstance(value, (str, int, float)) else type(value).__name__
 
 
-def _fingerprint(setup: Any) -> str | None:
+def _fingerprint(setup: object) -> str | None:
     """Tells whether the function that prepares each worker is still the same."""
     if setup is None:
         return None
@@ -79,7 +79,7 @@ class Checkpoint:
     """The finished ops of a sweep. With `out`, each also goes to a file of its own in
     `<out>.parts`, and the whole table replaces those at the end. Making one opens that folder."""
 
-    def __init__(self, out: Any, options: Options, setup: Any) -> None:
+    def __init__(self, out: Any, options: Options, setup: object) -> None:
         self._tables: dict[str, pd.DataFrame] = {}  # by the op's name
         self._limits: dict[str, Any] = {}  # by op, the timeout and max_memory that it ran under
         self._is_on_disk = out is not None
@@ -187,7 +187,7 @@ def _untested(task: Task, reason: str) -> bytes:
     return _saved(task, [untested_case(sample_info, reason)])
 
 
-def pack_setup(setup: Any) -> bytes:
+def pack_setup(setup: object) -> bytes:
     buffer = io.BytesIO()
     try:
         Pickler(buffer).dump(setup)
@@ -383,7 +383,7 @@ def _results(
             yield name, data
 
 
-def _check_arguments(workers: Any, executor: Any, timeout: Any, max_memory: Any) -> None:
+def _check_arguments(workers: Any, executor: Any, timeout: object, max_memory: Any) -> None:
     if workers is not None:
         checked_count("workers", workers)
     for name, limit in (("timeout", timeout), ("max_memory", max_memory)):

@@ -44,20 +44,20 @@ def _outcome(case: CaseData) -> dict[str, str]:
     }
 
 
-def _row_line(row: Any) -> Line:
+def _row_line(row: pd.Series) -> Line:
     cells = {name: str(row[name]) for name in ("rule", "verdict", "target", "dispatch")}
     cells["rule"] = cells["rule"] or str(row["source"])
     note = row["reason"] if row["verdict"] in ("incorrect", "untested") else ""
     return Line(_call(row["case"]), cells, note)
 
 
-def _rule_line(row: Any) -> Line:
+def _rule_line(row: pd.Series) -> Line:
     cells = {**_outcome(row["case"]), "holds": f"{row['holds']}/{row['samples']}"}
     notes = [f"{name}: {row[name]}" for name in ("condition", "saves") if row.get(name)]
     return Line(_call(row["case"]), cells, "; ".join(notes))
 
 
-def _fault_line(row: Any) -> Line:
+def _fault_line(row: pd.Series) -> Line:
     site = f" at {row['site']}" if row["site"] else ""
     note = (
         f"{row['kind']}{site}, in {row['rows']:,} row(s) of {row['ops']:,} op(s): {row['reason']}"
@@ -65,25 +65,25 @@ def _fault_line(row: Any) -> Line:
     return Line(_call(row["case"]), _outcome(row["case"]), note)
 
 
-def _step_line(row: Any) -> Line:
+def _step_line(row: pd.Series) -> Line:
     cells = {name: row[name] for name in ("source", "target", "result", "collectives", "status")}
     heading = f"backward: {row['op']}" if row["phase"] == "backward" else row["op"]
     mark = "The first to go wrong: " if row["first_wrong"] else ""
     return Line(heading, cells, mark + row["reason"])
 
 
-def _before_and_after(row: Any, name: str) -> str:
+def _before_and_after(row: pd.Series, name: str) -> str:
     before, after = row[f"{name}_before"], row[f"{name}_after"]
     return str(after) if before == after else f"{before or 'none'} → {after or 'none'}"
 
 
-def _change_line(row: Any) -> Line:
+def _change_line(row: pd.Series) -> Line:
     cells = {"rule": row["rule"] or row["source"]}
     cells |= {name: _before_and_after(row, name) for name in ("verdict", "target", "dispatch")}
     return Line(f"{row['change']}: {_call(row['case'])}", cells)
 
 
-def _class_line(row: Any) -> Line:
+def _class_line(row: pd.Series) -> Line:
     cells = {
         "outcome": row["outcome"],
         "false_negative": "yes" if row["false_negative"] else "",
@@ -101,7 +101,7 @@ def shapes_of_view(case: CaseData) -> str:
     return f"{list(sample.tensors[0].shape)} → {list(sample.traits.outputs[0].shape)}"
 
 
-def _class_change_line(row: Any) -> Line:
+def _class_change_line(row: pd.Series) -> Line:
     cells = {"change": row["change"], "outcome": _before_and_after(row, "outcome")}
     cells |= {"cases": f"{row['cases']:,}", "example": row["example"]}
     return Line(f"{row['op']} on a mesh of {row['mesh']}", cells, f"when {row['when']}")
@@ -325,7 +325,7 @@ def as_html(lines: list[Line], footer: str) -> str:
 def plain_html(frame: pd.DataFrame, most: int = 30) -> str:
     """The first rows of any table, with all its columns."""
 
-    def text(value: Any) -> str:
+    def text(value: object) -> str:
         if isinstance(value, float):
             return "" if math.isnan(value) else f"{value:.1e}"
         return "" if value is pd.NA else str(value)

@@ -69,7 +69,7 @@ def _unpack_tensor(dtype: Any, shape: Any, stride: Any, grad: bool, data: str) -
     return flat.as_strided(shape, stride).requires_grad_(grad)
 
 
-def _is_layout(value: Any) -> bool:
+def _is_layout(value: object) -> bool:
     return type(value) is tuple and bool(value) and isinstance(value[0], Placement)
 
 
@@ -168,7 +168,7 @@ def _unpack(tagged: dict[str, Any], make: MakeRecord) -> Any:
     return make(kind, value)
 
 
-def encode(value: Any) -> str:
+def encode(value: object) -> str:
     return json.dumps(_pack(value), separators=(",", ":"), allow_nan=False)
 
 

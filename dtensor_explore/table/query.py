@@ -55,7 +55,7 @@ def where(column: "pd.Series[Any]", test: Callable[[Any], Any]) -> Mask:
     return np.array([*(bool(test(value)) for value in values.tolist()), *absent], dtype=bool)[codes]
 
 
-def _fits(wanted: Any, exact: bool = False) -> Callable[[Layouts], bool]:
+def _fits(wanted: object, exact: bool = False) -> Callable[[Layouts], bool]:
     """The test of a cell's layouts. Unless `exact`, one placement matches any tensor that has it."""
     word = as_text(wanted).strip().lower()
     word = {"replicated": "replicate", "sharded": "shard"}.get(word, word)
@@ -80,7 +80,7 @@ def _fits(wanted: Any, exact: bool = False) -> Callable[[Layouts], bool]:
     return fits
 
 
-def _of_op(frame: pd.DataFrame, wanted: Any) -> Mask:
+def _of_op(frame: pd.DataFrame, wanted: object) -> Mask:
     """The rows that bear the name, or else those of the calls that `explore` would make for it."""
     op = unwrap_custom_op(wanted)
     asked = op if isinstance(op, str) else callable_name(op)
@@ -127,14 +127,14 @@ def _mentions(frame: pd.DataFrame, text: str) -> Mask:
     return np.asarray(found.all(axis=1))
 
 
-def _of_rule(frame: pd.DataFrame, wanted: Any) -> Mask:
+def _of_rule(frame: pd.DataFrame, wanted: object) -> Mask:
     require(frame, "source", "output")
     left, right = (_fits(side, exact=True) for side in split_rule(str(wanted)))
     sources = where(frame["source"], lambda text: left(parse_layouts(text)))
     return sources & where(frame["output"], lambda text: right(parse_layouts(text)))
 
 
-def _cell_test(column: str, wanted: Any) -> Callable[[Any], Any]:
+def _cell_test(column: str, wanted: object) -> Callable[[Any], Any]:
     """What a value of this column must pass."""
     if column in ("source", "target", "output", "result", "gradients"):
         fits = _fits(wanted)
@@ -155,7 +155,7 @@ def _cell_test(column: str, wanted: Any) -> Callable[[Any], Any]:
     return lambda value: value == wanted
 
 
-def _matches(frame: pd.DataFrame, key: str, wanted: Any) -> Mask:
+def _matches(frame: pd.DataFrame, key: str, wanted: object) -> Mask:
     if key == "text":
         return _mentions(frame, str(wanted))
     if key == "sample":
@@ -185,7 +185,7 @@ def _matches(frame: pd.DataFrame, key: str, wanted: Any) -> Mask:
     return where(frame[key], _cell_test(key, wanted))
 
 
-def _truth_of(key: str, wanted: Any) -> bool:
+def _truth_of(key: str, wanted: object) -> bool:
     """Tables show True as "yes", so that is what people type."""
     word = str(wanted).strip().lower()
     if word not in ("true", "yes", "1", "false", "no", "0"):
@@ -193,7 +193,7 @@ def _truth_of(key: str, wanted: Any) -> bool:
     return word in ("true", "yes", "1")
 
 
-def _is_na(value: Any) -> bool:
+def _is_na(value: object) -> bool:
     return bool(pd.api.types.is_scalar(value) and pd.isna(value))
 
 

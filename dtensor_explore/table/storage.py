@@ -14,6 +14,7 @@ import torch
 
 from ..engine.records import Row, SampleInfo, SourceResult
 from ..errors import ExploreError, describe, public_function
+from ..torchapi.private import OpSchema
 from . import encoding, migrations
 from .case import Case
 from .display import Table
@@ -133,7 +134,7 @@ def _cases(texts: Sequence[list[str]], decode: Callable[[str], Any]) -> list[Cas
     """The case of each row, from its three texts. Rows share records as those of `explore` do."""
 
     @functools.cache
-    def record(kind: type, text: str, owner: Any = None) -> Any:
+    def record(kind: type, text: str, owner: object = None) -> Any:
         found = decode(text)
         if not isinstance(found, kind):
             raise ValueError("a case is malformed")
@@ -150,7 +151,7 @@ def _cases(texts: Sequence[list[str]], decode: Callable[[str], Any]) -> list[Cas
     return cases
 
 
-def _header(schema: Any, name: str) -> dict[str, Any]:
+def _header(schema: OpSchema, name: str) -> dict[str, Any]:
     metadata = schema.metadata or {}
     if _HEADER_KEY in metadata:
         header: dict[str, Any] = encoding.decode_settings(metadata[_HEADER_KEY])

@@ -13,7 +13,7 @@ import pickle
 import pkgutil
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -36,7 +36,7 @@ _CUSTOM_OP_FIELDS = ("_abstract_fn", "_setup_context_fn", "_backward_fn")
 class Pickler(cloudpickle.Pickler):
     """`torch.ops` and its operators cannot be pickled, so they travel by name."""
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, torch.library.CustomOpDef):
             state = ({name: getattr(value, name) for name in _CUSTOM_OP_FIELDS}, _kernels(value))
             return (
@@ -64,7 +64,7 @@ def _kernels(op: Any) -> dict[Any, Any]:
     return found
 
 
-def _custom_op(name: str, schema: str, function: Any) -> Any:
+def _custom_op(name: str, schema: str, function: Callable[..., Any]) -> Any:
     """Loading `function` may have imported a module that defines the op."""
     if name not in private.custom_ops:
         namespace, _, own = name.partition("::")
@@ -152,7 +152,7 @@ def _changes_to_modules() -> Iterator[tuple[str, str, str, Any]]:
                     yield name, "", attribute, value
 
 
-def _pickled(value: Any, what: str) -> bytes:
+def _pickled(value: object, what: str) -> bytes:
     buffer = io.BytesIO()
     try:
         Pickler(buffer).dump(value)

@@ -9,8 +9,8 @@ import torch
 from ..placements.notation import Layout, Layouts, Topology
 from . import hooks, registry, schemas
 from .convert import device_mesh, our_layout, torch_layout, with_costs_of
-from .private import expecting_known_api, private
-from .trees import leaves, replace, tensors_in
+from .private import DTensorSpec, expecting_known_api, private
+from .trees import Args, Kwargs, leaves, replace, tensors_in
 
 
 class Offer(NamedTuple):
@@ -39,7 +39,9 @@ _mesh_of_rank_0 = functools.lru_cache(maxsize=64)(device_mesh)
 class Propagation:
     """DTensor's answers for one aten call. Tensors count in the order of the call's arguments."""
 
-    def __init__(self, op: schemas.Overload, args: Any, kwargs: Any, topology: Topology) -> None:
+    def __init__(
+        self, op: schemas.Overload, args: Args, kwargs: Kwargs, topology: Topology
+    ) -> None:
         self._op, self._call, self._topology = op, (args, kwargs), topology
         self._tensors = tensors_in(self._call)
         self._mesh = _mesh_of_rank_0(topology, self._tensors[0].device.type, 0)
@@ -113,7 +115,7 @@ class Propagation:
         costs = each.redistribute_cost
         return Offer(inputs, outputs, None if costs is None else sum(map(sum, costs)))
 
-    def _layout(self, spec: Any) -> Layout:
+    def _layout(self, spec: DTensorSpec) -> Layout:
         key = (spec.placements, spec.shard_order, spec.tensor_meta and len(spec.tensor_meta.shape))
         if key not in self._layouts:
             self._layouts[key] = our_layout(spec)

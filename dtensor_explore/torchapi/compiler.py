@@ -13,6 +13,7 @@ import torch
 from .convert import is_dtensor
 from .patch import patched
 from .private import private
+from .trees import Tree
 
 _here = threading.local()
 
@@ -83,7 +84,7 @@ def graphs_eager_at_first(
     """If `wanted`, each graph on DTensors runs uncompiled the first time, when modes see its calls."""
     compile_graph = private.OutputGraph.call_user_compiler
 
-    def compile_with_a_twin(output: Any, graph: Any, inputs: Any) -> Any:
+    def compile_with_a_twin(output: Tree, graph: Any, inputs: Tree) -> Any:
         has_dtensors = any(is_dtensor(node.meta.get("example_value")) for node in graph.graph.nodes)
         if has_dtensors:
             on_compile()

@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import ExploreError
 from ..placements.notation import (
@@ -21,7 +22,7 @@ from ..placements.notation import (
     shard,
 )
 from .patch import patched
-from .private import expecting_known_api, private
+from .private import DTensorSpec, expecting_known_api, private
 
 
 @functools.cache
@@ -68,7 +69,7 @@ def our_placement(placement: Any, ndim: int = 0) -> Placement:
     )
 
 
-def our_layout(spec: Any) -> Layout:
+def our_layout(spec: DTensorSpec) -> Layout:
     """The layout of a DTensorSpec. Shards in another order than the mesh's become strided ones."""
     shape = spec.tensor_meta.shape if spec.tensor_meta else ()
     layout = [our_placement(placement, len(shape)) for placement in spec.placements]
@@ -99,13 +100,13 @@ def torch_forbids(layout: Layout) -> bool:
     return False
 
 
-def mark_mesh(mesh: Any, topology: Topology, rank: int) -> None:
+def mark_mesh(mesh: DeviceMesh, topology: Topology, rank: int) -> None:
     """Torch's process-wide caches hold answers that depend on the rank and the hosts. This field
     keeps the meshes of our ranks unequal to each other and to the user's."""
     mesh._thread_id, mesh._hash = -1 - rank - 1024 * (topology.devices_per_host or 0), None
 
 
-def has_groups(mesh: Any) -> bool:
+def has_groups(mesh: DeviceMesh) -> bool:
     return bool(getattr(mesh, "_dim_group_names", None))
 
 
@@ -146,7 +147,7 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, private.DTensor)
 
 
-def has_dtensor(types: Any) -> bool:
+def has_dtensor(types: Sequence[type]) -> bool:
     return private.DTensor in types
 
 
@@ -160,7 +161,7 @@ def raw_local(dtensor: Any) -> torch.Tensor:
     return local
 
 
-def wait_for_tensor(tensor: Any) -> torch.Tensor:
+def wait_for_tensor(tensor: torch.Tensor) -> torch.Tensor:
     ready: torch.Tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
     return ready
 
@@ -169,7 +170,9 @@ def local_part(dtensor: Any) -> torch.Tensor:
     return wait_for_tensor(dtensor._local_tensor)
 
 
-def from_piece(local: torch.Tensor, mesh: Any, layout: Layout, like: torch.Tensor) -> torch.Tensor:
+def from_piece(
+    local: torch.Tensor, mesh: DeviceMesh, layout: Layout, like: torch.Tensor
+) -> torch.Tensor:
     """What `from_local` makes, without its cost of an autograd function."""
     placements = torch_layout(layout)
     if torch_forbids(layout):
@@ -178,12 +181,12 @@ def from_piece(local: torch.Tensor, mesh: Any, layout: Layout, like: torch.Tenso
     return with_spec(local.view_as(local), private.DTensorSpec(mesh, placements, tensor_meta=meta))
 
 
-def with_spec(local: torch.Tensor, spec: Any) -> torch.Tensor:
+def with_spec(local: torch.Tensor, spec: DTensorSpec) -> torch.Tensor:
     wrapped: torch.Tensor = private.DTensor(local, spec, requires_grad=False)
     return wrapped
 
 
-def masks_of(spec: Any) -> list[Any]:
+def masks_of(spec: DTensorSpec) -> list[Any]:
     return [p.mask_buffer for p in spec.placements if hasattr(p, "mask_buffer")]
 
 

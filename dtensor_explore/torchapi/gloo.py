@@ -74,7 +74,9 @@ class Listener(Protocol):
     def new_group(self, name: str, members: tuple[int, ...], backend: str) -> None:
         """`backend` is the one that was asked for."""
 
-    def collective(self, op_name: str, arguments: dict[str, Any], group: Any, factor: Any) -> None:
+    def collective(
+        self, op_name: str, arguments: dict[str, Any], group: Any, factor: object
+    ) -> None:
         """It may change the arguments. `factor` is that of a PREMUL_SUM, where that can be read."""
 
 
@@ -95,7 +97,7 @@ def use_gloo(folder: str, rank: int, world_size: int, listener: Listener) -> Non
         yield dist.FileStore(f"{folder}/store{next(attempts)}", -1), rank, world_size
 
     def make_gloo_subgroup(
-        ranks: Any = None, timeout: Any = None, backend: Any = None, *args: Any, **kwargs: Any
+        ranks: object = None, timeout: object = None, backend: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         asked["subgroup"] = backend
         return make_subgroup(ranks, timeout, backend, *args, **kwargs)
@@ -112,7 +114,7 @@ def use_gloo(folder: str, rank: int, world_size: int, listener: Listener) -> Non
                 listener.new_group(given["group_name"], members, str(backend).lower())
         return make_group(**given)
 
-    def observe(op: Any, arguments: dict[str, Any], factor: Any) -> None:
+    def observe(op: Any, arguments: dict[str, Any], factor: object) -> None:
         group = dist.ProcessGroup.unbox(arguments["process_group"])
         if dist.get_backend(group) == "gloo":
             listener.collective(op.name(), arguments, group, factor)

@@ -7,11 +7,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..placements.notation import Layout
 from .convert import our_layout, torch_layout, wait_for_tensor, with_spec
 from .patch import patched
-from .private import private
+from .private import DTensorSpec, OpSchema, private
+from .schemas import Overload
 from .trees import leaves, replace
 
 Patch = AbstractContextManager[None]
@@ -26,7 +28,7 @@ class _WorldOfThisThread:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.pick(), name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.pick(), name, value)
 
 
@@ -80,7 +82,7 @@ def cluster_patches(member: Callable[[], Any]) -> list[Patch]:
         return (c10d.GroupMember.NON_GROUP_MEMBER if group is None else group), None
 
     @functools.wraps(make_mesh)
-    def new_mesh(mesh: Any, *args: Any, **kwargs: Any) -> None:
+    def new_mesh(mesh: DeviceMesh, *args: Any, **kwargs: Any) -> None:
         make_mesh(mesh, *args, **kwargs)
         me = member()
         if me is not None:
@@ -103,7 +105,9 @@ def cluster_patches(member: Callable[[], Any]) -> list[Patch]:
 def redistribution_patches(around: Callable[..., Any]) -> list[Patch]:
     """`around(move, local, before, after)` stands in for each redistribution; `move()` does it."""
 
-    def redistribute(local: Any, before: Any, after: Any, *args: Any, **kwargs: Any) -> Any:
+    def redistribute(
+        local: torch.Tensor, before: DTensorSpec, after: DTensorSpec, *args: Any, **kwargs: Any
+    ) -> Any:
         move = functools.partial(private.redistribute_local, local, before, after, *args, **kwargs)
         return around(move, local, before, after)
 
@@ -114,7 +118,7 @@ def redistribution_patches(around: Callable[..., Any]) -> list[Patch]:
 def selecting(select: Callable[..., Any]) -> Patch:
     """`select(strategy, schema)` chooses among the offers, or gives None for DTensor's choice."""
 
-    def choose(strategy: Any, schema: Any = None) -> Any:
+    def choose(strategy: Any, schema: OpSchema | None = None) -> Any:
         return select(strategy, schema) or private.select_strategy(strategy, schema)
 
     return patched(private.sharding_prop, "_select_min_cost_strategy", choose)
@@ -154,14 +158,14 @@ def without_fake_tensors() -> AbstractContextManager[Any]:
     Inside this block it calls the op on real zeros, so use it only for small, harmless calls.
     """
 
-    def zeros(spec: Any) -> torch.Tensor:
+    def zeros(spec: DTensorSpec) -> torch.Tensor:
         meta = spec.tensor_meta
         return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="cpu").zero_()
 
     def meta_of(tensor: torch.Tensor) -> Any:
         return private.TensorMeta(tensor.shape, tensor.stride(), tensor.dtype)
 
-    def propagate_meta(schema: Any) -> Any:
+    def propagate_meta(schema: OpSchema) -> Any:
         arguments = (schema.args_schema, schema.kwargs_schema)
         args, kwargs = replace(arguments, private.DTensorSpec, zeros)
         return replace(schema.op(*args, **kwargs), torch.Tensor, meta_of)
@@ -169,16 +173,16 @@ def without_fake_tensors() -> AbstractContextManager[Any]:
     return patched(private.propagator, _METHOD, propagate_meta)
 
 
-def keeps_placements(before: Any, after: Any) -> bool:
+def keeps_placements(before: DTensorSpec, after: DTensorSpec) -> bool:
     """Whether two specs place the data alike. Masking an index moves nothing."""
     pairs = zip(before.placements, after.placements, strict=True)
     return all(old == new or hasattr(new, "mask_buffer") for old, new in pairs)
 
 
-def rule_picker(op: Any, output: tuple[Layout | None, ...]) -> Callable[..., Any]:
+def rule_picker(op: Overload, output: tuple[Layout | None, ...]) -> Callable[..., Any]:
     """Picks the offer with this output that moves nothing, where there is one."""
 
-    def select(strategy: Any, schema: Any) -> Any:
+    def select(strategy: Any, schema: OpSchema) -> Any:
         for offer in strategy.strategies if schema is not None and schema.op is op else ():
             layouts = [s and our_layout(s) for s in leaves(offer.output_specs)]
             free = not any(map(any, offer.redistribute_cost or ()))

@@ -10,9 +10,10 @@ from types import NoneType
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from . import schemas
-from .private import private
+from .private import DTensorSpec, OpSchema, private
 from .trees import leaves
 
 _MOST_KEPT = 1024  # expansions; those of earlier samples are of no more use
@@ -33,7 +34,7 @@ class _Offers:
             offers.append(private.OpSpec(outputs, wanted, [[cost] for cost in costs]))
         return private.OpStrategy(offers)
 
-    def _costs_of(self, i: int, spec: Any) -> list[float]:
+    def _costs_of(self, i: int, spec: DTensorSpec) -> list[float]:
         key = (i, spec.placements, spec.shard_order)
         if key not in self._costs:
             price = private.strategy_utils.redistribute_cost
@@ -48,7 +49,7 @@ def _depends_on_placements(op: schemas.Overload, rule: Any) -> bool:
     return schemas.stem(op).endswith("_") or schemas.writes_out(op)
 
 
-def _is_plain(spec: Any) -> bool:
+def _is_plain(spec: DTensorSpec) -> bool:
     """False for strided shards and for masks, whose specs DTensor changes after the expansion."""
     for placement in spec.placements if spec else ():
         if type(placement) is private.StridedShard or hasattr(placement, "mask_buffer"):
@@ -69,7 +70,7 @@ def remembering_expansions(
     """A stand-in for `_expand_single_dim_strategy_to_mesh`. `call_key` leaves out placements."""
     known: dict[Hashable, _Offers] = {}
 
-    def remembered(mesh: Any, schema: Any, rule: Any, output_meta: Any) -> Any:
+    def remembered(mesh: DeviceMesh, schema: OpSchema, rule: Any, output_meta: Any) -> Any:
         if torch.compiler.is_compiling() or _depends_on_placements(schema.op, rule):
             return expand(mesh, schema, rule, output_meta)
         strategies = (*schema.args_strategy, *schema.kwargs_strategy)
@@ -113,7 +114,7 @@ def _frozen(value: Any) -> Any:
     return (kind, id(value) if kind.__hash__ is None else value)
 
 
-def _call_key(schema: Any) -> Hashable:
+def _call_key(schema: OpSchema) -> Hashable:
     return (schema.op, _frozen(schema.args_schema), _frozen(list(schema.kwargs_schema.items())))
 
 
@@ -162,7 +163,7 @@ def _decomposition_keys() -> Callable[..., Hashable]:
     numbers: dict[Hashable, int] = {}
     last: list[Any] = [None, 0]
 
-    def key(schema: Any, placements: Any, *_: Any) -> Hashable:
+    def key(schema: OpSchema, placements: Any, *_: object) -> Hashable:
         if last[0] is not schema:
             last[:] = schema, numbers.setdefault(_call_key(schema), len(numbers))
         return (last[1], placements)
@@ -177,7 +178,7 @@ def _quick_spec_init() -> Callable[..., None]:
     known: dict[Any, dict[str, Any]] = {}
 
     def quick(
-        self: Any, mesh: Any, placements: Any, tensor_meta: Any = None, *a: Any, **k: Any
+        self: Any, mesh: DeviceMesh, placements: Any, tensor_meta: Any = None, *a: Any, **k: Any
     ) -> None:
         usual = type(placements) is tuple and type(tensor_meta) in (private.TensorMeta, NoneType)
         if not usual or torch.compiler.is_compiling():

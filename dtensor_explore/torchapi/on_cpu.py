@@ -10,7 +10,7 @@ import functools
 import inspect
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -23,7 +23,9 @@ from ..errors import ExploreError
 from .convert import has_dtensor, is_dtensor, spec_of
 from .modes import ModeBesideCompiler, is_symbolic
 from .private import private
+from .schemas import Overload
 from .sites import OUR_FOLDER, TORCH_FOLDER
+from .trees import Args, Kwargs
 
 asked = SimpleNamespace(for_a_gpu=False)  # whether the program has put anything on a GPU
 
@@ -57,7 +59,7 @@ def hide_gpus() -> None:
         _for_the_user(torch.cuda, name, lambda *args, **kwargs: refuse())
 
 
-def cpu_for(device: Any) -> Any:
+def cpu_for(device: object) -> Any:
     """The CPU in place of a GPU, however that is named. Anything else stays as it is."""
     is_gpu = type(device) is int or (
         isinstance(device, (str, torch.device)) and str(device).startswith("cuda")
@@ -71,7 +73,13 @@ def cpu_for(device: Any) -> Any:
 class OnCpu(TorchFunctionMode):
     """Makes each tensor on the CPU that the calling thread asks for on a GPU."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name == "cuda":
             return args[0].to(cpu_for("cuda"))
@@ -101,7 +109,9 @@ class RandomAsOnGpus(ModeBesideCompiler):
         super().__init__()
         self._draws = 0
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Overload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         is_random = asked.for_a_gpu and has_dtensor(types) and op in private.random_ops
         if not is_random or not is_dtensor(args[0]) or is_symbolic(args[0]._local_tensor):
             return op(*args, **(kwargs or {}))
@@ -137,7 +147,7 @@ class _Stream(torch.cpu.Stream):
         pass
 
 
-def _for_the_user(owner: Any, name: str, stand_in: Callable[..., Any]) -> None:
+def _for_the_user(owner: object, name: str, stand_in: Callable[..., Any]) -> None:
     """Torch's own calls of that name stay as they are."""
     original = getattr(owner, name, None)
 
@@ -153,13 +163,13 @@ def _for_the_user(owner: Any, name: str, stand_in: Callable[..., Any]) -> None:
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             return (original if original and is_torchs() else stand_in)(*args, **kwargs)
 
-        def __instancecheck__(cls, value: Any) -> bool:
+        def __instancecheck__(cls, value: object) -> bool:
             return isinstance(original, type) and isinstance(value, original)
 
     setattr(owner, name, Chosen(name, (), {}) if isinstance(original, type) else chosen)
 
 
-def _changing_arguments(owner: Any, name: str, change: Callable[[dict[str, Any]], Any]) -> None:
+def _changing_arguments(owner: object, name: str, change: Callable[[dict[str, Any]], Any]) -> None:
     """`change` gets each call's arguments by name, before the function does."""
     original = getattr(owner, name)
     signature = inspect.signature(original)

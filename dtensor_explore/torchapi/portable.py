@@ -1,6 +1,7 @@
 """Helpers that we use and that generated code gets as source, so they may not use the package."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,7 +32,9 @@ class WithoutRandomness(TorchDispatchMode):
 
     draws = 0  # how many it has met
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
         name, kwargs = op.overloadpacket.__name__.strip("_"), kwargs or {}
@@ -75,7 +78,9 @@ class InFloat32(TorchDispatchMode):
             own.__get__, lambda tensor, dtype: own.__set__(tensor, wider.get(dtype, dtype))
         )
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         if kwargs and kwargs.get("dtype") in (torch.bfloat16, torch.float16):
             kwargs = {**kwargs, "dtype": torch.float32}
         return op(*args, **(kwargs or {}))

@@ -10,6 +10,11 @@ import torch
 from .. import interrupts
 from ..errors import ExploreError, describe
 
+# Names for torch's private types, which annotations cannot import.
+DTensorSpec = Any
+OpSchema = Any
+CollectiveOptions = Any  # c10d's AllreduceOptions and its like
+
 _DT = "torch.distributed.tensor"
 _PROPAGATOR = f"{_DT}:DTensor._op_dispatcher.sharding_propagator"
 _NAMES = {

@@ -13,7 +13,7 @@ from .convert import device_mesh, torch_layout
 from .portable import for_each_output
 from .private import private
 from .schemas import Overload
-from .trees import replace
+from .trees import Args, Kwargs, replace
 
 
 @dataclass(eq=False)
@@ -82,7 +82,7 @@ def registered_function(op: Overload) -> Any:
     return rule.args[0] if wrapped else None
 
 
-def describe_call(args: Any, kwargs: Any, mesh: Mesh, single_dim: bool) -> tuple[Any, Any]:
+def describe_call(args: Args, kwargs: Kwargs, mesh: Mesh, single_dim: bool) -> tuple[Any, Any]:
     """A call's arguments as a rule gets them, with every tensor replicated."""
     device = device_mesh(Topology(mesh), "cpu", 0)
 
@@ -109,7 +109,7 @@ def offsets_the_generator(op: Overload) -> bool:
     return op in private.random_ops
 
 
-def output_ndims(op: Overload, args: Any, kwargs: Any) -> list[int | None]:
+def output_ndims(op: Overload, args: Args, kwargs: Kwargs) -> list[int | None]:
     """For a rule's arguments, the rank of each output, or None for one that is no tensor."""
     mesh = device_mesh(Topology((1,)), "cpu", 0)
 
@@ -129,7 +129,7 @@ def fake_kernel_advice(op: Overload) -> str:
     )
 
 
-def _is_users(rule: Any) -> bool:
+def _is_users(rule: object) -> bool:
     function = getattr(rule, "func", rule)
     module = getattr(function, "__module__", None) or ""
     return module.endswith("_register_sharding") or not module.startswith("torch.")

@@ -1,5 +1,6 @@
 """What repros need. They get these definitions as source, so nothing here may use the package."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ def assert_same(got: Any, want: Any, rtol: float, atol: float) -> None:
         )
 
 
-def assert_strides(tensor: Any) -> None:
+def assert_strides(tensor: torch.Tensor) -> None:
     if isinstance(tensor, DTensor) and tensor.to_local().numel():
         local = tensor.to_local()
         ours, theirs = tensor.stride(), local.stride()
@@ -37,7 +38,9 @@ class KeepResults(TorchDispatchMode):
         super().__init__()
         self.results = results
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Callable[..., Any], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = func(*args, **(kwargs or {}))
         self.results += result if isinstance(result, (list, tuple)) else [result]
         return result
@@ -52,7 +55,7 @@ def gradients(outputs: Any, inputs: Any) -> Any:
 def tensors_of(result: Any) -> list[Any]:
     """What a call returns, in the order of its keys: the tensors, then each number as one."""
 
-    def parts(item: Any) -> list[Any]:
+    def parts(item: object) -> list[Any]:
         if isinstance(item, (torch.Tensor, int, float)):
             return [item]
         item = item if isinstance(item, (list, tuple, dict)) else getattr(item, "__dict__", ())
@@ -71,7 +74,7 @@ def restored(kind: Any, attributes: dict[str, Any]) -> Any:
     return made
 
 
-def run_local(function: Any, *pieces: Any) -> Any:
+def run_local(function: Callable[..., Any], *pieces: Any) -> Any:
     try:
         return function(*pieces)
     except Exception as error:

@@ -18,6 +18,7 @@ from .. import interrupts
 from . import compiler, memo
 from .patch import patched
 from .private import expecting_known_api, private
+from .schemas import Overload
 
 
 class Setting(NamedTuple):
@@ -36,7 +37,7 @@ def write_all(settings: Sequence[Setting], values: Sequence[Any]) -> None:
         setting.write(value)
 
 
-def _attribute(owner: Any, name: str) -> Setting:
+def _attribute(owner: object, name: str) -> Setting:
     return Setting(lambda: getattr(owner, name), lambda value: setattr(owner, name, value))
 
 
@@ -53,7 +54,7 @@ def _table(table: dict[Any, Any]) -> Setting:
     return _flag(table.copy, write)
 
 
-def under_loss_parallel(op: Any = torch.ops.aten.nll_loss_forward.default) -> bool:
+def under_loss_parallel(op: Overload = torch.ops.aten.nll_loss_forward.default) -> bool:
     """Whether `loss_parallel()` has taken this op over."""
     return getattr(private.handlers.get(op), "__module__", "").endswith(".parallel.loss")
 
@@ -244,7 +245,7 @@ def _set_up(stack: ExitStack) -> None:
     logging.disable(logging.ERROR)
 
 
-def lend_cpu_kernel(op: Any, kernel: Callable[..., Any]) -> None:
+def lend_cpu_kernel(op: Overload, kernel: Callable[..., Any]) -> None:
     """For as long as the sandbox is open."""
     library = torch.library.Library(op.namespace, "IMPL")
     _open[0].callback(library._destroy)

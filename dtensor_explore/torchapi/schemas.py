@@ -1,15 +1,15 @@
 """Facts about operators, read from their schemas."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from .private import private
-from .trees import tensors_in
+from .trees import Args, Kwargs, tensors_in
 
-Overload = Any
+Overload = Any  # torch's OpOverload, such as aten.add.Tensor
 REQUIRED = object()
 
 
@@ -28,7 +28,7 @@ def is_overload(value: object) -> bool:
     return isinstance(value, private.OpOverload)
 
 
-def unwrap_custom_op(value: Any) -> Any:
+def unwrap_custom_op(value: object) -> Any:
     """The overload behind what `torch.library.custom_op` returns; anything else as it is."""
     return value._opoverload if isinstance(value, torch.library.CustomOpDef) else value
 
@@ -139,7 +139,7 @@ def parameters(op: Overload) -> tuple[Parameter, ...]:
     )
 
 
-def named_arguments(op: Overload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def named_arguments(op: Overload, args: Args, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A call's arguments by name, in the schema's order, defaults included."""
     return {
         p.name: args[i] if i < len(args) else kwargs.get(p.name, p.default)
@@ -175,7 +175,7 @@ def is_native_function(value: object) -> bool:
     )
 
 
-def written_tensors(op: Overload, args: Any, kwargs: Any) -> list[torch.Tensor]:
+def written_tensors(op: Overload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     named = named_arguments(op, args, kwargs)
     return tensors_in([named[p.name] for p in parameters(op) if p.written])
 

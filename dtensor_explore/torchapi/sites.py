@@ -113,7 +113,7 @@ def _listing(op: schemas.Overload, code: CodeType) -> int:
     return min(lines, key=lambda line: abs(line - own))
 
 
-def _made_from(rule: Any) -> Any:
+def _made_from(rule: object) -> Any:
     """The op whose rule torch wrapped to make this one, as it does for `out=` forms."""
     function = getattr(rule, "func", rule)
     if inspect.isfunction(function) and function.__code__.co_filename.startswith(_DISTRIBUTED):

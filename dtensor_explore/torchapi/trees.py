@@ -1,7 +1,7 @@
 """Walking the nested lists, tuples and dicts that hold a call's arguments."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number
 from types import SimpleNamespace
 from typing import Any
@@ -9,8 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+Tree = Any  # nested lists, tuples and dicts, with anything in them
+Args = Sequence[Any]  # the positional arguments of a call
+Kwargs = dict[str, Any]  # its keyword arguments, or all of them by name
 
-def leaves(tree: Any, opened: Callable[[Any], Any] | None = None) -> Iterator[Any]:
+
+def leaves(tree: Tree, opened: Callable[[Any], Any] | None = None) -> Iterator[Any]:
     """What nested lists, tuples and dicts hold. `opened` may first turn any node into one of those."""
     node = opened(tree) if opened else tree
     if isinstance(node, (list, tuple, dict)):
@@ -20,13 +24,13 @@ def leaves(tree: Any, opened: Callable[[Any], Any] | None = None) -> Iterator[An
         yield node
 
 
-def tensors_in(tree: Any) -> list[torch.Tensor]:
+def tensors_in(tree: Tree) -> list[torch.Tensor]:
     if isinstance(tree, torch.Tensor):
         return [tree]
     return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def replace(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+def replace(tree: Tree, kind: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of the tree in which `change` has been applied to every leaf of that kind."""
     if isinstance(tree, kind):
         return change(tree)
@@ -40,7 +44,7 @@ def replace(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     return tree
 
 
-def result_leaves(result: Any, by_name: bool = False) -> list[Any]:
+def result_leaves(result: Tree, by_name: bool = False) -> list[Any]:
     """What a call returns, also from inside dataclasses and other plain records.
 
     `by_name` sorts the keys, for results whose dicts may have been filled in different orders.
@@ -58,19 +62,19 @@ def result_leaves(result: Any, by_name: bool = False) -> list[Any]:
     return [result] if isinstance(result, torch.Tensor) else list(leaves(result, opened))
 
 
-def in_name_order(result: Any) -> Any:
+def in_name_order(result: Tree) -> Any:
     return result if result is None else result_leaves(result, by_name=True)
 
 
-def outputs_in(result: Any) -> list[torch.Tensor]:
+def outputs_in(result: Tree) -> list[torch.Tensor]:
     return [leaf for leaf in result_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
-def numbers_in(result: Any) -> list[Any]:
+def numbers_in(result: Tree) -> list[Any]:
     return [leaf for leaf in result_leaves(result) if isinstance(leaf, (Number, np.bool_))]
 
 
-def unreadable_in(result: Any) -> list[str]:
+def unreadable_in(result: Tree) -> list[str]:
     """The types of the results that cannot be compared."""
     known = (torch.Tensor, Number, np.bool_, str, type(None), torch.dtype, torch.device)
     return sorted({type(x).__name__ for x in result_leaves(result) if not isinstance(x, known)})

@@ -23,7 +23,8 @@ from ..errors import Refused, attempt
 from ..placements.pieces import Array, to_array
 from ..torchapi import schemas
 from ..torchapi.modes import Mode, unwatched
-from ..torchapi.trees import tensors_in
+from ..torchapi.schemas import Overload
+from ..torchapi.trees import Args, Kwargs, tensors_in
 from .terms import ZERO, Function, NotModelledError, Term, Terms
 
 Model = Callable[..., Term]  # gets the Terms, and a term or None for each of the op's arguments
@@ -201,7 +202,7 @@ def exact_model(
     return [values, *_opaque(t, call, arrays, results, dims)[1:]] if results[1:] else [values]
 
 
-def _convolution(t: Terms, named: dict[str, Any]) -> Array:
+def _convolution(t: Terms, named: Kwargs) -> Array:
     image, weight, bias = named["input"], named["weight"], named["bias"]
     count = image.ndim - 2
     stride, padding, dilation = (
@@ -334,7 +335,13 @@ _MOST_DEPTH = 8  # of decompositions inside decompositions
 class _NoReading(TorchFunctionMode):
     """Refuses code that takes values where no dispatch mode can follow them."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> Any:
         name = getattr(func, "__name__", "")
         if name in READS or name in ("data_ptr", "__dlpack__", "untyped_storage", "__contains__"):
             raise NotModelledError(f"the call reads values with {name}")
@@ -396,7 +403,9 @@ class Symbolic(Mode):
             self._shadows[tensor.untyped_storage()] = before
         self._shadow(tensor)[...] = array.reshape(tensor.shape)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Overload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         call, facts, stem = Call.of(op, args, kwargs), facts_of(op), schemas.stem(op)
         if facts.allocates:
             result = op(*args, **(kwargs or {}))

@@ -40,6 +40,7 @@ from ..torchapi import registry, schemas, sites
 from ..torchapi.claims import Propagation
 from ..torchapi.hooks import without_fake_tensors
 from ..torchapi.sandbox import sandbox
+from ..torchapi.trees import Args
 from ..truth.judge import GroundTruth
 from ..truth.trials import OWN_VALUES
 from . import vocabulary
@@ -333,7 +334,7 @@ def _table_of(classes: Sequence[ViewClass]) -> pd.DataFrame:
     return Table(rows)
 
 
-def lookup(frame: pd.DataFrame, shape: Any, args: Sequence[Any], source: Any) -> pd.DataFrame:
+def lookup(frame: pd.DataFrame, shape: object, args: Args, source: object) -> pd.DataFrame:
     """For each op and mesh of a table of classes that takes this call, the class that holds it."""
     if not view_classes.is_classes(frame):
         raise ExploreError("lookup needs a table of classes, as dx.views gives.")
@@ -361,7 +362,7 @@ def lookup(frame: pd.DataFrame, shape: Any, args: Sequence[Any], source: Any) ->
     return frame.iloc[positions]
 
 
-def _class_of(call: ViewCall, source: Any, rows: pd.DataFrame) -> int:
+def _class_of(call: ViewCall, source: object, rows: pd.DataFrame) -> int:
     """The index of its class. A call that is too large to be listed goes by words and by a run."""
     mesh = tuple(map(int, rows["mesh"].iloc[0].split("x")))
     (asked,) = parse_pattern(source, len(mesh))

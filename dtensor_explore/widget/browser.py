@@ -98,7 +98,7 @@ class Listing:
             for each in found.itertuples()
         ]
 
-    def _mask(self, key: str, wanted: Any) -> query.Mask:
+    def _mask(self, key: str, wanted: object) -> query.Mask:
         if (key, wanted) not in self._masks:
             if len(self._masks) > 32:
                 self._masks.clear()
@@ -187,7 +187,7 @@ class Listing:
         }
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, (bool, np.bool_)):
         return "yes" if value else ""
     return "" if pd.isna(value) else shorten(str(value), _LONGEST_CELL)
@@ -233,7 +233,7 @@ class PagedTable(anywidget.AnyWidget):
     pong = traitlets.Float().tag(sync=True)
 
     @traitlets.observe("ping")
-    def _answer(self, _: Any) -> None:
+    def _answer(self, _: object) -> None:
         self.pong = self.ping
 
 
@@ -373,7 +373,7 @@ class Browser(ipywidgets.VBox):
         cases, position = self._listing.cases, self.table.selected
         return cases[position] if 0 <= position < len(cases) else None
 
-    def _list_samples(self, _: Any = None) -> None:
+    def _list_samples(self, _: object = None) -> None:
         """Fill the menu of samples with those of the chosen op."""
         op = self.controls["op"].value
         numbers = sample_numbers(self._listing.cases)
@@ -389,7 +389,7 @@ class Browser(ipywidgets.VBox):
         menu.options = [_ANY, *options]
         menu.value = ""  # new options reset the choice
 
-    def _refresh(self, _: Any = None) -> None:
+    def _refresh(self, _: object = None) -> None:
         sort, listing = self.table.sort, self._listing
         grouped = listing.can_group and self.controls["mode"].value == "rules"
         listing.select(self.filter, grouped, str(sort.get("column")), bool(sort.get("descending")))
@@ -401,12 +401,12 @@ class Browser(ipywidgets.VBox):
             if self.table.selected not in listing.filtered:
                 self.table.selected = -1
 
-    def _draw_page(self, _: Any = None) -> None:
+    def _draw_page(self, _: object = None) -> None:
         switches = {name: self.controls.get(f"show {name}") for name in COLUMNS_BY_SWITCH}
         extras = [name for name, switch in switches.items() if switch and switch.value]
         self.table.page = self._listing.page(self.table.page_number, extras)
 
-    def _open_row(self, _: Any = None) -> None:
+    def _open_row(self, _: object = None) -> None:
         case = self.selected
         self.table.details = {**_details(case), "position": self.table.selected} if case else {}
 
