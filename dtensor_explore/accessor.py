@@ -9,9 +9,9 @@ import pandas as pd
 
 from .errors import public_function
 from .table import query, view_classes
+from .table.case import cases_of, require
 from .table.diff import diff_summary
 from .table.faults import faults
-from .table.frame import cases_of, require
 from .table.query import unchecked_ops_warning
 from .table.summary import summary
 from .text import Code, Markdown
@@ -106,7 +106,7 @@ class Accessor:
     @public_function
     def plot(self) -> "Figure":
         """A map of sources against outputs, coloured by verdict; or a bar for each class of views."""
-        from .plots.overview import plot_classes, plot_verdicts
+        from .plots.table import plot_classes, plot_verdicts
 
         if view_classes.is_classes(self._frame):
             return plot_classes(view_classes.checked(self._frame))
@@ -116,7 +116,7 @@ class Accessor:
     @public_function
     def plot_denoising(self, rule: str | None = None) -> "Figure":
         """How the trials weed out false partial rules, and how one `rule` falls."""
-        from .plots.denoising import plot_denoising
+        from .plots.table import plot_denoising
 
         asked = [] if rule is None else cases_of(self.filter(rule=rule))
         return plot_denoising(cases_of(self._frame), rule, asked)

@@ -17,10 +17,9 @@ from .errors import ExploreError
 from .placements.notation import show
 from .sweeps.coverage import REGISTRATIONS, registrations
 from .sweeps.sweep import sweep
-from .table.case import Case
+from .table.case import Case, by_origin, cases_of, table_of
 from .table.diff import diff, diff_summary
 from .table.faults import Cause, causes
-from .table.frame import build, by_origin, cases_of
 from .table.query import why_unchecked
 from .table.storage import load
 from .table.summary import left_out
@@ -225,7 +224,7 @@ def _sweep_command(flags: Any) -> int:
         _print_registrations(flags.report_full)
         if flags.op is None and not flags.all_registered:
             return CLEAN
-    baseline = load(flags.baseline) if flags.baseline else build([])
+    baseline = load(flags.baseline) if flags.baseline else table_of([])
     known = {_fault_key(case) for cause in causes(baseline) for case in cause.cases}
     table = _sweep(flags)
 

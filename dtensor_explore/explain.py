@@ -11,9 +11,8 @@ import torch
 
 from .calls.call import Call
 from .calls.sample import show_tensor
-from .engine.case_replay import CaseReplay, replay_of
+from .engine.case_replay import CaseReplay, ViewMap, replay_of, view_map
 from .engine.claims import Claims, answer_for_step
-from .engine.exhibits import ViewMap, view_map
 from .engine.records import WRITTEN, CaseData, Run
 from .engine.steps import CheckedStep
 from .errors import ExploreError
@@ -33,7 +32,7 @@ from .ranks.collectives import most_bytes
 from .ranks.observer import Step
 from .text import Text, number
 from .torchapi import schemas, sites
-from .torchapi.claims import Answer, Offer
+from .torchapi.registry import Answer, Offer
 from .truth.proofs import Prover
 from .truth.trials import SOLVER
 

@@ -16,7 +16,7 @@ from .engine.pipeline import Explored, explore_opinfo, explore_samples
 from .engine.sample_requests import own_requests
 from .errors import ExploreError, public_function
 from .samples.catalog import NamedOp
-from .table import frame
+from .table.case import table_of
 from .table.summary import left_out
 from .torchapi import opinfo, schemas
 from .torchapi.sandbox import quietly, sandbox
@@ -111,7 +111,7 @@ def explore(
     notes += left_out((case.sample_info for case in cases), only_unasked=True)
     for note in dict.fromkeys(notes):
         warnings.warn(note, stacklevel=3)
-    return frame.build(cases)
+    return table_of(cases)
 
 
 def _own_calls(args: Args, kwargs: Any, samples: Any) -> list[Call] | None:

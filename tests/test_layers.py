@@ -50,7 +50,7 @@ def test_each_part_imports_only_those_before_it():
 @pytest.mark.parametrize("part", ["truth", "compare", "placements"])
 def test_ground_truth_knows_nothing_of_dtensors_rules(part):
     used = {b for a in MODULES if a.startswith(part) for b in imported(a)}
-    assert not used & {f"torchapi.{name}" for name in ("claims", "registry", "private", "hooks")}
+    assert not used & {f"torchapi.{name}" for name in ("registry", "private", "hooks")}
 
 
 def test_private_torch_stays_in_one_part():

@@ -16,7 +16,7 @@ from ..errors import ExploreError
 from ..torchapi import compiler, schemas
 from ..torchapi.convert import has_dtensor, is_dtensor
 from ..torchapi.modes import Mode, unwatched
-from ..torchapi.patch import patched
+from ..torchapi.private import patched
 from ..torchapi.sandbox import Setting, set_write_count
 from ..torchapi.schemas import Overload
 from ..torchapi.trees import Args, Kwargs, leaves, replace, tensors_in

@@ -39,7 +39,7 @@ from ..explorer import explore
 from ..placements.notation import Mesh, replicated, show, without_masks
 from ..placements.pieces import to_tensor
 from ..ranks.observer import Step
-from ..table import frame
+from ..table.case import table_of
 from ..torchapi import registry, sites
 from ..torchapi.trees import Tree, leaves, replace, tensors_in
 from ..truth.trial_data import SplitInputs
@@ -224,7 +224,7 @@ def checked_call(
     reason = outcome.reason or case.row.reason
     if is_smaller:
         reason += f"; its case has smaller sizes than {variant.shapes}"
-    row = frame.build([case]).assign(reason=reason)
+    row = table_of([case]).assign(reason=reason)
     if not case.sample_info.sample.tensors:
         row = row.assign(shapes=variant.shapes, source=variant.source)
     row = row.assign(line=calls.line, phase=place.phase, count=made, compared=compared)

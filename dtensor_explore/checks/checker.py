@@ -19,11 +19,10 @@ from ..errors import ExploreError, public_function
 from ..table.storage import as_path, check_suffix
 from ..torchapi.sandbox import sandbox
 from .checking import check_plan
-from .launch import launch
 from .plan import checked_plan, checked_topology
+from .processes import launch
 from .report import CheckReport, RunReport, is_ok
-from .running import UserProgram, run_program
-from .script import flags_for
+from .running import UserProgram, flags_for, run_program
 
 
 @public_function

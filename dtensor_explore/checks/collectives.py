@@ -9,8 +9,8 @@ import torch.distributed as dist
 from ..calls.copies import overlaps, storage_span
 from ..ranks.matching import Collective
 from ..text import quote_site
+from ..torchapi.sites import current_line
 from ..torchapi.trees import Tree, replace, tensors_in
-from .user_lines import current_line
 
 # From a part of the name of an op of c10d to the name that users know.
 _COLLECTIVE_NAMES = {

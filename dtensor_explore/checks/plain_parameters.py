@@ -28,9 +28,9 @@ from ..calls.copies import raw_bytes
 from ..text import quote_site
 from ..torchapi.convert import is_dtensor, raw_local
 from ..torchapi.modes import unwatched
-from ..torchapi.patch import patched
+from ..torchapi.private import patched
+from ..torchapi.sites import current_line
 from .training import has_values
-from .user_lines import current_line
 
 _WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 

@@ -18,9 +18,9 @@ from ..errors import ExploreError, describe
 from ..placements.notation import Topology, checked_count, parse_mesh, parse_mesh_names
 from ..text import quote_site
 from ..torchapi.convert import is_dtensor
+from ..torchapi.sites import line_of_error
 from .portable import cast_half_to_float32, copy_of_inputs, fill_zero_parameters, named_leaves
 from .processes import MAX_PROCESSES
-from .user_lines import line_of_error
 
 MAX_HELD = 2**30  # parameters, counted for each rank and for two whole copies
 MAX_INPUT_ELEMENTS = 2**24

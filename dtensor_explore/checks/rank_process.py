@@ -27,8 +27,8 @@ from ..text import quote_site
 from ..torchapi import gloo
 from ..torchapi.on_cpu import hide_gpus
 from ..torchapi.portable import attention_as_on_gpus
+from ..torchapi.sites import current_line, line_of_error
 from .collectives import Announcer
-from .user_lines import current_line, line_of_error
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 LAUNCHER = -1  # in place of a rank, for the process of torch's launcher
@@ -160,7 +160,7 @@ class RankProcess:
     def run_job(self, job: Callable[["RankProcess"], Any], parent: int, on_cpu: bool = True) -> Any:
         """The job's value. If it raises, the parent is told, and this does not return.
 
-        `user_lines.py` knows this file and this method by name, as where a rank's stack starts.
+        `torchapi/sites.py` knows this file and this method by name, as where a rank's stack starts.
         """
         try:
             self._set_up(on_cpu)

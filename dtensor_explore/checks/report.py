@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from ..errors import public_function
-from ..table import frame
+from ..table.case import table_of
 from ..table.display import plain_html
 from ..text import Code, Text
 from . import explaining
@@ -96,7 +96,7 @@ def parameters_table(record: Record) -> pd.DataFrame:
 
 def calls_table(record: Record) -> pd.DataFrame:
     if not record.calls:
-        return frame.build([]).assign(
+        return table_of([]).assign(
             line="", phase="", count=0, compared=0, total_comm_bytes=0, resized=False
         )
     table = pd.concat([call.row for call in record.calls], ignore_index=True)

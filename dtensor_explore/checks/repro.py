@@ -11,7 +11,7 @@ import torch
 from ..calls.call import comment, literal
 from ..placements.notation import R
 from ..repro.distributed import under_torchrun
-from ..repro.functions import user_code
+from ..repro.source import user_code
 from ..repro.write import block
 from ..text import Code
 from ..torchapi.imports import with_what_it_needs
@@ -20,7 +20,7 @@ from .plan import Plan
 from .records import OK, WRONG, Compared, Record
 from .training import GRADIENT, PARAMETER, START, USED_GRADIENT
 
-_HELPERS = [Path(__file__).with_name(name) for name in ("portable.py", "repro_helpers.py")]
+_HELPERS = [Path(__file__).with_name("portable.py")]
 
 
 def repro_check(plan: Plan, record: Record) -> Code:

@@ -1,41 +1,233 @@
-"""One whole `run`, from the user's program to its record."""
+"""One whole `run`, from the user's program to its record.
+
+Each rank runs the program under watch, and then judges its calls. A script gets its ranks from
+torch's own launcher, as under torchrun. `run_program` then puts the ranks' findings together.
+"""
 
 import argparse
+import atexit
 import copy
 import dataclasses
 import functools
 import io
+import os
 import pickle
-from collections.abc import Callable, Sequence
+import runpy
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import elastic_launch
+from torch.distributed.run import config_from_args, parse_args
 
 from ..compare.arrays import Expected, compare_arrays
 from ..compare.noise import NoiseMeter, distances
 from ..compare.pieces import compare_replicas
 from ..compare.reference import compare_with_enough_probes
-from ..errors import ExploreError
+from ..errors import ExploreError, describe
 from ..placements.notation import Mesh, R
 from ..placements.pieces import to_array, to_tensor
 from ..text import quote_site
-from ..torchapi import on_cpu
-from ..torchapi.trees import Tree
+from ..torchapi import compiler, on_cpu
+from ..torchapi.convert import is_dtensor
+from ..torchapi.private import patched
+from ..torchapi.sites import OUR_FOLDER
+from ..torchapi.trees import Args, Tree
 from .call_rows import CheckedCall
 from .checking import record_of
 from .comparing import changed, with_answer
-from .on_rank import RankResult, run_watched
-from .pieces import Pieces
-from .plain_parameters import parted_in_checkpoints, parted_parameters
+from .judging import judge_calls
+from .pieces import Pieces, PieceWriter, SavedPiece
+from .plain_parameters import History, ParameterWatcher, parted_in_checkpoints, parted_parameters
 from .portable import named_leaves, named_tensors, seed_everything
 from .processes import Launcher
-from .rank_process import RankProcess, seed_for
+from .rank_process import LOOPBACK, Died, RankProcess, Returned, Started, pipe_path, seed_for
 from .records import OK, UNCHECKED, WRONG, Compared, Record, outcome_of
-from .script import start_ranks
 from .training import CALL, PARAMETER, RESULT, SAVED, Key, local_values
+from .watching import CallWatcher
+
+
+class RankResult(NamedTuple):
+    """What one rank sends back."""
+
+    pickled: bytes  # what the program returned, with a path in place of each DTensor
+    pieces: dict[str, SavedPiece | None]  # of those DTensors, by path
+    calls: list[CheckedCall]
+    parameters: list[History]
+    saved: dict[tuple[int, str], int]  # checksums of plain tensors, by checkpoint and key
+
+
+def run_watched(
+    process: RankProcess, program: Callable[[], Any], has_reference: bool = False
+) -> RankResult:
+    """Run the program. With a reference, its compiled graphs are judged by their results."""
+    calls, parameters = CallWatcher(process), ParameterWatcher()
+    on_cpu.pretend_there_are_gpus(process.rank, process.world_size or 1)
+
+    @contextmanager
+    def modes() -> Iterator[None]:
+        with on_cpu.OnCpu(), on_cpu.RandomAsOnGpus(), calls.mode():
+            yield
+
+    def on_compile() -> None:
+        how = "ran eagerly the first time, so that its calls were seen, and compiled after that"
+        how = (
+            "was judged only by the results, as its calls cannot be seen" if has_reference else how
+        )
+        process.note(f"Each graph of torch.compile {how}.")
+
+    with ExitStack() as stack:
+        stack.enter_context(calls.watching_moves())
+        stack.enter_context(parameters.watching())
+        stack.enter_context(compiler.graphs_eager_at_first(on_compile, not has_reference))
+        stack.enter_context(_in_new_threads(modes))
+        stack.enter_context(modes())
+        result = program()
+    if on_cpu.asked.for_a_gpu:
+        process.note(
+            "The program is written for GPUs. It ran on the CPU, with gloo in place of NCCL."
+        )
+    calls.copies.note_reads(
+        [t for t in named_leaves(result).values() if isinstance(t, torch.Tensor)]
+    )
+    pickled, pieces = _packed(process, result)
+    return RankResult(
+        pickled,
+        pieces,
+        judge_calls(process, calls.places),
+        parameters.histories(),
+        parameters.saved,
+    )
+
+
+def _in_new_threads(modes: Callable[[], Any]) -> Any:
+    """Torch's modes belong to a thread, so each new one must enter its own."""
+    start = threading.Thread.start
+
+    def start_inside_modes(thread: Any) -> None:
+        thread.run = modes()(thread.run)
+        start(thread)
+
+    return patched(threading.Thread, "start", start_inside_modes)
+
+
+def _packed(process: RankProcess, result: Tree) -> tuple[bytes, dict[str, SavedPiece | None]]:
+    writer, paths, pieces = PieceWriter(process.folder, process.rank), {}, {}
+    for path, leaf in named_leaves(result).items():
+        if is_dtensor(leaf):
+            paths[id(leaf)], pieces[path] = path, writer.save(leaf)
+    buffer = io.BytesIO()
+    pickler = _ResultPickler(buffer)
+    pickler.paths = paths
+    try:
+        pickler.dump(result)
+    except Exception as error:
+        raise ExploreError(
+            f"What the program returns cannot be sent back from its rank ({describe(error)}). "
+            "Return tensors, numbers and containers of those, such as model.state_dict()."
+        ) from None
+    return buffer.getvalue(), pieces
+
+
+class _ResultPickler(cloudpickle.Pickler):
+    """Leaves DTensors out, and makes other tensors plain."""
+
+    paths: dict[int, str]  # of the DTensors, by id
+
+    def persistent_id(self, value: object) -> Any:
+        if is_dtensor(value) and id(value) not in self.paths:
+            raise TypeError("it is a module or a function that holds DTensors")
+        return self.paths.get(id(value))
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, torch.Tensor) and (
+            value.requires_grad or type(value) is not torch.Tensor
+        ):
+            return local_values(value).detach().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(value)
+
+
+# What each rank's Python runs. It finds this package even where that is not installed.
+_RANK = (
+    f"import sys; sys.path[0] = {os.path.dirname(os.path.dirname(OUR_FOLDER))!r}; "
+    f"from {__name__} import run_rank; del sys.path[0]; run_rank()"
+)
+
+
+def flags_for(path: str, args: Args, world_size: int) -> argparse.Namespace:
+    """Torchrun's flags for a script and its arguments."""
+    flags: argparse.Namespace = parse_args([f"--nproc-per-node={world_size}", path])
+    flags.training_script_args = list(map(str, args))
+    return flags
+
+
+def start_ranks(flags: argparse.Namespace, process: RankProcess) -> None:
+    """The job of the launcher's process. Ranks meet through files, whatever the flags say."""
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+    config = dataclasses.replace(
+        config_from_args(flags)[0],
+        rdzv_backend="c10d",
+        rdzv_endpoint=os.path.join(process.folder, "rendezvous"),
+        rdzv_configs={"store_type": "file"},
+        local_addr="127.0.0.1",
+        max_restarts=0,
+        logs_specs=DefaultLogsSpecs(os.path.join(process.folder, "logs")),
+    )
+    kind = "module" if flags.module else "path"
+    words = [process.folder, kind, flags.training_script, *flags.training_script_args]
+    try:
+        elastic_launch(config, sys.executable)("-u", "-c", _RANK, *words)
+    except ChildFailedError as error:
+        codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        # The launcher ends the other ranks with SIGTERM, once one has died.
+        first = {rank: code for rank, code in codes.items() if code != -signal.SIGTERM}
+        for rank, code in (first or dict([min(codes.items())])).items():
+            process.tell_parent(Died(rank, code))
+
+
+def run_rank() -> None:
+    """The main function of a rank. Unless the script fails, Python then ends in its own way."""
+    folder, kind, *sys.argv = sys.argv[1:]
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    pipe = Connection(os.open(pipe_path(folder, rank), os.O_WRONLY), readable=False)
+    process = RankProcess(rank, world_size, folder, pipe)
+    process.tell_parent(Started(os.getpid()))
+    result: list[Any] = []
+    # Registered before the script's own exit handlers, and so run after them.
+    atexit.register(lambda: process.tell_parent(Returned(result[0])))
+    result.append(
+        process.run_job(lambda _: run_watched(process, lambda: _run_main(kind)), os.getppid())
+    )
+
+
+def _run_main(kind: str) -> None:
+    """In the real `__main__`, so that its ops and rules last, and Python closes its files at the end."""
+    try:
+        if kind == "module":
+            sys.path.insert(0, os.getcwd())
+            runpy._run_module_as_main(sys.argv[0])  # type: ignore[attr-defined]  # as `python -m` does
+        else:
+            sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
+            names = vars(sys.modules["__main__"])
+            names["__file__"] = sys.argv[0]
+            with open(sys.argv[0], "rb") as file:
+                code = compile(file.read(), sys.argv[0], "exec")
+            exec(code, names)
+    except SystemExit as error:
+        if error.code not in (0, None):
+            raise
+    threading._shutdown()  # type: ignore[attr-defined]  # Python's own wait for threads and pools
 
 
 @dataclass(frozen=True)

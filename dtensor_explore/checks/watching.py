@@ -35,11 +35,11 @@ from ..torchapi.modes import ModeBesideCompiler, in_backward, is_symbolic, unwat
 from ..torchapi.private import DTensorSpec
 from ..torchapi.sandbox import under_loss_parallel
 from ..torchapi.schemas import Overload
+from ..torchapi.sites import current_line, users_stack
 from ..torchapi.trees import Args, Kwargs, Tree, numbers_in, replace, tensors_in
 from .pieces import append_to_file, ranks_of
 from .rank_process import RankProcess
 from .training import has_values
-from .user_lines import current_line, users_stack
 
 # The budget, in bytes of whole tensors. What is kept goes to a file, and not to memory.
 BYTES_FOR_FIRST_CALLS = 2**30

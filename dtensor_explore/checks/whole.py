@@ -24,6 +24,7 @@ from ..placements.pieces import to_array, to_tensor
 from ..text import quote_site
 from ..torchapi.modes import unwatched
 from ..torchapi.portable import InFloat32
+from ..torchapi.sites import line_of_error
 from .comparing import Comparer, can_be_joined, changed
 from .on_ranks import RankLog, half_precision_on_ranks
 from .parameters import ParameterMatch, ParameterMatcher, Saved, pieces_of
@@ -41,7 +42,6 @@ from .training import (
     ModuleCall,
     Training,
 )
-from .user_lines import line_of_error
 
 Tensors = dict[str, torch.Tensor]  # by the name of a parameter or buffer
 

@@ -17,8 +17,8 @@ from ..placements.notation import (
 )
 from ..ranks.observer import Step
 from ..torchapi import registry, schemas, sites
-from ..torchapi.claims import Answer, Offer, Propagation
 from ..torchapi.convert import is_placement, is_tensor_description, torch_placement
+from ..torchapi.registry import Answer, Offer, Propagation
 from ..torchapi.schemas import Overload
 from ..torchapi.trees import leaves
 from .records import Claim

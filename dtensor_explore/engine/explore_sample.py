@@ -11,9 +11,8 @@ from ..truth.judge import GroundTruth, Judgement
 from ..truth.proofs import Prover
 from .claims import Claims
 from .options import Options
-from .random_runs import RandomRunner, can_run_randomly
 from .records import Run, SourceResult
-from .source_runs import SourceRunner
+from .source_runs import RandomRunner, SourceRunner, can_run_randomly
 from .sources import Candidates
 from .verdicts import Worth
 

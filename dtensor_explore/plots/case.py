@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..engine.exhibits import Exhibit, Flow, Redistribution, Spread, exhibit
+from ..engine.case_replay import Exhibit, Flow, Redistribution, Spread, exhibit
 from ..engine.records import CaseData
 from ..placements.notation import Layout, Mesh, R, show, show_layout
 from ..placements.pieces import Array, coordinates, local_shapes, split, to_array

@@ -12,7 +12,7 @@ import torch
 from ..calls.copies import is_dense
 from ..calls.sample import show_tensor
 from ..calls.user import MAX_ELEMENTS
-from ..engine.exhibits import Redistribution
+from ..engine.case_replay import Redistribution
 from ..errors import ExploreError, public_function
 from ..explain import placement_in_words
 from ..placements.notation import (

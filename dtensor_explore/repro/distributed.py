@@ -14,7 +14,7 @@ from ..engine.records import GATHERED, OUTPUT, SAME_DRAWS, WRITTEN, CaseData, St
 from ..engine.reproduction import RunData
 from ..placements.notation import Layout, Layouts, R, Topology
 from ..truth.trial_data import SplitInputs
-from .literals import function_source, placements_literal, tensor_literal
+from .source import function_source, placements_literal, tensor_literal
 
 _TIMEOUT = "timeout=timedelta(seconds=60)"
 

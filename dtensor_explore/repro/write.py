@@ -34,8 +34,7 @@ from ..torchapi.imports import with_what_it_needs
 from ..truth.trial_data import TrialData
 from . import distributed
 from .distributed import CheckLines
-from .functions import user_code
-from .literals import custom_names, function_source, placements_literal, tensor_literal
+from .source import custom_names, function_source, placements_literal, tensor_literal, user_code
 
 _OPERATORS = {"sum": "+", "avg": "+", "product": "*", "band": "&", "bor": "|", "bxor": "^"}
 

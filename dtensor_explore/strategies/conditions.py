@@ -23,7 +23,7 @@ from ..progress import Progress
 from ..samples import catalog
 from ..samples.changes import call_of, is_quantity, python_call_of
 from ..samples.offered import sample_of
-from ..table.frame import cases_of
+from ..table.case import cases_of
 from ..table.summary import rules
 from ..torchapi.sandbox import quietly, sandbox
 from ..torchapi.trees import leaves

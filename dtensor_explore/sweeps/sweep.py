@@ -39,9 +39,9 @@ from ..errors import ExploreError, describe, public_function
 from ..placements.notation import checked_count
 from ..progress import Progress
 from ..samples import catalog
-from ..table import frame, storage
+from ..table import storage
+from ..table.case import by_origin, cases_of, table_of
 from ..table.encoding import decode_settings, encode_settings
-from ..table.frame import by_origin, cases_of
 from ..table.storage import to_bytes
 from ..table.summary import left_out
 from ..torchapi import opinfo, registry, schemas
@@ -179,7 +179,7 @@ class Task(NamedTuple):
 
 def _saved(task: Task, cases: list[CaseData]) -> bytes:
     """The op's table as a file, which records the limits that it was made under."""
-    return to_bytes(frame.build(cases), {"limits": {task.name: task.limits}})
+    return to_bytes(table_of(cases), {"limits": {task.name: task.limits}})
 
 
 def _untested(task: Task, reason: str) -> bytes:

@@ -11,10 +11,9 @@ from ..engine.records import GRADIENT, STALE_KEY
 from ..errors import public_function
 from ..text import Markdown, code_span
 from . import view_classes
-from .case import Case
+from .case import Case, cases_of, require
 from .display import Table
 from .faults import Cause, causes
-from .frame import cases_of, require
 from .query import unchecked_ops_warning
 
 CHANGES = ("broken", "fixed", "lost", "gained", "target", "dispatch", "unmatched")

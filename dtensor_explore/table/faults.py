@@ -9,9 +9,8 @@ import pandas as pd
 
 from ..engine.records import GRADIENT, SAME_DRAWS, STALE_KEY, WRITTEN, Fault, pattern_of
 from ..placements.notation import Layout, R
-from .case import Case
+from .case import Case, cases_of
 from .display import Table
-from .frame import cases_of
 
 _COLUMNS = ["op", "kind", "site", "rule", "ops", "rows", "case", "reason", "op_names"]
 _STOPS = ("raises", "diverges")  # the kinds of fault that give no result

@@ -23,9 +23,8 @@ from ..placements.notation import (
 from ..samples import catalog
 from ..torchapi.sandbox import sandbox
 from ..torchapi.schemas import is_operator, unwrap_custom_op
-from .case import Case
+from .case import Case, cases_of, has_cases, require, with_all_columns
 from .columns import COLUMNS
-from .frame import cases_of, has_cases, require, with_all_columns
 from .view_classes import OUTCOMES
 
 Mask = np.ndarray[Any, np.dtype[np.bool_]]

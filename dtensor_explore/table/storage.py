@@ -16,10 +16,9 @@ from ..engine.records import Row, SampleInfo, SourceResult
 from ..errors import ExploreError, describe, public_function
 from ..torchapi.private import OpSchema
 from . import encoding, migrations
-from .case import Case
+from .case import Case, by_origin, cases_of, with_all_columns
 from .display import Table
 from .encoding import FORMAT
-from .frame import by_origin, cases_of, with_all_columns
 
 _HEADER_KEY = b"dtensor_explore"
 # Each row holds the JSON of its case's three records, so it needs no other row.

@@ -9,10 +9,9 @@ import pandas as pd
 from ..engine.records import DISPATCHES, VARIED, VERDICTS, SampleInfo
 from ..placements.notation import show, show_mesh
 from ..text import Markdown, bullets, code_span
-from .case import Case
+from .case import Case, cases_of, require
 from .display import Table
 from .faults import faults
-from .frame import cases_of, require
 from .query import sample_numbers, unchecked_ops
 
 COUNTS = ("holds", "claimed_in", "samples", "proved_in")

@@ -6,9 +6,9 @@ import pandas as pd
 
 from ..errors import ExploreError
 from ..text import Markdown, bullets, code_span
+from .case import cases_of, require
 from .display import Table, shapes_of_view
 from .faults import faults
-from .frame import cases_of, require
 
 UNKNOWN = "untested"  # of a case that needs a run and has none, or whose run decided nothing
 

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from .convert import is_dtensor
-from .patch import patched
-from .private import private
+from .private import patched, private
 from .trees import Tree
 
 _here = threading.local()

@@ -21,8 +21,7 @@ from ..placements.notation import (
     partial,
     shard,
 )
-from .patch import patched
-from .private import DTensorSpec, expecting_known_api, private
+from .private import DTensorSpec, expecting_known_api, patched, private
 
 
 @functools.cache

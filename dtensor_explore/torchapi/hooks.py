@@ -11,8 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..placements.notation import Layout
 from .convert import our_layout, torch_layout, wait_for_tensor, with_spec
-from .patch import patched
-from .private import DTensorSpec, OpSchema, private
+from .private import DTensorSpec, OpSchema, patched, private
 from .schemas import Overload
 from .trees import leaves, replace
 

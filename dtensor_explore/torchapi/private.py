@@ -1,4 +1,6 @@
-"""Every private name of torch that we import, in one table, resolved on first use."""
+"""Every private name of torch that we import, in one table that is resolved on first use; and the
+way to replace one for the length of a block.
+"""
 
 import importlib
 from collections.abc import Iterator
@@ -147,3 +149,19 @@ class _Private:
 
 
 private = _Private()
+
+
+_ABSENT = object()
+
+
+@contextmanager
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
+    before = vars(owner).get(name, _ABSENT)
+    try:
+        setattr(owner, name, value)
+        yield
+    finally:
+        if before is not _ABSENT:
+            setattr(owner, name, before)
+        elif name in vars(owner):
+            delattr(owner, name)

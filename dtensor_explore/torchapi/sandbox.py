@@ -16,8 +16,7 @@ import torch
 
 from .. import interrupts
 from . import compiler, memo
-from .patch import patched
-from .private import expecting_known_api, private
+from .private import expecting_known_api, patched, private
 from .schemas import Overload
 
 

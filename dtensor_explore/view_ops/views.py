@@ -37,8 +37,8 @@ from ..table.case import Case
 from ..table.display import Table
 from ..table.view_classes import OUTCOMES, UNKNOWN
 from ..torchapi import registry, schemas, sites
-from ..torchapi.claims import Propagation
 from ..torchapi.hooks import without_fake_tensors
+from ..torchapi.registry import Propagation
 from ..torchapi.sandbox import sandbox
 from ..torchapi.trees import Args
 from ..truth.judge import GroundTruth

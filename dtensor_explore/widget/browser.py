@@ -16,11 +16,10 @@ import traitlets
 from ..engine.records import DISPATCHES, SYMBOLS, VERDICTS
 from ..errors import describe
 from ..table import query, view_classes
-from ..table.case import Case
+from ..table.case import Case, cases_of, with_all_columns
 from ..table.columns import COLUMNS
 from ..table.display import Line, as_html, shapes_of_view
 from ..table.faults import faults
-from ..table.frame import cases_of, with_all_columns
 from ..table.query import sample_numbers, unchecked_ops_warning
 from ..table.summary import COUNTS, by_rule, worst_rows
 from ..table.view_classes import OUTCOMES
