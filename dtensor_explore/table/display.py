@@ -342,6 +342,11 @@ class Table(pd.DataFrame):
     def _constructor(self) -> type["Table"]:
         return Table
 
+    def _constructor_from_mgr(self, mgr: object, axes: object) -> "Table":
+        """Without it, pandas 2.2.0 gives a DeprecationWarning for each table that it derives."""
+        made: Table = Table._from_mgr(mgr, axes=axes)
+        return made
+
     def __repr__(self) -> str:
         kind = _kind_of(self)
         if kind is None:

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dtensor_explore as dx
-from dtensor_explore.table.frame import with_all_columns
+from dtensor_explore.table.case import with_all_columns
 
 from ..helpers import python
 
@@ -17,6 +17,8 @@ STORED = [f"format-{number}.{kind}" for number in (1, 2, 3, 4) for kind in ("par
 
 
 def opened(name):
+    if "pickle" in name:  # pandas opens no pickle of a later pandas
+        pytest.importorskip("pandas", "3")
     return dx.load(DATA / name) if name.endswith("parquet") else pd.read_pickle(DATA / name)
 
 
@@ -53,6 +55,7 @@ def test_formats_can_be_stacked_and_a_solvers_counterexample_is_kept():
     assert "3.30" in new.dx.filter(refuted_by="solver")["case"].iloc[0].explain()
 
 
+@pytest.mark.slow
 def test_each_kind_of_fault_in_format_2_is_kept():
     table = opened("format-2.parquet")
     assert (table.attrs["format"], table.attrs["torch"]) == (2, ["2.13.0+cpu"])
