@@ -67,6 +67,7 @@ def test_ops_are_found_by_any_name(op, overload):
     assert set(dx.explore(op, max_samples=1, dispatch=False, max_sources=2)["op"]) == {overload}
 
 
+@pytest.mark.slow
 def test_all_variants_are_sampled():
     assert {"aten.div.Tensor", "aten.div.Tensor_mode"} == set(
         dx.explore("div", max_sources=1)["op"]

@@ -43,6 +43,7 @@ def test_nothing_is_left_behind(registries):
     assert state(registries) == before
 
 
+@pytest.mark.slow
 def test_importing_is_light_and_opinfo_changes_no_flag():
     result = python("""
 import os, sys, torch, dtensor_explore as dx

@@ -30,6 +30,7 @@ def fsdp(model, mesh):
     return fully_shard(model, mesh=mesh)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [torch.ones(4, 8), X[:2].repeat(2, 1)])
 def test_a_batch_that_repeats_itself_is_varied(batch):
     report = dx.check(around(nn.Tanh), lambda model, mesh: model, batch, split=0)
@@ -42,6 +43,7 @@ def test_an_empty_batch_is_refused():
         dx.check(around(nn.Tanh), tp, X[:0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("middle, outcome", [(nn.Tanh(), "ok"), (nn.Softmax(-1), "wrong")])
 def test_shards_from_one_seed_are_varied(middle, outcome):
     class MeanOfSquares(nn.Module):
@@ -89,6 +91,7 @@ class Attention(nn.Module):
         return self.o(heads.transpose(1, 2).flatten(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -105,6 +108,7 @@ def test_attention_runs_as_on_gpus(options):
     dx.check(seeded(lambda: Attention(**options)), plan, noise(2, 6, 8)).assert_ok()
 
 
+@pytest.mark.slow
 def test_a_plan_that_loads_its_own_weights_in_bfloat16():
     def load():
         model = around(nn.Tanh)()
@@ -126,6 +130,7 @@ def test_the_advice_for_a_softmax_over_a_slice_mends_it():
     dx.check(build, gathering, X).assert_ok()
 
 
+@pytest.mark.slow
 def test_the_advice_for_a_weight_that_is_left_whole_mends_it():
     class Gain(nn.Module):
         def __init__(self):
@@ -144,6 +149,7 @@ def test_the_advice_for_a_weight_that_is_left_whole_mends_it():
     dx.check(around(Gain), sharding_it, X).assert_ok()
 
 
+@pytest.mark.slow
 def test_the_advice_for_uneven_counts_of_labels_mends_it():
     class WithLoss(nn.Linear):
         by_mean_count = False
@@ -163,6 +169,7 @@ def test_the_advice_for_uneven_counts_of_labels_mends_it():
     dx.check(build, mended, X, labels, split=0).assert_ok()
 
 
+@pytest.mark.slow
 def test_seeds_of_their_own_are_advised_only_where_replicas_draw_nothing():
     def seeded_by(seed):
         def plan(model, mesh):

@@ -180,6 +180,7 @@ def test_a_right_plan_is_ok_in_every_parameter(name):
     assert report.parameters["step_error"].notna().all()
 
 
+@pytest.mark.slow
 def test_tied_weights_under_loss_parallel():
     options = {"loss": next_token, "context": loss_parallel}
     dx.check(seeded(Tied), tied_again, IDS, **options).assert_ok()
@@ -232,6 +233,7 @@ def test_a_mistake_is_located_and_described(name):
     assert "dx.explore" not in report.explain()
 
 
+@pytest.mark.slow
 def test_grad_placements_is_suggested_and_mends_it():
     def with_local_norms(placements):
         def parallelize(model, mesh):
@@ -248,6 +250,7 @@ def test_grad_placements_is_suggested_and_mends_it():
     with_local_norms([Partial()]).assert_ok()
 
 
+@pytest.mark.slow
 def test_a_fault_of_dtensor_comes_with_the_call_that_shows_it():
     def loss(y, x):
         value = F.mse_loss(y, torch.ones_like(y))
@@ -281,6 +284,7 @@ def test_dropout_must_agree_only_between_replicas():
     assert "different random numbers" in report.explain()
 
 
+@pytest.mark.slow
 def test_other_random_draws_raise_no_alarm():
     class Shuffle(nn.Module):
         def forward(self, x):
@@ -315,6 +319,7 @@ def test_ranks_that_do_not_finish():
     assert "forward pass of `0.down`" in report.explain()
 
 
+@pytest.mark.slow
 def test_a_plan_that_changes_nothing_says_so():
     typo = {"*.upp": ColwiseParallel()}
     with pytest.warns(UserWarning, match="could not be resolved") as told:
@@ -324,6 +329,7 @@ def test_a_plan_that_changes_nothing_says_so():
     assert "no collective at all" not in dx.check(stack(1), tp, X).explain()
 
 
+@pytest.mark.slow
 def test_a_model_of_nans_is_not_ok():
     report = dx.check(stack(1), tp, X * torch.nan, loss=lambda y, x: y.square().mean())
     assert report.outcome != "ok"
@@ -431,6 +437,7 @@ def test_results_that_are_all_nan_are_not_ok():
     assert report.outcome == "inconclusive" and "NaN" in report.explain()
 
 
+@pytest.mark.slow
 def test_returned_numbers_are_compared():
     dx.check(returning(lambda y: (y.norm().item(), y)), tp, X).assert_ok()
     off = returning(lambda y: (y.norm().item() + dist.is_initialized(), y))
@@ -439,6 +446,7 @@ def test_returned_numbers_are_compared():
     assert dx.check(array, tp, X).outcome == "wrong"
 
 
+@pytest.mark.slow
 def test_returned_dicts_are_matched_by_key():
     def in_any_order(y):
         return {"b": y * 2, "a": y} if dist.is_initialized() else {"a": y, "b": y * 2}
@@ -450,6 +458,7 @@ def test_returned_dicts_are_matched_by_key():
     assert dx.check(returning(swapped), tp, X).outcome == "wrong"
 
 
+@pytest.mark.slow
 def test_metrics_of_a_split_batch():
     means = returning(lambda y: (y, len(y), y.mean().item()))
     dx.check(means, fsdp, X, **DP).assert_ok()
@@ -458,6 +467,7 @@ def test_metrics_of_a_split_batch():
     assert largest.outcome == "wrong" and "its own part of the batch" in largest.explain()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [torch.optim.SparseAdam, torch.optim.SGD])
 def test_sparse_gradients_are_reduced_and_compared(optimizer):
     build = seeded(lambda: nn.Embedding(40, 8, sparse=True))
@@ -517,6 +527,7 @@ class Routed(nn.Module):
         return sum((chosen == k) * weight * expert(x) for k, expert in enumerate(self.experts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [8, 9])
 def test_a_token_that_rounding_sends_to_another_expert_is_no_fault(seed):
     x = torch.randn(64, 8, generator=torch.Generator().manual_seed(seed))
@@ -525,6 +536,7 @@ def test_a_token_that_rounding_sends_to_another_expert_is_no_fault(seed):
     ).assert_ok()
 
 
+@pytest.mark.slow
 def test_one_wrong_row_among_many_is_not_called_another_order():
     x = torch.randn(4096, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
     one_row = hooked("0.down", lambda y: y + (torch.arange(len(y)) == 5)[:, None] * 0.5)
@@ -539,6 +551,7 @@ def test_complex_outputs_give_gradients():
     assert dx.check(build, lambda m, mesh: m, x, **DP).first_wrong == ("", "backward")
 
 
+@pytest.mark.slow
 def test_weights_that_start_at_zero_get_a_run_with_other_values():
     def build():
         model = stack(1)()
@@ -554,6 +567,7 @@ def test_weights_that_start_at_zero_get_a_run_with_other_values():
     assert "other values for the weights that start at zero" in report.explain()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share, outcome", [(1, "wrong"), (0.5, "ok")])
 def test_a_bias_of_zeros_that_each_rank_adds_before_the_sum(share, outcome):
     def build():
@@ -572,6 +586,7 @@ def test_a_bias_of_zeros_that_each_rank_adds_before_the_sum(share, outcome):
     assert dx.check(build, by_rows, X).outcome == outcome
 
 
+@pytest.mark.slow
 def test_weights_that_the_plan_stores_in_half_precision_may_round_in_the_step():
     dx.check(
         stack(1), lambda m, mesh: fsdp(m.bfloat16(), mesh, mp_policy=BF16), X, **DP, optimizer=adam

@@ -60,6 +60,7 @@ def test_a_fused_gradient_that_is_alike_everywhere_but_too_large_is_wrong():
     assert report.first_wrong[1] == "backward" and "2 times too large" in report.explain()
 
 
+@pytest.mark.slow
 def test_a_reordered_bias_of_zeros_is_followed():
     def reversed_features(model, mesh):
         for parameter in (*model.gate.parameters(), *model.up.parameters()):
@@ -69,6 +70,7 @@ def test_a_reordered_bias_of_zeros_is_followed():
     dx.check(build, reversed_features, X).assert_ok()
 
 
+@pytest.mark.slow
 def test_a_new_parameter_is_inconclusive_unless_allowed_or_its_replicas_part():
     def with_a_gain(model, mesh):
         model.down.gain = nn.Parameter(torch.ones(8))
@@ -127,6 +129,7 @@ def test_split_cuts_tensors_inside_any_container(name):
     assert report.first_wrong == ("down", "backward")
 
 
+@pytest.mark.slow
 def test_tensors_inside_a_returned_object_are_compared_and_what_is_opaque_is_named():
     def with_a_cache(y):
         return y, types.SimpleNamespace(keys=y.detach() + dist.is_initialized())

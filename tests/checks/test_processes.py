@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import dtensor_explore as dx
-from dtensor_explore.checks.launch import FORK_SERVER_VARIABLE
+from dtensor_explore.checks.processes import FORK_SERVER_VARIABLE
 
 from ..helpers import python
 
@@ -50,6 +50,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", ENDINGS)
 def test_ranks_that_part_ways_diverge_with_the_users_line(words):
     children = psutil.Process().children()
@@ -59,6 +60,7 @@ def test_ranks_that_part_ways_diverge_with_the_users_line(words):
     assert psutil.Process().children() == children
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_no_deadlock():
     def program():
         got = torch.zeros(1)

@@ -43,6 +43,7 @@ def training(steps, mistake=1.0):
     return {"weights": model.state_dict(), "gradient": gradient, "loss": loss.item(), "of": "tp"}
 
 
+@pytest.mark.slow
 def test_results_are_made_whole_and_compared_with_the_reference():
     report = dx.run(training, 3, reference=training)
     report.assert_ok()
@@ -250,6 +251,7 @@ def test_plain_parameters_that_part_are_named_until_allowed():
         dx.run(program, []).assert_ok(allow=["experts.*", "router.*"])  # nothing else was seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mistake", ["", "no broadcast", "weights copied", "a mesh each"])
 def test_copies_that_are_out_of_step_are_named(mistake):
     def program():

@@ -69,6 +69,7 @@ def pipeline(model, mesh, x, scale=True):
     return sum(losses) / 2
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_pipeline_is_located_to_its_module():
     def faulty(model, mesh):
         model[1].up.register_forward_hook(lambda _, __, y: y * 1.01)
@@ -157,6 +158,7 @@ def test_attention_takes_dtensors_as_on_gpus(masked):
     assert "attention_as_on_gpus()" in report.repro()
 
 
+@pytest.mark.slow
 def test_load_balanced_context_parallelism():
     def step(model, mesh, x, ring=True):
         if mesh is None:
@@ -194,6 +196,7 @@ def test_a_divide_factor_of_fsdp():
     assert "2 times too small" in dx.check(stack(1), plan, X, split=0).explain()
 
 
+@pytest.mark.slow
 def test_shards_that_drew_one_dropout_mask_are_named():
     build = stack(1, drop=0.5)
     assert "In `0.drop`, ranks 0 and 1 drew the same" in dx.check(build, fsdp, X, split=0).explain()

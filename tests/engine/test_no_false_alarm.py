@@ -47,6 +47,7 @@ def test_half_precision_on_eight_ranks_raises_no_alarm():
     assert "S(0) -> P(sum)" in rules(table, "correct")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_sign_of_a_rounding_error_is_no_fault(dtype):
     outcomes = set()

@@ -222,6 +222,7 @@ def test_strides():
     assert set(dx.explore(torch.abs, odd.contiguous())["strides"]) == {"ok"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linalg.eigh", "topk", "linalg.svd", "linalg.inv"])
 def test_open_answers_raise_no_alarm(name):
     assert not rules(dx.explore(name, max_samples=3), "incorrect")

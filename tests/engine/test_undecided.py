@@ -28,6 +28,7 @@ def test_a_mask_at_the_limit_of_its_dtype_hides_no_false_rule(dtype):
     assert table.dx.faults().empty
 
 
+@pytest.mark.slow
 def test_a_rule_that_rounding_leaves_open_is_untested_and_says_why():
     def noise_only(x):
         return ((x * 0.1 + 1000).sum(1) * 1e4).sin()

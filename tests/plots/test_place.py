@@ -34,6 +34,7 @@ def test_place_names_the_collectives_and_their_bytes(move, mesh, collectives, si
     assert f"f32[8,8]; a rank hands {size} bytes to collectives." in shown
 
 
+@pytest.mark.slow
 def test_each_pair_of_placements_keeps_the_tensor():
     x = values(5, 3)
     whole = {

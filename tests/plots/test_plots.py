@@ -57,6 +57,7 @@ def test_a_false_rule_shows_its_counterexample():
     assert f"✗ {count} of 6 values differ (boxed)." in words(case.plot())
 
 
+@pytest.mark.slow
 def test_every_row_draws():
     table = dx.explore(torch.amax, values(1, 3), 0).drop_duplicates(["verdict", "reason"])
     for found in table.itertuples():
@@ -92,6 +93,7 @@ def test_text_stays_text():
     assert any(r"frac{$" in text for text in words(case.plot()))
 
 
+@pytest.mark.slow
 def test_the_denoising_of_larger_tensors_stays_legible():
     assert words(dx.explore(torch.add, values(5, 10) / 3, values(5, 10)).dx.plot_denoising())
 

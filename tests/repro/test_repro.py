@@ -82,6 +82,7 @@ def test_the_repro_of_a_function_that_raises_on_dtensors_raises_too():
         exec(table.iloc[0].case.repro(), {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name for name, entry in CALLS.items() if entry[2] in ("wrong", "diverges")]
 )

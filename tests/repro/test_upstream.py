@@ -30,6 +30,7 @@ def fails_on_ranks(code):
     return has_failed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "call", "options", "fails"),
     [

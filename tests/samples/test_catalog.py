@@ -5,6 +5,7 @@ import pytest
 import dtensor_explore as dx
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "made_by"),
     [

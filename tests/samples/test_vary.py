@@ -56,6 +56,7 @@ def test_calls_are_valid_and_part_sizes_that_were_equal():
     assert any(call.tensors[0].shape[:1] > call.tensors[1].shape[:1] for call in calls)
 
 
+@pytest.mark.slow
 def test_a_seed_decides_the_calls():
     def table(seed):
         found = dx.explore(torch.cumsum, X, 0, vary=8, seed=seed)
@@ -96,6 +97,7 @@ def test_a_false_rule_that_the_sample_lets_pass_is_felled():
         exec(faults["case"].iloc[0].repro(), {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "kinds"),
     [
@@ -208,6 +210,7 @@ def test_vary_all_finds_the_broadcast_that_breaks_a_rule():
             assert len(dx.explore(op, X, X[0], inputs="S(0), R", vary="all").dx.faults())
 
 
+@pytest.mark.slow
 def test_varied_tables_show_what_a_change_breaks():
     op = scaled_norm("diff")
     with dx.try_rule(op, ["R, P(sum) -> P(sum)"]):

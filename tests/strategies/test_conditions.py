@@ -46,6 +46,7 @@ def _strided(x: torch.Tensor, step: int) -> torch.Tensor:
 strided = custom_op("strided", _strided)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "step"), [(8, 2), (12, 3)])
 def test_a_condition_names_the_stride_that_shards_must_fit(size, step):
     with dx.try_rule(strided, []):
@@ -67,6 +68,7 @@ def test_the_arguments_of_a_composite_are_varied_too():
     assert "`p` >= 1" in row(table.dx.filter(verdict="missing").dx.rules(), "P(sum) -> R").condition
 
 
+@pytest.mark.slow
 def test_a_call_whose_arguments_are_lost_is_not_said_to_hold_always(tmp_path):
     def shifted(x, offset):
         return running_total(x, 0) + offset
@@ -95,6 +97,7 @@ def test_a_rule_that_needs_a_size_of_one_stays_missing():
     assert rules(table, "missing") == {"P(min) -> P(min)"}
 
 
+@pytest.mark.slow
 def test_a_condition_is_a_sign_and_not_the_number_that_was_met():
     table = dx.explore(torch.add, X[0], X[1], kwargs={"alpha": -3.125}, inputs="R, P(min)")
     assert row(table.dx.rules(), "R, P(min) -> P(max)").condition == "`alpha` < 0"
@@ -104,6 +107,7 @@ def _linear_at_7(x: torch.Tensor, n: int) -> torch.Tensor:
     return x * 2 if n == 7 else x.abs() + 1
 
 
+@pytest.mark.slow
 def test_a_constant_appears_where_both_sides_show_it():
     op = custom_op("linear_at_7", _linear_at_7)
     found = dx.explore(op, X, 7, inputs="P(avg)").dx.rules()
@@ -147,6 +151,7 @@ def _window_sums(x: torch.Tensor, dim: int, k: int) -> torch.Tensor:
     return x.unfold(dim, k, k).sum(-1)
 
 
+@pytest.mark.slow
 def test_sizes_are_no_condition_where_the_call_holds_for_any():
     table = dx.explore(custom_op("window_sums", _window_sums), values(4, 8), 1, 2, inputs="S(0)")
     assert "`dim` is not sharded" in row(table.dx.rules(), "S(0) -> S(0)").condition

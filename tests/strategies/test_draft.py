@@ -107,6 +107,7 @@ def test_the_default_call_and_both_ways_of_broadcasting_get_clauses(registries):
     }
 
 
+@pytest.mark.slow
 def test_the_header_says_what_is_lost_and_why():
     code = dx.explore(torch.mean, X, 0, dispatch=False).dx.draft("single_dim", partials="P(sum)")
     assert "Left out, as no sound guard was found without the mesh: S(0) -> P(avg)" in header(code)
@@ -121,6 +122,7 @@ def test_partials_are_sum_and_those_kept_today_unless_others_are_asked_for():
     assert "Partial" not in table.dx.draft(partials=[])
 
 
+@pytest.mark.slow
 def test_a_draft_counts_on_no_argument_being_fitted_to_a_rank(registries):
     """A shard of size 1 would be squeezed, which the whole dim is not."""
     exec(dx.explore(aten.squeeze_copy.dim, values(4, 6), 1).dx.draft(partials=[]), {})
@@ -136,6 +138,7 @@ def test_a_guard_can_be_asked_of_a_batch_of_one_with_a_scalar_target(registries)
     assert set(dx.explore(op, X[:1], torch.tensor(2), inputs="R, R")["dispatch"]) == {"ok"}
 
 
+@pytest.mark.slow
 def test_a_scalar_named_self(registries):
     exec(dx.explore(torch.pow, 2.0, X, vary=4).dx.draft(), {})
     assert row(dx.explore(torch.pow, 3.0, W), "S(0) -> S(0)").verdict == "correct"
@@ -162,6 +165,7 @@ def test_a_draft_does_not_shard_inside_a_window(registries):
     assert not rules(found, "incorrect")
 
 
+@pytest.mark.slow
 def test_a_draft_of_a_list_holds_for_other_dims_and_dtypes(registries):
     exec(dx.explore(aten.unbind_copy.int, values(2, 4, 6), 0).dx.draft(), {})
     found = dx.explore(aten.unbind_copy.int, samples=[(values(4, 2, 6), 1), (X > 0, -1)])
@@ -174,6 +178,7 @@ def test_a_composite_gets_no_draft():
         dx.explore(lambda x: x.exp() + 1, W).dx.draft()
 
 
+@pytest.mark.slow
 def test_a_draft_refuses_a_keyword_tensor_that_dtensor_would_leave_in_pieces(registries):
     call = (aten._histogramdd_from_bin_cts.default, values(6, 2), [2, 2])
     kwargs = {"weight": values(6)}

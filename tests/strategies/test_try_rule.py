@@ -48,6 +48,7 @@ def test_each_form_of_rule(rule):
     assert set(dx.explore(rms_norm, X, W, max_sources=1)["path"]) == {"none"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["abs", torch.abs, aten.abs, aten.abs.default, "aten.abs.default"])
 def test_a_rule_replaces_dtensors_own(op):
     with dx.try_rule(op, ["P(sum) -> P(sum)"]):

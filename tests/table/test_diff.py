@@ -41,6 +41,7 @@ def test_diff():
     assert changes(right, more) == {("unmatched", "R -> R")}
 
 
+@pytest.mark.slow
 def test_the_summary_groups_by_rule_with_the_smallest_call():
     samples = [(values(4, 6, 2), 0), (X, 0), (X, 1)]
     with dx.try_rule(torch.cumsum, ["S(1) -> S(1)", "P(avg) -> P(avg)"]):
@@ -83,6 +84,7 @@ def test_a_size_is_the_same_argument_as_a_tuple():
     assert dx.diff(written, tables[1]).empty
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_summary_names_causes():
     def rule(x, shifts, dims=()):

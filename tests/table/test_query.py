@@ -52,6 +52,7 @@ def test_text_needs_every_word_and_ignores_the_spacing_of_rules():
     assert table.dx.filter(text="mm nowhere").empty
 
 
+@pytest.mark.slow
 def test_rules_count_samples_across_tables(both):
     found = both.dx.rules().set_index("rule")
     assert found.index.is_unique

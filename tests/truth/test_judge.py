@@ -93,6 +93,7 @@ def test_rounding_modes_cannot_hide(mode):
     ).valid
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_rounding_refutes_no_true_rule(dtype):
     noise = torch.Generator().manual_seed(0)

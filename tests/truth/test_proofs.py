@@ -116,6 +116,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=3))
 def test_no_rule_that_a_trial_refutes_is_proved(steps):

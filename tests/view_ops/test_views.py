@@ -186,6 +186,7 @@ def test_a_call_finds_its_class():
         classes.dx.filter(false_negative="maybe")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [2, (2, 2)])
 def test_the_words_of_a_class_are_true_of_exactly_its_members(mesh):
     classes = dx.views("reshape", max_dims=2, max_size=4, mesh=mesh)

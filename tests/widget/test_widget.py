@@ -42,6 +42,7 @@ def test_the_filter_can_be_read_and_reused(table):
     assert browser.table.page["status"].startswith("No rules match")
 
 
+@pytest.mark.slow
 def test_one_page_is_sent_of_a_large_table(table):
     browser = pd.concat([table] * 1500).dx.browse()
     browser.controls["mode"].value = "rows"
@@ -170,6 +171,7 @@ def test_showing_a_column_keeps_the_page(add):
     assert (browser.table.page["number"], browser.table.page["columns"][-1]) == (2, "reason")
 
 
+@pytest.mark.slow
 def test_classes_of_views_can_be_browsed():
     classes = dx.views("reshape", max_dims=2, max_size=4)
     browser = classes.dx.browse()
