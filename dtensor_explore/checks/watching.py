@@ -30,9 +30,16 @@ from ..ranks.observer import Step
 from ..text import quote_site
 from ..torchapi import hooks, schemas
 from ..torchapi.carry import Pickler
-from ..torchapi.convert import has_dtensor, is_dtensor, our_layout, raw_local, spec_of, storage_of
+from ..torchapi.convert import (
+    DTensorSpec,
+    has_dtensor,
+    is_dtensor,
+    our_layout,
+    raw_local,
+    spec_of,
+    storage_of,
+)
 from ..torchapi.modes import ModeBesideCompiler, in_backward, is_symbolic, unwatched
-from ..torchapi.private import DTensorSpec
 from ..torchapi.sandbox import under_loss_parallel
 from ..torchapi.schemas import Overload
 from ..torchapi.sites import current_line, users_stack

@@ -29,9 +29,16 @@ from ..placements.pieces import (
     to_array,
     to_tensor,
 )
-from ..torchapi.convert import is_dtensor, masks_of, our_layout, raw_local, spec_of, wait_for_tensor
+from ..torchapi.convert import (
+    DTensorSpec,
+    is_dtensor,
+    masks_of,
+    our_layout,
+    raw_local,
+    spec_of,
+    wait_for_tensor,
+)
 from ..torchapi.modes import unwatched
-from ..torchapi.private import DTensorSpec
 from .arrays import (
     AGREEMENT,
     DIFFERS,

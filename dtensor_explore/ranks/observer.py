@@ -18,6 +18,7 @@ from ..errors import ExploreError, describe
 from ..placements.notation import Layout, Mesh, R, Topology, show_layout
 from ..torchapi import compiler, hooks, schemas, sites
 from ..torchapi.convert import (
+    DTensorSpec,
     from_piece,
     has_dtensor,
     is_dtensor,
@@ -27,7 +28,6 @@ from ..torchapi.convert import (
     spec_of,
 )
 from ..torchapi.modes import Mode, ModeBesideCompiler, in_backward, is_symbolic
-from ..torchapi.private import DTensorSpec
 from ..torchapi.sandbox import Setting, quietly, sandbox, under_loss_parallel
 from ..torchapi.schemas import Overload
 from ..torchapi.trees import Args, Kwargs, Tree, numbers_in, tensors_in

@@ -21,7 +21,9 @@ from ..placements.notation import (
     partial,
     shard,
 )
-from .private import DTensorSpec, expecting_known_api, patched, private
+from .private import expecting_known_api, patched, private
+
+DTensorSpec = Any  # torch's record of a DTensor's mesh, placements and shape
 
 
 @functools.cache

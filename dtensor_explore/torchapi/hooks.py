@@ -10,8 +10,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..placements.notation import Layout
-from .convert import our_layout, torch_layout, wait_for_tensor, with_spec
-from .private import DTensorSpec, OpSchema, patched, private
+from .convert import DTensorSpec, our_layout, torch_layout, wait_for_tensor, with_spec
+from .private import OpSchema, patched, private
 from .schemas import Overload
 from .trees import leaves, replace
 

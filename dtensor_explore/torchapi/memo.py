@@ -13,7 +13,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import schemas
-from .private import DTensorSpec, OpSchema, private
+from .convert import DTensorSpec
+from .private import OpSchema, private
 from .trees import leaves
 
 _MOST_KEPT = 1024  # expansions; those of earlier samples are of no more use

@@ -13,7 +13,6 @@ from .. import interrupts
 from ..errors import ExploreError, describe
 
 # Names for torch's private types, which annotations cannot import.
-DTensorSpec = Any
 OpSchema = Any
 CollectiveOptions = Any  # c10d's AllreduceOptions and its like
 

@@ -12,9 +12,9 @@ import torch
 
 from ..placements.notation import Layout, Layouts, Mesh, R, Topology, replicated
 from . import hooks, schemas
-from .convert import device_mesh, our_layout, torch_layout, with_costs_of
+from .convert import DTensorSpec, device_mesh, our_layout, torch_layout, with_costs_of
 from .portable import for_each_output
-from .private import DTensorSpec, expecting_known_api, private
+from .private import expecting_known_api, private
 from .schemas import Overload
 from .trees import Args, Kwargs, leaves, replace, tensors_in
 
