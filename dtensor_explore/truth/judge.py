@@ -288,7 +288,7 @@ class GroundTruth:
         sample = self.sample
         elements = sum(tensor.numel() for tensor in sample.tensors)
         elements += sum(math.prod(meta.shape) for meta in sample.traits.outputs)
-        most = _STACKED_ELEMENTS // elements
+        most = _STACKED_ELEMENTS // max(1, elements)
         groups: dict[Hashable, list[Trial]] = {}
         stacked = 0
         for trial in self._chosen:

@@ -66,3 +66,7 @@ def test_a_cache_key_without_a_keyword_tensor_is_found():
         with dx.try_rule(op, moved, schema_info=RuntimeSchemaInfo(static_kwargkey=keys)):
             table = dx.explore(op, X, kwargs={"scale": X[0]}, inputs="S(0), S(0)")
         assert table["reason"].str.contains("leaves out the placement of `scale`").any() == is_stale
+
+
+def test_a_call_without_any_element_gets_a_table():
+    assert set(dx.explore(torch.nonzero, torch.ones(0, 2))["verdict"]) <= {"untested", "invalid"}
