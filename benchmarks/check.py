@@ -121,11 +121,11 @@ def against_torchrun(folder):
             f"{wall / own_wall:.1f} and {cpu / own_cpu:.1f} times as fast"
         )
     (folder / "train.py").write_text(SCRIPT)
-    command = [sys.executable, "-m", "dtensor_explore", "run", folder / "train.py", "10"]
+    command = [sys.executable, "-m", "dtensor_explore", "run", folder / "train.py", "100"]
     _, *ours = timed(lambda: subprocess.run(command, check=True, capture_output=True))
-    _, *theirs = timed(torchrun, folder / "train.py", 2, "10")
+    _, *theirs = timed(torchrun, folder / "train.py", 2, "100")
     for name, (wall, cpu) in {"dtensor-explore run": ours, "torchrun": theirs}.items():
-        print(f"a script on 2 ranks under {name}: {wall:.1f} s, {cpu:.1f} s of CPU", flush=True)
+        print(f"100 steps on 2 ranks under {name}: {wall:.1f} s, {cpu:.1f} s of CPU", flush=True)
 
 
 def cost_of_size(width, depth, mesh):

@@ -21,7 +21,7 @@ _COLLECTIVE_NAMES = {
     **{n: n for n in ("barrier", "send", "recv")},
 }
 
-
+RAN_ON_THE_CPU = "The program is written for GPUs. It ran on the CPU, with gloo in place of NCCL."
 _IN_PLACE = ("all_reduce", "reduce", "broadcast", "scatter", "reduce_scatter")
 
 
@@ -151,7 +151,7 @@ class Announcer:
     def new_group(self, name: str, members: tuple[int, ...], backend: str) -> None:
         self._backends[name] = backend
         if "nccl" in backend:
-            self._note("The program asks for NCCL. It ran on the CPU, with gloo in its place.")
+            self._note(RAN_ON_THE_CPU)
         self._announce(Collective("new_group", f" of ranks {list(members)}", name, members))
 
     def collective(

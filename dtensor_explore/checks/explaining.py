@@ -30,6 +30,13 @@ from .training import (
 )
 
 _OUTCOMES = {"ok": "is ok", "wrong": "is wrong", "inconclusive": "is inconclusive"}
+_TAKEN_ON_TRUST = {  # by the way in which pieces contradict their placement
+    "shape": "That is no fault of this call. `from_local` assumes even shards unless it gets "
+    "`shape` and `stride`.",
+    "replicas": "That is no fault of this call. `from_local` takes a placement on trust, as a "
+    "parallel style does for a plain input, and `to_local` for a gradient unless it gets "
+    "`grad_placements`. Check too that these ranks get the same batch and the same seed.",
+}
 
 
 def _module(name: str) -> str:
@@ -104,12 +111,13 @@ def _not_compared(record: Record) -> list[str]:
     for each in record.compared:
         if each.status == UNCHECKED and (each.is_result or each.key.kind == OUTPUT):
             what = "Not compared" if each.is_result else "Passed over on the way to the results"
+            what = "In doubt" if record.results and each.key.kind != RESULT else what
             tensors = by_reason.setdefault(f"{what}, as {each.difference.text}", {})
             tensors[tensor_in_words(each.key)] = None
     lines = [f"{why}: {_first_few(list(tensors))}." for why, tensors in by_reason.items()]
     names = list(dict.fromkeys(each.name for each in record.uncompared))
     if record.outcome == "inconclusive" and names:
-        listed = ", ".join(map(repr, names[:3])) + (", ..." if names[3:] else "")
+        listed = ", ".join(map(repr, names[:20])) + (", ..." if names[20:] else "")
         lines.append(f"To accept that in a test, write assert_ok(allow=[{listed}]).")
         lines.append("On the command line, give --allow for each name.")
     elif record.outcome == "inconclusive":
@@ -122,18 +130,15 @@ def _wrong_calls(record: Record) -> list[str]:
     wrong = [call for call in record.calls if call.outcome.status == "wrong"]
     wrong.sort(key=lambda call: (call.outcome.users, call.moment))
     first_of_each = list({(call.op, call.outcome.users): call for call in reversed(wrong)}.values())
-    return [_wrong_call(call) for call in wrong if any(call is each for each in first_of_each)][:3]
+    shown = [call for call in wrong if any(call is each for each in first_of_each)][:3]
+    kinds = dict.fromkeys(call.outcome.kind for call in shown if call.outcome.users)
+    return [*map(_wrong_call, shown), *(_TAKEN_ON_TRUST[kind] for kind in kinds)]
 
 
 def _wrong_call(call: CheckedCall) -> str:
     what, reason = f"{call.op}{quote_site(call.line)}", call.outcome.reason.rstrip(".")
     if call.outcome.users:
-        return (
-            f"The pieces in {what} are not what their placements say: {reason}. That is no fault of "
-            "this call. `from_local` takes a placement and a shape on trust, as `to_local` does for "
-            "a gradient unless it gets `grad_placements`. Ranks that are seeded differently draw "
-            "different values."
-        )
+        return f"The pieces in {what} are not what their placements say: {reason}."
     text = f"DTensor's own {what} differs from the same call on whole tensors: {reason}."
     if call.op == "aten._local_scalar_dense.default":
         text += " `item()` reads the rank's own piece, so call `full_tensor()` first."
@@ -164,12 +169,12 @@ def explain_run(title: str, record: Record) -> str:
     matched = (
         "The ranks' collectives match" if any(record.collectives) else "No rank makes a collective"
     )
-    lines = [f"{matched}. The program makes no call on DTensors."]
+    lines = [f"{matched}. No op is called on DTensors."]
     if record.calls:
         made = sum(call.count_made for call in record.calls)
         compared = sum(call.count_compared for call in record.calls)
         lines = [
-            f"Distinct DTensor calls, each judged on its real values: {_counted_calls(record)}.",
+            f"Distinct DTensor calls, judged on their real values: {_counted_calls(record)}.",
             f"They were made {made:,} times, of which {compared:,} were compared.",
         ]
     untested = list(dict.fromkeys(c.op for c in record.calls if c.outcome.status == "untested"))

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -42,6 +43,7 @@ class History:
     name: str
     line: str  # of its first step
     place: tuple[int, ...]  # on its mesh, for a DTensor whose mesh leaves some ranks out
+    is_outside_ddp: bool  # though its optimizer also steps parameters that DDP keeps in step
     steps: int = 0
     gradient: int | None = None  # its checksum after the first step, unless all of it is one value
     checksums: dict[int, int] = field(default_factory=dict)  # by the number of steps before
@@ -91,11 +93,19 @@ class ParameterWatcher:
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         self._stepping = self._stepping or optimizer
         new = [p for p in _plain_parameters(self._stepping) if self._history_of(p) is None]
-        names, line = _names_in_modules(new) if new else {}, current_line()
+        if not new:
+            return
+        modules, line = _live_modules(), current_line()
+        names = _names_in_modules(new, modules)
+        wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
+        in_ddp = {id(p) for wrapper in wrappers for p in wrapper.parameters()}
+        uses_ddp = not in_ddp.isdisjoint(map(id, new))
         for parameter in new:
-            name = names.get(id(parameter), f"parameter {len(self._histories)}")
+            name = names.get(id(parameter), f"unnamed.{len(self._histories)}")
             place = parameter.device_mesh.get_coordinate() if is_dtensor(parameter) else None
-            history = History(name, line, tuple(place or ()))
+            history = History(
+                name, line, tuple(place or ()), uses_ddp and id(parameter) not in in_ddp
+            )
             self._watched[id(parameter)] = weakref.ref(parameter), history
             self._histories.append(history)
             _note(parameter, history)
@@ -142,18 +152,23 @@ def _note(parameter: torch.Tensor | None, history: History) -> None:
         history.checksums[history.steps] = _checksum(parameter)
 
 
-def _names_in_modules(parameters: Sequence[torch.Tensor]) -> dict[int, str]:
-    """By `id`, each one's name in the outermost module that holds it."""
+def _live_modules() -> list[nn.Module]:
     was_frozen = gc.get_freeze_count()
     gc.unfreeze()  # or the collector would hide what a forked rank has inherited
     modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
     if was_frozen:
         gc.freeze()
+    return [module for module in modules if "_parameters" in vars(module)]
+
+
+def _names_in_modules(
+    parameters: Sequence[torch.Tensor], modules: Sequence[nn.Module]
+) -> dict[int, str]:
+    """By `id`, each one's name in the outermost module that holds it."""
     wanted = set(map(id, parameters))
     names: dict[int, str] = {}
     for module in modules:
-        is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel)
-        if is_wrapper or "_parameters" not in vars(module):
+        if isinstance(module, DistributedDataParallel):
             continue
         for name, parameter in module.named_parameters():
             if id(parameter) in wanted:
@@ -190,6 +205,8 @@ def _how_out_of_step(ours: History, theirs: History) -> str:
     if ours.checksums[0] != theirs.checksums[0]:
         if has_gradients and ours.gradient == theirs.gradient:
             return f"share the gradient of {what}, but hold other values of it at the first step"
+        if ours.is_outside_ddp and theirs.is_outside_ddp:
+            return f"hold other values of {what}, which DDP does not wrap, at the first step"
         return ""
     if any(theirs.checksums.get(n, own) != own for n, own in ours.checksums.items()):
         return f"start with equal values of {what}, and differ after the optimizer's step"

@@ -46,6 +46,7 @@ from ..torchapi.sites import OUR_FOLDER
 from ..torchapi.trees import Args, Tree
 from .call_rows import CheckedCall
 from .checking import record_of
+from .collectives import RAN_ON_THE_CPU
 from .comparing import changed, with_answer
 from .judging import judge_calls
 from .pieces import Pieces, PieceWriter, SavedPiece
@@ -95,9 +96,7 @@ def run_watched(
         stack.enter_context(modes())
         result = program()
     if on_cpu.asked.for_a_gpu:
-        process.note(
-            "The program is written for GPUs. It ran on the CPU, with gloo in place of NCCL."
-        )
+        process.note(RAN_ON_THE_CPU)
     calls.copies.note_reads(
         [t for t in named_leaves(result).values() if isinstance(t, torch.Tensor)]
     )

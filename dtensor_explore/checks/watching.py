@@ -50,7 +50,8 @@ from .training import has_values
 
 # The budget, in bytes of whole tensors. What is kept goes to a file, and not to memory.
 BYTES_FOR_FIRST_CALLS = 2**30
-BYTES_FOR_REPEATS = 2**26
+BYTES_FOR_REPEATS = 2**26  # the 2nd, 4th, 8th time and so on, and those with new floats
+BYTES_FOR_THE_REST = 2**24  # all the other times, so that a short program is judged in full
 BYTES_FOR_ONE_CALL = 2**28
 _LEAST_BYTES = 2**17  # that a call is charged, so that tiny ones cannot come without end
 _MOST_FLOATS = (
@@ -87,6 +88,7 @@ class Occurrences:
     comm_bytes: int = 0
     floats: set[Hashable] = field(default_factory=set)
     kept: list[int] = field(default_factory=list)  # their numbers among the calls at that place
+    budget: str = ""  # which the latest of those was charged to
     why_not_kept: str = ""
     lost_write: str = ""  # how a write went astray, if this view made a copy
 
@@ -125,7 +127,11 @@ class CallWatcher:
         self.copies = CopiedViews()
         self._process, self._is_wanted = process, is_wanted
         self._variants: dict[Hashable, Variant] = {}  # by a signature that is quick to make
-        self._budgets = {"first": BYTES_FOR_FIRST_CALLS, "repeat": BYTES_FOR_REPEATS}
+        self._budgets = {
+            "first": BYTES_FOR_FIRST_CALLS,
+            "repeat": BYTES_FOR_REPEATS,
+            "rest": BYTES_FOR_THE_REST,
+        }
         self._open = threading.local()  # has `watched` during a call
 
     @contextmanager
@@ -183,18 +189,20 @@ class CallWatcher:
         return calls, calls.variants[variant]
 
     def _is_kept(self, occurrences: Occurrences, floats: Hashable, size: int) -> bool:
-        """The first call is, and while bytes last the 2nd, 4th, 8th and those with new floats."""
+        """Whether the budget for this occurrence has room for it, and if so, it is charged."""
         is_new = floats not in occurrences.floats and len(occurrences.floats) < _MOST_FLOATS
         if is_new:
             occurrences.floats.add(floats)
-        elif occurrences.count.bit_count() > 1:
-            return False
-        budget = "first" if occurrences.count == 1 else "repeat"
+        if occurrences.count == 1:
+            budget = "first"
+        else:
+            budget = "repeat" if is_new or occurrences.count.bit_count() == 1 else "rest"
         if size > BYTES_FOR_ONE_CALL or max(size, _LEAST_BYTES) > self._budgets[budget]:
             self._budgets[budget] -= _LEAST_BYTES * (budget == "first")
             occurrences.why_not_kept = occurrences.why_not_kept or OVER_BUDGET
             return False
         self._budgets[budget] -= max(size, _LEAST_BYTES)
+        occurrences.budget = budget
         return True
 
     def _begin(self, op: Overload, arguments: Tree, stack: Any) -> _Watched | None:
@@ -245,7 +253,7 @@ class CallWatcher:
         if size > BYTES_FOR_ONE_CALL:
             watched.occurrences.why_not_kept = OVER_BUDGET
             return
-        self._budgets["repeat" if watched.occurrences.count > 1 else "first"] -= size
+        self._budgets[watched.occurrences.budget] -= size
         args, kwargs = step.call.filled_with(watched.tensors)
         written = set(map(id, schemas.written_tensors(op, args, kwargs)))
         try:

@@ -62,7 +62,7 @@ def transposed_on_one_rank(group):
         (uneven_gather, None, "inconclusive", "NCCL takes an all_gather of uneven sizes"),
         (uneven_gather, "gloo", "diverges", "though NCCL does"),
         (to_oneself, "nccl", "inconclusive", "NCCL takes a send to oneself"),
-        (float8_gather, "nccl", "ok", "gloo in its place"),
+        (float8_gather, "nccl", "ok", "gloo in place of NCCL"),
         (a_column, "gloo", "raises", "gaps in its memory"),
         (transposed_on_one_rank, None, "diverges", "with strides (1, 3)"),
     ],

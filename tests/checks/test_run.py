@@ -221,6 +221,7 @@ def test_what_only_looks_wrong_is_not():
 
 def test_what_is_past_the_budget_is_named_and_not_ok(monkeypatch):
     monkeypatch.setattr(watching, "BYTES_FOR_ONE_CALL", 1000)
+    monkeypatch.setattr(watching, "BYTES_FOR_THE_REST", 0)
 
     def program():
         for _ in range(100):
@@ -312,3 +313,26 @@ def test_shards_that_are_saved_as_plain_tensors_are_not_ok(tmp_path):
     report = dx.run(program, tmp_path / "plain", True)
     assert report.outcome == "inconclusive" and "saved tensor `weight`." in report.explain()
     assert dx.run(program, tmp_path / "sharded", False).outcome == "ok"
+
+
+def test_a_fault_in_the_third_step_alone_is_found():
+    def program():
+        x = DTensor.from_local(X[0] * 0 + 1, line(), [Partial("max")])
+        for shift in (0, 0, 1 - 2 * dist.get_rank()):
+            x.to_local().mul_(shift or 1)
+            F.threshold(x, 0.0, 7.0)
+
+    assert dx.run(program).outcome == "wrong"
+
+
+def test_a_head_that_is_left_outside_ddp_is_named():
+    def program():
+        torch.manual_seed(dist.get_rank())
+        body = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+        model = torch.nn.ModuleDict({"body": body, "head": torch.nn.Linear(8, 1)})
+        model["head"](body(X + dist.get_rank())).square().mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+    report = dx.run(program)
+    assert report.outcome == "inconclusive" and "DDP does not wrap" in report.explain()
+    report.assert_ok(allow=["head.*"])
