@@ -18,13 +18,14 @@ from ..samples.changes import is_quantity
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
 from .guards import EVERY_POINT, MALFORMED, Examples
-from .learner import Predicate
+from .learner import Predicate, bits_of
 from .probe import Probe, Rule
 from .vocabulary import Point, Vocabulary, predicate, variable
 
 _MOST_CANDIDATES = 100  # clauses that are weighed for one rule at one point
 _USES_D = re.compile(r"\bd\b")
 _MOST_SEARCHES = 30  # rules that are still uncovered after so many are left out
+_CALLS_TO_SCREEN, _PROMISING_SHARE = 16, 0.75
 _NO_GUARD = 20  # costs more than any guard
 
 
@@ -233,9 +234,10 @@ def _best_clause(
         if point.probe is probe
         for clause, oddness in _candidates(examples, point, rule).items()
     ]
-    candidates.sort(key=lambda candidate: candidate[2])
+    promising = _promising_clauses([clause for clause, _, _ in candidates], examples)
+    candidates = sorted((c for c in candidates if c[0] in promising), key=lambda c: c[2])
     best, best_score = None, -math.inf
-    examples.judge({clause: EVERY_POINT for clause, _, _ in candidates})
+    examples.judge(dict.fromkeys(promising, EVERY_POINT))
     for clause, n, oddness in candidates:
         outcomes = examples.outcomes(clause)
         if not outcomes.good >> n & 1 or outcomes.good.bit_count() - oddness <= best_score:
@@ -257,3 +259,17 @@ def _best_clause(
             best = (clause, {offer: m for offer, m in offers.items() if passing >> m & 1})
             best_score = score
     return best
+
+
+def _promising_clauses(clauses: Sequence[DraftClause], examples: Examples) -> set[DraftClause]:
+    """Those that hold on a few calls nearly as often as the best of them. Most fit the one call
+    that suggested them and hardly any other, and are not worth the trials of all the rest."""
+    few = set(examples.probes[:: 1 + len(examples.probes) // _CALLS_TO_SCREEN])
+    points = bits_of(point.probe in few for point in examples.points)
+    examples.judge(dict.fromkeys(clauses, points))
+    held = {clause: (examples.outcomes(clause).good & points).bit_count() for clause in clauses}
+    most = {
+        loops: max((n for clause, n in held.items() if clause.loops == loops), default=0)
+        for loops in (True, False)
+    }
+    return {clause for clause, n in held.items() if n >= _PROMISING_SHARE * most[clause.loops]}
