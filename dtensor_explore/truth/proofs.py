@@ -43,6 +43,8 @@ class Prover:
         self._truth, self._sample, self._mesh = truth, truth.sample, truth.mesh
         self._terms = Terms(tidy)
         self._inputs: dict[tuple[int, Layout], tuple[Array, list[Array]]] = {}
+        self._known: dict[Layouts, Values] = {}  # for the latest source
+        self._variables = functools.cache(self._new_variables)
         self._outputs: dict[Hashable, list[Array]] = {}  # by the call's plan and its inputs' terms
 
     def decide(self, source: Layouts, k: int, layout: Layout) -> bool | Refutation:
@@ -95,25 +97,23 @@ class Prover:
         """The terms of a whole input, and those of each rank's piece, which are variables."""
         if (i, layout) not in self._inputs:
             tensor = self._sample.tensors[i]
-            sort = (
-                "real"
-                if tensor.is_floating_point()
-                else "bool"
-                if tensor.dtype == torch.bool
-                else "int"
-            )
-            if tensor.is_complex():
-                raise NotModelledError("an input is complex")
             shards = tuple(p if p.is_shard else R for p in layout)
             pieces = []
             for rank, at in enumerate(coordinates(self._mesh)):
                 part = tuple(n for n, p in zip(at, layout, strict=True) if p.is_partial)
-                names = [self._terms.variable((i, n, part), sort) for n in range(tensor.numel())]
-                pieces.append(
-                    split(np.array(names).reshape(tensor.shape), shards, self._mesh)[rank]
-                )
+                pieces.append(split(self._variables(i, part), shards, self._mesh)[rank])
             self._inputs[i, layout] = self._wholes(pieces, layout, tensor.dtype)[0], pieces
         return self._inputs[i, layout]
+
+    def _new_variables(self, i: int, part: tuple[int, ...]) -> Array:
+        """One for each element of input `i`; `part` says for which piece of a partial, if any."""
+        tensor = self._sample.tensors[i]
+        if tensor.is_complex():
+            raise NotModelledError("an input is complex")
+        sort = "real" if tensor.is_floating_point() else "int"
+        sort = "bool" if tensor.dtype == torch.bool else sort
+        names = [self._terms.variable((i, n, part), sort) for n in range(tensor.numel())]
+        return np.array(names, np.int64).reshape(tensor.shape)
 
     def _wholes(self, pieces: Sequence[Array], layout: Layout, dtype: torch.dtype) -> list[Array]:
         """The tensor that each group of replicas holds."""
@@ -163,10 +163,13 @@ class Prover:
         return True
 
     def _values(self, source: Layouts) -> Values:
-        trial_data, values = self._data(source), {}
-        for i, layout in enumerate(source):
-            values.update(_values_of(self._input(i, layout)[1], trial_data.pieces(i, layout)))
-        return values
+        """Of the source's variables in one trial. Those of other terms join them as they are computed."""
+        if source not in self._known:
+            trial_data, values = self._data(source), {}
+            for i, layout in enumerate(source):
+                values.update(_values_of(self._input(i, layout)[1], trial_data.pieces(i, layout)))
+            self._known = {source: values}
+        return self._known[source]
 
     def _whole_outputs(self, source: Layouts) -> list[Array]:
         arrays = [self._input(i, layout)[0] for i, layout in enumerate(source)]

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -176,36 +176,37 @@ class Terms:
         return self.node("floor", (a,))
 
     def parts(self, term: Term) -> Sequence[Term]:
-        kind, *rest = self.nodes[term]
-        if kind in ("variable", "special"):
-            return ()
-        return [item for item, _ in rest[1]] if kind == "sum" else rest[0]
+        node = self.nodes[term]
+        if node[0] == "sum":
+            return [item for item, _ in node[2]]
+        return () if node[0] in ("variable", "special") else node[1]
 
-    def reachable(self, roots: Iterable[Term]) -> list[Term]:
-        """These terms and all their parts, each after its own parts."""
-        seen, waiting = set(roots), list(roots)
-        while waiting:
-            new = [part for part in self.parts(waiting.pop()) if part not in seen]
-            seen.update(new)
-            waiting += new
-        return sorted(seen)
+    def reachable(self, roots: Iterable[Term], known: Collection[Term] = ()) -> list[Term]:
+        """These terms and all their parts but the `known` ones, each after its own parts."""
+        found: set[Term] = set()
+        new = {term for term in roots if term not in known}
+        while new:
+            found |= new
+            new = {part for term in new for part in self.parts(term) if part not in known} - found
+        return sorted(found)
 
-    def evaluate(self, roots: Sequence[Term], variables: Mapping[Term, Any]) -> list[Any]:
-        """The terms' values in floats."""
-        values: dict[Term, Any] = dict(variables)
-        for term in self.reachable(roots):
-            kind, *rest = self.nodes[term]
+    def evaluate(self, roots: Sequence[Term], values: dict[Term, Any]) -> list[Any]:
+        """The terms' values in floats. `values` has those of the variables, and gains the others."""
+        for term in self.reachable(roots, values):
+            node = self.nodes[term]
+            kind = node[0]
             if kind == "sum":
-                values[term] = float(rest[0]) + sum(
-                    [values[item] * float(f) for item, f in rest[1]]
-                )
+                total = float(node[1])
+                for item, factor in node[2]:
+                    total += values[item] * float(factor)
+                values[term] = total
             elif kind == "special":
-                values[term] = complex(rest[0]) if "j" in rest[0] else float(rest[0])
+                values[term] = complex(node[1]) if "j" in node[1] else float(node[1])
             elif kind == "item":
-                values[term] = values[rest[0][0]][rest[1]]
-            elif kind != "variable":
-                compute = self.functions[rest[1]].compute if kind == "call" else _COMPUTE[kind]
-                values[term] = compute(*[values[part] for part in rest[0]])
+                values[term] = values[node[1][0]][node[2]]
+            else:
+                compute = self.functions[node[2]].compute if kind == "call" else _COMPUTE[kind]
+                values[term] = compute(*[values[part] for part in node[1]])
         return [values[root] for root in roots]
 
     def show(self, term: Term, names: dict[Term, str], inside: bool = False) -> str:
@@ -301,6 +302,7 @@ def _solve(text: str, count: int) -> tuple[float, ...] | None:
     return tuple(values)
 
 
+@functools.lru_cache(maxsize=1024)
 def _number(value: Number) -> str:
     text = f"(/ {abs(value.numerator)}.0 {value.denominator}.0)"
     return f"(- {text})" if value < 0 else text
