@@ -50,7 +50,7 @@ def repro_check(plan: Plan, record: Record) -> Code:
     comments = [f"# Seen with torch {torch.__version__}.", "#", *map(comment, filter(None, header))]
     functions = (plan.build, plan.parallelize, plan.loss, plan.context, plan.step, plan.optimizer)
     blocks = [
-        user_code(*functions, plan.inputs),
+        user_code([*functions, plan.inputs]),
         block("def check(mesh):", body),
         under_torchrun(plan.topology, plan.device),
     ]

@@ -14,8 +14,9 @@ from ..engine.records import GATHERED, OUTPUT, SAME_DRAWS, WRITTEN, CaseData, St
 from ..engine.reproduction import RunData
 from ..placements.notation import Layout, Layouts, R, Topology
 from ..truth.trial_data import SplitInputs
-from .source import function_source, placements_literal, tensor_literal
+from .source import function_source, placements_literal, tensor_literal, user_code
 
+_PROPAGATOR = "DTensor._op_dispatcher.sharding_propagator"
 _TIMEOUT = "timeout=timedelta(seconds=60)"
 
 
@@ -73,10 +74,38 @@ def rule_on_trial(case: CaseData) -> list[str]:
     )
     lines = [f"register_sharding({op})(lambda *args, **kwargs: [{', '.join(rules)}])"]
     if any(each.displaces == "single_dim" for each in case.sample_info.overrides):
-        propagator = "DTensor._op_dispatcher.sharding_propagator"
-        lines.append(
-            f"{propagator}.op_single_dim_strategy_funcs.pop({op}, None)  # or it would win"
-        )
+        lines.append(_without_single_dim_rule(op))
+    return lines
+
+
+def _without_single_dim_rule(op: str) -> str:
+    return f"{_PROPAGATOR}.op_single_dim_strategy_funcs.pop({op}, None)  # or it would win"
+
+
+def whole_rules_on_trial(case: CaseData) -> list[str]:
+    """Lines that register all that was on trial for the call's ops, as the user wrote it. It raises
+    if that cannot be written down."""
+    lines = []
+    for each in case.sample_info.overrides:
+        if each.op not in case.sample_info.sample.traits.ops:
+            continue
+        op = dotted_name(f"torch.ops.{each.op}")
+        if callable(each.given):
+            lines.append(user_code([each.given], "rule_on_trial"))
+            rule = "rule_on_trial()[0]"
+        else:
+            listed = [(given.outputs, given.inputs) for given in each.given]
+            listed.insert(0, ([R] * len(listed[0][0]), [R] * len(listed[0][1])))
+            pairs = [f"({placements_literal(a)}, {placements_literal(b)})" for a, b in listed]
+            rule = f"lambda *args, **kwargs: [{', '.join(pairs)}]"
+        if each.single_dim:
+            lines.append(f"register_single_dim_strategy({op}, {each.schema_info})({rule})")
+            continue
+        lines.append(f"register_sharding({op})({rule})")
+        if each.schema_info is not None:
+            lines.append(f"{_PROPAGATOR}.op_to_schema_info[{op}] = {each.schema_info}")
+        if each.displaces == "single_dim":
+            lines.append(_without_single_dim_rule(op))
     return lines
 
 

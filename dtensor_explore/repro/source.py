@@ -13,7 +13,7 @@ import linecache
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -404,8 +404,8 @@ class _Writer:
         return value.__name__
 
 
-def user_code(*values: Any) -> str:
-    """A function `user_code()` that defines the values afresh, and returns them."""
+def user_code(values: Sequence[object], name: str = "user_code") -> str:
+    """A function of this name that defines the values afresh, and returns a list of them."""
     writer = _Writer()
     returned = ", ".join(map(writer.expression, values))
     imports = sorted(
@@ -417,7 +417,7 @@ def user_code(*values: Any) -> str:
         for line in writer.lines
         if line and line not in imports
     ]
-    body = re.sub(r"\n{3,}", "\n\n", "\n".join([*imports, "", *rest, f"return {returned}"])).strip(
-        "\n"
-    )
-    return f"def user_code():\n{textwrap.indent(body, '    ')}\n"
+    body = re.sub(
+        r"\n{3,}", "\n\n", "\n".join([*imports, "", *rest, f"return [{returned}]"])
+    ).strip("\n")
+    return f"def {name}():\n{textwrap.indent(body, '    ')}\n"

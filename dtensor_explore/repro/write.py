@@ -26,7 +26,7 @@ from ..engine.reproduction import (
     data_for_pieces,
     data_for_run,
 )
-from ..errors import ExploreError, describe
+from ..errors import ExploreError, Refused, attempt, describe
 from ..placements.notation import Layout, Mesh, Placement
 from ..placements.pieces import local_shapes, replica_pairs, shard_indices, to_array
 from ..text import Code, shorten
@@ -169,6 +169,7 @@ class Written(NamedTuple):
     blocks: list[str]
     note: str
     reason: str = ""  # in place of the row's
+    has_the_rule: bool = False  # whether it registers the rule that was on trial
 
 
 def repro(case: CaseData, form: str, shrunk: bool = True) -> Code:
@@ -208,16 +209,19 @@ def _on_dtensor(case: CaseData, replay: CaseReplay, aim: Aim, form: str, shrunk:
     lines = CheckLines(case, data, of_strides=aim.strides is not None)
     body = lines.strides(aim.strides) if aim.strides else lines.compared()
     if can_register_rule(case):
-        body = distributed.rule_on_trial(case) + body
+        rule: list[str] | Refused = distributed.rule_on_trial(case)
+    else:
+        rule = attempt(distributed.whole_rules_on_trial, case)
+    note = f"{data.note} {rule.why}".strip() if isinstance(rule, Refused) else data.note
+    body = (rule or []) + body
     blocks = [*_definitions(case, data, lines.is_inline), block("def check(mesh):", body)]
     topology, device = case.sample_info.options.topology, data.sample.tensors[0].device.type
     if form == "torchrun":
-        return Written(
-            [*blocks, distributed.under_torchrun(topology, device)], data.note, data.reason
-        )
+        blocks.append(distributed.under_torchrun(topology, device))
+        return Written(blocks, note, data.reason, bool(rule))
     may_hang = case.source_result.dispatch in ("diverges", "raises")
     main, start = distributed.forked_ranks(topology, device, may_hang)
-    return Written([*blocks, main, _last_block(case, form, start)], data.note, data.reason)
+    return Written([*blocks, main, _last_block(case, form, start)], note, data.reason, bool(rule))
 
 
 def _upstream_test(case: CaseData, replay: CaseReplay, aim: Aim, shrunk: bool) -> Written:
@@ -307,13 +311,13 @@ def _what_was_seen(case: CaseData, aim: Aim) -> str:
     return f'the trial "{case.row.refuted_by}" refutes the rule' if case.row.refuted_by else ""
 
 
-def _prerequisites(case: CaseData, form: str, aim: Aim) -> list[str]:
+def _prerequisites(case: CaseData, aim: Aim, written: Written) -> list[str]:
     """What the reader must do or know before the code will show it."""
     sample_info, lines = case.sample_info, []
     custom = custom_names(sample_info.sample.program)
     if custom:
         lines.append(f"Run the definition of {', '.join(custom)} first.")
-    if aim.real and sample_info.own_rule and (form == "upstream" or not can_register_rule(case)):
+    if aim.real and sample_info.own_rule and not written.has_the_rule:
         lines.append("Register the sharding rule that was in use first, too.")
     if aim.real and sample_info.options.devices_per_host:
         devices = sample_info.options.devices_per_host
@@ -343,7 +347,7 @@ def _header(case: CaseData, form: str, aim: Aim, written: Written) -> str:
         f"Seen with torch {sample_info.torch_version}. This runs {runs}; the check "
         f"{'fails' if aim.fails else 'passes'}.",
         f"{claim}: {seen}. {note}".replace("….", "…") if seen else f"{claim}. {note}",
-        *_prerequisites(case, form, aim),
+        *_prerequisites(case, aim, written),
     ]
     # Python reads "coding:" in the first two lines as a declaration.
     return re.sub(r"coding([:=])", r"coding \1", "\n".join(map(comment, lines)))

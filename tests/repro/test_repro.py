@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_explore as dx
 
@@ -17,7 +18,10 @@ ODD_TEXT = "\"'''\\\n# coding: nope\r\0{x}$\\frac ```<script>é"
 def fails(code):
     try:
         exec(compile(code.encode(), "<repro>", "exec"), {})
-    except AssertionError:
+    except AssertionError as error:
+        # Whatever a rank raises arrives as one, so a mistake in the repro itself must be ruled out.
+        last_frame = str(error).rpartition('  File "')[2]
+        assert "AssertionError" in last_frame or not last_frame.startswith("<repro>"), error
         return True
     return False
 
@@ -142,6 +146,28 @@ def test_a_rule_on_trial_goes_into_its_repro():
     assert dx.explore(torch.cumsum, values(4, 6), 1).dx.faults().empty
 
 
+def test_the_repro_of_a_stale_cache_key_has_the_whole_rule():
+    def rule(x, shifts, dims=()):
+        return [([Replicate()], [Replicate()])] + [
+            ([Shard(d)], [Shard(d)]) for d in range(x.ndim) if d not in dims
+        ]
+
+    x = values(4, 6)
+    with dx.try_rule(aten.roll.default, rule):
+        table = dx.explore(torch.roll, samples=[(x, [1], [0]), (x, [1], [1])], inputs="S(0)")
+    code = table.dx.faults()["case"].iloc[0].repro()
+    assert "def rule(" in code and "earlier_call" in code and "Register the" not in code
+    with pytest.raises(AssertionError, match="not close"):
+        exec(code, {})
+
+
+def test_the_repro_of_a_function_registers_the_list_on_trial():
+    with dx.try_rule(aten.cumsum.default, ["S(1) -> S(1)"]):
+        table = dx.explore(lambda x: x.cumsum(1).relu() + 1, values(4, 6), inputs="S(1)")
+    code = table.dx.faults()["case"].iloc[0].repro()
+    assert "Register the" not in code and fails(code)
+
+
 def test_a_custom_op_is_named_and_untested_rows_refuse():
     assert (
         "definition of torch.ops.dx_tests.labelled"
@@ -177,3 +203,13 @@ def test_fresh_processes(tmp_path):
             env=loopback_env(),
         )
         assert (run.returncode, "not close" in run.stderr) == (code, bool(code)), run.stderr
+
+
+@pytest.mark.slow
+def test_the_repro_of_a_compiled_function_calls_it():
+    def loss(x, y):
+        return torch.compile(lambda a, b: F.mse_loss(a, b), backend="eager")(x, y)
+
+    table = dx.explore(loss, values(5), values(5, seed=1), inputs="S(0), S(0)")
+    with pytest.raises(AssertionError, match="not close"):
+        exec(table.dx.faults()["case"].iloc[0].repro(), {})
