@@ -412,6 +412,9 @@ class Symbolic(Mode):
             unknown = self._terms.constant(float("nan"))
             self._write(result, np.full(result.shape, unknown))
             return result
+        if facts.aliases and schemas.is_composite(op):  # `to` and `reshape` may copy after all
+            with self:
+                return op.decompose(*args, **(kwargs or {}))
         reads_no_values = facts.aliases or stem.endswith("_like") or stem.startswith("new_")
         if reads_no_values or not any(map(self._is_symbolic, call.tensors)):
             result = op(*args, **(kwargs or {}))

@@ -270,15 +270,31 @@ def find_differences(terms: Terms, a: Term, b: Term) -> Iterator[Values]:
     It raises NotModelledError if z3 cannot tell. What it knows of a function may be too little, so
     such values count only once the real op has confirmed them.
     """
-    text, variables = _question(terms, a, b)
-    found = _solve(f"{text}(assert (distinct left right))", len(variables))
-    if found is None:
+    text, variables, comparisons = _question(terms, a, b)
+    distinct = "(assert (distinct left right))"
+    if _solve(text + distinct, len(variables)) is None:
         return
     wide = "(assert (> (abs (- left right)) (* 0.001 (+ 1.0 (abs right)))))"
-    for answer in (_solve(text + wide, len(variables)), found):
+    for demand in (
+        wide,
+        distinct,
+        *([distinct + _across_an_edge(comparisons)] if comparisons else []),
+    ):
+        answer = _solve(text + demand, len(variables))
         if answer:
             yield dict(zip(variables, answer, strict=True))
     raise NotModelledError("the solver finds neither a proof nor a counterexample")
+
+
+def _across_an_edge(comparisons: Sequence[Sequence[str]]) -> str:
+    """Demands that one comparison only just holds and one only just fails. Where two branches meet,
+    a function can jump by an amount that the solver cannot know, as `softplus` does."""
+    holds, fails = [], []
+    for low, high in comparisons:
+        step = f"(* 0.000004 (+ 1.0 (abs {high})))"
+        holds.append(f"(<= {step} (- {high} {low}) (* 2.0 {step}))")
+        fails.append(f"(<= {step} (- {low} {high}) (* 2.0 {step}))")
+    return f"(assert (or {' '.join(holds)}))(assert (or {' '.join(fails)}))"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -308,15 +324,16 @@ def _number(value: Number) -> str:
     return f"(- {text})" if value < 0 else text
 
 
-def _question(terms: Terms, a: Term, b: Term) -> tuple[str, list[Term]]:
-    """The terms in SMT-LIB, as `left` and `right`, and their variables. Names go by position, so the
-    elements of a pointwise op all ask the same question."""
+def _question(terms: Terms, a: Term, b: Term) -> tuple[str, list[Term], list[list[str]]]:
+    """The terms in SMT-LIB, as `left` and `right`; their variables; and the two sides of each `<`.
+    Names go by position, so the elements of a pointwise op all ask the same question."""
     order = terms.reachable([a, b])
     if len(order) > _MOST_NODES:
         raise NotModelledError("the question is too large for the solver")
     names = {term: f"t{n}" for n, term in enumerate(order)}
     lines: list[str] = []
     variables: list[Term] = []
+    comparisons: list[list[str]] = []
     calls: dict[object, list[Term]] = {}  # by function
     for term in order:
         kind, *rest = terms.nodes[term]
@@ -335,6 +352,7 @@ def _question(terms: Terms, a: Term, b: Term) -> tuple[str, list[Term]]:
             body = f"(f{list(calls).index(key)} {' '.join(parts)})"
         else:
             body = _expression(kind, rest, parts)
+            comparisons += [parts] if kind == "<" else []
         lines.append(f"(define-fun {names[term]} () Real {body})")
     for (kind, key), own in calls.items():  # type: ignore[misc]
         slope = terms.functions[key].slope if kind == "call" else 0
@@ -344,7 +362,7 @@ def _question(terms: Terms, a: Term, b: Term) -> tuple[str, list[Term]]:
                 f"(assert (=> (<= {inputs}) ({'<=' if slope > 0 else '>='} {names[x]} {names[y]})))"
             )
     lines.append(f"(define-fun left () Real {names[a]})(define-fun right () Real {names[b]})")
-    return "".join(lines), variables
+    return "".join(lines), variables, comparisons
 
 
 def _expression(kind: str, rest: Sequence[Any], parts: list[str]) -> str:

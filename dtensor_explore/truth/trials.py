@@ -184,6 +184,7 @@ FROM_THE_SAMPLE = [
         for which in ("largest", "smallest", "commonest")
     ),
     *(Trial(f"half of the sample {n + 1}", special="half") for n in range(4)),
+    Trial("one outlier", special="outlier"),  # or for a value past a limit, on one rank alone
 ]
 
 # For the real run of a false rule that DTensor makes up for, where ground truth has no more to say.
@@ -426,6 +427,9 @@ class Domain:
         if trial.special in NON_FINITE and dtype.is_floating_point:
             dice = np.asarray(rng.random(values.shape))
             return np.where(dice <= (trial.share or dice.min()), float(trial.special), values)
+        if trial.special == "outlier" and dtype.is_floating_point:
+            huge = min(2.0**20, 2**10 * _largest_grid(dtype))
+            return np.where(at_least_one(rng, values.shape, 0), huge, values)
         scalars = self._sample.traits.scalars
         if trial.aims_at_arguments and scalars:
             near = _pick(rng, np.array(scalars), values.shape)

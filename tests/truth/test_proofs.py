@@ -144,3 +144,22 @@ def test_a_planted_notch_is_never_proved(at, placement):
         return torch.where((x - at - 0.3).abs() < 0.01, x + 50, x)
 
     assert not row_of(f"{placement} -> {placement}", notched, X[0], dispatch=False).valid
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_goes_to_the_solver_too(dtype):
+    x = torch.ones(4, dtype=dtype)
+    assert row_of("P(max) -> P(max)", F.threshold, x, 10.0, 11.0).verdict == "incorrect"
+    assert row_of("S(0) -> S(0)", F.silu, x).proved
+
+
+@pytest.mark.parametrize(("beta", "threshold"), [(2, 2), (1, 8), (10, 1), (-1, 2)])
+def test_a_jump_where_two_branches_meet_is_found(beta, threshold):
+    assert row_of("P(max) -> P(max)", F.softplus, X[0], beta, threshold).refuted_by == "solver"
+
+
+def test_a_limit_that_python_checks_is_passed_on_one_rank():
+    def zeroed_if_large(x):
+        return x * (x.abs().max().item() < 1000)
+
+    assert row_of("S(0) -> S(0)", zeroed_if_large, X[0]).verdict == "incorrect"
