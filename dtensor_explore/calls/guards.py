@@ -174,6 +174,10 @@ def _labels_fit(name: str, a: Named) -> bool:
     return _is_in_range(a["targets"], 0, a["log_probs"].shape[-1])
 
 
+def _has_a_right_hand_side(name: str, a: Named) -> bool:
+    return a["driver"] != "gelss" or a["b"].numel() > 0
+
+
 def _bags_fit(name: str, a: Named) -> bool:
     weight, indices, offsets = a["weight"], a["indices"], a["offsets"]
     if offsets.ndim != 1 or weight.ndim != 2:
@@ -202,6 +206,7 @@ _GUARDS: dict[str, tuple[Callable[[str, Named], bool], str]] = {
         "query, key, value and mask must be non-empty and agree in size",
     ),
     "linalg_ldl_solve": (_pivots_fit, "the pivots must be those of the given factors"),
+    "linalg_lstsq": (_has_a_right_hand_side, "the driver gelss needs a right-hand side"),
     "lu_unpack": (_row_swaps_fit, "the pivots must be those of the given factors"),
     "_?segment_reduce.*": (_segments_fit, "the segments must lie within the data"),
     r".*max_pool\dd.*backward": (_positions_fit, "the indices must lie within the input"),

@@ -335,6 +335,10 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
     others = [probe for probe in samples if probe not in seeds and admits(probe)]
 
     examples = Examples(Vocabulary(taught + others, sees_mesh=not single_dim), taught)
+    without_clauses = source.function_source(op, examples.vocabulary, {}, [], single_dim)
+    _clauses_failing_in_dtensor(
+        op, without_clauses, {}, examples, seeds[0]
+    )  # raises before the search
     found = _guarded_clauses(wanted, examples, others, neighbours)
     if when:
         when.require_enough(found, examples)

@@ -63,3 +63,15 @@ def test_bad_pivots_are_refused():
         dx.explore(
             torch.linalg.ldl_solve, torch.eye(3), torch.tensor([9, 0, 1]).int(), values(3, 2)
         )
+
+
+def test_an_empty_shard_does_not_crash_least_squares():
+    table = dx.explore(
+        torch.linalg.lstsq,
+        values(3, 3),
+        values(3, 2),
+        kwargs={"driver": "gelss"},
+        inputs="R, S(1)",
+        mesh=3,
+    )
+    assert set(table["refuted_by"]) == {"equal split"}
