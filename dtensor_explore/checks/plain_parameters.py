@@ -17,7 +17,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -26,6 +25,7 @@ from torch.optim.optimizer import (
 )
 
 from ..calls.copies import raw_bytes
+from ..interrupts import importing
 from ..text import quote_site
 from ..torchapi.convert import is_dtensor, raw_local
 from ..torchapi.modes import unwatched
@@ -62,6 +62,8 @@ class ParameterWatcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        with importing():  # here, since the process that starts the ranks has no use for it
+            from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
         original = DefaultSavePlanner.create_local_plan
 
         def create_local_plan(planner: DefaultSavePlanner) -> SavePlan:
