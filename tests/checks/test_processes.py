@@ -190,11 +190,11 @@ def test_forking_is_safe_after_explore_and_ranks_train_after_a_backward_pass_too
     """On a CUDA build without a GPU, fake tensors make autograd start threads for eight devices."""
     script = """
 import torch, dtensor_explore as dx
-from dtensor_explore.checks import launch
+from dtensor_explore.checks import processes
 torch.set_num_threads(1)
 dx.explore(torch.abs, torch.ones(4, 6))
 torch.ones((), requires_grad=True).backward()
-print(40 if torch.cuda.is_available() else sum(launch._can_fork() for _ in range(40)))
+print(40 if torch.cuda.is_available() else sum(processes._can_fork() for _ in range(40)))
 
 def train():
     torch.ones((), requires_grad=True).backward()
