@@ -363,7 +363,9 @@ def _other_calls(call: Call, step: Step, earlier: Sequence[Step]) -> list[Call]:
         if other.call and [(held.shape, held.layout) for held in other.inputs] == outline:
             made = dataclasses.replace(other.call, tensors=call.tensors)
             found[made.key] = made
-    found.pop(call.key, None)
+    assert step.call is not None
+    # Not `call.key`, as its callee may be a wrapper of the op.
+    found.pop(dataclasses.replace(step.call, tensors=call.tensors).key, None)
     return list(found.values())[:_MOST_EARLIER]
 
 

@@ -43,7 +43,7 @@ class Prover:
         self._truth, self._sample, self._mesh = truth, truth.sample, truth.mesh
         self._terms = Terms(tidy)
         self._inputs: dict[tuple[int, Layout], tuple[Array, list[Array]]] = {}
-        self._known: dict[Layouts, Values] = {}  # for the latest source
+        self._values = functools.lru_cache(maxsize=1)(self._new_values)
         self._variables = functools.cache(self._new_variables)
         self._outputs: dict[Hashable, list[Array]] = {}  # by the call's plan and its inputs' terms
 
@@ -162,14 +162,12 @@ class Prover:
                 return False
         return True
 
-    def _values(self, source: Layouts) -> Values:
+    def _new_values(self, source: Layouts) -> Values:
         """Of the source's variables in one trial. Those of other terms join them as they are computed."""
-        if source not in self._known:
-            trial_data, values = self._data(source), {}
-            for i, layout in enumerate(source):
-                values.update(_values_of(self._input(i, layout)[1], trial_data.pieces(i, layout)))
-            self._known = {source: values}
-        return self._known[source]
+        trial_data, values = self._data(source), {}
+        for i, layout in enumerate(source):
+            values.update(_values_of(self._input(i, layout)[1], trial_data.pieces(i, layout)))
+        return values
 
     def _whole_outputs(self, source: Layouts) -> list[Array]:
         arrays = [self._input(i, layout)[0] for i, layout in enumerate(source)]

@@ -85,8 +85,9 @@ class Terms:
                 continue
             if node[1]:
                 total += node[1] * weight
-            for item, factor in node[2]:  # arithmetic on fractions is slow, so it is spared
-                factor = factor if weight == 1 else weight if factor == 1 else factor * weight
+            for item, factor in node[2]:
+                if weight != 1:  # arithmetic on fractions is slow, so ones are passed over
+                    factor = weight if factor == 1 else factor * weight
                 factors[item] = factors[item] + factor if item in factors else factor
         # An infinity does not cancel itself.
         kept = [item for item in factors.items() if item[1] or self.nodes[item[0]][0] == "special"]
@@ -103,7 +104,7 @@ class Terms:
     def mean(self, *terms: Term) -> Term:
         if not terms:
             return self.constant(math.nan)
-        return self.weighted_sum([(self.add(*terms), _exact(1 / len(terms)))])
+        return self.weighted_sum([(self.add(*terms), Fraction(1, len(terms)))])
 
     def mul(self, *terms: Term) -> Term:
         return functools.reduce(self._times, terms) if terms else self.one
@@ -275,11 +276,10 @@ def find_differences(terms: Terms, a: Term, b: Term) -> Iterator[Values]:
     if _solve(text + distinct, len(variables)) is None:
         return
     wide = "(assert (> (abs (- left right)) (* 0.001 (+ 1.0 (abs right)))))"
-    for demand in (
-        wide,
-        distinct,
-        *([distinct + _across_an_edge(comparisons)] if comparisons else []),
-    ):
+    demands = [wide, distinct]
+    if comparisons:
+        demands.append(distinct + _across_an_edge(comparisons))
+    for demand in demands:
         answer = _solve(text + demand, len(variables))
         if answer:
             yield dict(zip(variables, answer, strict=True))

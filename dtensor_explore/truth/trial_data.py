@@ -270,10 +270,9 @@ class _Splits:
         name = f"{self._rows[0].trial.name}/{i}/{show_layout(layout)}"
         stacks = self._divider(i).split(layout, self._mesh, self._maker.rng(name))
         distinct, like = {id(stack): stack for stack in stacks}, self._rows[0].tensors[i]
-        pieces = {
-            key: torch.ops.aten.unbind_copy.int(to_tensor(stack, like))
-            for key, stack in distinct.items()
-        }
+        # A lone row may be large, and has memory of its own already.
+        unbind = torch.ops.aten.unbind_copy.int if len(self._rows) > 1 else torch.unbind
+        pieces = {key: unbind(to_tensor(stack, like)) for key, stack in distinct.items()}
         return [[pieces[id(stack)][n] for stack in stacks] for n in range(len(self._rows))]
 
     def of_row(self, number: int, i: int, layout: Layout) -> list[torch.Tensor]:
