@@ -24,7 +24,6 @@ from ..placements.notation import (
     parse_pattern,
 )
 from ..torchapi import registry
-from ..torchapi.trees import Tree
 
 MAX_MESH_DIMS = 5
 MAX_VARY = 10_000
@@ -109,7 +108,7 @@ def _limit(name: str, value: Any) -> float | None:
     raise ExploreError(f"{name} must be a positive whole number or math.inf, not {value!r}.")
 
 
-def _inputs(inputs: Tree) -> tuple[str, ...] | str | None:
+def _inputs(inputs: Any) -> tuple[str, ...] | str | None:
     if inputs is None:
         return None
     listed = isinstance(inputs, (list, tuple))

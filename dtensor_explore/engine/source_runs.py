@@ -1,4 +1,7 @@
-"""Which real runs a source gets, on which data, and which of them its record keeps."""
+"""Which real runs a source gets, on which data, and which of them its record keeps.
+
+A run that would only repeat what others have shown is inferred from them.
+"""
 
 import dataclasses
 import functools

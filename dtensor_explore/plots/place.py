@@ -126,7 +126,7 @@ def place(tensor: torch.Tensor, placement: Any, mesh: Any = 2, *, seed: int = 0)
     return figure
 
 
-def _check_tensor(tensor: torch.Tensor) -> None:
+def _check_tensor(tensor: Any) -> None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise ExploreError(f"place takes a plain tensor, not {type(tensor).__name__}.")
     if tensor.is_meta or not is_dense(tensor):

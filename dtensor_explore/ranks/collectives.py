@@ -303,7 +303,7 @@ class Group(_GroupBase):
         )
 
     def reduce_scatter_single(
-        self, output: Tree, tensor: torch.Tensor, opts: CollectiveOptions = None
+        self, output: torch.Tensor, tensor: torch.Tensor, opts: CollectiveOptions = None
     ) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
@@ -343,7 +343,7 @@ class Group(_GroupBase):
         return Work(self, tickets, outputs)
 
     def all_gather_single(
-        self, output: Tree, tensor: torch.Tensor, opts: CollectiveOptions = None
+        self, output: torch.Tensor, tensor: torch.Tensor, opts: CollectiveOptions = None
     ) -> Work:
         return self.all_gather_single_coalesced([output], [tensor])
 
@@ -362,7 +362,9 @@ class Group(_GroupBase):
             outputs,
         )
 
-    def gather_single(self, output: Tree, tensor: torch.Tensor, opts: CollectiveOptions) -> Work:
+    def gather_single(
+        self, output: torch.Tensor, tensor: torch.Tensor, opts: CollectiveOptions
+    ) -> Work:
         return Work(
             self, [self._gathering(tensor, opts, lambda: _filler(output, _joined))], [output]
         )
@@ -396,7 +398,7 @@ class Group(_GroupBase):
 
     def all_to_all_single(
         self,
-        output: Tree,
+        output: torch.Tensor,
         tensor: torch.Tensor,
         output_sizes: Any,
         input_sizes: Any,

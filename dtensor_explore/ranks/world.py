@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .. import interrupts
 from ..placements.notation import Topology
 from ..torchapi import hooks
-from ..torchapi.convert import device_mesh, has_groups, mark_mesh, with_costs_of
+from ..torchapi.convert import DTensorSpec, device_mesh, has_groups, mark_mesh, with_costs_of
 from ..torchapi.private import expecting_known_api
 from ..torchapi.sandbox import Setting
 from .collectives import Group, Wires, Work
@@ -119,7 +119,9 @@ def _member() -> Member | None:
     return getattr(current, "member", None)
 
 
-def _around_move(move: Callable[[], Any], local: torch.Tensor, before: Any, after: Any) -> Any:
+def _around_move(
+    move: Callable[[], Any], local: torch.Tensor, before: DTensorSpec, after: DTensorSpec
+) -> Any:
     member = _member()
     if member is None or member.observer is None:
         return move()

@@ -1,5 +1,7 @@
 """Python source for tensors, placements and programs, and for the user's own functions with all
 that they refer to.
+
+Code that uses DTensor's own API cannot be traced on plain tensors, so its repro quotes it.
 """
 
 import ast

@@ -50,9 +50,8 @@ class SmallCalls:
         self.refusals: list[str] = []  # the latest
         self._seeds, self._seed = list(seeds), seed
         self._long_dims, self._random_too = long_dims, random_too
-        self._is_valid = dict.fromkeys(
-            map(_key_with_ties, seeds), True
-        )  # of each call that was tried
+        # Of each call that was tried.
+        self._is_valid = dict.fromkeys(map(_key_with_ties, seeds), True)
         self._choices: dict[int, list[list[Change]]] = {}  # by the seed's position
 
     def some(self, count: int) -> Iterator[Sample]:

@@ -335,10 +335,9 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
     others = [probe for probe in samples if probe not in seeds and admits(probe)]
 
     examples = Examples(Vocabulary(taught + others, sees_mesh=not single_dim), taught)
+    # If DTensor can use no rule for the op, this raises before the long search.
     without_clauses = source.function_source(op, examples.vocabulary, {}, [], single_dim)
-    _clauses_failing_in_dtensor(
-        op, without_clauses, {}, examples, seeds[0]
-    )  # raises before the search
+    _clauses_failing_in_dtensor(op, without_clauses, {}, examples, seeds[0])
     found = _guarded_clauses(wanted, examples, others, neighbours)
     if when:
         when.require_enough(found, examples)

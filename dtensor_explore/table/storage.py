@@ -14,7 +14,6 @@ import torch
 
 from ..engine.records import Row, SampleInfo, SourceResult
 from ..errors import ExploreError, describe, public_function
-from ..torchapi.private import OpSchema
 from . import encoding, migrations
 from .case import Case, by_origin, cases_of, with_all_columns
 from .display import Table
@@ -150,7 +149,7 @@ def _cases(texts: Sequence[list[str]], decode: Callable[[str], Any]) -> list[Cas
     return cases
 
 
-def _header(schema: OpSchema, name: str) -> dict[str, Any]:
+def _header(schema: Any, name: str) -> dict[str, Any]:
     metadata = schema.metadata or {}
     if _HEADER_KEY in metadata:
         header: dict[str, Any] = encoding.decode_settings(metadata[_HEADER_KEY])

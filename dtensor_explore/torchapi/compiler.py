@@ -12,7 +12,7 @@ import torch
 
 from .convert import is_dtensor
 from .private import patched, private
-from .trees import Tree
+from .trees import Args
 
 _here = threading.local()
 
@@ -83,16 +83,16 @@ def graphs_eager_at_first(
     """If `wanted`, each graph on DTensors runs uncompiled the first time, when modes see its calls."""
     compile_graph = private.OutputGraph.call_user_compiler
 
-    def compile_with_a_twin(output: Tree, graph: Any, inputs: Tree) -> Any:
+    def compile_with_a_twin(output_graph: Any, graph: Any, inputs: Args) -> Any:
         has_dtensors = any(is_dtensor(node.meta.get("example_value")) for node in graph.graph.nodes)
         if has_dtensors:
             on_compile()
         if not (wanted and has_dtensors):
-            return compile_graph(output, graph, inputs)
+            return compile_graph(output_graph, graph, inputs)
         twins = [
             torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
         ]  # a backend may edit its own
-        compiled = compile_graph(output, graph, inputs)
+        compiled = compile_graph(output_graph, graph, inputs)
         return lambda *args: (twins.pop() if twins else compiled)(*args)
 
     return patched(private.OutputGraph, "call_user_compiler", compile_with_a_twin)

@@ -235,9 +235,8 @@ def _set_up(stack: ExitStack) -> None:
     # Odd pieces make kernels warn about data that the user never passed.
     stack.enter_context(warnings.catch_warnings(action="ignore"))
     stack.enter_context(np.errstate(all="ignore"))
-    if (
-        not gc.get_freeze_count()
-    ):  # spare the collector torch's million objects, a tenth of our time
+    # Or the collector would scan torch's million objects, for a tenth of our time.
+    if not gc.get_freeze_count():
         stack.callback(gc.unfreeze)
         gc.freeze()
     stack.callback(logging.disable, logging.root.manager.disable)
