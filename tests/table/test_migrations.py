@@ -70,6 +70,7 @@ def test_each_kind_of_fault_in_format_2_is_kept():
 
 @pytest.mark.slow
 def test_an_old_pickle_opens_before_the_package_is_imported():
+    pytest.importorskip("pandas", "3")  # which made the pickles
     paths = [DATA / name for name in STORED if "pickle" in name]
     result = python("import sys, pandas; [*map(pandas.read_pickle, sys.argv[1:])]", *paths)
     assert result.returncode == 0, result.stderr
