@@ -35,6 +35,7 @@ class Facts(NamedTuple):
     written: tuple[str, ...]  # the arguments that it writes to
     bookkeeping: bool  # autograd and tensor literals add it around the calls that matter
     allocates: bool  # without filling the memory
+    reads_no_values: bool  # it takes only the shape and the like from its input
     overwrites: bool  # its first input, without reading it
     resizes: bool  # and so may leave memory unfilled
     copies: bool  # its result holds its inputs' values as they are
@@ -71,6 +72,7 @@ def facts_of(op: schemas.Overload) -> Facts:
         written=tuple(written),
         bookkeeping=str(op) in ("aten.detach.default", "aten.lift_fresh.default"),
         allocates=stem.startswith(("empty", "new_empty")),
+        reads_no_values=bool(re.search("^empty|^new_|_like$", stem)),
         overwrites=bool(re.match(r"aten\.(fill|zero|copy)_\.", str(op))),
         resizes=stem.startswith("resize"),
         copies=view or bool(re.match("clone|_to_copy|cat|stack", stem)),

@@ -7,7 +7,6 @@ import hashlib
 import math
 import os
 import pickle
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -25,7 +24,15 @@ from ..torchapi.sandbox import sandbox
 from .call_rows import CheckedCall, Outcome, checked_call
 from .pieces import append_to_file
 from .rank_process import RankProcess
-from .watching import OVER_BUDGET, REDISTRIBUTE, CallsAtPlace, Place, Variant, steps_path
+from .watching import (
+    FULL_TENSOR,
+    OVER_BUDGET,
+    REDISTRIBUTE,
+    CallsAtPlace,
+    Place,
+    Variant,
+    steps_path,
+)
 
 Seen = Mapping[Place, CallsAtPlace]  # by one rank
 
@@ -85,7 +92,7 @@ def _judge_op(folder: str, job: tuple[object, ...], seen: Sequence[Seen]) -> Ite
                 if judged.outcome.status == "wrong":
                     break
     for variant, (outcome, place, calls, ranks) in found.items():
-        if place.op != REDISTRIBUTE or outcome.status == "wrong":
+        if place.op not in (REDISTRIBUTE, FULL_TENSOR) or outcome.status == "wrong":
             yield checked_call(place, variant, calls, outcome, ranks, earlier, *counts[variant])
 
 
@@ -139,6 +146,9 @@ def _judge_step(place: Place, ranks: Sequence[Step]) -> Outcome:
             return Outcome("wrong", f"input {i} {why}", "shape", users=True)
         if (call is None or reads_input(call, i)) and not pieces[0].is_plain:
             why = _how_replicas_differ(place, pieces)
+            if why and call and _may_precede_a_reduction(place, call):
+                why = f"input {i} {why}, which is right only if it is all-reduced by hand later"
+                return Outcome("untested", why, is_suspect=True)
             if why:
                 return Outcome("wrong", f"input {i} {why}", "replicas", users=True)
     if call and len({step.call and step.call.key for step in ranks}) > 1:
@@ -165,6 +175,14 @@ def _judge_step(place: Place, ranks: Sequence[Step]) -> Outcome:
         if each.comparison.is_undecided:
             return Outcome("untested", each.comparison.text)
     return Outcome("ok") if compared else Outcome("untested", "it gives nothing to compare")
+
+
+def _may_precede_a_reduction(place: Place, call: Call) -> bool:
+    """Gradients are accumulated and scaled before a program all-reduces their local tensors. If it
+    never does, the next call that uses them is wrong."""
+    stem = schemas.stem(call.op)
+    accumulates = stem in ("add", "add_") and place.phase == "backward"
+    return accumulates or (stem in ("mul_", "div_") and len(call.tensors) == 1)
 
 
 def _why_no_whole(place: Place, pieces: Sequence[LocalPiece]) -> str:
@@ -214,7 +232,7 @@ def reads_input(call: Call, i: int) -> bool:
     """Whether the call computes with the values of its tensor `i`. Memory that was never filled may
     be viewed, copied and overwritten."""
     facts, stem = facts_of(call.op), schemas.stem(call.op)
-    if facts.aliases or facts.copies or facts.allocates or re.search("^new_|_like$", stem):
+    if facts.aliases or facts.copies or facts.reads_no_values:
         return False
     is_drawn = stem.endswith("_") and schemas.has_tag(call.op, "nondeterministic_seeded")
     unread = facts.written if facts.overwrites or is_drawn or schemas.writes_out(call.op) else ()

@@ -1,8 +1,10 @@
-"""Seeing copies of a tensor that no DTensor ties together, and that do not stay in step.
+"""Watching how a rank trains the parameters that no DTensor ties to the other ranks' copies.
 
-They may be meant to differ, but far more often a reduction or a broadcast is missing.
+Copies may be meant to differ, but far more often a reduction or a broadcast is missing. Each rank
+takes checksums, and the functions at the end of this file compare those of all ranks.
 """
 
+import functools
 import gc
 import itertools
 import re
@@ -12,11 +14,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -25,14 +28,19 @@ from torch.optim.optimizer import (
 )
 
 from ..calls.copies import raw_bytes
+from ..calls.facts import facts_of
 from ..interrupts import importing
 from ..text import quote_site
-from ..torchapi.convert import is_dtensor, raw_local
-from ..torchapi.modes import unwatched
+from ..torchapi import schemas
+from ..torchapi.convert import is_dtensor, raw_local, storage_of
+from ..torchapi.modes import in_backward, unwatched
 from ..torchapi.private import patched
+from ..torchapi.schemas import Overload
 from ..torchapi.sites import current_line
+from ..torchapi.trees import Args, Kwargs, Tree, tensors_in
 from .training import has_values
 
+_UNNAMED = "unnamed."  # and a number, for a parameter that no module holds
 _WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
@@ -41,12 +49,29 @@ class History:
     """What one rank's copy of one parameter held."""
 
     name: str
-    line: str  # of its first step
-    place: tuple[int, ...]  # on its mesh, for a DTensor whose mesh leaves some ranks out
-    is_outside_ddp: bool  # though its optimizer also steps parameters that DDP keeps in step
-    steps: int = 0
-    gradient: int | None = None  # its checksum after the first step, unless all of it is one value
+    line: str  # of its first step, or of its first backward pass
+    coordinate: tuple[int, ...]  # on its mesh, for a DTensor whose mesh leaves some ranks out
+    is_unwrapped: bool  # DDP or FSDP keeps other parameters of the program in step, but not it
+    steps: int = 0  # of an optimizer
+    gets_gradients: bool = False  # at some step
+    gradient: int | None = None  # its checksum at the first update, unless all of it is one value
     checksums: dict[int, int] = field(default_factory=dict)  # by the number of steps before
+
+
+class ParameterLog(NamedTuple):
+    """All that one rank has seen of its plain parameters."""
+
+    stepped: list[History]  # of those that an optimizer steps
+    leaves: list[History]  # of those that a backward pass reaches, at the start (0) and the end (1)
+    saved: dict[tuple[int, str], int]  # checksums of plain tensors, by checkpoint and key
+
+
+class _Leaf(NamedTuple):
+    """A tensor that a backward pass gives a gradient to. The program may update it by hand."""
+
+    tensor: torch.Tensor
+    shape: torch.Size  # at first, as FSDP1 swaps a shard for the whole
+    history: History
 
 
 class ParameterWatcher:
@@ -57,36 +82,72 @@ class ParameterWatcher:
         self._watched: dict[int, tuple[weakref.ref[torch.Tensor], History]] = {}  # by `id`
         self._histories: list[History] = []
         self._stepping: Optimizer | None = None  # the outermost, as one may wrap another
-        self.saved: dict[tuple[int, str], int] = {}  # checksums, by checkpoint and key
+        self._leaves: dict[int, _Leaf] = {}  # by `id`
+        self._unwritten: dict[object, _Leaf] = {}  # by storage
+        self._backward_passes = 0
+        self._saved: dict[tuple[int, str], int] = {}
         self._checkpoints = itertools.count()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with importing():  # here, since the process that starts the ranks has no use for it
             from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
-        original = DefaultSavePlanner.create_local_plan
+        original_plan, original_backward = (
+            DefaultSavePlanner.create_local_plan,
+            torch.autograd.backward,
+        )
 
         def create_local_plan(planner: DefaultSavePlanner) -> SavePlan:
             self._note_checkpoint(planner.state_dict)
-            return original(planner)
+            return original_plan(planner)
+
+        def backward(tensors: Tree, *args: Any, **kwargs: Any) -> None:
+            if self._backward_passes < 2 and not in_backward():  # two, as a GAN has
+                self._backward_passes += 1
+                self._note_leaves(tensors_in(tensors))
+            original_backward(tensors, *args, **kwargs)
 
         with (
             register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)),
             register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)),
             patched(DefaultSavePlanner, "create_local_plan", create_local_plan),
+            patched(torch.autograd, "backward", functools.wraps(original_backward)(backward)),
         ):
             yield
+
+    def note_call(self, op: Overload, args: Args, kwargs: Kwargs) -> None:
+        """The first write to a leaf is its update, and so its gradient is ready."""
+        if self._unwritten and facts_of(op).written:
+            for tensor in schemas.written_tensors(op, args, kwargs):
+                leaf = self._unwritten.get(storage_of(tensor))
+                if leaf is not None and leaf.tensor.grad is not None:
+                    del self._unwritten[storage_of(tensor)]
+                    leaf.history.gets_gradients = True
+                    leaf.history.gradient = _gradient_checksum(leaf.tensor)
+
+    def finish(self) -> ParameterLog:
+        for reference, history in self._watched.values():
+            _note(reference(), history)
+        for tensor, shape, history in self._leaves.values():
+            if tensor.shape == shape and has_values(tensor):
+                history.checksums[1] = _checksum(tensor)
+            history.steps = int(self._history_of(tensor) is not None)
+        leaves = [leaf.history for leaf in self._leaves.values()]
+        return ParameterLog(self._histories, leaves, self._saved)
 
     def _note_checkpoint(self, state: Mapping[str, object]) -> None:
         number = next(self._checkpoints)
         for key, value in state.items():
             if isinstance(value, torch.Tensor) and not is_dtensor(value) and has_values(value):
-                self.saved[number, key] = _checksum(value)
+                self._saved[number, key] = _checksum(value)
 
-    def histories(self) -> list[History]:
-        for reference, history in self._watched.values():
-            _note(reference(), history)
-        return self._histories
+    def _note_leaves(self, outputs: Sequence[torch.Tensor]) -> None:
+        found = [t for t in _leaves_behind(outputs) if id(t) not in self._leaves]
+        new = [tensor for tensor in found if _is_plain(tensor) and has_values(tensor)]
+        for tensor, history in zip(new, _new_histories(new, len(self._leaves)), strict=True):
+            self._leaves[id(tensor)] = leaf = _Leaf(tensor, tensor.shape, history)
+            if storage_of(tensor) is not None:
+                self._unwritten[storage_of(tensor)] = leaf
 
     def _history_of(self, parameter: torch.Tensor) -> History | None:
         reference, history = self._watched.get(id(parameter), (None, None))
@@ -95,22 +156,9 @@ class ParameterWatcher:
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         self._stepping = self._stepping or optimizer
         new = [p for p in _plain_parameters(self._stepping) if self._history_of(p) is None]
-        if not new:
-            return
-        modules, line = _live_modules(), current_line()
-        names = _names_in_modules(new, modules)
-        wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
-        in_ddp = {id(p) for wrapper in wrappers for p in wrapper.parameters()}
-        uses_ddp = not in_ddp.isdisjoint(map(id, new))
-        for parameter in new:
-            name = names.get(id(parameter), f"unnamed.{len(self._histories)}")
-            place = parameter.device_mesh.get_coordinate() if is_dtensor(parameter) else None
-            history = History(
-                name, line, tuple(place or ()), uses_ddp and id(parameter) not in in_ddp
-            )
+        for parameter, history in zip(new, _new_histories(new, len(self._histories)), strict=True):
             self._watched[id(parameter)] = weakref.ref(parameter), history
             self._histories.append(history)
-            _note(parameter, history)
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if optimizer is not self._stepping:
@@ -120,16 +168,51 @@ class ParameterWatcher:
             history = self._history_of(parameter)
             if history is not None:
                 history.steps += 1
+                history.gets_gradients |= parameter.grad is not None
                 if history.steps == 1:
                     history.gradient = _gradient_checksum(parameter)
                 if history.steps.bit_count() == 1:
                     _note(parameter, history)
 
 
-def _plain_parameters(optimizer: Optimizer) -> list[Any]:
-    """Those that are no DTensors, and those of which other ranks hold a DTensor of their own."""
-    every = [p for group in optimizer.param_groups for p in group["params"]]
-    return [p for p in every if not is_dtensor(p) or p.device_mesh.size() < dist.get_world_size()]
+def _is_plain(parameter: Any) -> bool:
+    """Whether it is no DTensor, or one of which other ranks hold a DTensor of their own."""
+    return not is_dtensor(parameter) or parameter.device_mesh.size() < dist.get_world_size()
+
+
+def _plain_parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if _is_plain(p)]
+
+
+def _leaves_behind(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors that a backward pass from these gives gradients to."""
+    nodes = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:  # it grows meanwhile
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]  # type: ignore[attr-defined]
+
+
+def _new_histories(parameters: Sequence[Any], count_before: int) -> list[History]:
+    if not parameters:
+        return []
+    modules, line = _live_modules(), current_line()
+    names = _names_in_modules(parameters, modules)
+    wrappers = [each for each in modules if isinstance(each, (DistributedDataParallel, FSDPModule))]
+    wrapped = {id(p) for wrapper in wrappers for p in wrapper.parameters()}
+    histories = []
+    for number, parameter in enumerate(parameters, count_before):
+        name = names.get(id(parameter), f"{_UNNAMED}{number}")
+        coordinate = parameter.device_mesh.get_coordinate() if is_dtensor(parameter) else None
+        is_unwrapped = (
+            bool(wrappers) and isinstance(parameter, nn.Parameter) and id(parameter) not in wrapped
+        )
+        histories.append(History(name, line, tuple(coordinate or ()), is_unwrapped))
+        _note(parameter, histories[-1])
+    return histories
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
@@ -180,40 +263,82 @@ def _names_in_modules(
     return names
 
 
-def parted_parameters(by_rank: Sequence[Sequence[History]]) -> dict[str, str]:
+def parted_parameters(
+    by_rank: Sequence[ParameterLog], ranks_exchange_tensors: bool
+) -> dict[str, str]:
     """By name, how the ranks' copies of each parameter are out of step."""
+    parted: dict[str, str] = {}
+    for log in by_rank:
+        for history in log.stepped:
+            if history.name.startswith(_UNNAMED) and not history.gets_gradients:
+                parted[history.name] = (
+                    f"the optimizer's step{quote_site(history.line)} is for parameters that get no "
+                    "gradient and are in no module. Make the optimizer after parallelising the model"
+                )
+    for ranks, ours, theirs in _pairs_of_copies([each.stepped for each in by_rank]):
+        how = _how_starts_differ(ours, theirs, ranks_exchange_tensors) or _how_steps_differ(
+            ours, theirs
+        )
+        if how:
+            parted.setdefault(ours.name, f"{ranks} {how}{quote_site(ours.line)}")
+    for ranks, ours, theirs in _pairs_of_copies([each.leaves for each in by_rank]):
+        if ours.steps and theirs.steps:
+            continue  # compared above, and more closely
+        how = ""
+        if ours.gets_gradients and theirs.gets_gradients:
+            how = _how_starts_differ(ours, theirs, ranks_exchange_tensors)
+        ends = {ours.checksums.get(1), theirs.checksums.get(1)} - {None}
+        if ours.checksums[0] == theirs.checksums[0] and len(ends) > 1:
+            how = f"end with different values of {_kind(ours)}, though they hold equal ones"
+        if how:
+            parted.setdefault(ours.name, f"{ranks} {how}{quote_site(ours.line)}")
+    return parted
+
+
+def _pairs_of_copies(
+    by_rank: Sequence[Sequence[History]],
+) -> Iterator[tuple[str, History, History]]:
+    """Each two copies of one parameter, after the names of their ranks."""
     copies: dict[Hashable, list[tuple[int, History]]] = {}
     for rank, histories in enumerate(by_rank):
         namesakes: Counter[str] = Counter()  # as two models have
         for history in histories:
             namesakes[history.name] += 1
             if 0 in history.checksums:
-                key = (history.name, namesakes[history.name], history.place)
+                key = (history.name, namesakes[history.name], history.coordinate)
                 copies.setdefault(key, []).append((rank, history))
-    parted: dict[str, str] = {}
     for own in copies.values():
         for (rank, ours), (other, theirs) in itertools.combinations(own, 2):
-            how = _how_out_of_step(ours, theirs)
-            if how:
-                parted.setdefault(
-                    ours.name, f"ranks {rank} and {other} {how}{quote_site(ours.line)}"
-                )
-    return parted
+            yield f"ranks {rank} and {other}", ours, theirs
 
 
-def _how_out_of_step(ours: History, theirs: History) -> str:
-    what = "this DTensor, each on a mesh of its own" if ours.place else "this plain parameter"
-    has_gradients = None not in (ours.gradient, theirs.gradient)
+def _kind(history: History) -> str:
+    return (
+        "this DTensor, each on a mesh of its own" if history.coordinate else "this plain parameter"
+    )
+
+
+def _how_starts_differ(ours: History, theirs: History, ranks_exchange_tensors: bool) -> str:
+    """Different values are what shards and experts have, so it takes a further sign of a mistake."""
+    what = _kind(ours)
+    if ours.checksums[0] == theirs.checksums[0]:
+        return ""
+    if ours.gradient is not None and ours.gradient == theirs.gradient:
+        return f"share the gradient of {what}, but start with different values of it"
+    if ours.is_unwrapped and theirs.is_unwrapped:
+        return f"start with different values of {what}, which neither DDP nor FSDP wraps"
+    if not ranks_exchange_tensors:
+        return f"send each other only a few numbers, and start with different values of {what}"
+    return ""
+
+
+def _how_steps_differ(ours: History, theirs: History) -> str:
     if ours.checksums[0] != theirs.checksums[0]:
-        if has_gradients and ours.gradient == theirs.gradient:
-            return f"share the gradient of {what}, but hold other values of it at the first step"
-        if ours.is_outside_ddp and theirs.is_outside_ddp:
-            return f"hold other values of {what}, which DDP does not wrap, at the first step"
         return ""
     if any(theirs.checksums.get(n, own) != own for n, own in ours.checksums.items()):
-        return f"start with equal values of {what}, and differ after the optimizer's step"
-    if has_gradients and ours.gradient != theirs.gradient:
-        return f"hold equal values of {what}, but other gradients at the optimizer's step"
+        return f"start with equal values of {_kind(ours)}, and differ after the optimizer's step"
+    if None not in (ours.gradient, theirs.gradient) and ours.gradient != theirs.gradient:
+        return f"hold equal values of {_kind(ours)}, but other gradients at the optimizer's step"
     return ""
 
 

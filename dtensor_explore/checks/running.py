@@ -31,6 +31,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import elastic_launch
 from torch.distributed.run import config_from_args, parse_args
 
+from ..calls.facts import is_inexact
 from ..compare.arrays import Expected, compare_arrays
 from ..compare.noise import NoiseMeter, distances
 from ..compare.pieces import compare_replicas
@@ -38,25 +39,35 @@ from ..compare.reference import compare_with_enough_probes
 from ..errors import ExploreError, describe
 from ..placements.notation import Mesh, R
 from ..placements.pieces import to_array, to_tensor
+from ..ranks.matching import Announced
 from ..text import quote_site
 from ..torchapi import compiler, on_cpu
 from ..torchapi.convert import is_dtensor
 from ..torchapi.private import patched
+from ..torchapi.schemas import Overload
 from ..torchapi.sites import OUR_FOLDER
-from ..torchapi.trees import Args, Tree
+from ..torchapi.trees import Args, Kwargs, Tree
 from .call_rows import CheckedCall
 from .checking import record_of
 from .collectives import RAN_ON_THE_CPU
 from .comparing import changed, with_answer
 from .judging import judge_calls
 from .pieces import Pieces, PieceWriter, SavedPiece
-from .plain_parameters import History, ParameterWatcher, parted_in_checkpoints, parted_parameters
+from .plain_calls import FactorsByStep, FactorWatcher, WaitWatcher, factors_that_differ
+from .plain_parameters import (
+    ParameterLog,
+    ParameterWatcher,
+    parted_in_checkpoints,
+    parted_parameters,
+)
 from .portable import named_leaves, named_tensors, seed_everything
 from .processes import Launcher
 from .rank_process import LOOPBACK, Died, RankProcess, Returned, Started, pipe_path, seed_for
 from .records import OK, UNCHECKED, WRONG, Compared, Record, outcome_of
 from .training import CALL, PARAMETER, RESULT, SAVED, Key, local_values
 from .watching import CallWatcher
+
+_BYTES_OF_METRICS = 32  # a collective up to this size is taken for a loss or a count to log
 
 
 class RankResult(NamedTuple):
@@ -65,8 +76,9 @@ class RankResult(NamedTuple):
     pickled: bytes  # what the program returned, with a path in place of each DTensor
     pieces: dict[str, SavedPiece | None]  # of those DTensors, by path
     calls: list[CheckedCall]
-    parameters: list[History]
-    saved: dict[tuple[int, str], int]  # checksums of plain tensors, by checkpoint and key
+    parameters: ParameterLog
+    factors: FactorsByStep
+    early_uses: dict[str, str]  # of the results of asynchronous collectives
 
 
 def run_watched(
@@ -74,11 +86,17 @@ def run_watched(
 ) -> RankResult:
     """Run the program. With a reference, its compiled graphs are judged by their results."""
     calls, parameters = CallWatcher(process), ParameterWatcher()
+    factors, waits = FactorWatcher(), WaitWatcher()
     on_cpu.pretend_there_are_gpus(process.rank, process.world_size or 1)
+
+    def after_call(op: Overload, args: Args, kwargs: Kwargs, result: Tree) -> None:
+        parameters.note_call(op, args, kwargs)
+        factors.note_call(op, args, result)
+        waits.note_call(op, args, kwargs)
 
     @contextmanager
     def modes() -> Iterator[None]:
-        with on_cpu.OnCpu(), on_cpu.RandomAsOnGpus(), calls.mode():
+        with on_cpu.OnCpu(), on_cpu.RandomAsOnGpus(), calls.mode(after_call):
             yield
 
     def on_compile() -> None:
@@ -90,7 +108,8 @@ def run_watched(
 
     with ExitStack() as stack:
         stack.enter_context(calls.watching_moves())
-        stack.enter_context(parameters.watching())
+        for watcher in (parameters, factors, waits):
+            stack.enter_context(watcher.watching())
         stack.enter_context(compiler.graphs_eager_at_first(on_compile, not has_reference))
         stack.enter_context(_in_new_threads(modes))
         stack.enter_context(modes())
@@ -105,8 +124,9 @@ def run_watched(
         pickled,
         pieces,
         judge_calls(process, calls.places),
-        parameters.histories(),
-        parameters.saved,
+        parameters.finish(),
+        factors.by_step,
+        waits.early_uses,
     )
 
 
@@ -260,7 +280,7 @@ def run_program(program: UserProgram, launcher: Launcher) -> Record:
             raise ExploreError(f"reference must run in a world of one rank, but {alone.reason}")
         (compared,) = alone.values
         has_evidence = bool(compared)
-    compared += _uncompared_results(of_ranks, calls if program.reference is None else [])
+    compared += _doubts(of_ranks, record.collectives, calls, program.reference is not None)
     if compared and not has_evidence:  # so that allowing the others does not make the run pass
         compared.append(changed(Compared(0, Key(RESULT, ""), True, OK), UNCHECKED, "there is none"))
     outcome = outcome_of(compared) if compared else "ok"
@@ -273,20 +293,34 @@ def run_program(program: UserProgram, launcher: Launcher) -> Record:
     )
 
 
-def _uncompared_results(
-    of_ranks: Sequence[RankResult], calls: Sequence[CheckedCall]
+def _doubts(
+    of_ranks: Sequence[RankResult],
+    collectives: Sequence[Sequence[Announced]],
+    calls: Sequence[CheckedCall],
+    has_reference: bool,
 ) -> list[Compared]:
     """What keeps a run from being ok, unless the user allows it."""
-    parted = parted_parameters([each.parameters for each in of_ranks])
-    reasons = {Key(PARAMETER, name): why for name, why in parted.items()}
-    parted = parted_in_checkpoints([each.saved for each in of_ranks])
-    reasons |= {Key(SAVED, name): why for name, why in parted.items()}
-    reasons |= {
-        Key(CALL, call.op): call.outcome.reason + quote_site(call.line)
-        for call in calls
-        if call.outcome.is_suspect
+    exchanges_tensors = any(
+        each.call.sent_bytes > _BYTES_OF_METRICS and any(map(is_inexact, each.call.dtypes))
+        for own in collectives
+        for each in own
+    )
+    logs = [each.parameters for each in of_ranks]
+    by_kind = {
+        PARAMETER: parted_parameters(logs, exchanges_tensors),
+        SAVED: parted_in_checkpoints([each.saved for each in logs]),
+        CALL: {op: why for each in of_ranks for op, why in each.early_uses.items()},
     }
-    return [changed(Compared(0, key, True, OK), UNCHECKED, why) for key, why in reasons.items()]
+    if not has_reference:  # which would show what these do to the results
+        for call in calls:
+            if call.outcome.is_suspect:
+                by_kind[CALL][call.op] = call.outcome.reason + quote_site(call.line)
+        by_kind[CALL] |= factors_that_differ([each.factors for each in of_ranks])
+    return [
+        changed(Compared(0, Key(kind, name), True, OK), UNCHECKED, why)
+        for kind, reasons in by_kind.items()
+        for name, why in reasons.items()
+    ]
 
 
 def _run_function(program: UserProgram, process: RankProcess) -> RankResult:

@@ -3,6 +3,7 @@
 No rank tells another what it keeps. Each decides by the call alone, so that all decide alike.
 """
 
+import functools
 import io
 import math
 import os
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from ..calls.call import Call
 from ..calls.copies import is_dense, raw_bytes
@@ -40,6 +42,7 @@ from ..torchapi.convert import (
     storage_of,
 )
 from ..torchapi.modes import ModeBesideCompiler, in_backward, is_symbolic, unwatched
+from ..torchapi.private import patched
 from ..torchapi.sandbox import under_loss_parallel
 from ..torchapi.schemas import Overload
 from ..torchapi.sites import current_line, users_stack
@@ -58,8 +61,11 @@ _MOST_FLOATS = (
     8  # sets of float arguments that count as new; an optimizer has new ones in each step
 )
 
-REDISTRIBUTE = "redistribute"  # in place of an op's name, for a move that the code asks for
+# In place of an op's name, for a move that the code asks for.
+REDISTRIBUTE, FULL_TENSOR = "redistribute", "full_tensor"
 OVER_BUDGET = "it is past the budget of bytes"
+
+AfterCall = Callable[[Overload, Args, Kwargs, Tree], None]  # hears of each aten call and its result
 
 
 class Place(NamedTuple):
@@ -137,13 +143,26 @@ class CallWatcher:
     @contextmanager
     def watching_moves(self) -> Iterator[None]:
         """For the whole process. Each thread whose calls are to be watched also enters a `mode()`."""
+        original = DTensor.full_tensor
+
+        @functools.wraps(original)
+        def full_tensor(dtensor: DTensor, **kwargs: Any) -> torch.Tensor:
+            # Nothing moves if it is replicated, yet the program takes its own piece for the whole.
+            if not torch.compiler.is_compiling() and all(
+                p.is_replicate() for p in dtensor.placements
+            ):
+                local, spec = raw_local(dtensor), spec_of(dtensor)
+                self._redistribute(FULL_TENSOR, lambda: local, local, spec, spec)
+            return original(dtensor, **kwargs)
+
         with ExitStack() as stack:
             for patch in hooks.redistribution_patches(self._around_move):
                 stack.enter_context(patch)
+            stack.enter_context(patched(DTensor, "full_tensor", full_tensor))
             yield
 
-    def mode(self) -> "_Mode":
-        return _Mode(self)
+    def mode(self, after_call: AfterCall = lambda *_: None) -> "_Mode":
+        return _Mode(self, after_call)
 
     def call(self, op: Overload, args: Args, kwargs: Kwargs) -> Any:
         """Make one call on DTensors."""
@@ -284,7 +303,7 @@ class CallWatcher:
             return move()
         inside = getattr(self._open, "watched", None)
         if inside is None:
-            return self._redistribute(move, local, before, after)
+            return self._redistribute(REDISTRIBUTE, move, local, before, after)
         for each in inside:
             for i, tensor in enumerate(each.tensors if each and each.step else ()):
                 if is_dtensor(tensor) and raw_local(tensor) is local:
@@ -292,13 +311,18 @@ class CallWatcher:
         return move()
 
     def _redistribute(
-        self, move: Callable[[], Any], local: torch.Tensor, before: DTensorSpec, after: DTensorSpec
+        self,
+        name: str,
+        move: Callable[[], Any],
+        local: torch.Tensor,
+        before: DTensorSpec,
+        after: DTensorSpec,
     ) -> Any:
         if is_symbolic(local) or not self._is_wanted() or before.mesh.get_coordinate() is None:
             return move()
         variant = Variant(show_tensor(local.dtype, before.shape), _source(before), _source(after))
         stack = users_stack(sys._getframe())
-        calls, occurrences = self._count(REDISTRIBUTE, before.mesh, stack, variant)
+        calls, occurrences = self._count(name, before.mesh, stack, variant)
         size = 2 * math.prod(before.shape) * local.dtype.itemsize
         if not self._is_kept(occurrences, (), size) or "?" in variant:
             return move()
@@ -315,9 +339,9 @@ class _Mode(ModeBesideCompiler):
 
     supports_higher_order_operators = True
 
-    def __init__(self, watcher: CallWatcher) -> None:
+    def __init__(self, watcher: CallWatcher, after_call: AfterCall) -> None:
         super().__init__()
-        self._watcher = watcher
+        self._watcher, self._after_call = watcher, after_call
 
     def __torch_dispatch__(
         self, op: Overload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
@@ -328,8 +352,11 @@ class _Mode(ModeBesideCompiler):
         if copies:
             copies.note_call(op, args, kwargs)
         if has_dtensor(types) and not facts_of(op).bookkeeping:
-            return self._watcher.call(op, args, kwargs)
-        return op(*args, **kwargs)
+            result = self._watcher.call(op, args, kwargs)
+        else:
+            result = op(*args, **kwargs)
+        self._after_call(op, args, kwargs, result)
+        return result
 
 
 class CopiedViews:

@@ -158,6 +158,10 @@ def replicas_from_each_rank():
     DTensor.from_local(X + dist.get_rank(), line(), [Replicate()]).sin()
 
 
+def replicas_taken_for_the_whole():
+    DTensor.from_local(X + dist.get_rank(), line(), [Replicate()]).full_tensor()
+
+
 def a_number_of_its_own():
     placed(X, Replicate()).mul_(dist.get_rank() + 1.0)
 
@@ -189,6 +193,7 @@ WRONG = {
     "own aten.threshold": other_floats,
     r"not what their placements say: input 0 is S\(0\) of shape \[6\] to rank 0": ragged,
     "not what their placements say.*replicas differ by up to 1": replicas_from_each_rank,
+    "in full_tensor .*replicas differ by up to 1": replicas_taken_for_the_whole,
     "the ranks pass it different arguments": a_number_of_its_own,
     r"own aten.select.*copy in place of a view, so the write at .*fill_\(3\)": write_to_a_copy,
     "own aten.mse_loss": on_a_thread,
@@ -334,5 +339,5 @@ def test_a_head_that_is_left_outside_ddp_is_named():
         torch.optim.SGD(model.parameters(), lr=0.1).step()
 
     report = dx.run(program)
-    assert report.outcome == "inconclusive" and "DDP does not wrap" in report.explain()
+    assert report.outcome == "inconclusive" and "neither DDP nor FSDP" in report.explain()
     report.assert_ok(allow=["head.*"])
