@@ -13,7 +13,6 @@ from .processes import listed_ranks
 from .records import OK, UNCHECKED, WRONG, Blame, Compared, Record
 from .training import (
     BUFFER,
-    CALL,
     GRADIENT,
     INPUT,
     INPUT_GRADIENT,
@@ -22,7 +21,6 @@ from .training import (
     OUTPUT_GRADIENT,
     PARAMETER,
     RESULT,
-    SAVED,
     START,
     USED_GRADIENT,
     WRITTEN_INPUT,
@@ -60,8 +58,6 @@ def tensor_in_words(key: Key) -> str:
         USED_GRADIENT: f"gradient of `{key.name}` as the optimizer's step leaves it",
         PARAMETER: f"parameter `{key.name}` after the step",
         RESULT: f"result{which}",
-        CALL: f"calls of {key.name}",
-        SAVED: f"saved tensor `{key.name}`",
     }[key.kind]
 
 
@@ -72,9 +68,9 @@ def _place(module: str, phase: str) -> str:
     return others.get(phase, f"the {phase} pass of {_module(module)}")
 
 
-def _first_few(tensors: Sequence[str]) -> str:
-    more = f" and {len(tensors) - 3:,} more" if len(tensors) > 3 else ""
-    return f"the {', the '.join(tensors[:3])}{more}"
+def _first_few(items: Sequence[str]) -> str:
+    more = f" and {len(items) - 3:,} more" if len(items) > 3 else ""
+    return ", ".join(items[:3]) + more
 
 
 def _paragraphs(*texts: str) -> str:
@@ -108,13 +104,18 @@ def _why_unfinished(record: Record) -> str:
 
 def _not_compared(record: Record) -> list[str]:
     by_reason: dict[str, dict[str, None]] = {}
+    doubts: dict[str, list[str]] = {}  # of a run: the names for `allow=`, by reason
     for each in record.compared:
-        if each.status == UNCHECKED and (each.is_result or each.key.kind == OUTPUT):
+        if each.status != UNCHECKED:
+            continue
+        if record.results and each.key.kind != RESULT:
+            doubts.setdefault(each.difference.text, []).append(f"`{each.name}`")
+        elif each.is_result or each.key.kind == OUTPUT:
             what = "Not compared" if each.is_result else "Passed over on the way to the results"
-            what = "In doubt" if record.results and each.key.kind != RESULT else what
             tensors = by_reason.setdefault(f"{what}, as {each.difference.text}", {})
-            tensors[tensor_in_words(each.key)] = None
+            tensors[f"the {tensor_in_words(each.key)}"] = None
     lines = [f"{why}: {_first_few(list(tensors))}." for why, tensors in by_reason.items()]
+    lines += [f"In doubt, {_first_few(names)}: {why}." for why, names in doubts.items()]
     names = list(dict.fromkeys(each.name for each in record.uncompared))
     if record.outcome == "inconclusive" and names:
         listed = ", ".join(map(repr, names[:20])) + (", ..." if names[20:] else "")
@@ -284,7 +285,9 @@ def _what_was_compared(plan: Plan, record: Record) -> list[str]:
     gradients = [c for c in record.compared if c.key.kind == GRADIENT and c.status == OK]
     telling = {each.key for each in gradients if each.largest or each.difference.kind}
     zeros = [
-        tensor_in_words(each.key) for each in gradients if not each.step and each.key not in telling
+        f"the {tensor_in_words(each.key)}"
+        for each in gradients
+        if not each.step and each.key not in telling
     ]
     if zeros:
         lines.append(f"All zeros on this batch, here and on the ranks: {_first_few(zeros)}.")

@@ -147,7 +147,7 @@ def _judge_step(place: Place, ranks: Sequence[Step]) -> Outcome:
         if (call is None or reads_input(call, i)) and not pieces[0].is_plain:
             why = _how_replicas_differ(place, pieces)
             if why and call and _may_precede_a_reduction(place, call):
-                why = f"input {i} {why}, which is right only if it is all-reduced by hand later"
+                why = f"input {i} {why}, and must be all-reduced by hand after the call"
                 return Outcome("untested", why, is_suspect=True)
             if why:
                 return Outcome("wrong", f"input {i} {why}", "replicas", users=True)

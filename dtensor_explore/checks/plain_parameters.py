@@ -40,6 +40,7 @@ from ..torchapi.sites import current_line
 from ..torchapi.trees import Args, Kwargs, Tree, tensors_in
 from .training import has_values
 
+_END = -1  # in place of a number of steps, for a checksum taken when the program is over
 _UNNAMED = "unnamed."  # and a number, for a parameter that no module holds
 _WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
@@ -53,6 +54,7 @@ class History:
     coordinate: tuple[int, ...]  # on its mesh, for a DTensor whose mesh leaves some ranks out
     is_unwrapped: bool  # DDP or FSDP keeps other parameters of the program in step, but not it
     steps: int = 0  # of an optimizer
+    writes: int = 0  # autograd's count of writes to it, after the latest step
     gets_gradients: bool = False  # at some step
     gradient: int | None = None  # its checksum at the first update, unless all of it is one value
     checksums: dict[int, int] = field(default_factory=dict)  # by the number of steps before
@@ -62,7 +64,7 @@ class ParameterLog(NamedTuple):
     """All that one rank has seen of its plain parameters."""
 
     stepped: list[History]  # of those that an optimizer steps
-    leaves: list[History]  # of those that a backward pass reaches, at the start (0) and the end (1)
+    leaves: list[History]  # of those that a backward pass reaches, at the start and the end
     saved: dict[tuple[int, str], int]  # checksums of plain tensors, by checkpoint and key
 
 
@@ -127,10 +129,13 @@ class ParameterWatcher:
 
     def finish(self) -> ParameterLog:
         for reference, history in self._watched.values():
-            _note(reference(), history)
+            parameter = reference()
+            # One rank alone may have gone on to load other weights, so as to evaluate them.
+            if parameter is not None and schemas.write_count(parameter) == history.writes:
+                _note(parameter, history, _END)
         for tensor, shape, history in self._leaves.values():
-            if tensor.shape == shape and has_values(tensor):
-                history.checksums[1] = _checksum(tensor)
+            if tensor.shape == shape:
+                _note(tensor, history, _END)
             history.steps = int(self._history_of(tensor) is not None)
         leaves = [leaf.history for leaf in self._leaves.values()]
         return ParameterLog(self._histories, leaves, self._saved)
@@ -168,11 +173,12 @@ class ParameterWatcher:
             history = self._history_of(parameter)
             if history is not None:
                 history.steps += 1
+                history.writes = schemas.write_count(parameter)
                 history.gets_gradients |= parameter.grad is not None
                 if history.steps == 1:
                     history.gradient = _gradient_checksum(parameter)
                 if history.steps.bit_count() == 1:
-                    _note(parameter, history)
+                    _note(parameter, history, history.steps)
 
 
 def _is_plain(parameter: Any) -> bool:
@@ -211,7 +217,7 @@ def _new_histories(parameters: Sequence[Any], count_before: int) -> list[History
             bool(wrappers) and isinstance(parameter, nn.Parameter) and id(parameter) not in wrapped
         )
         histories.append(History(name, line, tuple(coordinate or ()), is_unwrapped))
-        _note(parameter, histories[-1])
+        _note(parameter, histories[-1], 0)
     return histories
 
 
@@ -232,9 +238,9 @@ def _gradient_checksum(parameter: torch.Tensor) -> int | None:
         return _checksum(values) if (values != values[:1]).any() else None
 
 
-def _note(parameter: torch.Tensor | None, history: History) -> None:
-    if parameter is not None and has_values(parameter):
-        history.checksums[history.steps] = _checksum(parameter)
+def _note(parameter: torch.Tensor, history: History, steps: int) -> None:
+    if has_values(parameter):
+        history.checksums[steps] = _checksum(parameter)
 
 
 def _live_modules() -> list[nn.Module]:
@@ -287,7 +293,7 @@ def parted_parameters(
         how = ""
         if ours.gets_gradients and theirs.gets_gradients:
             how = _how_starts_differ(ours, theirs, ranks_exchange_tensors)
-        ends = {ours.checksums.get(1), theirs.checksums.get(1)} - {None}
+        ends = {ours.checksums.get(_END), theirs.checksums.get(_END)} - {None}
         if ours.checksums[0] == theirs.checksums[0] and len(ends) > 1:
             how = f"end with different values of {_kind(ours)}, though they hold equal ones"
         if how:

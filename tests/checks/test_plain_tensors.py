@@ -110,7 +110,7 @@ MISTAKES = {
     "scales its gradients by .*clip_grad_norm_": clip_before_reducing,
     "end with different values of this plain parameter": reduce_by_hand,
     "share the gradient of this plain parameter": seed_by_hand,
-    "end with different values.*`(weight|bias)`": step_one_parameter_each,
+    "`(weight|bias)`: ranks 0 and 1 end with different values": step_one_parameter_each,
     "send each other only a few numbers": wrap_in_ddp,
     "Make the optimizer after parallelising": make_the_optimizer,
     r"is used at .*mul\(2\).* before any wait": wait_for_a_half,
@@ -137,3 +137,17 @@ def test_replicated_gradients_may_accumulate_before_they_are_reduced_by_hand():
 
     dx.run(program, True).assert_ok(allow="aten.add_.*")
     assert dx.run(program, False).outcome == "wrong"
+
+
+def test_ranks_may_take_uneven_steps_and_one_may_then_load_other_weights():
+    def program():
+        model = nn.parallel.DistributedDataParallel(linear())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with model.join():
+            for _ in range(2 + dist.get_rank()):
+                backward(model)
+                optimizer.step()
+        if dist.get_rank() == 0:
+            model.module.load_state_dict(linear(1).state_dict())
+
+    dx.run(program).assert_ok()

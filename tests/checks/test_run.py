@@ -316,7 +316,7 @@ def test_shards_that_are_saved_as_plain_tensors_are_not_ok(tmp_path):
         dcp.save(state, checkpoint_id=folder)
 
     report = dx.run(program, tmp_path / "plain", True)
-    assert report.outcome == "inconclusive" and "saved tensor `weight`." in report.explain()
+    assert report.outcome == "inconclusive" and "`weight`: ranks 0 and 1 save" in report.explain()
     assert dx.run(program, tmp_path / "sharded", False).outcome == "ok"
 
 
