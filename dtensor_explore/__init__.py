@@ -16,19 +16,18 @@ with importing():
 
 if TYPE_CHECKING:
     from .checks.checker import check, run
-    from .plots.place import place
+    from .plots.case import place
     from .strategies.try_rule import try_rule
-    from .sweeps.coverage import coverage
-    from .sweeps.sweep import sweep
+    from .sweeps import coverage, sweep
     from .view_ops.views import views
 
 # The modules of the functions that load on first use.
 _HOMES = {
     "check": ".checks.checker",
-    "coverage": ".sweeps.coverage",
-    "place": ".plots.place",
+    "coverage": ".sweeps",
+    "place": ".plots.case",
     "run": ".checks.checker",
-    "sweep": ".sweeps.sweep",
+    "sweep": ".sweeps",
     "try_rule": ".strategies.try_rule",
     "views": ".view_ops.views",
 }

@@ -15,8 +15,7 @@ from .checks.checker import run_command
 from .engine.records import VARIED
 from .errors import ExploreError
 from .placements.notation import show
-from .sweeps.coverage import REGISTRATIONS, registrations
-from .sweeps.sweep import sweep
+from .sweeps import REGISTRATIONS, registrations, sweep
 from .table.case import Case, by_origin, cases_of, table_of
 from .table.diff import diff, diff_summary
 from .table.faults import Cause, causes

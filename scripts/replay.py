@@ -119,7 +119,7 @@ def source_results(table, per_op):
 
 def main():
     import dtensor_explore as dx
-    from dtensor_explore.calls.stand_ins import meaning_of
+    from dtensor_explore.calls.kernels import meaning_of
     from dtensor_explore.repro.write import repro
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

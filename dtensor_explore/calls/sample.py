@@ -29,11 +29,11 @@ from ..torchapi.trees import (
     tensors_in,
     unreadable_in,
 )
-from . import guards
+from . import kernels
 from .call import Call, Program, Ref, Transcript, Writer, refs_in
 from .copies import is_dense, same_values, snapshot, widened
 from .facts import ROLES, coarsest_eps, facts_of, is_half, is_inexact, role_of, size_parameter
-from .guards import Guarded
+from .kernels import Guarded
 from .trace import (
     MAX_OUTPUT_ELEMENTS,
     OutsideState,
@@ -189,8 +189,8 @@ def read_traits(
             facts_of(c.op).takes_non_finite and not _casts_to_integer(c) for c in inner
         ),
         ends_in_sizes=len(outputs) == 1 and told_sizes == [len(calls) - 1],
-        guarded=any(guards.needs_checking(call.op) for call in calls)
-        or any(map(guards.on_accelerator, inputs)),
+        guarded=any(kernels.needs_checking(call.op) for call in calls)
+        or any(map(kernels.on_accelerator, inputs)),
         doubted=trace.doubted,
         compiles=trace.compiles,
         unread=tuple(unreadable_in(trace.result)),

@@ -20,7 +20,7 @@ from ..torchapi.private import patched
 from ..torchapi.sandbox import Setting, set_write_count
 from ..torchapi.schemas import Overload
 from ..torchapi.trees import Args, Kwargs, leaves, replace, tensors_in
-from . import guards, stand_ins
+from . import kernels
 from .call import Call
 from .copies import is_dense, same_values, snapshot
 from .facts import facts_of
@@ -183,7 +183,7 @@ def _check_size(op: schemas.Overload, args: Args, kwargs: Kwargs) -> None:
         or math.prod(n for n in sizes if type(n) is int and n > 1) <= _MAX_INTERMEDIATE
     ):
         return
-    made = guards.outputs_on_meta(op, args, kwargs)
+    made = kernels.outputs_on_meta(op, args, kwargs)
     count = sum(t.numel() for t in made)
     if count > _MAX_INTERMEDIATE:
         raise too_large_error(f"The result of {op}", count, _MAX_INTERMEDIATE)
@@ -227,12 +227,12 @@ class _Recorder(Mode):
             self.trace.random = str(op)
         before = _generator_state(self.device) if seeded else None
         size = args[0].numel() if facts.resizes else None
-        stand_ins.provide([op])
+        kernels.provide([op])
         _check_size(op, args, kwargs)
-        doubt = guards.why_call_is_unsafe(op, args, kwargs)
+        doubt = kernels.why_call_is_unsafe(op, args, kwargs)
         if doubt:
             self.trace.doubted = True
-            result = guards.call_unsafe(op, args, kwargs, doubt, not self.trace.strict)
+            result = kernels.call_unsafe(op, args, kwargs, doubt, not self.trace.strict)
         else:
             result = op(*args, **kwargs)
         if before is not None and not torch.equal(before, _generator_state(self.device)):

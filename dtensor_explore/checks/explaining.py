@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..placements.notation import R, show_mesh
 from ..text import quote_site
-from .call_rows import CheckedCall
+from .judging import CheckedCall
 from .pieces import SUM
 from .plan import Plan
 from .processes import listed_ranks

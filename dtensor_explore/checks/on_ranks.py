@@ -19,8 +19,7 @@ from ..torchapi.portable import InFloat32
 from ..torchapi.schemas import Overload
 from ..torchapi.trees import Args, Kwargs
 from . import portable
-from .call_rows import CheckedCall
-from .judging import judge_calls
+from .judging import CheckedCall, judge_calls
 from .pieces import PieceWriter, SavedPiece
 from .plan import Plan
 from .processes import Launcher, ProcessRun, listed_ranks

@@ -26,7 +26,7 @@ import psutil
 import torch
 
 from .. import interrupts
-from ..calls.guards import answer_of_child, end_with_parent
+from ..calls.kernels import answer_of_child, end_with_parent
 from ..errors import ExploreError
 from ..ranks.matching import Announced, CollectiveMatcher
 from ..text import quote_site

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..placements.notation import Placement
 from ..ranks.matching import Announced
-from .call_rows import CheckedCall
+from .judging import CheckedCall
 from .training import (
     INPUT,
     INPUT_GRADIENT,

@@ -10,9 +10,8 @@ import torch
 
 from ..calls.call import comment, literal
 from ..placements.notation import R
-from ..repro.distributed import under_torchrun
 from ..repro.source import user_code
-from ..repro.write import block
+from ..repro.write import block, under_torchrun
 from ..text import Code
 from ..torchapi.imports import with_what_it_needs
 from .explaining import headline, tensor_in_words, title_of

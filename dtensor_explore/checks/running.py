@@ -34,8 +34,7 @@ from torch.distributed.run import config_from_args, parse_args
 from ..calls.facts import is_inexact
 from ..compare.arrays import Expected, compare_arrays
 from ..compare.noise import NoiseMeter, distances
-from ..compare.pieces import compare_replicas
-from ..compare.reference import compare_with_enough_probes
+from ..compare.pieces import compare_replicas, compare_with_enough_probes
 from ..errors import ExploreError, describe
 from ..placements.notation import Mesh, R
 from ..placements.pieces import to_array, to_tensor
@@ -47,16 +46,18 @@ from ..torchapi.private import patched
 from ..torchapi.schemas import Overload
 from ..torchapi.sites import OUR_FOLDER
 from ..torchapi.trees import Args, Kwargs, Tree
-from .call_rows import CheckedCall
 from .checking import record_of
 from .collectives import RAN_ON_THE_CPU
 from .comparing import changed, with_answer
-from .judging import judge_calls
+from .judging import CheckedCall, judge_calls
 from .pieces import Pieces, PieceWriter, SavedPiece
-from .plain_calls import FactorsByStep, FactorWatcher, WaitWatcher, factors_that_differ
-from .plain_parameters import (
+from .plain_tensors import (
+    FactorsByStep,
+    FactorWatcher,
     ParameterLog,
     ParameterWatcher,
+    WaitWatcher,
+    factors_that_differ,
     parted_in_checkpoints,
     parted_parameters,
 )

@@ -25,9 +25,16 @@ from ..text import quote_site
 from ..torchapi.modes import unwatched
 from ..torchapi.portable import InFloat32
 from ..torchapi.sites import line_of_error
-from .comparing import Comparer, can_be_joined, changed
+from .comparing import (
+    Comparer,
+    ParameterMatch,
+    ParameterMatcher,
+    Saved,
+    can_be_joined,
+    changed,
+    pieces_of,
+)
 from .on_ranks import RankLog, half_precision_on_ranks
-from .parameters import ParameterMatch, ParameterMatcher, Saved, pieces_of
 from .plan import Plan
 from .records import OK, UNCHECKED, WRONG, Compared, Difference
 from .training import (

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..calls import stand_ins
+from ..calls import kernels
 from ..calls.sample import Sample, capture
 from ..compare.arrays import Comparison, Expected, plainly_agrees
 from ..compare.pieces import compare_pieces
@@ -33,8 +33,7 @@ from ..ranks.observer import Move, ObservedRun, Step
 from ..ranks.world import open_world
 from ..torchapi import registry, schemas
 from ..torchapi.sandbox import loss_parallel, sandbox, under_loss_parallel
-from ..truth.judge import GroundTruth, as_candidates
-from ..truth.local_call import output_indices
+from ..truth.judge import GroundTruth, as_candidates, output_indices
 from ..truth.trial_data import SplitInputs, TrialData
 from ..truth.trials import NAIVE, OWN_VALUES, SOLVER
 from .real_run import ExpectedGroups, RealRun, RunOptions, expected_groups
@@ -192,7 +191,7 @@ def replay_of(case: CaseData) -> Iterator[CaseReplay]:
     context = loss_parallel if enters_loss_parallel else nullcontext
     functions = [call.known for call in case.sample_info.sample.program.calls]
     with sandbox(), registry.overridden(case.sample_info.overrides), context():
-        stand_ins.provide(filter(schemas.is_overload, functions))
+        kernels.provide(filter(schemas.is_overload, functions))
         yield CaseReplay(case, case.run_fault)
 
 

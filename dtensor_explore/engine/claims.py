@@ -1,15 +1,13 @@
-"""What DTensor claims for each source of a sample, and how a user's own rule is fitted to a call."""
+"""What DTensor's sharding propagation claims for each source of a sample."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..calls.sample import Sample
-from ..errors import ExploreError, describe
+from ..errors import describe
 from ..placements.notation import (
     Layout,
     Layouts,
-    Placement,
-    R,
     Rule,
     Topology,
     replicated,
@@ -17,130 +15,9 @@ from ..placements.notation import (
 )
 from ..ranks.observer import Step
 from ..torchapi import registry, schemas, sites
-from ..torchapi.convert import is_placement, is_tensor_description, torch_placement
 from ..torchapi.registry import Answer, Offer, Propagation
-from ..torchapi.schemas import Overload
-from ..torchapi.trees import leaves
 from .records import Claim
-
-
-class GivenRule(NamedTuple):
-    """One rule as the user gave it, with our placements or torch's."""
-
-    text: str
-    outputs: list[Any]
-    inputs: list[Any]
-
-
-class Fitted(NamedTuple):
-    """What a user's strategy gives for one call."""
-
-    rules: list[tuple[list[Any], list[Any]]]  # outputs and inputs, the all-replicated rule included
-    misfits: list[str]  # why each of the other rules does not fit
-    mended: list[str]  # what was put right here, and would fail under `register_sharding`
-
-
-class MalformedRule(ExploreError):
-    """What a rule returned is no list of placements."""
-
-
-def fixed_output_count(op: Overload) -> int | None:
-    types = schemas.return_types(op)
-    return None if any("List" in kind for kind in types) else len(types)
-
-
-def fit_rule(op: Overload, rule: Any, single_dim: bool, args: Any, kwargs: Any) -> Fitted:
-    """`rule` is a function or a list of `GivenRule`, and the arguments are as a rule gets them."""
-    inputs = []
-    for name, value in schemas.named_arguments(op, args, kwargs).items():
-        is_list = isinstance(value, (list, tuple)) and not is_tensor_description(value)
-        tensors = filter(is_tensor_description, value if is_list else [value])
-        inputs += [(f"`{name}`", len(tensor.shape)) for tensor in tensors]
-    ndims = registry.output_ndims(op, args, kwargs)
-    if schemas.returns_list(op) and not single_dim:
-        ndims = ndims[:1]  # one placement serves them all
-    outputs = [(f"output {k}", ndim or 0) for k, ndim in enumerate(ndims)]
-    found, given = Fitted([], [], []), rule
-    if callable(rule):
-        returned = rule(op, args, kwargs) if single_dim else rule(*args, **kwargs)
-        given, is_plain = _read(op, returned, single_dim, len(inputs))
-        if not is_plain:
-            found.mended.append("gives placements in tuples or nested lists, not in two flat lists")
-    for text, outs, ins in given:
-        misfit = _why_rule_does_not_fit(op, text, ins, inputs, "input") or _why_rule_does_not_fit(
-            op, text, outs, outputs, "output"
-        )
-        if misfit:
-            found.misfits.append(misfit)
-        else:
-            found.rules.append((_torch_placements(outs, outputs), _torch_placements(ins, inputs)))
-    replicate = torch_placement(R)
-    whole = [replicate] * len(inputs)
-    if not any(ins == whole for _, ins in found.rules):
-        found.rules.insert(0, ([None if ndim is None else replicate for ndim in ndims], whole))
-        found.mended.append("lacks the all-replicated rule")
-    return found
-
-
-def _read(
-    op: Overload, returned: Any, single_dim: bool, inputs: int
-) -> tuple[list[GivenRule], bool]:
-    """The rules that a function returned, and whether `register_sharding` can read them too."""
-    pairs, is_plain = [], True
-    try:
-        for each in returned:
-            if single_dim:
-                cut = fixed_output_count(op) or len(each) - inputs
-                pairs.append((list(each[:cut]), list(each[cut:])))
-            else:
-                outs, ins = each
-                flat = list(leaves(list(ins)))
-                is_plain = is_plain and type(outs) is type(ins) and flat == list(ins)
-                pairs.append((list(outs), [p for p in flat if p is not None]))
-        if not all(p is None or is_placement(p) for p in leaves(pairs)):
-            raise TypeError("not a placement")
-    except (TypeError, ValueError) as error:
-        form = "[*outputs, *inputs] lists" if single_dim else "(outputs, inputs) pairs of lists"
-        raise MalformedRule(
-            f"The rule returned {returned!r}. Return a list of {form} of placements."
-        ) from error
-    return [
-        GivenRule(f"{', '.join(map(str, ins))} -> {', '.join(map(str, outs))}", outs, ins)
-        for outs, ins in pairs
-    ], is_plain
-
-
-def _why_rule_does_not_fit(
-    op: Overload, text: str, placements: list[Any], tensors: list[tuple[str, int]], side: str
-) -> str:
-    """What does not fit on one side of a rule, or "". `tensors` are names with ranks."""
-    if len(placements) != len(tensors):
-        return (
-            f"The rule {text!r} has {len(placements)} {side} placement(s), but this call of "
-            f"{op} has {len(tensors)}: {', '.join(name for name, _ in tensors)}. Give one for each."
-        )
-    for placement, (name, ndim) in zip(placements, tensors, strict=True):
-        if isinstance(placement, Placement):  # in our notation, dims may count from the right
-            fits = not placement.is_shard or -ndim <= placement.dim < ndim
-        else:
-            fits = not hasattr(placement, "dim") or 0 <= placement.dim < ndim
-        if not fits:
-            fix = f"use a dim from 0 to {ndim - 1}" if ndim else "a scalar cannot be sharded"
-            return (
-                f"The rule {text!r} shards dim {placement.dim} of {name}, which is out of range "
-                f"for its {ndim} dim(s): {fix}."
-            )
-    return ""
-
-
-def _torch_placements(placements: list[Any], tensors: list[tuple[str, int]]) -> list[Any]:
-    found = []
-    for placement, (_, ndim) in zip(placements, tensors, strict=True):
-        if isinstance(placement, Placement):
-            dim = placement.dim % ndim if placement.is_shard else placement.dim
-            placement = torch_placement(placement._replace(dim=dim))
-        found.append(placement)
-    return found
+from .users_rules import MalformedRule
 
 
 class Claims:

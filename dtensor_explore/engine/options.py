@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..calls.guards import value_check_of
+from ..calls.kernels import value_check_of
 from ..calls.sample import Sample
 from ..errors import ExploreError, describe
 from ..placements.notation import (

@@ -14,8 +14,7 @@ from ..calls.facts import facts_of, is_inexact
 from ..calls.sample import Sample, Tensors, with_autograd
 from ..compare.arrays import AGREEMENT, Comparison, Expected, comparison_after_widening, difference
 from ..compare.noise import Results
-from ..compare.pieces import LocalPiece, compare_held, compare_move
-from ..compare.reference import Reference
+from ..compare.pieces import LocalPiece, Reference, compare_held, compare_move
 from ..errors import ExploreError, Refused, attempt
 from ..placements.notation import Layout, Layouts, Placement, R, shard, show_layout
 from ..placements.pieces import Shape, index_array, split, to_array, to_tensor

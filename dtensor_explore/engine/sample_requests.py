@@ -12,8 +12,8 @@ from ..calls.sample import Sample
 from ..errors import ExploreError
 from ..placements.notation import Mesh, Pattern, Rule, parse_pattern, replicated
 from ..samples import catalog, vary
+from ..samples.catalog import inner_calls, most_varied_calls, sample_of
 from ..samples.changes import call_of, python_call_of
-from ..samples.offered import inner_calls, most_varied_calls, sample_of
 from ..torchapi import schemas
 from . import sources
 from .options import (

@@ -28,7 +28,7 @@ from ..placements.notation import (
     show_layout,
     without_masks,
 )
-from ..truth.local_call import output_indices, strided_output
+from ..truth.judge import output_indices, strided_output
 from .claims import Claims
 from .options import Options
 from .records import SourceResult

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..calls import guards
+from ..calls import kernels
 from ..calls.call import Call
 from ..calls.copies import is_dense, keep_strides, overlaps, same_values, snapshot
 from ..calls.facts import facts_of
@@ -21,14 +21,16 @@ from ..compare.arrays import AGREEMENT, Comparison, Expected, difference
 from ..compare.noise import Results, distances
 from ..compare.pieces import (
     LocalPiece,
+    Reference,
+    Summands,
     compare_held,
     compare_move,
     compare_pieces,
     compare_replicas_held,
     full_tensors,
+    largest_summands,
     meshes_of,
 )
-from ..compare.reference import Reference, Summands, largest_summands
 from ..errors import ExploreError, Refused, attempt
 from ..placements.notation import Layouts, Mesh, R, Topology, show_layout
 from ..placements.pieces import local_shapes, to_array, to_tensor
@@ -63,7 +65,7 @@ def _plain_call(call: Call, tensors: Tensors) -> Any:
     args, kwargs = call.filled_with(tensors)
     may_draw = schemas.has_tag(call.op, "nondeterministic_seeded")
     if not may_draw and not facts_of(call.op).allocates:
-        return guards.call(call.op, args, kwargs, isolate=True)
+        return kernels.call(call.op, args, kwargs, isolate=True)
     trace = record(lambda: call.op(*args, **kwargs), list(tensors), Trace())
     if trace.random or trace.uninitialised:
         raise ExploreError(f"its result is {'random' if trace.random else 'uninitialised memory'}")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ..calls import guards
+from ..calls import kernels
 from ..calls.call import Call
 from ..calls.facts import facts_of
 from ..compare.pieces import LocalPiece, compare_move, local_piece_of, local_piece_of_spec
@@ -317,7 +317,7 @@ def observe(
                 stack.enter_context(compiling())
                 # This mode comes first, so that those above it see DTensors.
                 if options.guarded and not options.compiles:
-                    stack.enter_context(guards.Guarded(isolate=True))
+                    stack.enter_context(kernels.Guarded(isolate=True))
                 if options.steps or options.detailed:
                     stack.enter_context(_Steps(observer))
                 job(observer)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..calls import guards
+from ..calls import kernels
 from ..calls.call import Call, refs_in
 from ..calls.facts import is_inexact, names_a_choice, names_dims
 from ..calls.sample import Sample, show_arguments, some_results
@@ -137,7 +137,7 @@ def changed_sample(call: Call, fit_out: bool = True) -> Sample | Refused:
     if parent.single and call.callee is parent.op and not parent.program.returns_last_result:
         function = some_results(function, parent.output_slots)
     # Under one more mode, torch.compile would leave its function as it is.
-    with nullcontext() if parent.traits.compiles else guards.Guarded(made_up=True):
+    with nullcontext() if parent.traits.compiles else kernels.Guarded(made_up=True):
         made = attempt(parent.with_tensors, call.tensors, function)
     if isinstance(made, Refused) or made.traits.untestable:
         return made

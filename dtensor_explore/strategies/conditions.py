@@ -21,13 +21,13 @@ from ..placements.notation import Layouts
 from ..placements.pieces import local_shapes
 from ..progress import Progress
 from ..samples import catalog
+from ..samples.catalog import sample_of
 from ..samples.changes import call_of, is_quantity, python_call_of
-from ..samples.offered import sample_of
 from ..table.case import cases_of
 from ..table.summary import rules
 from ..torchapi.sandbox import quietly, sandbox
 from ..torchapi.trees import leaves
-from .guards import Examples, find_guards
+from .clauses import Examples, find_guards
 from .learner import Predicate, in_words
 from .probe import Neighbours, Probe, Rule
 from .vocabulary import Point, Vocabulary, label

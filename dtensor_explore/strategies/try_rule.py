@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from ..calls.call import name_of
-from ..engine.claims import GivenRule, fit_rule, fixed_output_count
+from ..engine.users_rules import GivenRule, fit_rule, fixed_output_count
 from ..errors import ExploreError, public_function
 from ..placements.notation import parse_pattern, split_rule
 from ..samples import catalog

@@ -73,7 +73,7 @@ def variable(name: str) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def predicate(code: str, words: str, cost: float) -> Predicate:
+def code_predicate(code: str, words: str, cost: float) -> Predicate:
     question = f"not not ({code})"
     return Predicate(words, lambda point: point.evaluate(question), cost, code=code)
 
@@ -177,7 +177,7 @@ class Vocabulary:
         found = [*self._about_tensors(), *self._about_arguments()]
         for template, words, cost in self._about_the_sharded_dim() if dims else ():
             found.append((" and ".join(template.replace("@", d) for d in dims), words, cost))
-        return [predicate(self.unshadowed(code), words, cost) for code, words, cost in found]
+        return [code_predicate(self.unshadowed(code), words, cost) for code, words, cost in found]
 
     def _tensor_names(self) -> dict[str, str]:
         """The expression and the words for each tensor that is no member of a list."""
@@ -310,13 +310,15 @@ class Vocabulary:
             if type(value) not in (int, float) or value in _plain_constants(parameter):
                 continue
             outside = [
-                predicate(*_comparison(parameter, "==", n, 0)) for n in numbers_beside(value)
+                code_predicate(*_comparison(parameter, "==", n, 0)) for n in numbers_beside(value)
             ]
             sides = {"==": outside, ">=": outside[:1], "<=": outside[1:]}
             if math.isinf(value):  # it has no number beside it, and it is no arbitrary one
                 sides = {"==": []}
             for relation, beyond in sides.items():
-                yield Boundary(predicate(*_comparison(parameter, relation, value, 2.5)), beyond)
+                yield Boundary(
+                    code_predicate(*_comparison(parameter, relation, value, 2.5)), beyond
+                )
 
 
 def arguments_scope(probe: Probe) -> dict[str, Any]:

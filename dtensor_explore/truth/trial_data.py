@@ -18,12 +18,10 @@ from ..calls.facts import is_half
 from ..calls.sample import Sample, Tensors
 from ..compare.arrays import Comparison, Expected
 from ..compare.noise import Results
-from ..compare.pieces import compare_pieces
-from ..compare.reference import Reference, Summands, largest_summands
+from ..compare.pieces import Reference, Summands, compare_pieces, largest_summands
 from ..errors import Refused, attempt
 from ..placements.notation import Layout, Layouts, Mesh, replicated, show_layout
-from ..placements.partials import Divider
-from ..placements.pieces import Array, to_array, to_tensor, wide_dtype
+from ..placements.pieces import Array, Divider, to_array, to_tensor, wide_dtype
 from ..torchapi.trees import replace
 from .trials import Domain, Rng, Trial, trial_named
 

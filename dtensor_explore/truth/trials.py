@@ -11,8 +11,7 @@ import torch
 
 from ..calls.sample import Sample
 from ..errors import Refused, attempt
-from ..placements.partials import REACH, Style, grid_of
-from ..placements.pieces import Array, Shape, to_array, to_tensor
+from ..placements.pieces import REACH, Array, Shape, Style, grid_of, to_array, to_tensor
 
 _MIXED = Style()
 _ZERO_LOSERS = Style(zero_losers=True)

@@ -11,12 +11,12 @@ import torch
 from ..calls import user
 from ..calls.sample import Sample
 from ..calls.trace import Trace, record
-from ..engine.claims import MalformedRule
 from ..engine.options import WORK_PER_OPINFO_SAMPLE, Options, checked_mesh
 from ..engine.pipeline import explore_samples
 from ..engine.real_run import RealRun
 from ..engine.records import CaseData
 from ..engine.sample_requests import SampleRequest
+from ..engine.users_rules import MalformedRule
 from ..errors import ExploreError, Refused, attempt, public_function
 from ..placements.notation import (
     Layout,
@@ -43,7 +43,6 @@ from ..torchapi.sandbox import sandbox
 from ..torchapi.trees import Args
 from ..truth.judge import GroundTruth
 from ..truth.trials import OWN_VALUES
-from . import vocabulary
 from .cases import (
     Bounds,
     ViewCall,
@@ -51,10 +50,12 @@ from .cases import (
     ViewTruth,
     calls_of,
     count_cases,
+    in_words,
+    is_true_of,
     overloads_named,
+    predicates_for,
     sources_of,
 )
-from .vocabulary import is_true_of
 
 
 class Claimed(NamedTuple):
@@ -179,7 +180,7 @@ def find_classes(
         advance(len(own) * _SHARE_OF_CLAIMS)
     if not predicted:
         return []
-    predicates = vocabulary.predicates(mesh)
+    predicates = predicates_for(mesh)
     seen: dict[ViewCase, str] = {}
     with open_world(Topology(mesh)) as world:
         for group in _groups_of_alike_cases(predicted, predicates):
@@ -195,9 +196,7 @@ def find_classes(
         members = [cases[i] for i in each.members]
         example = _example_row(rows, members[0].free_output if needless else None)
         ran = sum(case in seen for case in members)
-        classes.append(
-            ViewClass(vocabulary.in_words(each, members), outcome, needless, members, ran, example)
-        )
+        classes.append(ViewClass(in_words(each, members), outcome, needless, members, ran, example))
     return classes
 
 

@@ -21,7 +21,7 @@ from torch.distributed.tensor import (
 
 import dtensor_explore as dx
 from dtensor_explore.checks import watching
-from dtensor_explore.checks.call_rows import TensorArgument, smaller_call
+from dtensor_explore.checks.judging import TensorArgument, smaller_call
 
 from ..helpers import noise
 from .test_check import X, stack, tp

@@ -9,7 +9,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import dtensor_explore as dx
 from dtensor_explore.placements import notation, pieces
 from dtensor_explore.placements.notation import Placement, parse_pattern, placements_for, show
-from dtensor_explore.placements.partials import Divider, Style, grid_of
+from dtensor_explore.placements.pieces import Divider, Style, grid_of
 
 from ..helpers import values
 

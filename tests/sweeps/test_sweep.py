@@ -14,7 +14,7 @@ from torch.distributed.tensor._ops import strategy_validation
 
 import dtensor_explore as dx
 from dtensor_explore import cli
-from dtensor_explore.sweeps.sweep import resolve_ops
+from dtensor_explore.sweeps import resolve_ops
 
 from ..helpers import python
 

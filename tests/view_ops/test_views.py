@@ -16,11 +16,11 @@ from dtensor_explore.view_ops.cases import (
     ViewTruth,
     calls_of,
     count_cases,
+    is_true_of,
     overloads_named,
     sources_of,
 )
 from dtensor_explore.view_ops.views import case_of
-from dtensor_explore.view_ops.vocabulary import is_true_of
 
 from ..helpers import values
 

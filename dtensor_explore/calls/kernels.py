@@ -1,9 +1,12 @@
-"""Keeping kernels from taking the process down.
+"""Making any aten call on the CPU without taking the process down.
 
 On pieces that do not fit together, a kernel that trusts its caller reads or writes out of bounds.
 So such a call is first put to the op's meta kernel and, for a backward op, to its forward op. One
-that they doubt is refused, or made in a child process where its true outcome matters. One that
+that they reject is refused, or made in a child process where its true outcome matters. One that
 they cannot judge is tried in a child process first.
+
+An op that torch runs only on GPUs gets a stand-in, which computes what the op means in the shapes
+that its meta kernel gives. Outputs that only the GPU kernel reads, such as its random state, are zero.
 """
 
 import faulthandler
@@ -17,7 +20,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +29,8 @@ from ..errors import Refused, attempt, describe
 from ..torchapi import schemas
 from ..torchapi.convert import has_dtensor
 from ..torchapi.modes import Mode, is_symbolic, unwatched
+from ..torchapi.portable import attention, attention_backward, stand_in_kernel
+from ..torchapi.sandbox import lend_cpu_kernel
 from ..torchapi.schemas import Overload
 from ..torchapi.trees import Args, Kwargs, replace, tensors_in
 from .copies import is_dense
@@ -432,3 +437,40 @@ class Guarded(Mode):
         if self._made_up and not types:
             _check_made_up(op, args, kwargs or {})
         return call(op, args, kwargs or {}, self._isolate)
+
+
+STAND_IN = "stand-in"
+
+
+def _rms_norm_backward(a: Named) -> list[torch.Tensor | None]:
+    dims = list(range(-len(a["normalized_shape"]), 0))
+    if list(a["input"].shape[dims[0] :]) != list(a["normalized_shape"]):
+        raise RuntimeError("the input does not end in normalized_shape")
+    normal, weight = a["input"] * a["rstd"], a["weight"]
+    grad = a["grad_out"] if weight is None else a["grad_out"] * weight
+    of_input = (grad - normal * (grad * normal).mean(dims, keepdim=True)) * a["rstd"]
+    return [of_input, (a["grad_out"] * normal).sum_to_size(a["normalized_shape"])]
+
+
+_MEANINGS: dict[str, Callable[[Named], list[torch.Tensor | None]]] = {
+    "_scaled_dot_product_(flash|efficient|cudnn)_attention": attention,
+    "_scaled_dot_product_(flash|efficient|cudnn)_attention_backward": attention_backward,
+    "_fused_rms_norm_backward": _rms_norm_backward,
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def meaning_of(op: schemas.Overload) -> Callable[[Named], list[torch.Tensor | None]] | None:
+    """What computes the op's outputs from its named arguments, if it needs a stand-in."""
+    for names, meaning in _MEANINGS.items():
+        if re.fullmatch(rf"aten\.({names})\.default", str(op)) and not schemas.has_cpu_kernel(op):
+            return meaning
+    return None
+
+
+def provide(ops: Iterable[schemas.Overload]) -> None:
+    """Give these ops their stand-ins, for as long as the sandbox is open."""
+    for op in ops:
+        meaning = meaning_of(op)
+        if meaning and not schemas.has_cpu_kernel(op):
+            lend_cpu_kernel(op, functools.partial(stand_in_kernel, op, meaning))

@@ -1,1 +1,0 @@
-"""Many ops at once: `sweep` and `coverage`."""
