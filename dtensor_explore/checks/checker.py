@@ -126,7 +126,7 @@ def run_command(arguments: Sequence[str]) -> int:
     parser.description = (
         "Run a torchrun script on the CPUs of this machine, and judge its DTensor calls."
     )
-    parser.epilog = "Exit status: 0 when ok, 1 for any other outcome, 2 for bad usage."
+    parser.epilog = "Exit status: 0 when ok or allowed, 1 otherwise, 2 for bad usage."
     parser.add_argument("--world-size", dest="nproc_per_node", metavar="N", help="default: 2")
     parser.add_argument("--out", metavar="FILE", help="save the table of calls as Parquet")
     parser.add_argument(
@@ -152,6 +152,9 @@ def run_command(arguments: Sequence[str]) -> int:
     for warning in warned:
         print(f"{warning.category.__name__}: {warning.message}", file=sys.stderr)
     print(f"\n{report.explain()}" if any(report.output) else report.explain())
+    passes = is_ok(report, flags.allow)
+    if passes and report.outcome != "ok":
+        print("\nIt passes, as --allow covers all that is in doubt.")
     if flags.out:
         report.calls.dx.save(flags.out)
-    return 0 if is_ok(report, flags.allow) else FAULTS
+    return 0 if passes else FAULTS

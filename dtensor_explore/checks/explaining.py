@@ -166,7 +166,7 @@ def explain_run(title: str, record: Record) -> str:
         for each in wrong[:3]
     ]
     if wrong[3:]:
-        differences.append(f"So are {len(wrong) - 3:,} more.")
+        differences.append(f"In all, {len(wrong):,} results of the ranks are wrong.")
     matched = (
         "The ranks' collectives match" if any(record.collectives) else "No rank makes a collective"
     )
@@ -191,9 +191,11 @@ def explain_run(title: str, record: Record) -> str:
         lines.append("No result was compared, as there is no reference=.")
     if any(each.key.kind == PARAMETER for each in record.uncompared):
         lines.append(
-            "Some parameters are out of step between ranks. That is right for experts, pipeline "
-            "stages and shards made by hand: allow those. Copies of one parameter must start "
-            "equal, and have their gradients all-reduced before each step."
+            "Some parameters are out of step between ranks. Allow one only if each rank is meant to "
+            "hold its own, as of an expert, a pipeline stage or a shard. Copies need equal starts, "
+            "equal optimizers and equal gradients. Gradients differ after a last backward pass under "
+            "`no_sync`, without an all-reduce of their own, or if a later layer that is sharded by "
+            "hand does not all-reduce the gradient of its input."
         )
     lines += [*record.notes, *_not_compared(record)]
     return _paragraphs(

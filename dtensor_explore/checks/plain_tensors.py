@@ -1,8 +1,8 @@
 """Watching for the mistakes that a program makes on plain tensors, which no placement would show.
 
-Copies of a parameter may part, gradients may be scaled by a factor of the rank's own, and the result
-of a collective may be used before its wait. For each, a watcher takes notes on one rank, and the
-function after it compares the ranks' notes. What they find is a doubt, since it may be meant.
+Copies of a parameter may part, gradients may be scaled by a factor of the rank's own, the result of a
+collective may be used before its wait, and a shard may be taken for the full tensor. Each has a
+watcher that takes notes on one rank. What they find is only a doubt, since it may be meant.
 """
 
 import functools
@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -59,8 +60,9 @@ class History:
     steps: int = 0  # of an optimizer
     writes: int = 0  # autograd's count of writes to it, after the latest step
     gets_gradients: bool = False  # at some step
-    gradient: int | None = None  # its checksum at the first update, unless all of it is one value
     checksums: dict[int, int] = field(default_factory=dict)  # by the number of steps before
+    # Those of its gradient, by the number of the step, unless all of it is one value.
+    gradients: dict[int, int] = field(default_factory=dict)
 
 
 class ParameterLog(NamedTuple):
@@ -128,7 +130,7 @@ class ParameterWatcher:
                 if leaf is not None and leaf.tensor.grad is not None:
                     del self._unwritten[storage_of(tensor)]
                     leaf.history.gets_gradients = True
-                    leaf.history.gradient = _gradient_checksum(leaf.tensor)
+                    _note_gradient(leaf.tensor, leaf.history, 1)
 
     def finish(self) -> ParameterLog:
         for reference, history in self._watched.values():
@@ -178,10 +180,9 @@ class ParameterWatcher:
                 history.steps += 1
                 history.writes = schemas.write_count(parameter)
                 history.gets_gradients |= parameter.grad is not None
-                if history.steps == 1:
-                    history.gradient = _gradient_checksum(parameter)
                 if history.steps.bit_count() == 1:
                     _note(parameter, history, history.steps)
+                    _note_gradient(parameter, history, history.steps)
 
 
 def _is_plain(parameter: Any) -> bool:
@@ -233,12 +234,12 @@ def _checksum(tensor: torch.Tensor) -> int:
         return zlib.crc32(raw_bytes(_local(tensor)).data)
 
 
-def _gradient_checksum(parameter: torch.Tensor) -> int | None:
-    if parameter.grad is None or not has_values(parameter):
-        return None
-    with unwatched():
-        values = _local(parameter.grad).flatten()
-        return _checksum(values) if (values != values[:1]).any() else None
+def _note_gradient(parameter: torch.Tensor, history: History, step: int) -> None:
+    if parameter.grad is not None and has_values(parameter):
+        with unwatched():
+            values = _local(parameter.grad).flatten()
+            if (values != values[:1]).any():
+                history.gradients[step] = _checksum(values)
 
 
 def _note(parameter: torch.Tensor, history: History, steps: int) -> None:
@@ -285,11 +286,10 @@ def parted_parameters(
                     "gradient and are in no module. Make the optimizer after parallelising the model"
                 )
     for ranks, ours, theirs in _pairs_of_copies([each.stepped for each in by_rank]):
-        how = _how_starts_differ(ours, theirs, ranks_exchange_tensors) or _how_steps_differ(
-            ours, theirs
-        )
+        how = _how_starts_differ(ours, theirs, ranks_exchange_tensors)
+        how = how + quote_site(ours.line) if how else _how_steps_differ(ours, theirs)
         if how:
-            parted.setdefault(ours.name, f"{ranks} {how}{quote_site(ours.line)}")
+            parted.setdefault(ours.name, f"{ranks} {how}")
     for ranks, ours, theirs in _pairs_of_copies([each.leaves for each in by_rank]):
         if ours.steps and theirs.steps:
             continue  # compared above, and more closely
@@ -332,7 +332,7 @@ def _how_starts_differ(ours: History, theirs: History, ranks_exchange_tensors: b
     what = _kind(ours)
     if ours.checksums[0] == theirs.checksums[0]:
         return ""
-    if ours.gradient is not None and ours.gradient == theirs.gradient:
+    if 1 in ours.gradients and ours.gradients[1] == theirs.gradients.get(1):
         return f"share the gradient of {what}, but start with different values of it"
     if ours.is_unwrapped and theirs.is_unwrapped:
         return f"start with different values of {what}, which neither DDP nor FSDP wraps"
@@ -344,10 +344,19 @@ def _how_starts_differ(ours: History, theirs: History, ranks_exchange_tensors: b
 def _how_steps_differ(ours: History, theirs: History) -> str:
     if ours.checksums[0] != theirs.checksums[0]:
         return ""
-    if any(theirs.checksums.get(n, own) != own for n, own in ours.checksums.items()):
-        return f"start with equal values of {_kind(ours)}, and differ after the optimizer's step"
-    if None not in (ours.gradient, theirs.gradient) and ours.gradient != theirs.gradient:
-        return f"hold equal values of {_kind(ours)}, but other gradients at the optimizer's step"
+    what, where = _kind(ours), quote_site(ours.line)
+    for step, checksum in ours.checksums.items():
+        gradients = [each.gradients[step] for each in (ours, theirs) if step in each.gradients]
+        if theirs.checksums.get(step, checksum) != checksum:
+            when = "the last step" if step == _END else f"step {step}"
+            how = f"start with equal values of {what}, and differ after {when}{where}"
+            if len(gradients) == 2 and gradients[0] == gradients[1]:
+                how += (
+                    ". They share its gradient, so compare the state and settings of the optimizers"
+                )
+            return how
+        if len(set(gradients)) > 1:
+            return f"hold equal values of {what}, but other gradients in step {step}{where}"
     return ""
 
 
@@ -472,20 +481,22 @@ def _as_number(value: Any) -> float | None:
 
 def factors_that_differ(by_rank: Sequence[FactorsByStep]) -> dict[str, str]:
     """By the name of an op, how it scales the gradients of one rank unlike those of another."""
-    found: dict[str, str] = {}
+    reasons: dict[str, str] = {}
     for (rank, ours), (other, theirs) in itertools.permutations(enumerate(by_rank), 2):
         for step in sorted(ours.keys() & theirs.keys()):
             others = [1.0, *(factor.value for factor in theirs[step])]
             for value, op, line, _ in sorted(ours[step]):
                 is_shared = any(math.isclose(value, each, rel_tol=_TOLERANCE) for each in others)
-                if math.isfinite(value) and not is_shared:
-                    found.setdefault(
-                        op,
-                        f"rank {rank} scales its gradients by {value:.4g} in step {step}"
-                        f"{quote_site(line)}, and rank {other} does not. To clip them, take the norm "
-                        "over the gradients of all ranks, after any reduction",
-                    )
-    return found
+                if is_shared or not math.isfinite(value):
+                    continue
+                at_line = [factor.value for factor in theirs[step] if factor.line == line]
+                reasons.setdefault(
+                    op,
+                    f"in step {step}, rank {rank} scales its gradients by {value:.5g} and rank {other} "
+                    f"by {min(at_line, default=1):.5g}{quote_site(line)}. If that clips them, they "
+                    "must be reduced first, and the norm must cover the shards or stages of all ranks",
+                )
+    return reasons
 
 
 class _Pending(NamedTuple):
@@ -562,3 +573,62 @@ def _is_called_by_the_program() -> bool:
         elif not filename.startswith(OUR_FOLDER):
             break
     return outermost.endswith(("distributed_c10d.py", "c10d_logger.py"))
+
+
+class ShardWatcher:
+    """Notes the calls that take the local tensor of a feature shard for the full tensor.
+
+    A column-parallel layer hands on such a tensor. To cut it in two, as for a fused gate, or to take
+    its softmax, then gives another result than in the whole model.
+    """
+
+    def __init__(self) -> None:
+        self.uses: dict[str, str] = {}  # in words, by the name of the op
+        # By storage: over how many elements the sharded dim stretches, which no view changes.
+        self._extents: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def note_call(self, op: Overload, args: Args, kwargs: Kwargs, result: Tree) -> None:
+        if is_dtensor(result):
+            if not facts_of(op).aliases and not facts_of(op).written and not in_backward():
+                self._note_result(result)
+            return
+        if not self._extents or not args or is_dtensor(args[0]):
+            return
+        tensor, storage = args[0], storage_of(args[0])
+        if storage is None or storage not in self._extents or not tensor.requires_grad:
+            return
+        extent = self._extents[storage]
+        if facts_of(op).pointwise:  # such as an activation
+            if storage_of(result) is not None and result.stride() == tensor.stride():
+                self._extents[storage_of(result)] = extent
+            return
+        dims = [d for d in range(tensor.ndim) if tensor.size(d) * tensor.stride(d) == extent]
+        # With several, one has size 1, as for a single head, and that may be the sharded one.
+        if len(dims) == 1 and dims[0] in _dims_crossed(op, args, kwargs, result):
+            self.uses.setdefault(
+                str(op),
+                f"the call{quote_site(current_line())} works across a dim of which each rank holds only "
+                "a shard. Gather that first, or for a fused layer, shard each of its parts by itself",
+            )
+
+    def _note_result(self, dtensor: Any) -> None:
+        local, last = raw_local(dtensor), dtensor.ndim - 1
+        is_sharded = last > 0 and Shard(last) in dtensor.placements
+        if is_sharded and storage_of(local) is not None and local.size(-1) < dtensor.size(-1):
+            self._extents[storage_of(local)] = local.size(-1) * local.stride(-1)
+
+
+def _dims_crossed(op: Overload, args: Args, kwargs: Kwargs, result: Tree) -> Sequence[int]:
+    """The dims of its first input that the call cuts, or normalises over."""
+    stem, tensor = schemas.stem(op), args[0]
+    if stem in ("native_layer_norm", "_fused_rms_norm"):
+        return range(tensor.ndim - len(args[1]), tensor.ndim)
+    cuts = stem in ("split", "split_with_sizes", "slice", "select", "unbind")
+    if (cuts and tensors_in(result)[0].shape != tensor.shape) or stem in (
+        "_softmax",
+        "_log_softmax",
+    ):
+        return [schemas.named_arguments(op, args, kwargs)["dim"] % tensor.ndim]
+    return []

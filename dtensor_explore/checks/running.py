@@ -56,6 +56,7 @@ from .plain_tensors import (
     FactorWatcher,
     ParameterLog,
     ParameterWatcher,
+    ShardWatcher,
     WaitWatcher,
     factors_that_differ,
     parted_in_checkpoints,
@@ -80,6 +81,7 @@ class RankResult(NamedTuple):
     parameters: ParameterLog
     factors: FactorsByStep
     early_uses: dict[str, str]  # of the results of asynchronous collectives
+    shard_uses: dict[str, str]  # of local tensors, as if they were full ones
 
 
 def run_watched(
@@ -87,13 +89,14 @@ def run_watched(
 ) -> RankResult:
     """Run the program. With a reference, its compiled graphs are judged by their results."""
     calls, parameters = CallWatcher(process), ParameterWatcher()
-    factors, waits = FactorWatcher(), WaitWatcher()
+    factors, waits, shards = FactorWatcher(), WaitWatcher(), ShardWatcher()
     on_cpu.pretend_there_are_gpus(process.rank, process.world_size or 1)
 
     def after_call(op: Overload, args: Args, kwargs: Kwargs, result: Tree) -> None:
         parameters.note_call(op, args, kwargs)
         factors.note_call(op, args, result)
         waits.note_call(op, args, kwargs)
+        shards.note_call(op, args, kwargs, result)
 
     @contextmanager
     def modes() -> Iterator[None]:
@@ -128,6 +131,7 @@ def run_watched(
         parameters.finish(),
         factors.by_step,
         waits.early_uses,
+        shards.uses,
     )
 
 
@@ -317,6 +321,8 @@ def _doubts(
             if call.outcome.is_suspect:
                 by_kind[CALL][call.op] = call.outcome.reason + quote_site(call.line)
         by_kind[CALL] |= factors_that_differ([each.factors for each in of_ranks])
+        for rank_result in of_ranks:
+            by_kind[CALL] |= rank_result.shard_uses
     return [
         changed(Compared(0, Key(kind, name), True, OK), UNCHECKED, why)
         for kind, reasons in by_kind.items()

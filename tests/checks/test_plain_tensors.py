@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import dtensor_explore as dx
 
@@ -105,7 +106,32 @@ def wait_for_a_half(is_right):
     halves.sum()
 
 
+def resume(is_right):
+    model = linear()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for parameter in model.parameters():
+        if is_right or dist.get_rank() == 0:
+            optimizer.state[parameter]["momentum_buffer"] = torch.ones_like(parameter)
+    backward(model)
+    all_reduce_gradients(model)
+    optimizer.step()
+
+
+def cut_a_fused_layer(is_right):
+    fused = parallelize_module(linear(), line(), ColwiseParallel())(X).relu()
+    if is_right:  # the two halves of a rank's one head, as rotary embeddings take them
+        fused = fused.unflatten(-1, (1, -1))
+    fused.chunk(2, -1)
+
+
+def take_a_softmax(is_right):
+    parallelize_module(linear(), line(), ColwiseParallel())(X).softmax(1 if is_right else 2)
+
+
 MISTAKES = {
+    "after step 1 at .*They share its gradient, so compare the state": resume,
+    "fused.chunk.* each rank holds only a shard": cut_a_fused_layer,
+    "softmax.* each rank holds only a shard": take_a_softmax,
     "scales its gradients by .*piece.mul_": clip_pieces,
     "scales its gradients by .*clip_grad_norm_": clip_before_reducing,
     "end with different values of this plain parameter": reduce_by_hand,
