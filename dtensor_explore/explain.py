@@ -163,7 +163,8 @@ def _candidates(case: CaseData) -> list[Candidate]:
         raise ExploreError(f"DTensor weighs no rules for this source: {then.refusal}")
     with replay_of(case) as replay:
         claims = Claims(replay.sample, case.sample_info.options.topology)
-        now, answer = claims.claim(source), claims.answer(source)
+        now = claims.claim(source)
+        answer = claims.answer(source)
     known = [(then.target, then.result), (case.source_result.target, case.source_result.result)]
     if answer.picked is None or (now.target, now.result) not in known:
         raise ExploreError(
@@ -193,7 +194,9 @@ def _rule_with_cost(candidate: Candidate) -> str:
 
 def why_not(case: CaseData) -> str:
     """One sentence on a rule that DTensor does not use for its source."""
-    weighed, source, output = _candidates(case), case.source_result.source, case.row.output
+    weighed = _candidates(case)
+    source = case.source_result.source
+    output = case.row.output
     pick = next(each for each in weighed if each.picked)
     same = [each for each in weighed if each.output == output]
     for each in same:
@@ -431,7 +434,9 @@ def _view(case: CaseData) -> str:
 def _claim(case: CaseData) -> str:
     """What DTensor does with the source."""
     source_result, row, path = case.source_result, case.row, case.source_result.claim.path
-    source, result, run = show(case.source), show(source_result.result), source_result.run
+    source = show(case.source)
+    result = show(source_result.result)
+    run = source_result.run
     who = "The function" if case.sample_info.sample.has_reference else "DTensor"
     if path == "none":
         return f"DTensor has no rule at all for {case.sample_info.sample.name}, so it cannot run the op."

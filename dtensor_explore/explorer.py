@@ -158,7 +158,8 @@ def _explore_calls(
         options = dataclasses.replace(options, mesh=shape, mesh_names=options.mesh_names or names)
     count = int(min(len(calls), options.max_samples or math.inf))
     requests = own_requests(callee, reference, calls[:count], options)
-    name, work = user.callable_name(callee), work_per_own_sample(count)
+    name = user.callable_name(callee)
+    work = work_per_own_sample(count)
     explored = explore_samples(name, requests, len(calls), options, work)
     for request in requests:
         warning = user.sharing_memory(request.sample, calls[request.sample_id].tensors)

@@ -22,7 +22,9 @@ class _NotebookBar:
     def __init__(self, label: str, total: float) -> None:
         from IPython.display import display
 
-        self._label, self._total, self.n = html.escape(label), total, 0.0
+        self._label = html.escape(label)
+        self._total = total
+        self.n = 0.0
         self._handle = display({}, raw=True, display_id=True)
 
     def refresh(self) -> None:

@@ -41,7 +41,8 @@ def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
     if a.dtype == torch.complex32:
-        a, b = a.to(torch.complex64), b.to(torch.complex64)
+        a = a.to(torch.complex64)
+        b = b.to(torch.complex64)
     return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
 
 

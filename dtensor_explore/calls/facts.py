@@ -55,7 +55,8 @@ def _has_a_view_form(stem: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def facts_of(op: schemas.Overload) -> Facts:
-    stem, view = schemas.stem(op), schemas.is_view(op)
+    stem = schemas.stem(op)
+    view = schemas.is_view(op)
     simple = view or any(schemas.has_tag(op, tag) for tag in ("pointwise", "reduction"))
     simple |= bool(re.match("is|nan|_to_copy|scalar_tensor|(ones|zeros|full)_like", stem))
     tensors = sum("Tensor" in p.type for p in schemas.parameters(op))

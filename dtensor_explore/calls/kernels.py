@@ -130,7 +130,10 @@ def _one_value_for_each_channel(name: str, a: Named) -> bool:
 
 
 def _heads_agree(name: str, a: Named) -> bool:
-    q, k, v, mask = a["query"].shape, a["key"].shape, a["value"].shape, a.get("attn_mask")
+    q = a["query"].shape
+    k = a["key"].shape
+    v = a["value"].shape
+    mask = a.get("attn_mask")
     if 0 in (*q, *k, *v) or k[:-1] != v[:-1] or q[0] != k[0] or q[-1] != k[-1] or q[1] % k[1]:
         return False
     sizes = zip(
@@ -159,7 +162,9 @@ def _row_swaps_fit(name: str, a: Named) -> bool:
 
 
 def _segments_fit(name: str, a: Named) -> bool:
-    data, lengths, offsets = a["data"], a.get("lengths"), a.get("offsets")
+    data = a["data"]
+    lengths = a.get("lengths")
+    offsets = a.get("offsets")
     ends = offsets if lengths is None else lengths.cumsum(-1)
     if ends is None or not 0 < ends.ndim <= data.ndim:
         return True
@@ -271,15 +276,17 @@ def outputs_on_meta(op: schemas.Overload, args: Args, kwargs: Kwargs) -> list[to
 @functools.cache
 def _forward_of(op: schemas.Overload) -> schemas.Overload | None:
     """The op that a backward op is named after, if all that decides its shapes is at hand."""
-    stem, own = schemas.stem(op), {p.name for p in schemas.parameters(op)}
+    stem = schemas.stem(op)
+    own = {p.name for p in schemas.parameters(op)}
     plain = re.sub("_backward.*", "", stem)
     packets = (schemas.find_operator(f"aten.{name}") for name in (f"{plain}_forward", plain))
-    for packet in packets if plain != stem else ():
-        for each in schemas.overloads_of(packet) if packet is not None else ():
-            others = [p for p in schemas.parameters(each) if p.name not in own]
-            fillable = all(_filler(p) is not schemas.REQUIRED for p in others)
-            if fillable and not schemas.writes_out(each):
-                return each
+    if plain != stem:
+        for packet in packets:
+            for each in schemas.overloads_of(packet) if packet is not None else ():
+                others = [p for p in schemas.parameters(each) if p.name not in own]
+                fillable = all(_filler(p) is not schemas.REQUIRED for p in others)
+                if fillable and not schemas.writes_out(each):
+                    return each
     return None
 
 
@@ -345,7 +352,8 @@ def _rehearse_on_cpu(op: schemas.Overload, args: Args, kwargs: Kwargs) -> None:
 
 
 def _why_shapes_are_unsafe(op: schemas.Overload, args: Args, kwargs: Kwargs) -> str:
-    named, tensors = schemas.named_arguments(op, args, kwargs), tensors_in((args, kwargs))
+    named = schemas.named_arguments(op, args, kwargs)
+    tensors = tensors_in((args, kwargs))
     key = (op, tuple((name, _frozen(value)) for name, value in named.items()))
     doubt = _why_unsafe(*key)
     if doubt:

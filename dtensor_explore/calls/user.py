@@ -164,7 +164,8 @@ def from_call(
     A module's parameters count as inputs if `placed`, the number of tensors that the user gave
     placements for, includes them, or if any is a DTensor. Otherwise they are replicated.
     """
-    name, parameters = callable_name(callee), parameters_of(callee)
+    name = callable_name(callee)
+    parameters = parameters_of(callee)
     tensors = tensors_in((args, kwargs))
     exposed = bool(parameters) and (
         placed == len(tensors) + len(parameters) or any(map(is_dtensor, parameters.values()))

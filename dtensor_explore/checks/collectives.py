@@ -157,10 +157,8 @@ class Announcer:
     def collective(
         self, op_name: str, arguments: dict[str, Any], group: dist.ProcessGroup, factor: object
     ) -> None:
-        call, backend = (
-            collective_of(op_name, arguments, group),
-            self._backends.get(group.group_name),
-        )
+        call = collective_of(op_name, arguments, group)
+        backend = self._backends.get(group.group_name)
         use = Use(self._rank, call, tensors_in(next(iter(arguments.values()))), factor)
         if call.name in _IN_PLACE and any(map(_has_gaps, use.outputs)):
             raise ValueError(

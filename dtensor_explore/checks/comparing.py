@@ -97,7 +97,9 @@ class ParameterMatcher:
     ) -> None:
         """`offsets` are the index of each parameter's first element. `indices` are the ranks'
         parameters in a module that held indices, if that has been run."""
-        self._plan, self._starts, self._whole = plan, [log.start for log in logs], whole
+        self._plan = plan
+        self._starts = [log.start for log in logs]
+        self._whole = whole
         self._offsets, self._indices = offsets, indices
         self._count = max((offsets[n] + whole[n].numel() for n in whole), default=0)
         self.matches = {name: self._match_by_name(name) for name in whole}
@@ -126,7 +128,8 @@ class ParameterMatcher:
 
     def _match_by_elements(self, names_on_ranks: list[str]) -> None:
         flat = np.concatenate([np.zeros(0), *map(_flat_values, self._unique_parameters())])
-        covered, reordered = np.zeros(self._count, bool), set()
+        covered = np.zeros(self._count, bool)
+        reordered = set()
         for held in names_on_ranks:
             used = self._elements_held(held, flat)
             covered[used] = True
@@ -151,8 +154,10 @@ class ParameterMatcher:
     def _elements_held(self, held: str, flat: Array) -> Array:
         """The sorted indices of the whole module's elements that one parameter of the ranks holds.
         There are none unless it really has the values that its indices promise."""
-        key, none = Key(START, held), np.zeros(0, int)
-        values, origins = self._seen_by_each_rank(self._starts, key), self._origins(held)
+        key = Key(START, held)
+        none = np.zeros(0, int)
+        values = self._seen_by_each_rank(self._starts, key)
+        origins = self._origins(held)
         pieces = pieces_of(self._starts, key, self._plan)
         if pieces is None or origins.keys() != values.keys():
             return none

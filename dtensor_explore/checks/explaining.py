@@ -137,7 +137,8 @@ def _wrong_calls(record: Record) -> list[str]:
 
 
 def _wrong_call(call: CheckedCall) -> str:
-    what, reason = f"{call.op}{quote_site(call.line)}", call.outcome.reason.rstrip(".")
+    what = f"{call.op}{quote_site(call.line)}"
+    reason = call.outcome.reason.rstrip(".")
     if call.outcome.users:
         return f"The pieces in {what} are not what their placements say: {reason}."
     text = f"DTensor's own {what} differs from the same call on whole tensors: {reason}."

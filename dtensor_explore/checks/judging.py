@@ -285,7 +285,8 @@ def _where_ranks_disagree(place: Place, ranks: Sequence[Step], why: str) -> Outc
 def reads_input(call: Call, i: int) -> bool:
     """Whether the call computes with the values of its tensor `i`. Memory that was never filled may
     be viewed, copied and overwritten."""
-    facts, stem = facts_of(call.op), schemas.stem(call.op)
+    facts = facts_of(call.op)
+    stem = schemas.stem(call.op)
     if facts.aliases or facts.copies or facts.reads_no_values:
         return False
     is_drawn = stem.endswith("_") and schemas.has_tag(call.op, "nondeterministic_seeded")
@@ -379,7 +380,8 @@ def _common_factors(shape: Sequence[int], target: Any) -> list[int] | None:
     """If `target` is another shape of as many elements: the sizes that both are products of."""
     if not isinstance(target, list) or not all(type(size) is int for size in target):
         return None
-    count, resolved = math.prod(shape), _resolved_sizes(target, math.prod(shape))
+    count = math.prod(shape)
+    resolved = _resolved_sizes(target, math.prod(shape))
     if math.prod(resolved) != count or min(resolved, default=0) < 1:
         return None
     ends = {
@@ -603,17 +605,19 @@ def _fault_of_the_last(calls: Sequence[Call], source: str, mesh: Mesh) -> CaseDa
         types.SimpleNamespace(input=c.given[0][0], args=c.given[0][1:], kwargs=c.given[1])
         for c in calls
     ]
+    # The warnings would be about our call, not the user's.
     with (
         warnings.catch_warnings(action="ignore"),
         torch.enable_grad(),
-    ):  # about our call, not the user's
+    ):
         table = attempt(
             explore, calls[-1].callee, samples=samples, inputs=source, mesh=mesh, dispatch="all"
         )
-    for case in () if isinstance(table, Refused) else table["case"]:
-        if case.sample_info.sample_id == len(calls) - 1 and case.run_fault:
-            found: CaseData = case
-            return found
+    if not isinstance(table, Refused):
+        for case in table["case"]:
+            if case.sample_info.sample_id == len(calls) - 1 and case.run_fault:
+                found: CaseData = case
+                return found
     return None
 
 

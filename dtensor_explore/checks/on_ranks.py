@@ -156,7 +156,8 @@ def parallelize_indices(launcher: Launcher, plan: Plan) -> ProcessRun:
     """Each rank returns the pieces of its parameters, made of a module that holds indices."""
 
     def job(process: RankProcess) -> dict[Key, SavedPiece | None]:
-        mesh, writer = _start_rank(plan), PieceWriter(process.folder, process.rank)
+        mesh = _start_rank(plan)
+        writer = PieceWriter(process.folder, process.rank)
         with InFloat32():
             module = plan.build()
             portable.cast_half_to_float32(module)
@@ -182,7 +183,8 @@ def _train(plan: Plan, watch_masks: bool, calls_in: Any, process: RankProcess) -
         process.position = Position(step, module, phase)
 
     moved_on("", "parallelize")
-    mesh, writer = _start_rank(plan), PieceWriter(process.folder, process.rank)
+    mesh = _start_rank(plan)
+    writer = PieceWriter(process.folder, process.rank)
     watcher = CallWatcher(process, lambda: process.position[1:] in calls_in)
     traced_before = gloo.compiled_frames()
     with ExitStack() as modes:
@@ -193,7 +195,8 @@ def _train(plan: Plan, watch_masks: bool, calls_in: Any, process: RankProcess) -
         if plan.varies_shards:
             portable.vary_shards(dict.fromkeys(training.parameters.values()))
         log = RankLog(training.note_start(), list(training.parameters), training.ties())
-        optimizer, optimized = training.new_optimizer(), list(training.parameters.values())
+        optimizer = training.new_optimizer()
+        optimized = list(training.parameters.values())
         process.sent_dtypes.clear()
         modes.enter_context(MaskRecorder(process, log.masks) if watch_masks else nullcontext())
         if calls_in:

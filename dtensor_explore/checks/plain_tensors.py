@@ -99,10 +99,8 @@ class ParameterWatcher:
     def watching(self) -> Iterator[None]:
         with importing():  # here, since the process that starts the ranks has no use for it
             from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
-        original_plan, original_backward = (
-            DefaultSavePlanner.create_local_plan,
-            torch.autograd.backward,
-        )
+        original_plan = DefaultSavePlanner.create_local_plan
+        original_backward = torch.autograd.backward
 
         def create_local_plan(planner: DefaultSavePlanner) -> SavePlan:
             self._note_checkpoint(planner.state_dict)
@@ -209,7 +207,8 @@ def _leaves_behind(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def _new_histories(parameters: Sequence[Any], count_before: int) -> list[History]:
     if not parameters:
         return []
-    modules, line = _live_modules(), current_line()
+    modules = _live_modules()
+    line = current_line()
     names = _names_in_modules(parameters, modules)
     wrappers = [each for each in modules if isinstance(each, (DistributedDataParallel, FSDPModule))]
     wrapped = {id(p) for wrapper in wrappers for p in wrapper.parameters()}
@@ -344,7 +343,8 @@ def _how_starts_differ(ours: History, theirs: History, ranks_exchange_tensors: b
 def _how_steps_differ(ours: History, theirs: History) -> str:
     if ours.checksums[0] != theirs.checksums[0]:
         return ""
-    what, where = _kind(ours), quote_site(ours.line)
+    what = _kind(ours)
+    where = quote_site(ours.line)
     for step, checksum in ours.checksums.items():
         gradients = [each.gradients[step] for each in (ours, theirs) if step in each.gradients]
         if theirs.checksums.get(step, checksum) != checksum:
@@ -434,7 +434,8 @@ class FactorWatcher:
     def _note_scaling(self, op: Overload, scaled: Tree, by: Tree, result: Tree) -> None:
         if schemas.stem(op) == "mul" and isinstance(by, torch.Tensor) and by.dim() > scaled.dim():
             scaled, by = by, scaled
-        value, inputs = _as_number(by), tensors_in(scaled)
+        value = _as_number(by)
+        inputs = tensors_in(scaled)
         if value is None or not inputs or inputs[0].requires_grad:
             return
         if schemas.stem(op) in _DIVIDING:
@@ -547,14 +548,15 @@ class WaitWatcher:
 
     def _note_use(self, tensor: torch.Tensor) -> None:
         storage = storage_of(tensor)
-        for span, op, line in () if storage is None else self._pending.get(storage, ()):
-            used = _span(raw_local(tensor) if is_dtensor(tensor) else tensor)
-            if max(span.start, used.start) < min(span.stop, used.stop):
-                self.early_uses.setdefault(
-                    op,
-                    f"the result of the collective{quote_site(line)} is used"
-                    f"{quote_site(current_line())} before any wait(), so its values depend on timing",
-                )
+        if storage is not None:
+            for span, op, line in self._pending.get(storage, ()):
+                used = _span(raw_local(tensor) if is_dtensor(tensor) else tensor)
+                if max(span.start, used.start) < min(span.stop, used.stop):
+                    self.early_uses.setdefault(
+                        op,
+                        f"the result of the collective{quote_site(line)} is used"
+                        f"{quote_site(current_line())} before any wait(), so its values depend on timing",
+                    )
 
 
 def _span(tensor: torch.Tensor) -> range:

@@ -226,12 +226,14 @@ class _Supervisor(interrupts.UninterruptibleExitStack):
         with interrupts.deferred(), warnings.catch_warnings(action="ignore"):
             reader, writer = Pipe(duplex=False)
             self.callback(reader.close)
-            parent, pid = os.getpid(), os.fork()
+            parent = os.getpid()
+            pid = os.fork()
             if pid == 0:
+                # Or a write would block once the parent is gone.
                 for pipe in (
                     reader,
                     *self._pipes,
-                ):  # or a write would block once the parent is gone
+                ):
                     pipe.close()
                 process = RankProcess(rank, world_size, self._folder, writer)
                 process.run_forked(job, parent, self._launcher.on_cpu)
@@ -281,9 +283,12 @@ class _Supervisor(interrupts.UninterruptibleExitStack):
     def _read_until_stopped(self) -> None:
         """Until all the ranks have stopped, or those that are left never will."""
         ranks, matcher = self._ranks, self._matcher
-        last_message, failing_since, last_look = time.monotonic(), None, 0.0
+        last_message = time.monotonic()
+        failing_since = None
+        last_look = 0.0
         while not self._gave_up:
-            speakers, now = self._read_messages(), time.monotonic()
+            speakers = self._read_messages()
+            now = time.monotonic()
             if speakers:
                 last_message = now
             running = [state for state in ranks if not state.has_stopped]

@@ -111,15 +111,18 @@ class RankProcess:
         self.sent_bytes = 0  # handed to collectives so far
         self.sent_dtypes: set[torch.dtype] = set()
         self._noted: set[str] = set()
-        self._pipe, self._pipe_lock, self._pid = pipe, threading.RLock(), os.getpid()
+        self._pipe = pipe
+        self._pipe_lock = threading.RLock()
+        self._pid = os.getpid()
 
     def tell_parent(self, message: object) -> None:
         packed = cloudpickle.dumps(message)
         if os.getpid() == self._pid:  # and not in a data loader's worker
+            # If the parent is gone, `_watch` sees that.
             with (
                 self._pipe_lock,
                 suppress(BrokenPipeError),
-            ):  # the watcher sees that the parent is gone
+            ):
                 self._pipe.send_bytes(packed)
 
     def announce(self, call: Collective) -> None:
@@ -255,7 +258,9 @@ class RankProcess:
 
     def _watch(self, parent: int) -> None:
         """On a thread of its own: report idleness, and end the process if its parent is gone."""
-        told, used, idle_looks = Activity(False), time.process_time(), 0
+        told = Activity(False)
+        used = time.process_time()
+        idle_looks = 0
         try:
             while os.getppid() == parent:
                 threading.Event().wait(_WATCH_SECONDS)

@@ -60,7 +60,8 @@ def collectives_table(record: Record) -> pd.DataFrame:
 
 
 def modules_table(plan: Plan, record: Record) -> pd.DataFrame:
-    worst, sent = _worst_by_kind_and_name(record), collectives_table(record)
+    worst = _worst_by_kind_and_name(record)
+    sent = collectives_table(record)
     sizes = sent[sent["phase"] != "parallelize"].groupby("module")["comm_bytes"].sum()
     rows = []
     for name, kind in plan.module_types.items():

@@ -88,8 +88,11 @@ def run_watched(
     process: RankProcess, program: Callable[[], Any], has_reference: bool = False
 ) -> RankResult:
     """Run the program. With a reference, its compiled graphs are judged by their results."""
-    calls, parameters = CallWatcher(process), ParameterWatcher()
-    factors, waits, shards = FactorWatcher(), WaitWatcher(), ShardWatcher()
+    calls = CallWatcher(process)
+    parameters = ParameterWatcher()
+    factors = FactorWatcher()
+    waits = WaitWatcher()
+    shards = ShardWatcher()
     on_cpu.pretend_there_are_gpus(process.rank, process.world_size or 1)
 
     def after_call(op: Overload, args: Args, kwargs: Kwargs, result: Tree) -> None:
@@ -147,7 +150,9 @@ def _in_new_threads(modes: Callable[[], Any]) -> Any:
 
 
 def _packed(process: RankProcess, result: Tree) -> tuple[bytes, dict[str, SavedPiece | None]]:
-    writer, paths, pieces = PieceWriter(process.folder, process.rank), {}, {}
+    writer = PieceWriter(process.folder, process.rank)
+    paths = {}
+    pieces = {}
     for path, leaf in named_leaves(result).items():
         if is_dtensor(leaf):
             paths[id(leaf)], pieces[path] = path, writer.save(leaf)
@@ -383,7 +388,8 @@ def _replicas_that_differ(of_ranks: Sequence[RankResult], results: Sequence[Any]
         for path, piece in own.pieces.items():
             if piece is None or piece.ranks[0] == rank:
                 continue
-            ours, theirs = tensors[rank].get(path), tensors[piece.ranks[0]].get(path)
+            ours = tensors[rank].get(path)
+            theirs = tensors[piece.ranks[0]].get(path)
             if ours is None or theirs is None or ours.shape != theirs.shape:
                 continue
             if compare_replicas([to_array(theirs), to_array(ours)], ours.dtype).differs:
@@ -413,7 +419,9 @@ def _compare_with_reference(
     meter = NoiseMeter(lambda: tensors_of(run_reference()), tensors)
     compared = []
     for rank, result in enumerate(results):
-        got, theirs, ours = named_tensors(result), named_leaves(result), named_leaves(wanted)
+        got = named_tensors(result)
+        theirs = named_leaves(result)
+        ours = named_leaves(wanted)
         for path in ours | theirs:
             blank = Compared(0, Key(RESULT, "", path), True, OK, ranks=(rank,))
             unassembled = theirs.get(path)

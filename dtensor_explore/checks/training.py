@@ -130,7 +130,10 @@ class Training:
 
     def run_passes(self, inputs: Tree) -> dict[Key, Any]:
         """The forward and backward passes of one step. Returns what was noted."""
-        plan, self.noted, self._stack, self.calls = self._plan, {}, [ROOT], Counter()
+        plan = self._plan
+        self.noted = {}
+        self._stack = [ROOT]
+        self.calls = Counter()
         for parameter in self.parameters.values():
             parameter.grad = None
         before = {

@@ -151,7 +151,8 @@ class CallWatcher:
             if not torch.compiler.is_compiling() and all(
                 p.is_replicate() for p in dtensor.placements
             ):
-                local, spec = raw_local(dtensor), spec_of(dtensor)
+                local = raw_local(dtensor)
+                spec = spec_of(dtensor)
                 self._redistribute(FULL_TENSOR, lambda: local, local, spec, spec)
             return original(dtensor, **kwargs)
 
@@ -171,7 +172,8 @@ class CallWatcher:
             is_symbolic(raw_local(t)) for t in filter(is_dtensor, tensors)
         ):
             return op(*args, **kwargs)
-        parts, stack = _one_for_each_tensor(op, args, kwargs), users_stack(sys._getframe())
+        parts = _one_for_each_tensor(op, args, kwargs)
+        stack = users_stack(sys._getframe())
         watched = [self._begin(op, part, stack) for part in parts]
         sent_before = self._process.sent_bytes
         self._open.watched = watched
@@ -368,9 +370,8 @@ class CopiedViews:
     def __init__(self) -> None:
         # By a storage: the others that should be the same memory, each with the view that parted them.
         self._twins: Any = weakref.WeakKeyDictionary()
-        self._stale: Any = (
-            weakref.WeakKeyDictionary()
-        )  # by a storage: that view, and the write's line
+        # By a storage: that view, and the write's line.
+        self._stale: Any = weakref.WeakKeyDictionary()
 
     def __bool__(self) -> bool:
         return bool(self._twins)
@@ -383,16 +384,18 @@ class CopiedViews:
                 self._twins.setdefault(copy, weakref.WeakKeyDictionary())[original] = view
 
     def note_call(self, op: Overload, args: Args, kwargs: Kwargs) -> None:
-        facts, tensors = facts_of(op), tensors_in((args, kwargs))
+        facts = facts_of(op)
+        tensors = tensors_in((args, kwargs))
         if facts.aliases:
             return
         if self._stale:
             self.note_reads(tensors[1:] if facts.overwrites else tensors)
-        for tensor in schemas.written_tensors(op, args, kwargs) if facts.written else ():
-            storage = storage_of(tensor)
-            if storage is not None and storage in self._twins:
-                for twin, view in self._twins[storage].items():
-                    self._stale[twin] = view, current_line()
+        if facts.written:
+            for tensor in schemas.written_tensors(op, args, kwargs):
+                storage = storage_of(tensor)
+                if storage is not None and storage in self._twins:
+                    for twin, view in self._twins[storage].items():
+                        self._stale[twin] = view, current_line()
 
     def note_reads(self, tensors: list[torch.Tensor]) -> None:
         for storage in map(storage_of, tensors):
@@ -450,7 +453,8 @@ def _source(spec: DTensorSpec) -> str:
 
 
 def _variant_of(arguments: Tree, mesh: Mesh) -> Variant:
-    tensors, whole = tensors_in(arguments), show((replicated(mesh),))
+    tensors = tensors_in(arguments)
+    whole = show((replicated(mesh),))
     return Variant(
         ", ".join(show_tensor(t.dtype, t.shape) for t in tensors),
         ", ".join(_source(spec_of(t)) if is_dtensor(t) else whole for t in tensors),

@@ -62,9 +62,8 @@ class WholeComparison(NamedTuple):
     ties: set[tuple[str, str]]  # the whole module's pairs of names for one parameter
     taken_from: dict[str, Any]  # for each weight on the meta device, the ranks and their reading
     zero_parameters: list[str]  # those that start as all zeros
-    equal_shards: dict[
-        str, bool
-    ]  # the weights taken from equal shards, and whether those are DTensors
+    # The weights taken from equal shards, and whether those are DTensors.
+    equal_shards: dict[str, bool]
 
 
 @contextmanager

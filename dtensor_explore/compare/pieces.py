@@ -104,7 +104,8 @@ def _layout_on_world_mesh(submesh: Submesh, mesh: Mesh) -> Layout:
 def local_piece_of_spec(
     local: torch.Tensor, spec: DTensorSpec, own_mesh: DeviceMesh, copy: bool
 ) -> LocalPiece:
-    local, layout = wait_for_tensor(local), our_layout(spec)
+    local = wait_for_tensor(local)
+    layout = our_layout(spec)
     masks = [mask for mask in masks_of(spec) if mask.data is not None]
     with unwatched():
         values = local.detach().clone() if copy or masks else local.detach()
@@ -291,7 +292,8 @@ def screen_rows(
     for group in others:
         if not all(_same(pieces[a], pieces[b]) for a, b in zip(first, group, strict=True)):
             groups.append(group)
-    agrees, may_differ = np.ones(len(want), bool), np.zeros(len(want), bool)
+    agrees = np.ones(len(want), bool)
+    may_differ = np.zeros(len(want), bool)
     for group in groups:
         own = [pieces[rank] for rank in group]
         whole = assemble(own, layout, mesh)

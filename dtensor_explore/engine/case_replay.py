@@ -46,11 +46,9 @@ class CaseReplay:
 
     def __init__(self, case: CaseData, fault: Fault | None) -> None:
         """`fault` is that of the real run whose data to remake; None for the rule on plain pieces."""
-        self.sample_info, self.source_result, self.row = (
-            case.sample_info,
-            case.source_result,
-            case.row,
-        )
+        self.sample_info = case.sample_info
+        self.source_result = case.source_result
+        self.row = case.row
         self.sample, self.mesh = case.sample_info.sample, case.sample_info.mesh
         self.source, self.fault = case.source_result.source, fault
 
@@ -146,10 +144,8 @@ class CaseReplay:
             run_options = RunOptions(backward=bool(run.differentiated))
             if run.earlier is not None:
                 earlier = capture(run.earlier, trial_data.tensors)
-                source, split = (
-                    run.earlier_source or self.source,
-                    trial_data.split_inputs(self.source),
-                )
+                source = run.earlier_source or self.source
+                split = trial_data.split_inputs(self.source)
                 pieces = tuple(
                     own if was == now else (whole,) * len(own)  # it differs only by a replica
                     for own, whole, was, now in zip(
@@ -340,7 +336,10 @@ def _flow(replay: CaseReplay, trial_data: TrialData, real: bool) -> Flow:
     def differs(got: Array, want: Array) -> Array:
         return np.asarray(~plainly_agrees(got, want, expected.dtype) & (not agrees))
 
-    pieces, assembled, differing, odd = _arrays(result), None, None, {}
+    pieces = _arrays(result)
+    assembled = None
+    differing = None
+    odd = {}
     if local_shapes(result.whole.shape, result.layout, mesh) == tuple(p.shape for p in pieces):
         assembled = assemble(pieces, result.layout, mesh)
         differing = differs(assembled, result.whole)

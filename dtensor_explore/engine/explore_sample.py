@@ -104,9 +104,12 @@ def explore_sample(
     prover = Prover(truth, most_elements=_TINY) if is_varied else Prover(truth)
 
     def prove(is_wanted: IsWanted) -> None:
-        for source, judged in judgements.items() if options.prove else ():
-            if source in source_results:
-                judgements[source] = _with_proofs(prover, source_results[source], judged, is_wanted)
+        if options.prove:
+            for source, judged in judgements.items():
+                if source in source_results:
+                    judgements[source] = _with_proofs(
+                        prover, source_results[source], judged, is_wanted
+                    )
 
     # The claimed rules come first, since one that falls gets a run, on which its worth depends.
     prove(lambda source_result, _, output: output in source_result.claim.outputs)

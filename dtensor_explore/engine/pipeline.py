@@ -69,12 +69,13 @@ def mixed_outputs(samples: Sequence[SampleResults]) -> dict[str, Outputs]:
     Other samples show those too, or a rule would count only the samples in which it holds.
     """
     mixed: dict[str, dict[Layouts, dict[Layouts, None]]] = {}
-    for found in samples if len(samples) > 1 else ():
-        if len(found.sample.traits.outputs) < 2 or found.options.incorrect_only:
-            continue
-        for source, source_result in found.source_results.items() if found.judgements else ():
-            known = mixed.setdefault(found.sample.name, {}).setdefault(source, {})
-            known.update(dict.fromkeys(_outputs_with_a_row(found, source_result)[0]))
+    if len(samples) > 1:
+        for found in samples:
+            if len(found.sample.traits.outputs) < 2 or found.options.incorrect_only:
+                continue
+            for source, source_result in found.source_results.items() if found.judgements else ():
+                known = mixed.setdefault(found.sample.name, {}).setdefault(source, {})
+                known.update(dict.fromkeys(_outputs_with_a_row(found, source_result)[0]))
     return dict(mixed)
 
 
@@ -393,11 +394,12 @@ def with_stale_rules(samples: Sequence[SampleResults], world: World) -> list[Sam
     placement of a keyword tensor.
     """
     groups: dict[Hashable, list[SampleResults]] = {}
-    for found in samples if len(samples) > 1 else ():
-        sample = found.sample
-        if sample.single and found.source_results and not sample.traits.untestable:
-            key = (sample.shapes, sample.slots, found.claims.cache_key())
-            groups.setdefault(key, []).append(found)
+    if len(samples) > 1:
+        for found in samples:
+            sample = found.sample
+            if sample.single and found.source_results and not sample.traits.untestable:
+                key = (sample.shapes, sample.slots, found.claims.cache_key())
+                groups.setdefault(key, []).append(found)
 
     @functools.cache
     def runner(found: SampleResults) -> SourceRunner:
@@ -439,7 +441,8 @@ def _keyword_tensors(sample: Sample) -> dict[int, str]:
 
 def _with_whole_keyword_tensors(found: SampleResults, own: SourceResult) -> Layouts | None:
     """The source with those replicated, if that is another source with the same cache key."""
-    keywords, whole = _keyword_tensors(found.sample), replicated(found.mesh)
+    keywords = _keyword_tensors(found.sample)
+    whole = replicated(found.mesh)
     if not keywords or not found.judgements or own.dispatch not in ("ok", "raises"):
         return None
     source = tuple(whole if i in keywords else layout for i, layout in enumerate(own.source))

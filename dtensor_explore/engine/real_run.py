@@ -122,11 +122,12 @@ def gradients(outputs: Tensors, weights: Tensors, inputs: Tensors) -> Sequence[t
 def returned_numbers(result: Tree) -> list[torch.Tensor]:
     """The Python numbers in what a call returns, each as a tensor of full width."""
     tensors = []
-    for number in [] if isinstance(result, torch.Tensor) else numbers_in(result):
-        if isinstance(number, complex):
-            tensors.append(torch.tensor(number, dtype=torch.complex128))
-        else:
-            tensors.append(torch.tensor(float(number), dtype=torch.float64))
+    if not isinstance(result, torch.Tensor):
+        for number in numbers_in(result):
+            if isinstance(number, complex):
+                tensors.append(torch.tensor(number, dtype=torch.complex128))
+            else:
+                tensors.append(torch.tensor(float(number), dtype=torch.float64))
     return tensors
 
 

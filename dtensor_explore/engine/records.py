@@ -127,8 +127,9 @@ class SampleInfo:
         """Equal for the same call explored again, in any process."""
         sample, digest = self.sample, hashlib.sha1(usedforsecurity=False)
         refused = sample.known_traits is not None and sample.known_traits.untestable
-        for tensor in () if refused else sample.tensors:
-            digest.update(to_array(tensor).tobytes())
+        if not refused:
+            for tensor in sample.tensors:
+                digest.update(to_array(tensor).tobytes())
         calls = tuple(call.name for call in sample.program.calls)
         described = (self.origin, self.sample_id, sample.shapes, sample.args, calls)
         return (*described, self.mesh, digest.hexdigest())

@@ -147,7 +147,9 @@ def can_register_rule(case: CaseData) -> bool:
 
 def aim_for_row(case: CaseData) -> Aim:
     """To bear out the row's verdict."""
-    row, source_result, fault = case.row, case.source_result, _fault_to_show(case)
+    row = case.row
+    source_result = case.source_result
+    fault = _fault_to_show(case)
     is_false = row.verdict in ("incorrect", "invalid")
     on_trial = case.sample_info.overrides and source_result.run.earlier is None
     if (
@@ -216,11 +218,9 @@ def data_for_run(replay: CaseReplay, aim: Aim, may_shrink: bool) -> RunData:
         eps, outputs = max(eps, small.sample.traits.eps), small.sample.traits.outputs
         scale = bulk_magnitude(expected.array for expected in trial_data.expected) or scale
         if trial_data is not replay.trial_data:
-            sample, split_inputs, note = (
-                small.sample,
-                trial_data.split_inputs(replay.source),
-                _SHRUNK,
-            )
+            sample = small.sample
+            split_inputs = trial_data.split_inputs(replay.source)
+            note = _SHRUNK
             if fault:
                 run = small.run(trial_data)
                 fault, reason = run.fault or fault, run.reason

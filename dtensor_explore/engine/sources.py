@@ -310,9 +310,8 @@ class Candidates:
         named = [*source_result.claim.outputs, *self.extra.get(source_result.source, ())]
         if source_result.result is not None:
             named.append(source_result.result)
-        elif (
-            source_result.parts_ways or source_result.rule_crash
-        ):  # a fault needs a row to stand on
+        # A fault needs a row to stand on.
+        elif source_result.parts_ways or source_result.rule_crash:
             named.append((replicated(self._options.mesh),) * len(self._sample.traits.outputs))
         return named
 

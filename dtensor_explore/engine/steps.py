@@ -253,7 +253,8 @@ class CheckedStep(NamedTuple):
 
 
 def check_steps(seen: ObservedRun, mesh: Mesh) -> list[CheckedStep]:
-    rows, replay = _steps_by_position(seen), StepReplay(mesh)
+    rows = _steps_by_position(seen)
+    replay = StepReplay(mesh)
     checked = []
     for n, ranks in enumerate(rows):
         compared = _compare(replay, ranks, len(seen.reports))
@@ -295,9 +296,10 @@ def _outcome(
     compared: Sequence[StepComparison] | Refused,
     earlier: Sequence[Sequence[Step]],
 ) -> CheckedStep:
-    for each in [] if isinstance(compared, Refused) else compared:
-        if each.comparison.differs:
-            return _wrong_step(ranks, each, earlier)
+    if not isinstance(compared, Refused):
+        for each in compared:
+            if each.comparison.differs:
+                return _wrong_step(ranks, each, earlier)
     finished = all(step.outputs is not None for step in ranks)
     if not finished and seen.unfinished:
         status, reason = how_it_ended(seen)

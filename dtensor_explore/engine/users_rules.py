@@ -147,7 +147,9 @@ def rules_that_do_not_fit(sample: Sample, mesh: Mesh) -> tuple[list[str], list[s
     rules |= {op: each.given for op, each in on_trial.items()}
     found: list[str] = []
     remarks: list[str] = []
-    for call in _aten_calls(sample) if any(rules.values()) else ():
+    if not any(rules.values()):
+        return list(dict.fromkeys(found)), remarks
+    for call in _aten_calls(sample):
         op, trial = call.op, on_trial.get(call.op)
         if not rules.get(op):
             continue

@@ -87,10 +87,13 @@ class Worth:
 def trivial_rules(sample: Sample, mesh: Mesh, seed: int, rules: Iterable[Rule]) -> dict[Rule, str]:
     """Of these true rules, those that hold only as the op has nothing to do, each with why."""
     waiting, found = list(rules), {}
-    for others, why in _calls_with_more_to_do(sample) if waiting else ():
+    if not waiting:
+        return found
+    for others, why in _calls_with_more_to_do(sample):
         false = waiting
         for other in others:
-            if not other.traits.untestable:  # no rule that splits anything holds for a random op
+            # No rule that splits anything holds for a random op.
+            if not other.traits.untestable:
                 judged = GroundTruth(other, mesh, seed).judge(as_candidates(false))
                 false = [
                     r for r in false if not judged[r[0]].untested and judged[r[0]].refutation(r[1])
@@ -119,16 +122,17 @@ def _calls_with_more_to_do(sample: Sample) -> Iterator[tuple[list[Sample], str]]
         if is_quantity(p) and call.arguments[p.name] not in (p.default, None)
     ]
     idle = _ways_of_doing_nothing(sample) if unusual and sample.traits.resizable else set()
-    for name in unusual if idle else ():
-        value, busier = call.arguments[name], []
-        for number in (2, -1, 0.5):  # to either side of 0 and 1, and between them
-            new = [number] * len(value) if isinstance(value, (list, tuple)) else number
-            other = changed_sample(call.with_arguments({name: new}))
-            if other and is_alike(other) and _ways_of_doing_nothing(other) < idle:
-                busier.append(other)
-        if busier:
-            what = min(idle - _ways_of_doing_nothing(busier[0]))
-            yield busier, f"it needs {name}={value}, with which the op {what}"
+    if idle:
+        for name in unusual:
+            value, busier = call.arguments[name], []
+            for number in (2, -1, 0.5):  # to either side of 0 and 1, and between them
+                new = [number] * len(value) if isinstance(value, (list, tuple)) else number
+                other = changed_sample(call.with_arguments({name: new}))
+                if other and is_alike(other) and _ways_of_doing_nothing(other) < idle:
+                    busier.append(other)
+            if busier:
+                what = min(idle - _ways_of_doing_nothing(busier[0]))
+                yield busier, f"it needs {name}={value}, with which the op {what}"
 
 
 def _ways_of_doing_nothing(sample: Sample) -> set[str]:

@@ -231,7 +231,8 @@ def layouts_needing_no_move(
         if len(layout) == len(mesh):
             yield layout
             return
-        given, ranks = source[len(layout)], mesh[len(layout)]
+        given = source[len(layout)]
+        ranks = mesh[len(layout)]
         if not given.is_shard or ranks == 1:
             yield from extend((*layout, R if given.is_shard else given), held, wanted)
             return
@@ -488,7 +489,8 @@ class Divider:
 
     def _deal(self, pieces: list[Array]) -> list[Array]:
         """The pieces, rotated for each element so that its owner gets the first."""
-        stacked, count = np.stack(pieces), len(pieces)
+        stacked = np.stack(pieces)
+        count = len(pieces)
         owner = self._owner(pieces[0], count).astype(int)[None]
         return [np.take_along_axis(stacked, (rank - owner) % count, 0)[0] for rank in range(count)]
 

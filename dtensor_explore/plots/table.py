@@ -147,10 +147,8 @@ class _Bar:
     size = (_LONGEST_BAR + 2.6, 0.8)
 
     def __init__(self, outcome: str, false_negative: bool, cases: int, most: int) -> None:
-        self._colour, self._hatch = (
-            _OUTCOME_COLOURS.get(outcome, "white"),
-            "////" if false_negative else "",
-        )
+        self._colour = _OUTCOME_COLOURS.get(outcome, "white")
+        self._hatch = "////" if false_negative else ""
         self._cases, self._length = cases, max(0.15, _LONGEST_BAR * cases / most)
 
     def draw(self, axes: Axes, x: float, y: float) -> None:
@@ -210,7 +208,9 @@ class _TrialBar:
     """The rules that are left after a trial, and hatched beside them those that it removed."""
 
     def __init__(self, left: int, removed: int, longest: int) -> None:
-        self._left, self._removed, self._scale = left, removed, _BAR / max(longest, 1)
+        self._left = left
+        self._removed = removed
+        self._scale = _BAR / max(longest, 1)
         self.size = (_BAR + 0.3 + CHAR * len(f"{longest:,}"), 0.7)
 
     def draw(self, axes: Axes, x: float, y: float) -> None:

@@ -233,7 +233,9 @@ class Group(_GroupBase):
         """Groups of one name and the same members, one on each rank, talk to each other."""
         super().__init__(members.index(me.number), len(members))
         self.me, self.members, self.unwaited = me, members, unwaited
-        self._wires, self._name, self._index = wires, name, members.index(me.number)
+        self._wires = wires
+        self._name = name
+        self._index = members.index(me.number)
         self._label = f"dtensor_explore:{id(wires):x}:{me.number}:{name}"
 
     @property
@@ -309,10 +311,8 @@ class Group(_GroupBase):
 
     def reduce_scatter(self, outputs: Tree, inputs: Tree, opts: CollectiveOptions = None) -> Work:
         def ticket(output: torch.Tensor, parts: Sequence[torch.Tensor]) -> Ticket:
-            sizes, joined = (
-                [part.numel() for part in parts],
-                torch.cat([_plain(p).reshape(-1) for p in parts]),
-            )
+            sizes = [part.numel() for part in parts]
+            joined = torch.cat([_plain(p).reshape(-1) for p in parts])
             return self._reducing(
                 "reduce_scatter", joined, output, opts, lambda t: t.split(sizes)[self._index]
             )
@@ -370,7 +370,8 @@ class Group(_GroupBase):
         )
 
     def broadcast(self, tensors: Tree, opts: CollectiveOptions, *_: object) -> Work:
-        root, tensors = _root(opts), tensors_in(tensors)
+        root = _root(opts)
+        tensors = tensors_in(tensors)
         tickets = [
             self._start(
                 "broadcast",

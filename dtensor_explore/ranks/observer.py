@@ -61,9 +61,8 @@ class Step:
     # The rest is kept only in a detailed run.
     moves: dict[int, Move] = field(default_factory=dict)  # by input
     local_calls: list[Call] = field(default_factory=list)  # what it runs on local tensors
-    afterwards: dict[int, LocalPiece] = field(
-        default_factory=dict
-    )  # its inputs, and views of those
+    # Its inputs, and views of those.
+    afterwards: dict[int, LocalPiece] = field(default_factory=dict)
 
 
 @dataclass
@@ -74,9 +73,8 @@ class RankReport:
     input_ids: list[int] = field(default_factory=list)  # as the steps number their tensors
     target: list[Layout] = field(default_factory=list)  # where each input itself was last moved
     moves: dict[int, Move] = field(default_factory=dict)  # those moves, for one aten call
-    results: dict[str, list[LocalPiece | None]] = field(
-        default_factory=dict
-    )  # the results, by kind
+    # The results, by kind.
+    results: dict[str, list[LocalPiece | None]] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     moved: bool = False  # whether anything was redistributed before the outputs were there
     collectives: list[Collective] = field(default_factory=list)
@@ -136,7 +134,9 @@ class RankObserver:
     def __init__(
         self, member: Member, log: list[Collective], device_type: str, options: ObserveOptions
     ) -> None:
-        self.report, self.rank, self.options = RankReport(), member.rank.number, options
+        self.report = RankReport()
+        self.rank = member.rank.number
+        self.options = options
         self.mesh, self.log = member.mesh(device_type), log
         self.masked = False  # whether a tensor has had a MaskP placement
         self.watching = True  # until the job turns to checks of our own
@@ -228,7 +228,8 @@ class RankObserver:
     @errors_are_ours
     def open_step(self, op: Overload, args: Args, kwargs: Kwargs) -> Step:
         tensors = tensors_in((args, kwargs))
-        inputs, call = [self.hold(t) for t in tensors], Call.of(op, args, kwargs).function
+        inputs = [self.hold(t) for t in tensors]
+        call = Call.of(op, args, kwargs).function
         step = Step(call, inputs, [held.layout for held in inputs], in_backward())
         step.fused = step.backward and under_loss_parallel(op)
         step.given = list(map(self._number, tensors))
@@ -253,7 +254,8 @@ class RankObserver:
                 step.afterwards[number] = self.hold(tensor)
 
     def step(self, op: Overload, args: Args, kwargs: Kwargs) -> Any:
-        step, seen = self.open_step(op, args, kwargs), len(self.log)
+        step = self.open_step(op, args, kwargs)
+        seen = len(self.log)
         try:
             with _LocalCalls(step.local_calls) if self.options.detailed else nullcontext():
                 result = op(*args, **kwargs)

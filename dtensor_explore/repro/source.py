@@ -52,7 +52,8 @@ def tensor_literal(tensor: torch.Tensor) -> str:
     tensor = tensor.detach()
     options = "" if tensor.dtype == torch.float32 else f", dtype={tensor.dtype}"
     options += "" if tensor.is_cpu else f", device={str(tensor.device)!r}"
-    shape, stride = tuple(tensor.shape), tensor.stride()
+    shape = tuple(tensor.shape)
+    stride = tensor.stride()
     if not tensor.numel():
         return f"torch.empty({shape}{options})"
     if overlaps(tensor):
@@ -342,7 +343,8 @@ class _Writer:
                 f"{inner.__name__} is wrapped in a way that cannot be written out: wrap it inside a function."
             )
         own = "function" if isinstance(node, ast.Lambda) else node.name
-        name, cells = self._unused_name(own, value), _closure_values(inner)
+        name = self._unused_name(own, value)
+        cells = _closure_values(inner)
         for decorator in decorators:
             self._bind_names_in(decorator, set(inner.__globals__), inner.__globals__)
         self._bind_names_in(node, _global_names(inner.__code__) - cells.keys(), inner.__globals__)

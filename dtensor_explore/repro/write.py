@@ -54,7 +54,9 @@ def _local_source(replay: CaseReplay, pieces: Sequence[torch.Tensor], rank: int,
     if function is sample.program and not sample.traits.guarded:
         return function_source(sample.program, len(pieces), name)
     inputs = sample.prepare([piece.detach() for piece in pieces])
-    transcript, note, unsafe = Transcript(inputs), "", False
+    transcript = Transcript(inputs)
+    note = ""
+    unsafe = False
     try:
         with Guarded():
             result = sample.call(inputs, functools.partial(transcript.watch, function))
@@ -292,7 +294,8 @@ def _users_functions(sample: Sample) -> list[str]:
     functions = [call.callee for call in calls.values()]
     if sample.has_reference:  # which we have wrapped
         functions[0] = getattr(functions[0], "__wrapped__", functions[0])
-    count, blocks = len(sample.tensors), [user_code(functions)]
+    count = len(sample.tensors)
+    blocks = [user_code(functions)]
     parameters = ", ".join(f"x{i}" for i in range(count))
     written = f" or [{', '.join(f'x{i}' for i in sample.mutated)}]" if sample.mutated else ""
     for n, (name, call) in enumerate(calls.items()):
@@ -331,7 +334,9 @@ def _prerequisites(case: CaseData, aim: Aim, written: Written) -> list[str]:
 
 
 def _header(case: CaseData, form: str, aim: Aim, written: Written) -> str:
-    sample_info, sample, seen = case.sample_info, case.sample_info.sample, _what_was_seen(case, aim)
+    sample_info = case.sample_info
+    sample = case.sample_info.sample
+    seen = _what_was_seen(case, aim)
     how_to_run = {
         "upstream": ["Save this as test_repro.py, and run it with: python test_repro.py"],
         "torchrun": [
@@ -403,7 +408,8 @@ def indented_block(heading: str, lines: Sequence[str]) -> list[str]:
 def rule_on_trial(case: CaseData) -> list[str]:
     """Lines that register just the rule that the row is about, for the one op of its call."""
     sample, source = case.sample_info.sample, case.rule_inputs
-    inputs, op = [source[slot] for slot in sample.slots], dotted_name(f"torch.ops.{sample.op}")
+    inputs = [source[slot] for slot in sample.slots]
+    op = dotted_name(f"torch.ops.{sample.op}")
     rules = dict.fromkeys(
         f"({placements_literal(outs)}, {placements_literal(ins)})"
         for outs, ins in zip(
@@ -584,7 +590,8 @@ class CheckLines:
         like = self._sample.tensors[0].new_empty((), dtype=dtype)
         lines = [*self.inputs(), f"weight = {tensor_literal(cotangent(shape, like))}"]
         for name, prefix, whole in (("want", "x", ""), ("got", "d", ".full_tensor()")):
-            output, inputs = self._call("op", prefix) + whole, _names(prefix, self._differentiated)
+            output = self._call("op", prefix) + whole
+            inputs = _names(prefix, self._differentiated)
             grad = f"torch.autograd.grad({output}, [{inputs}], weight, materialize_grads=True)"
             lines.append(f"{name} = {grad}")
         if self._case.sample_info.loss_parallel:

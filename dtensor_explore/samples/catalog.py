@@ -239,8 +239,9 @@ def _calls_of_info(info: OpInfo, device: str, dtype: Dtype, in_place: bool) -> I
     name, callee = (info.name + "_", info.inplace_variant) if in_place else (info.name, info.op)
     dtype = _dtype_for(info, device, dtype)
     try:
-        for args, kwargs in opinfo.calls(info, device, dtype) if dtype else ():
-            yield Call.of(callee, args, kwargs, name=name)
+        if dtype:
+            for args, kwargs in opinfo.calls(info, device, dtype):
+                yield Call.of(callee, args, kwargs, name=name)
     except Exception as error:
         problem = f"OpInfo could not make its samples: {describe(error)}"
         yield Call.of(callee, name=name, problem=problem)
@@ -257,7 +258,8 @@ def _opinfo_calls(
 
 def _operator_calls(operator: Any, device: str, dtype: Dtype) -> list[Call]:
     """From the OpInfos of its name, else from any that reach it, else derived."""
-    ops, stem = schemas.overloads_of(operator), schemas.stem(operator)
+    ops = schemas.overloads_of(operator)
+    stem = schemas.stem(operator)
     namespace = str(operator).partition(".")[0]
     found: list[Call] = []
     if namespace == "aten":
@@ -414,7 +416,8 @@ def _without_wrapper(sample: Sample) -> Sample:
     if sample.program.reads_values:
         return sample
     bare = dataclasses.replace(sample, function=None)
-    wrapped, plain = sample.run(sample.tensors), bare.run(sample.tensors)
+    wrapped = sample.run(sample.tensors)
+    plain = bare.run(sample.tensors)
     faithful = len(wrapped) == len(plain) and all(map(same_values, wrapped, plain))
     return bare if faithful else sample
 
@@ -423,7 +426,8 @@ def aten_calls(call: Call) -> tuple[list[Call], str]:
     """What the call turns into, and why it stopped early if it did."""
     if call.problem:
         return [], call.problem
-    trace, tensors = Trace(), list(map(snapshot, call.tensors))
+    trace = Trace()
+    tensors = list(map(snapshot, call.tensors))
     try:
         record(lambda: call(tensors), tensors, trace, copy_arguments=True)
     except Exception as error:
@@ -568,7 +572,8 @@ def _inputs(op: Overload) -> list[Parameter]:
 def _adapt_call(op: Overload, call: Call, list_length: int) -> Call | None:
     """Arguments go over by name, then those that are left in their order. The rest are guessed."""
     theirs = call.named
-    like, own = tensors_in(theirs)[0], _inputs(op)
+    like = tensors_in(theirs)[0]
+    own = _inputs(op)
     stood_in = kernels.meaning_of(op) is not None
     spare = [name for name in theirs if name not in {p.name for p in own} and not stood_in]
     named = {}

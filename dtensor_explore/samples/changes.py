@@ -109,21 +109,22 @@ def resize_call(call: Call, sizes: Mapping[int, int], rng: random.Random, follow
     """Every dim of one size gets another, and if `follow`, so do arguments that say that size."""
     shapes = [[sizes.get(n, n) for n in shape] for shape in call.shapes]
     changes: dict[str, Any] = {}
-    for parameter in call.plain_parameters if follow else ():
-        value = call.arguments[parameter.name]
-        if names_dims(parameter) or "int" not in parameter.real_type.lower():
-            continue
-        if type(value) is int and value > 1 and not names_a_choice(parameter):
-            changes[parameter.name] = sizes.get(value, value)
-        elif isinstance(value, (list, tuple)) and value:
-            if re.search("stride|dilation|padding", parameter.name):
+    if follow:
+        for parameter in call.plain_parameters:
+            value = call.arguments[parameter.name]
+            if names_dims(parameter) or "int" not in parameter.real_type.lower():
                 continue
-            new = [sizes.get(n, n) for n in value]
-            is_reshape = math.prod(value) == call.tensors[0].numel() != 1
-            if is_reshape and math.prod(new) != math.prod(shapes[0]):
-                merged = max(value, key=lambda n: (n not in call.shapes[0], n))
-                new[value.index(merged)] = -1
-            changes[parameter.name] = new
+            if type(value) is int and value > 1 and not names_a_choice(parameter):
+                changes[parameter.name] = sizes.get(value, value)
+            elif isinstance(value, (list, tuple)) and value:
+                if re.search("stride|dilation|padding", parameter.name):
+                    continue
+                new = [sizes.get(n, n) for n in value]
+                is_reshape = math.prod(value) == call.tensors[0].numel() != 1
+                if is_reshape and math.prod(new) != math.prod(shapes[0]):
+                    merged = max(value, key=lambda n: (n not in call.shapes[0], n))
+                    new[value.index(merged)] = -1
+                changes[parameter.name] = new
     return with_shapes(call, shapes, rng).with_arguments(changes)
 
 
@@ -220,16 +221,17 @@ def changes_of(call: Call, seed: int, long_dims: bool = False) -> list[Change]:
             offer("rank", None, _squeezed, size, i)
         for back, step in itertools.product(range(1, call.ndim + 1), (0, 1, -1)):
             offer("rank", None, _with_dim_changed, everyone, back, step)
-        for i in everyone if len(everyone) > 1 else ():
-            for back, step in itertools.product(range(1, call.tensors[i].ndim + 1), (0, 1, -1)):
-                offer("shape", i, _with_dim_changed, [i], back, step)
-            for edit in _RANK_EDITS:
-                offer("shape", i, _with_rank_changed, [i], edit)
-            for j in everyone[:_MOST_ALIKE]:
-                offer("shape", i, _with_batch_dim, i, j)
-                for ndim in range(call.tensors[j].ndim + 1):
-                    for one in range(-1, ndim):
-                        offer("shape", i, _broadcast, i, j, ndim, one)
+        if len(everyone) > 1:
+            for i in everyone:
+                for back, step in itertools.product(range(1, call.tensors[i].ndim + 1), (0, 1, -1)):
+                    offer("shape", i, _with_dim_changed, [i], back, step)
+                for edit in _RANK_EDITS:
+                    offer("shape", i, _with_rank_changed, [i], edit)
+                for j in everyone[:_MOST_ALIKE]:
+                    offer("shape", i, _with_batch_dim, i, j)
+                    for ndim in range(call.tensors[j].ndim + 1):
+                        for one in range(-1, ndim):
+                            offer("shape", i, _broadcast, i, j, ndim, one)
         for which, dtype in _other_dtypes(call):
             offer("dtype", None, _in_dtype, which, dtype)
     for which in (everyone, *([i] for i in everyone)):
@@ -406,7 +408,8 @@ def _optional_tensors(call: Call, rng: Rng) -> list[torch.Tensor]:
 def _other_lists(value: object, call: Call, rng: Rng) -> list[Any]:
     if not value or not isinstance(value, (list, tuple)):
         return []
-    items, k = list(value), rng.randrange(len(value))
+    items = list(value)
+    k = rng.randrange(len(value))
     if type(items[k]) is bool:
         return [[*items[:k], not items[k], *items[k + 1 :]]]
     if not all(type(item) is int for item in items):

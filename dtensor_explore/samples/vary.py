@@ -231,7 +231,8 @@ def meshes(mesh: Mesh) -> Iterator[Mesh]:
 
 def resized_samples(sample: Sample, size: int, new: int) -> Iterator[Sample]:
     """The call with every dim of one size changed, if the op takes that."""
-    call, rng = call_of(sample), random.Random(0)
+    call = call_of(sample)
+    rng = random.Random(0)
     for follow in (False, True):
         made = testable_sample(resize_call(call, {size: new}, rng, follow))
         if made:
@@ -249,7 +250,8 @@ def larger_samples(sample: Sample) -> Iterator[Sample]:
     ones = [(i, d) for i, shape in enumerate(shapes) for d, n in enumerate(shape) if n == 1]
     if not sample.traits.resizable or (any(shapes) and not ones):
         return
-    call, rng = call_of(sample), random.Random(0)
+    call = call_of(sample)
+    rng = random.Random(0)
     sizes = {n for shape in [*shapes, *(m.shape for m in sample.traits.outputs)] for n in shape}
     new = next((n for n in (4, 6, 8, 10, 14, 22, 26) if n not in sizes), 34)
 

@@ -31,9 +31,8 @@ _CALLS_TO_SCREEN, _PROMISING_SHARE = 16, 0.75
 _NO_GUARD = 20  # costs more than any guard
 
 
-MALFORMED = Rule(
-    (), ()
-)  # what a clause gives where its code raises or names a dim that is not there
+# What a clause gives where its code raises or names a dim that is not there.
+MALFORMED = Rule((), ())
 
 
 EVERY_POINT = -1
@@ -361,8 +360,9 @@ def _calls_against_guards(
         steps = [
             probe for probe in alike if _largest_int(probe) > max(1, _largest_int(failing_probe))
         ]
-        for probe in sorted(dict.fromkeys(steps), key=_largest_int)[:2] if guard else ():
-            found += neighbours.other_sizes(probe, sizes)
+        if guard:
+            for probe in sorted(dict.fromkeys(steps), key=_largest_int)[:2]:
+                found += neighbours.other_sizes(probe, sizes)
         for predicate in guard:
             near_misses = examples.only_just_outside(clause, guard, predicate) & outcomes.bad
             failing = list(dict.fromkeys(point.probe for _, point in examples.at(near_misses)))

@@ -160,7 +160,8 @@ def conditions_of(sample_info: SampleInfo, rules: Sequence[Rule]) -> dict[Rule, 
         if examples.shapes_at(outcomes.good) == 1:
             found[clause.rule] = Condition("seen to hold only for this sample's shapes")
         elif not guards[clause]:
-            good, bad = outcomes.good.bit_count(), outcomes.bad.bit_count()
+            good = outcomes.good.bit_count()
+            bad = outcomes.bad.bit_count()
             found[clause.rule] = Condition(f"none found: it holds on {good} of {good + bad} calls")
         else:
             guard = guards[clause][0]
@@ -246,10 +247,14 @@ def described_rules(frame: pd.DataFrame, recheck: bool | None) -> pd.DataFrame:
     cases = cases_of(table)
     places = [i for i, case in enumerate(cases) if case.row.verdict == "missing"]
     useful_first = sorted(places, key=lambda i: usefulness(cases[i]))
-    order, condition, saved = list(range(len(cases))), [""] * len(cases), [""] * len(cases)
+    order = list(range(len(cases)))
+    condition = [""] * len(cases)
+    saved = [""] * len(cases)
     found = conditions([cases[i] for i in useful_first], recheck)
     for place, i, words in zip(places, useful_first, found, strict=True):
-        order[place], condition[place], saved[place] = i, words, saved_by_rule(cases[i])
+        order[place] = i
+        condition[place] = words
+        saved[place] = saved_by_rule(cases[i])
     text = table["rule"].dtype
     ordered = table.iloc[order].reset_index(drop=True)
     return ordered.assign(

@@ -255,10 +255,11 @@ def _with_even_sizes(probe: DraftProbe) -> list[DraftProbe]:
 
 def with_sizes(probe: DraftProbe, choices: Sequence[dict[int, int]]) -> list[DraftProbe]:
     """The call with the first of these changes of sizes that the op takes, if it takes any."""
-    for new in choices if is_resizable(probe.call) else ():
-        sample = testable_sample(resize_call(probe.call, new, random.Random(0), follow=True))
-        if sample and sample.single and max(t.numel() for t in sample.tensors) < MOST_ELEMENTS:
-            return [DraftProbe(call_of(sample), sample, probe.mesh)]
+    if is_resizable(probe.call):
+        for new in choices:
+            sample = testable_sample(resize_call(probe.call, new, random.Random(0), follow=True))
+            if sample and sample.single and max(t.numel() for t in sample.tensors) < MOST_ELEMENTS:
+                return [DraftProbe(call_of(sample), sample, probe.mesh)]
     return []
 
 
@@ -493,7 +494,8 @@ def _early_returns(examples: Examples, when: When | None) -> list[tuple[str, str
     varied = [probe for probe in probes if is_resizable(probe.call)]
     unchecked = []
     for parameter in vocabulary.parameters:
-        name, values = variable(parameter.name), vocabulary.values(parameter, probes)
+        name = variable(parameter.name)
+        values = vocabulary.values(parameter, probes)
         if parameter.type == "List[Optional[Tensor]]":
             holes = {tuple(not refs_in(item) for item in value) for value in values}
             unchecked.append(f"tuple(t is None for t in {name}) not in {sorted(holes)}")

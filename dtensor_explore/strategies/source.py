@@ -36,8 +36,9 @@ def function_source(
     for name, definition in reversed(vocabulary.definitions.items()):
         if name in names_in("\n".join(body)):
             body = [*vocabulary.unshadowed(definition).split("\n"), *body]
-    for condition, reason in reversed(exits) if body else ():
-        body = [f"if {condition}:", f"    return rules  # {reason}", *body]
+    if body:
+        for condition, reason in reversed(exits):
+            body = [f"if {condition}:", f"    return rules  # {reason}", *body]
     body = _first_lines(op, names_in("\n".join(body)), single_dim) + body
     if single_dim and any(map(vocabulary.may_be_absent, vocabulary.tensors)):
         body.append("return [[p for p in rule if p is not None] for rule in rules]")
@@ -96,12 +97,17 @@ def _clause_lines(clauses: Mapping[DraftClause, Sequence[Guard]], single_dim: bo
     looping = {clause: guards for clause, guards in clauses.items() if clause.loops}
     bound = "ndim"
     every_guard = list(itertools.chain(*looping.values()))
-    for predicate in every_guard[0] if every_guard else ():
-        if predicate.code.startswith("d < ") and all(predicate in guard for guard in every_guard):
-            bound = predicate.code.removeprefix("d < ")
-            for clause, guards in looping.items():
-                looping[clause] = [tuple(p for p in guard if p != predicate) for guard in guards]
-            break
+    if every_guard:
+        for predicate in every_guard[0]:
+            if predicate.code.startswith("d < ") and all(
+                predicate in guard for guard in every_guard
+            ):
+                bound = predicate.code.removeprefix("d < ")
+                for clause, guards in looping.items():
+                    looping[clause] = [
+                        tuple(p for p in guard if p != predicate) for guard in guards
+                    ]
+                break
     lines = []
     if looping:
         lines = [f"for d in range({bound}):", *_indented(_appends(looping, single_dim))]
@@ -208,7 +214,8 @@ def _unpacking(op: Overload, used: set[str]) -> list[str]:
 
 def registration(op: Overload, function: str, single_dim: bool) -> str:
     """The function with all that DTensor needs in order to use it."""
-    target, parameters = dotted_name(f"torch.ops.{op}"), schemas.parameters(op)
+    target = dotted_name(f"torch.ops.{op}")
+    parameters = schemas.parameters(op)
     positions = [i for i, p in enumerate(parameters) if not p.keyword_only and p.type != "Tensor"]
     keywords = [p.name for p in parameters if p.keyword_only and not p.written]
     has_list = any("List" in p.type and "Tensor" in p.type for p in parameters)

@@ -175,8 +175,9 @@ class Vocabulary:
 
     def _make_predicates(self, dims: tuple[str, ...]) -> list[Predicate]:
         found = [*self._about_tensors(), *self._about_arguments()]
-        for template, words, cost in self._about_the_sharded_dim() if dims else ():
-            found.append((" and ".join(template.replace("@", d) for d in dims), words, cost))
+        if dims:
+            for template, words, cost in self._about_the_sharded_dim():
+                found.append((" and ".join(template.replace("@", d) for d in dims), words, cost))
         return [code_predicate(self.unshadowed(code), words, cost) for code, words, cost in found]
 
     def _tensor_names(self) -> dict[str, str]:
@@ -199,7 +200,8 @@ class Vocabulary:
         yield "@ > 1", "dims 0 and 1 are not sharded", 1
         yield "@ < 2", "the sharded dim is 0 or 1", 1.5
         for parameter in self.plain:
-            name, words = variable(parameter.name), label(parameter)
+            name = variable(parameter.name)
+            words = label(parameter)
             if parameter in self.dims and "List" in parameter.type:
                 yield f"@ not in {name}", f"{words} is not sharded", 0.5
                 yield f"@ in {name}", f"{words} is sharded", 0.5
@@ -216,12 +218,21 @@ class Vocabulary:
                 pair = f"{name}[2 * (ndim - 1 - @) :][:2]"
                 yield f"not any({pair})", f"{words} is 0 at both ends of the sharded dim", 2
         tensors = self._tensor_names()
-        for name, words in tensors.items() if len(tensors) > 1 else ():
-            yield f"@ < ndim - {name}.ndim", f"{words} lacks the sharded dim", 1
-            yield f"@ >= ndim - {name}.ndim", f"{words} has the sharded dim", 1
-            yield f"@ < {name}.ndim", f"{words} has a dim of that number", 1.1
-            yield f"@ < {name}.ndim - 1", f"the sharded dim comes before the last of {words}", 1.1
-            yield f"{name}.shape[@ - ndim] == 1", f"{words} is broadcast along the sharded dim", 2
+        if len(tensors) > 1:
+            for name, words in tensors.items():
+                yield f"@ < ndim - {name}.ndim", f"{words} lacks the sharded dim", 1
+                yield f"@ >= ndim - {name}.ndim", f"{words} has the sharded dim", 1
+                yield f"@ < {name}.ndim", f"{words} has a dim of that number", 1.1
+                yield (
+                    f"@ < {name}.ndim - 1",
+                    f"the sharded dim comes before the last of {words}",
+                    1.1,
+                )
+                yield (
+                    f"{name}.shape[@ - ndim] == 1",
+                    f"{words} is broadcast along the sharded dim",
+                    2,
+                )
         if not self.has_one_tensor:
             sizes = "len({t.shape[@] for t in operands}) == 1"
             yield sizes, "the inputs agree in the size of the sharded dim", 1.6
@@ -267,7 +278,9 @@ class Vocabulary:
 
     def _about_arguments(self) -> Iterator[tuple[str, str, float]]:
         for parameter in self.plain:
-            name, words, values = variable(parameter.name), label(parameter), self.values(parameter)
+            name = variable(parameter.name)
+            words = label(parameter)
+            values = self.values(parameter)
             if None in values:
                 yield f"{name} is None", f"{words} is None", 0.8
                 yield f"{name} is not None", f"{words} is given", 0.8

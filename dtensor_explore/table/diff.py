@@ -97,9 +97,8 @@ def diff(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     shown = ["change", "op", "sample_id", "shapes", "args", "source", "output", "rule", *SIDES]
     changed = changed.fillna(dict.fromkeys(SIDES, "")).astype({"sample_id": "int64"})
     table = Table(changed[[*shown, "reason", "case"]].reset_index(drop=True))
-    table.attrs["caveat"] = unchecked_ops_warning(
-        after
-    )  # or an empty diff would read as an all-clear
+    # Or an empty diff would read as an all-clear.
+    table.attrs["caveat"] = unchecked_ops_warning(after)
     if table.attrs["caveat"]:
         warnings.warn(f"In the second table: {table.attrs['caveat']}", stacklevel=3)
     return table

@@ -77,10 +77,8 @@ def _fault_of(case: Case) -> Fault | None:
     """What the real run does wrong, or else the false rule that DTensor offers."""
     if case.run_fault or case.row.verdict != "incorrect":
         return case.run_fault
-    claim, pattern = (
-        case.source_result.claim,
-        pattern_of(case.source_result.source, case.row.output),
-    )
+    claim = case.source_result.claim
+    pattern = pattern_of(case.source_result.source, case.row.output)
     op = case.sample_info.sample.name
     return Fault("false rule", "output", claim.site, op=op, home=claim.home, pattern=pattern)
 

@@ -30,7 +30,8 @@ def case_texts(table: Any, file_name: str) -> list[list[str]]:
     """For each of a case's three records, its JSON on every row of an old Arrow table."""
     columns = []
     for name in _NUMBERED:
-        numbers, texts = table[name].to_pylist(), table[f"{name}.json"].to_pylist()
+        numbers = table[name].to_pylist()
+        texts = table[f"{name}.json"].to_pylist()
         text_of = {number: text for number, text in zip(numbers, texts, strict=True) if text}
         if not text_of.keys() >= set(numbers):
             raise ExploreError(

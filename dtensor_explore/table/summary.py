@@ -24,7 +24,8 @@ def by_rule(frame: pd.DataFrame) -> pd.DataFrame:
     `worst` that of the rule's gravest. The columns of COUNTS count samples.
     """
     require(frame, "op", "rule", "valid", "claimed", "verdict")
-    ops, (rules, distinct) = pd.factorize(frame["op"])[0], pd.factorize(frame["rule"])
+    ops = pd.factorize(frame["op"])[0]
+    (rules, distinct) = pd.factorize(frame["rule"])
     rows = pd.DataFrame(
         {
             "rule": pd.factorize(ops * (len(distinct) + 1) + rules)[0],
@@ -165,9 +166,8 @@ def _sources(cases: Sequence[Case], outcome: str, words: str) -> list[str]:
     """The sources whose run ends in this way, call by call, with the first one's reason."""
     by_call: dict[str, dict[str, str]] = {}
     for case in cases:
-        refused = outcome == "raises" and bool(
-            case.source_result.claim.refusal
-        )  # even without a run
+        # Even without a run.
+        refused = outcome == "raises" and bool(case.source_result.claim.refusal)
         if case.source_result.dispatch == outcome or (
             refused and case.source_result.dispatch == "skipped"
         ):

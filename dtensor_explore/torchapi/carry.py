@@ -99,8 +99,9 @@ def _functions_inside(value: Any, depth: int) -> Iterator[FunctionType]:
         inner = [value.func, *value.args]
     elif type(value).__module__.startswith("torch.distributed"):
         inner = [getattr(value, "func", None)]
-    for each in inner if depth else ():
-        yield from _functions_inside(each, depth - 1)
+    if depth:
+        for each in inner:
+            yield from _functions_inside(each, depth - 1)
 
 
 def _rule_tables() -> list[dict[Any, Any]]:

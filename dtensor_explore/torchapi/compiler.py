@@ -89,9 +89,8 @@ def graphs_eager_at_first(
             on_compile()
         if not (wanted and has_dtensors):
             return compile_graph(output_graph, graph, inputs)
-        twins = [
-            torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
-        ]  # a backend may edit its own
+        # A backend may edit its own.
+        twins = [torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))]
         compiled = compile_graph(output_graph, graph, inputs)
         return lambda *args: (twins.pop() if twins else compiled)(*args)
 

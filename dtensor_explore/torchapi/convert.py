@@ -74,19 +74,20 @@ def our_layout(spec: DTensorSpec) -> Layout:
     """The layout of a DTensorSpec. Shards in another order than the mesh's become strided ones."""
     shape = spec.tensor_meta.shape if spec.tensor_meta else ()
     layout = [our_placement(placement, len(shape)) for placement in spec.placements]
-    for entry in spec.shard_order or () if len(layout) > 1 else ():
-        order = list(entry.mesh_dims)
-        if order == sorted(order):
-            continue
-        if shape and shape[entry.tensor_dim] % math.prod(map(spec.mesh.size, order)):
-            raise ExploreError(
-                f"Dim {entry.tensor_dim} is sharded unevenly, over the mesh dims in the order "
-                f"{order}. No placements say that: use a size that the ranks divide."
-            )
-        for position, mesh_dim in enumerate(order):
-            blocks = math.prod(spec.mesh.size(k) for k in order[:position] if k > mesh_dim)
-            if blocks > 1:
-                layout[mesh_dim] = Placement("_S", entry.tensor_dim, factor=blocks)
+    if len(layout) > 1:
+        for entry in spec.shard_order or ():
+            order = list(entry.mesh_dims)
+            if order == sorted(order):
+                continue
+            if shape and shape[entry.tensor_dim] % math.prod(map(spec.mesh.size, order)):
+                raise ExploreError(
+                    f"Dim {entry.tensor_dim} is sharded unevenly, over the mesh dims in the order "
+                    f"{order}. No placements say that: use a size that the ranks divide."
+                )
+            for position, mesh_dim in enumerate(order):
+                blocks = math.prod(spec.mesh.size(k) for k in order[:position] if k > mesh_dim)
+                if blocks > 1:
+                    layout[mesh_dim] = Placement("_S", entry.tensor_dim, factor=blocks)
     return tuple(layout)
 
 

@@ -182,12 +182,17 @@ def rule_picker(op: Overload, output: tuple[Layout | None, ...]) -> Callable[...
     """Picks the offer with this output that moves nothing, where there is one."""
 
     def select(strategy: Any, schema: OpSchema) -> Any:
-        for offer in strategy.strategies if schema is not None and schema.op is op else ():
-            layouts = [s and our_layout(s) for s in leaves(offer.output_specs)]
-            free = not any(map(any, offer.redistribute_cost or ()))
-            pairs = zip(offer.input_specs or (), schema.args_spec, strict=False)
-            if free and tuple(layouts) == output and all(keeps_placements(b, a) for a, b in pairs):
-                return offer
+        if schema is not None and schema.op is op:
+            for offer in strategy.strategies:
+                layouts = [s and our_layout(s) for s in leaves(offer.output_specs)]
+                free = not any(map(any, offer.redistribute_cost or ()))
+                pairs = zip(offer.input_specs or (), schema.args_spec, strict=False)
+                if (
+                    free
+                    and tuple(layouts) == output
+                    and all(keeps_placements(b, a) for a, b in pairs)
+                ):
+                    return offer
         return None
 
     return select

@@ -52,9 +52,10 @@ def _depends_on_placements(op: schemas.Overload, rule: Any) -> bool:
 
 def _is_plain(spec: DTensorSpec) -> bool:
     """False for strided shards and for masks, whose specs DTensor changes after the expansion."""
-    for placement in spec.placements if spec else ():
-        if type(placement) is private.StridedShard or hasattr(placement, "mask_buffer"):
-            return False
+    if spec:
+        for placement in spec.placements:
+            if type(placement) is private.StridedShard or hasattr(placement, "mask_buffer"):
+                return False
     return True
 
 

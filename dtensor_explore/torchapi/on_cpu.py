@@ -80,7 +80,8 @@ class OnCpu(TorchFunctionMode):
         args: Args = (),
         kwargs: Kwargs | None = None,
     ) -> Any:
-        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        kwargs = dict(kwargs or {})
+        name = getattr(func, "__name__", "")
         if name == "cuda":
             return args[0].to(cpu_for("cuda"))
         if name == "pin_memory":

@@ -220,9 +220,8 @@ class Offer(NamedTuple):
     """One rule that DTensor weighs: where it wants the inputs, and what it then gives."""
 
     inputs: Layouts
-    outputs: tuple[
-        Layout | None, ...
-    ]  # None for a non-tensor, () where the rule gives no placement
+    # None for a non-tensor, () where the rule gives no placement.
+    outputs: tuple[Layout | None, ...]
     cost: float | None = None  # DTensor's own, of getting the source there
 
 

@@ -153,9 +153,8 @@ def compiler_flags() -> list[Setting]:
 def _read_matmul_precision() -> str:
     try:
         return torch.get_float32_matmul_precision()
-    except (
-        RuntimeError
-    ):  # torch refuses once a backend's own `fp32_precision` was set, which counts
+    # Torch refuses once a backend's own `fp32_precision` was set, which counts.
+    except RuntimeError:
         return "highest"
 
 

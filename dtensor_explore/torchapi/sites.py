@@ -108,7 +108,8 @@ def _listing(op: schemas.Overload, code: CodeType) -> int:
     namespace, stem, overload = str(op).split(".")
     plain = f"{namespace}.{stem.removesuffix('_')}.{re.sub('_?out$', '', overload) or 'default'}"
     listed = _listings(code.co_filename)
-    lines, own = listed.get(str(op)) or listed.get(plain) or [], _definition(code)
+    lines = listed.get(str(op)) or listed.get(plain) or []
+    own = _definition(code)
     if not lines or any(code.co_firstlineno <= line <= own for line in lines):
         return own
     return min(lines, key=lambda line: abs(line - own))
@@ -202,13 +203,15 @@ def quote(site: str, most: int = 12) -> str:
     is_known = name.startswith("torch/") or filename in linecache.cache
     if not (is_known and number.isdigit()) or ".." in Path(name).parts:
         return ""
-    lines, at = linecache.getlines(filename), int(number)
+    lines = linecache.getlines(filename)
+    at = int(number)
     if not 0 < at <= len(lines):
         return ""
     if re.match(r"\s*def ", lines[at - 1]):
         first, last = at, at + min(len(inspect.getblock(lines[at - 1 :])), most) - 1
     else:
-        first, last = max(1, at - 3), min(len(lines), at + 2)
+        first = max(1, at - 3)
+        last = min(len(lines), at + 2)
     return "\n".join(
         f"{'>' if n == at else ' '} {n:>5}  {lines[n - 1].rstrip()}" for n in range(first, last + 1)
     )

@@ -457,9 +457,8 @@ _STACKED_ELEMENTS = 2**16  # the most that the rows of one stack hold, inputs an
 _MOST_MASKS = 3  # that get trials of their own; a call names its masks last
 _FEWEST_ROWS = 4  # tensors that leave room for fewer are not worth stacking
 
-LayoutsToTest = Mapping[
-    Layouts, Sequence[Sequence[Layout]]
-]  # by source, the layouts of each output
+# By source, the layouts of each output.
+LayoutsToTest = Mapping[Layouts, Sequence[Sequence[Layout]]]
 
 
 def trials_for(sample: Sample) -> list[Trial]:

@@ -78,13 +78,14 @@ class Prover:
             return False
         whole = ((R,) * len(self._mesh),) * len(sample.tensors)
         outputs = attempt(self._whole_outputs, whole)
-        for name in _CHECKED_ON if outputs else ():
-            trial_data = self._truth.trial_data(name, whole)
-            arrays = [self._input(i, layout)[0] for i, layout in enumerate(whole)]
-            if trial_data and outputs:
-                values = _values_of(arrays, trial_data.tensors)
-                if not attempt(self._gives, outputs, values, trial_data.outputs):
-                    return False
+        if outputs:
+            for name in _CHECKED_ON:
+                trial_data = self._truth.trial_data(name, whole)
+                arrays = [self._input(i, layout)[0] for i, layout in enumerate(whole)]
+                if trial_data and outputs:
+                    values = _values_of(arrays, trial_data.tensors)
+                    if not attempt(self._gives, outputs, values, trial_data.outputs):
+                        return False
         return bool(outputs)
 
     def _data(self, source: Layouts) -> TrialData:
@@ -176,7 +177,9 @@ class Prover:
     def _pairs(self, source: Layouts, k: int, layout: Layout) -> Iterator[tuple[Term, Term]]:
         """For each element of output `k`: what the ranks make of it, and what the whole call does."""
         calls, values = self._truth.calls, self._values(source)
-        want, plan, pieces = self._whole_outputs(source)[k], calls.plan(layout), []
+        want = self._whole_outputs(source)[k]
+        plan = calls.plan(layout)
+        pieces = []
         for rank, tensors in enumerate(self._data(source).by_rank(source)):
             arrays = [self._input(i, own)[1][rank] for i, own in enumerate(source)]
             own_plan = "whole" if plan is None and not calls.is_rewritten else (plan, plan and rank)

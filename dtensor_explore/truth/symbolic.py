@@ -167,7 +167,8 @@ def exact_model(
     t: Terms, call: Call, arrays: Sequence[Array], results: Sequence[torch.Tensor]
 ) -> list[Array] | None:
     """The terms of each result; None for an op that is in no table. `arrays` are its tensors'."""
-    stem, named = schemas.stem(call.op), schemas.named_arguments(call.op, *call.filled_with(arrays))
+    stem = schemas.stem(call.op)
+    named = schemas.named_arguments(call.op, *call.filled_with(arrays))
     if stem in ("mm", "bmm", "mv", "dot", "vdot"):
         rows, columns = arrays
         rows = rows[None] if rows.ndim == 1 else rows
@@ -192,7 +193,8 @@ def exact_model(
         return [elementwise(functools.partial(_POINTWISE[stem], t), *given)]
     if len(arrays) > 1 or (stem not in _REDUCTIONS and stem not in _RUNNING):
         return None
-    dims, reduce = _dims_of(call), _REDUCTIONS[_RUNNING.get(stem, stem)]
+    dims = _dims_of(call)
+    reduce = _REDUCTIONS[_RUNNING.get(stem, stem)]
     lines = _by_line(arrays[0], dims).tolist()
     if stem in _RUNNING:
         running = [list(itertools.accumulate(line, functools.partial(reduce, t))) for line in lines]
@@ -289,12 +291,15 @@ def _opaque(
         ]
 
     key = repr((call.op, call.args, call.kwargs, shapes, dtypes))
-    stem, lines = schemas.stem(call.op), np.concatenate(list(map(_by_line, arrays, own_dims)), 1)
+    stem = schemas.stem(call.op)
+    lines = np.concatenate(list(map(_by_line, arrays, own_dims)), 1)
     if not dims and len(results) == 1:
         t.functions[key] = Function(stem, lambda *values: compute(*values)[0], _SLOPES.get(stem, 0))
         return [np.array([t.node("call", tuple(line), key) for line in lines.tolist()], np.int64)]
     t.functions[key] = Function(stem, compute)
-    calls, made, start = [t.node("call", tuple(line), key) for line in lines.tolist()], [], 0
+    calls = [t.node("call", tuple(line), key) for line in lines.tolist()]
+    made = []
+    start = 0
     for result in results:
         size = result.numel() // max(1, len(calls))
         items = np.array(
@@ -406,7 +411,9 @@ class Symbolic(Mode):
     def __torch_dispatch__(
         self, op: Overload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        call, facts, stem = Call.of(op, args, kwargs), facts_of(op), schemas.stem(op)
+        call = Call.of(op, args, kwargs)
+        facts = facts_of(op)
+        stem = schemas.stem(op)
         if facts.allocates:
             result = op(*args, **(kwargs or {}))
             unknown = self._terms.constant(float("nan"))
@@ -445,7 +452,9 @@ class Symbolic(Mode):
         return target.copy_(made)
 
     def _new_results(self, call: Call) -> Any:
-        op, t, stem = call.op, self._terms, schemas.stem(call.op)
+        op = call.op
+        t = self._terms
+        stem = schemas.stem(call.op)
         args, kwargs = call.given
         if op.namespace not in ("aten", "prims"):
             return self._inside(schemas.python_kernel(op, "cpu"), call)

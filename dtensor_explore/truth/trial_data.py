@@ -60,7 +60,9 @@ class TrialData:
         splitter: Splitter,
     ) -> None:
         self.sample, self.mesh, self.trial = sample, mesh, trial
-        self.tensors, self.outputs, self._splitter = tuple(tensors), outputs, splitter
+        self.tensors = tuple(tensors)
+        self.outputs = outputs
+        self._splitter = splitter
         self._pieces: dict[tuple[int, Layout], list[torch.Tensor]] = {}
         self._summands: dict[tuple[int, Layout], torch.Tensor | None] = {}
         self._summands_by_source: dict[Layouts, Summands] = {}
@@ -68,7 +70,8 @@ class TrialData:
     @classmethod
     def of(cls, sample: Sample, mesh: Mesh, split_inputs: SplitInputs) -> "TrialData":
         """Runs the unsplit call on saved data, and raises what that raises."""
-        trial, outputs = trial_named(split_inputs.trial), sample.run(split_inputs.tensors)
+        trial = trial_named(split_inputs.trial)
+        outputs = sample.run(split_inputs.tensors)
         return cls(
             sample,
             mesh,

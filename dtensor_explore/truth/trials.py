@@ -386,7 +386,8 @@ class Domain:
         if trial.special == "limits" and own.dtype.kind in "iu":
             # A wider input goes past that range, where a cast to the narrower dtype wraps.
             limits, reach = np.iinfo(own.dtype), 2 * (self._integer_range + 1)
-            low, high = max(limits.min, -reach), min(limits.max, reach)
+            low = max(limits.min, -reach)
+            high = min(limits.max, reach)
             values = np.asarray(rng.integers(low, high, own.shape, endpoint=True))
             grid = 2 ** ((high - low).bit_length() - 4)
         elif own.dtype.kind in "fc":

@@ -114,8 +114,10 @@ def predict(call: ViewCall, mesh: Mesh) -> Iterator[tuple[ViewCase, str]]:
     The call is also asked about with negative arguments, which is a case of its own only where
     the claim then differs.
     """
-    truth, sources = ViewTruth(call), sources_of(len(call.shape), mesh)
-    claims, respelled = _claims(call, sources, mesh), call.respelled()
+    truth = ViewTruth(call)
+    sources = sources_of(len(call.shape), mesh)
+    claims = _claims(call, sources, mesh)
+    respelled = call.respelled()
     other_claims = claims if respelled == call else _claims(respelled, sources, mesh)
     for source, claim, other in zip(sources, claims, other_claims, strict=True):
         case = case_of(call, truth, source, mesh)
@@ -280,7 +282,8 @@ def views(
         max_size: of each input dim, and of the new dims of `expand`.
         mesh: a world size or a shape such as (2, 2), or a list of those.
     """
-    ops, meshes = overloads_named(op), _meshes(mesh)
+    ops = overloads_named(op)
+    meshes = _meshes(mesh)
     bounds = Bounds(checked_count("max_dims", max_dims), checked_count("max_size", max_size))
     total = count_cases(ops, bounds, meshes)
     if not total:
