@@ -14,7 +14,7 @@ from collections import Counter
 import dtensor_explore as dx
 from dtensor_explore.engine.case_replay import replay_of
 from dtensor_explore.strategies.conditions import call_to_vary, conditions_of
-from dtensor_explore.strategies.probe import Neighbours, Probe, Rule
+from dtensor_explore.strategies.probe import NearbyCalls, Probe, Rule
 
 NEW_CALLS, OTHER_SEED = 70, 1000
 
@@ -27,7 +27,7 @@ def grade(case):
         if met_by is None:
             return "false" if words.startswith("it is false") else "no general condition", words, 0
         own = Probe(call_to_vary(sample_info), sample_info.sample, sample_info.mesh)
-        new = Neighbours([own], OTHER_SEED).varied(NEW_CALLS)
+        new = NearbyCalls([own], OTHER_SEED).varied(NEW_CALLS)
         probes = list(filter(met_by, new))
         for probe in probes:
             probe.judge([rule])

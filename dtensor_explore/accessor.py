@@ -109,7 +109,7 @@ class Accessor:
         from .plots.table import plot_classes, plot_verdicts
 
         if view_classes.is_classes(self._frame):
-            return plot_classes(view_classes.checked(self._frame))
+            return plot_classes(view_classes.checked_classes(self._frame))
         require(self._frame, "op", "source", "output", "verdict")
         return plot_verdicts(self._frame)
 

@@ -21,7 +21,7 @@ from .table.diff import diff, diff_summary
 from .table.faults import Cause, causes
 from .table.query import why_unchecked
 from .table.storage import load
-from .table.summary import left_out
+from .table.summary import budget_notes
 
 CLEAN, FAULTS, BAD_USAGE, UNCHECKED, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 3, 130, 141
 FaultKey = tuple[str, str]
@@ -121,13 +121,17 @@ def _fault_key(case: Case) -> FaultKey:
 def _is_new(cause: Cause, known: set[FaultKey]) -> bool:
     """More varied calls that meet a known fault do not make it new."""
     unknown = [case for case in cause.cases if _fault_key(case) not in known]
-    return len(unknown) == len(cause.cases) or any(c.sample_info.made_by != VARIED for c in unknown)
+    return len(unknown) == len(cause.cases) or any(
+        case.sample_info.made_by != VARIED for case in unknown
+    )
 
 
 def _print_fault(cause: Cause, is_new: bool) -> None:
     case, label = cause.cases[0], "FAULT" if is_new else "FAULT (in the baseline)"
     print(f"{label}: {cause.kind} at {cause.fault.site or 'an unknown site'}")
-    print(f"  {case.sample_info.sample.name}({case.sample_info.sample.given}): {case.rule}")
+    print(
+        f"  {case.sample_info.sample.name}({case.sample_info.sample.arguments_text}): {case.rule}"
+    )
     print(f"  {cause.reason}\n  {len(cause.cases)} row(s) of {', '.join(cause.op_names)}")
 
 
@@ -187,7 +191,9 @@ def _print_table(table: pd.DataFrame, known: set[FaultKey], flags: Any) -> None:
         for verdict in verdicts:
             _print_rules(rows, verdict, known, flags)
     _print_skipped(by_op, flags)
-    notes = left_out((case.sample_info for case in cases_of(table)), only_unasked=not flags.verbose)
+    notes = budget_notes(
+        (case.sample_info for case in cases_of(table)), only_unasked=not flags.verbose
+    )
     if notes:
         print("\nLeft out", *(f"  {note}" for note in notes), sep="\n")
     _print_totals(by_op)
@@ -244,7 +250,7 @@ def _sweep_command(flags: Any) -> int:
             print(f"\nAgainst the baseline\n{diff_summary(diff(baseline, table))}")
 
     new = sum(_is_new(cause, known) for cause in found)
-    incorrect = [c for cause in found for c in cause.cases if c.row.verdict == "incorrect"]
+    incorrect = [case for cause in found for case in cause.cases if case.row.verdict == "incorrect"]
     rules = set(map(_fault_key, incorrect)) - known
     which = "new " if flags.baseline else ""
     caveat = f" {len(blind)} of {len(unchecked)} op(s) unchecked." if blind else ""

@@ -30,9 +30,9 @@ from .placements.notation import (
 from .placements.pieces import assemble, to_array
 from .ranks.collectives import most_bytes
 from .ranks.observer import Step
-from .text import Text, number
+from .text import Text, show_number
 from .torchapi import schemas, sites
-from .torchapi.registry import Answer, Offer
+from .torchapi.registry import Offer, PropagationAnswer
 from .truth.proofs import Prover
 from .truth.trials import SOLVER
 
@@ -44,7 +44,7 @@ def describe_view(replay: CaseReplay) -> str:
     view = view_map(replay)
     if view is None:
         return ""
-    shape, source = tuple(replay.sample.tensors[0].shape), replay.source[0]
+    shape, layout = tuple(replay.sample.tensors[0].shape), replay.source[0]
     coordinates = np.unravel_index(view.indices, shape) if shape else ()
     origins = [
         [dim for dim, along in enumerate(coordinates) if np.ptp(along, axis=k).any()]
@@ -52,13 +52,15 @@ def describe_view(replay: CaseReplay) -> str:
     ]
     lines = []
     for k, size in enumerate(view.indices.shape):
-        lines.append(f"output dim {k} (size {size}) {_origin(size, origins[k], shape)}.")
+        lines.append(
+            f"output dim {k} (size {size}) {_origin_of_output_dim(size, origins[k], shape)}."
+        )
     for dim, size in enumerate(shape):
         if not any(dim in dims for dims in origins):
             fate = "adds nothing to any output dim" if size == 1 else "is cut down to one index"
             lines.append(f"input dim {dim} (size {size}) {fate}.")
-    if any(p.is_shard and ranks > 1 for p, ranks in zip(source, replay.mesh, strict=True)):
-        lines.append(_whether_it_passes(view, source, shape, origins))
+    if any(p.is_shard and ranks > 1 for p, ranks in zip(layout, replay.mesh, strict=True)):
+        lines.append(_whether_view_needs_a_move(view, layout, shape, origins))
     which = "the first output" if len(replay.sample.traits.outputs) > 1 else "this view"
     return "\n  ".join([f"In {which}, {list(shape)} becomes {list(view.indices.shape)}:", *lines])
 
@@ -67,36 +69,38 @@ def _listed(dims: list[int]) -> str:
     return f"dim {dims[0]}" if len(dims) == 1 else f"dims {' and '.join(map(str, dims))}"
 
 
-def _origin(size: int, dims: list[int], shape: Sequence[int]) -> str:
+def _origin_of_output_dim(size: int, dims: list[int], shape: Sequence[int]) -> str:
     if not dims:
         return "has one element" if size == 1 else "repeats the same elements"
     part = "part of " if size < math.prod(shape[dim] for dim in dims) else ""
     return f"comes from {part}input {_listed(dims)}"
 
 
-def _whether_it_passes(
-    view: ViewMap, source: Layout, shape: Sequence[int], origins: Origins
+def _whether_view_needs_a_move(
+    view: ViewMap, layout: Layout, shape: Sequence[int], origins: Origins
 ) -> str:
-    if not view.passing:
-        return f"{show_layout(source)} cannot pass: {_obstacle(view, source, shape, origins)}."
-    output = view.passing[0]
-    how = ", and within that ".join(_slices(p) for p in output if p.is_shard)
+    if not view.valid_layouts:
+        return f"{show_layout(layout)} cannot pass: {_why_view_needs_a_move(view, layout, shape, origins)}."
+    output = view.valid_layouts[0]
+    how = ", and within that ".join(_output_shards_in_words(p) for p in output if p.is_shard)
     why = f": each rank's elements are {how}" if how else ""
-    return f"{show_layout(source)} can pass, as {show_layout(output)}{why}."
+    return f"{show_layout(layout)} can pass, as {show_layout(output)}{why}."
 
 
-def _slices(output: Placement) -> str:
+def _output_shards_in_words(output: Placement) -> str:
     if output.kind == "S":
         return f"whole slices of output dim {output.dim}"
     return f"a slice of each of {int(output.factor)} blocks of output dim {output.dim}"
 
 
-def _obstacle(view: ViewMap, source: Layout, shape: Sequence[int], origins: Origins) -> str:
-    sharded = [p.dim for p in source if p.is_shard]
+def _why_view_needs_a_move(
+    view: ViewMap, layout: Layout, shape: Sequence[int], origins: Origins
+) -> str:
+    sharded = [p.dim for p in layout if p.is_shard]
     for dim in sharded:
         if shape[dim] == 1:
             return f"dim {dim} has one element, so one rank holds everything and the others nothing"
-    if view.at_hand:
+    if view.layouts_without_a_move:
         return "each rank holds the elements that it needs, but the op on its piece gives others"
     for dim in sharded:
         if not any(dim in dims for dims in origins):
@@ -124,32 +128,44 @@ def candidates_table(case: CaseData) -> pd.DataFrame:
         rows = list(_rows_of_a_chain(case))
     else:
         name = case.sample_info.sample.name
-        rows = [(0, name, each.rule, each.cost, each.picked) for each in _candidates(case)]
+        rows = [
+            (0, name, candidate.rule, candidate.cost, candidate.picked)
+            for candidate in _candidates(case)
+        ]
     table = pd.DataFrame(rows, columns=["step", "op", "rule", "cost", "picked"])
     return table.astype({"cost": float, "picked": bool})
 
 
 def _rows_of_a_chain(case: CaseData) -> Iterator[tuple[int, str, str, float | None, bool]]:
     """A call for which DTensor weighs nothing has one row, with what it did."""
-    whole = replicated(case.sample_info.mesh)
+    layout = replicated(case.sample_info.mesh)
     with replay_of(case) as replay:
         for position, checked in enumerate(replay.steps()[1]):
             step = checked.ranks[0]
             if step.call is None:  # the user's own redistribution
                 continue
             answer = answer_for_step(step, case.sample_info.options.topology)
-            found = []
+            candidates = []
             if answer.picked:
-                found = _cheapest_first(
-                    answer, lambda o: (o.inputs, tuple(x or whole for x in o.outputs))
+                candidates = _cheapest_first(
+                    answer, lambda o: (o.inputs, tuple(x or layout for x in o.outputs))
                 )
             # The run says what was picked: a strided shard has more to it than its placement.
-            used = tuple(step.target), tuple(held.layout for held in step.outputs or ())
-            is_as_asked = any(each.picked and each.inputs == used[0] for each in found)
-            if not found or (step.outputs is not None and not is_as_asked):
-                found = [Candidate(*each[:2], None, False) for each in found if each[:2] != used]
-                found.insert(0, Candidate(*used, None, step.outputs is not None))
-            yield from ((position, str(step.call.op), c.rule, c.cost, c.picked) for c in found)
+            used = tuple(step.target), tuple(piece.layout for piece in step.outputs or ())
+            is_as_asked = any(
+                candidate.picked and candidate.inputs == used[0] for candidate in candidates
+            )
+            if not candidates or (step.outputs is not None and not is_as_asked):
+                candidates = [
+                    Candidate(*candidate[:2], None, False)
+                    for candidate in candidates
+                    if candidate[:2] != used
+                ]
+                candidates.insert(0, Candidate(*used, None, step.outputs is not None))
+            yield from (
+                (position, str(step.call.op), candidate.rule, candidate.cost, candidate.picked)
+                for candidate in candidates
+            )
 
 
 def _candidates(case: CaseData) -> list[Candidate]:
@@ -174,14 +190,14 @@ def _candidates(case: CaseData) -> list[Candidate]:
     return _cheapest_first(answer, lambda offer: claims.as_rule(offer, source))
 
 
-def _cheapest_first(answer: Answer, as_rule: Callable[[Offer], Rule]) -> list[Candidate]:
+def _cheapest_first(answer: PropagationAnswer, as_rule: Callable[[Offer], Rule]) -> list[Candidate]:
     chosen = answer.chosen or answer.picked
     assert chosen is not None
     costs: dict[Rule, float | None] = {}
     for offer in [*sorted(answer.weighed, key=lambda offer: offer.cost or 0), chosen]:
         costs.setdefault(as_rule(offer), None if offer.cost is None else float(offer.cost))
-    found = [Candidate(*rule, cost, rule == as_rule(chosen)) for rule, cost in costs.items()]
-    return sorted(found, key=lambda each: (each.cost or 0, not each.picked))
+    candidates = [Candidate(*rule, cost, rule == as_rule(chosen)) for rule, cost in costs.items()]
+    return sorted(candidates, key=lambda candidate: (candidate.cost or 0, not candidate.picked))
 
 
 def _rule_with_cost(candidate: Candidate) -> str:
@@ -192,13 +208,13 @@ def _rule_with_cost(candidate: Candidate) -> str:
     return f"{candidate.rule} at a cost of {candidate.cost:.4g} µs"
 
 
-def why_not(case: CaseData) -> str:
+def why_rule_is_unused(case: CaseData) -> str:
     """One sentence on a rule that DTensor does not use for its source."""
     weighed = _candidates(case)
     source = case.source_result.source
     output = case.row.output
-    pick = next(each for each in weighed if each.picked)
-    same = [each for each in weighed if each.output == output]
+    pick = next(candidate for candidate in weighed if candidate.picked)
+    same = [candidate for candidate in weighed if candidate.output == output]
     for each in same:
         if without_masks(each.inputs) == without_masks(source):
             tie = ", and breaks a tie by their order" if each.cost == pick.cost else ""
@@ -236,27 +252,31 @@ def _show_call(call: Call) -> str:
 
 def _local_call(step: Step) -> str:
     """The op itself among all that DTensor ran on local tensors, or else the last thing it ran."""
-    calls = [c for c in step.local_calls if c.op.namespace not in ("_c10d_functional", "_dtensor")]
+    calls = [
+        call
+        for call in step.local_calls
+        if call.op.namespace not in ("_c10d_functional", "_dtensor")
+    ]
     for call in reversed(calls):
         if step.call and schemas.stem(call.op) == schemas.stem(step.call.op):
             return _show_call(call)
     return _show_call(calls[-1]) if calls and step.outputs is not None else ""
 
 
-def _row(checked: CheckedStep, first_wrong: bool) -> dict[str, Any]:
+def _row_of_step(checked: CheckedStep, first_wrong: bool) -> dict[str, Any]:
     step = checked.ranks[0]
     return {
         "op": str(step.call.op) if step.call else "redistribute",
-        "source": show(tuple(held.layout for held in step.inputs)),
+        "source": show(tuple(piece.layout for piece in step.inputs)),
         "target": show(tuple(step.target)),
-        "result": show(tuple(held.layout for held in step.outputs or ())),
+        "result": show(tuple(piece.layout for piece in step.outputs or ())),
         "local_call": _local_call(step),
-        "collectives": ", ".join(each.name for each in step.collectives),
+        "collectives": ", ".join(collective.name for collective in step.collectives),
         "status": checked.status,
         "first_wrong": first_wrong,
         "reason": checked.reason,
         "phase": "backward" if step.backward else "forward",
-        "comm_bytes": most_bytes(own.collectives for own in checked.ranks),
+        "comm_bytes": most_bytes(step.collectives for step in checked.ranks),
     }
 
 
@@ -265,8 +285,11 @@ def steps_table(case: CaseData) -> tuple[pd.DataFrame, str]:
     with replay_of(case) as replay:
         run, checked = replay.steps()
         compiles = replay.sample.traits.compiles
-    first = next((each for each in checked if each.is_bad), None)
-    table = pd.DataFrame([_row(each, each is first) for each in checked], columns=_COLUMNS)
+    first = next((checked_step for checked_step in checked if checked_step.is_bad), None)
+    table = pd.DataFrame(
+        [_row_of_step(checked_step, checked_step is first) for checked_step in checked],
+        columns=_COLUMNS,
+    )
     then, warning = case.source_result.dispatch, ""
     if then != run.dispatch and "skipped" not in (then, run.dispatch):
         cause = f"The row is from torch {case.sample_info.torch_version}, and replays saved calls"
@@ -311,11 +334,11 @@ def placement_in_words(placement: Placement) -> str:
     return f"the tensor is the elementwise {placement.op} of the ranks' pieces"
 
 
-def _moves(source: Layouts, target: Layouts) -> str:
+def _moves_in_words(source: Layouts, target: Layouts) -> str:
     return "; ".join(
-        f"input {i} goes from {show_layout(old)} to {show_layout(new)}"
-        for i, (old, new) in enumerate(zip(source, target, strict=True))
-        if old != new
+        f"input {i} goes from {show_layout(layout)} to {show_layout(new)}"
+        for i, (layout, new) in enumerate(zip(source, target, strict=True))
+        if layout != new
     )
 
 
@@ -330,7 +353,7 @@ def _collectives_sentence(run: Run) -> str:
     return f" The real run{passes} makes {', '.join(run.collectives)}{size}."
 
 
-def _example(case: CaseData) -> str:
+def _counterexample_element(case: CaseData) -> str:
     """One element at which the counterexample shows."""
     with replay_of(case) as replay:
         trial_data = replay.trial_data  # the data that the case holds and plots
@@ -352,10 +375,10 @@ def _example(case: CaseData) -> str:
             if trial_data.trial.name != case.row.refuted_by:
                 text = f'with the data of "{trial_data.trial.name}", {text}'
             if all(piece.shape == want.shape for piece in pieces) and len(pieces) <= 8:
-                text += f"the ranks get {' and '.join(number(p[at]) for p in pieces)}, so "
+                text += f"the ranks get {' and '.join(show_number(p[at]) for p in pieces)}, so "
             got = assemble(pieces, layout, replay.mesh)[at]
-            text += f"{show_layout(layout)} gives {number(got)}"
-            return _sentence(f"{text}, but the unsplit call gives {number(want[at])}")
+            text += f"{show_layout(layout)} gives {show_number(got)}"
+            return _sentence(f"{text}, but the unsplit call gives {show_number(want[at])}")
         return _sentence(refutation.text)
 
 
@@ -363,7 +386,7 @@ def _sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def _identity(case: CaseData) -> str:
+def _proved_identity(case: CaseData) -> str:
     """What a proved partial rule says of one element, on a line of its own."""
     if not any(
         p.is_partial for layout in (*case.source_result.source, *case.row.output) for p in layout
@@ -377,7 +400,7 @@ def _identity(case: CaseData) -> str:
     return f" For one element, that is:\n  {identity}" if identity else ""
 
 
-def _truth(case: CaseData) -> str:
+def _truth_paragraph(case: CaseData) -> str:
     """What the trials found."""
     row = case.row
     if row.valid is None:
@@ -396,10 +419,10 @@ def _truth(case: CaseData) -> str:
         text = f"{scope}: in every trial, {how} gave the unsplit result. It is not proved."
         if row.proved:
             text = f"{scope}, and is proved: for all real values of these shapes, {how} gives "
-            text += f"the unsplit result, rounding and overflow aside.{_identity(case)}"
+            text += f"the unsplit result, rounding and overflow aside.{_proved_identity(case)}"
         return f"{text}\nThe fault is in what else the real run does." if fault else text
     try:
-        example = _example(case)
+        example = _counterexample_element(case)
     except ExploreError as error:
         example = f"Its values cannot be shown here: {error}"
     lead = f'The rule is false: the trial "{row.refuted_by}" found a counterexample.'
@@ -412,7 +435,7 @@ def _headline(case: CaseData) -> str:
     fault = case.run_fault
     if case.source_result.rule_crash and case.row.verdict == "incorrect":
         return "your rule raises for this source"
-    if fault and fault.users:
+    if fault and fault.is_users_mistake:
         return "the function does not compute what its reference does"
     if fault and case.row.verdict != "incorrect":
         return f"{_VERDICTS[case.row.verdict]}; but on this source the ranks part ways"
@@ -423,7 +446,7 @@ def _headline(case: CaseData) -> str:
     return _VERDICTS[case.row.verdict]
 
 
-def _view(case: CaseData) -> str:
+def _view_paragraph(case: CaseData) -> str:
     try:
         with replay_of(case) as replay:
             return describe_view(replay)
@@ -431,7 +454,7 @@ def _view(case: CaseData) -> str:
         return ""
 
 
-def _claim(case: CaseData) -> str:
+def _claim_paragraph(case: CaseData) -> str:
     """What DTensor does with the source."""
     source_result, row, path = case.source_result, case.row, case.source_result.claim.path
     source = show(case.source)
@@ -469,11 +492,11 @@ def _claim(case: CaseData) -> str:
         return f"{who} redistributes {what} (see steps()), and gives {result}.{ran}{note}"
     return (
         f"{who} redistributes first, from the source {source} to the target {show(case.target)}: "
-        f"{_moves(case.source, case.target)}. Its result is {result}.{ran}{note}"
+        f"{_moves_in_words(case.source, case.target)}. Its result is {result}.{ran}{note}"
     )
 
 
-def _why_not(case: CaseData) -> str:
+def _why_unused_paragraph(case: CaseData) -> str:
     source_result, row = case.source_result, case.row
     used = row.claimed and row.output == source_result.result
     if (
@@ -483,12 +506,12 @@ def _why_not(case: CaseData) -> str:
     ):
         return ""
     try:
-        return f"Why not this rule? {why_not(case)}"
+        return f"Why not this rule? {why_rule_is_unused(case)}"
     except ExploreError as error:
         return f"Why not this rule cannot be told here: {error}"
 
 
-def _site(case: CaseData) -> str:
+def _site_paragraph(case: CaseData) -> str:
     """The code behind a fault or a missing rule, quoted where it is at hand."""
     fault, sample_info = case.run_fault, case.sample_info
     site = (
@@ -499,7 +522,7 @@ def _site(case: CaseData) -> str:
     if not site or not (fault or case.row.verdict in ("incorrect", "missing")):
         return ""
     lead = "The rule is at"
-    if fault and fault.users:
+    if fault and fault.is_users_mistake:
         lead = (
             "No call on DTensors was seen to go wrong, so look for the mistake where the function "
             "handles local tensors. It is at"
@@ -518,7 +541,7 @@ def _site(case: CaseData) -> str:
     return f"{lead} {site}:\n{lines}" if lines else f"{lead} {site}."
 
 
-def _run(case: CaseData) -> str:
+def _run_paragraph(case: CaseData) -> str:
     source_result, run = case.source_result, case.source_result.run
     if run.inferred:
         return (
@@ -544,7 +567,7 @@ def _run(case: CaseData) -> str:
 def explain(case: CaseData) -> Text:
     sample_info, source_result, row = case.sample_info, case.source_result, case.row
     sample = sample_info.sample
-    call = f"{sample.name}({sample.given})"
+    call = f"{sample.name}({sample.arguments_text})"
     heading = (
         f"{call} on a mesh of {show_mesh(sample_info.mesh)}, torch {sample_info.torch_version}"
     )
@@ -556,11 +579,11 @@ def explain(case: CaseData) -> Text:
     paragraphs = [
         f"{heading}\n{case.rule} is {row.verdict}: {_headline(case)}.",
         "\n".join(f"  {placement}: {placement_in_words(placement)}." for placement in placements),
-        _truth(case),
-        _view(case),
-        _claim(case),
-        _why_not(case),
-        _run(case),
+        _truth_paragraph(case),
+        _view_paragraph(case),
+        _claim_paragraph(case),
+        _why_unused_paragraph(case),
+        _run_paragraph(case),
     ]
     mismatch = source_result.run.stride_mismatch
     if mismatch:
@@ -570,4 +593,4 @@ def explain(case: CaseData) -> Text:
         )
     # A quoted error may bring a full stop of its own.
     text = re.sub(r"(?<!\.)\.\.(?=\s|$)", ".", "\n\n".join(filter(None, paragraphs)))
-    return Text("\n\n".join(filter(None, [text, _site(case)])))
+    return Text("\n\n".join(filter(None, [text, _site_paragraph(case)])))

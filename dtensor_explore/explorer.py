@@ -17,9 +17,9 @@ from .engine.sample_requests import own_requests
 from .errors import ExploreError, public_function
 from .samples.catalog import NamedOp
 from .table.case import table_of
-from .table.summary import left_out
+from .table.summary import budget_notes
 from .torchapi import opinfo, schemas
-from .torchapi.sandbox import quietly, sandbox
+from .torchapi.sandbox import sandbox, with_python_warnings
 from .torchapi.trees import Args
 
 
@@ -103,12 +103,12 @@ def explore(
         )
     with sandbox():
         if calls is None:
-            cases, notes = quietly(lambda: explore_opinfo(op, options))
+            cases, notes = with_python_warnings(lambda: explore_opinfo(op, options))
         else:
-            cases, notes = quietly(
+            cases, notes = with_python_warnings(
                 lambda: _explore_calls(op, reference, calls, options, mesh is _TWO_RANKS)
             )
-    notes += left_out((case.sample_info for case in cases), only_unasked=True)
+    notes += budget_notes((case.sample_info for case in cases), only_unasked=True)
     for note in dict.fromkeys(notes):
         warnings.warn(note, stacklevel=3)
     return table_of(cases)
@@ -162,7 +162,7 @@ def _explore_calls(
     work = work_per_own_sample(count)
     explored = explore_samples(name, requests, len(calls), options, work)
     for request in requests:
-        warning = user.sharing_memory(request.sample, calls[request.sample_id].tensors)
+        warning = user.shared_memory_warning(request.sample, calls[request.sample_id].tensors)
         if warning:
             explored.warnings.append(warning)
     return explored

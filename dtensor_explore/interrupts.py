@@ -21,14 +21,14 @@ class _State(threading.local):
 
     watching = False  # whether a `reraising_interrupts` block is open
     seen = False  # whether an interrupt has come inside it
-    deferring = 0  # how many `deferred` blocks are open
+    deferring = 0  # how many `uninterruptible` blocks are open
 
 
 _state = _State()
 
 
 def raise_if_pending() -> None:
-    """Raise an interrupt that has come, unless a `deferred` block is open."""
+    """Raise an interrupt that has come, unless an `uninterruptible` block is open."""
     if _state.seen and not _state.deferring:
         raise KeyboardInterrupt
 
@@ -49,7 +49,7 @@ def is_importing(thread: threading.Thread) -> bool:
 def reraising_interrupts() -> Iterator[None]:
     """An interrupt inside the block leaves it as KeyboardInterrupt, whoever caught it first.
 
-    During an import or a `deferred` block it waits, for `raise_if_pending` or the end of this block.
+    During an import or an `uninterruptible` block it waits, for `raise_if_pending` or the end of this block.
     Only the main thread gets interrupts, so on another this installs no handler.
     """
     previous = signal.getsignal(signal.SIGINT)
@@ -83,7 +83,7 @@ def reraising_interrupts() -> Iterator[None]:
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
+def uninterruptible() -> Iterator[None]:
     """Inside `reraising_interrupts`, no interrupt cuts this block short."""
     _state.deferring += 1
     try:
@@ -96,11 +96,11 @@ class UninterruptibleExitStack(ExitStack):
     """A stack of clean-ups that an interrupt cannot cut short."""
 
     def enter_context(self, manager: Any) -> Any:
-        with deferred():
+        with uninterruptible():
             return super().enter_context(manager)
 
     def __exit__(self, *details: Any) -> Any:
-        with deferred():
+        with uninterruptible():
             return super().__exit__(*details)
 
 

@@ -45,10 +45,10 @@ from .table import storage
 from .table.case import by_origin, cases_of, table_of
 from .table.encoding import decode_settings, encode_settings
 from .table.storage import to_bytes
-from .table.summary import left_out
+from .table.summary import budget_notes
 from .torchapi import opinfo, registry, schemas
 from .torchapi.carry import Pickler
-from .torchapi.sandbox import quietly, sandbox
+from .torchapi.sandbox import sandbox, with_python_warnings
 
 
 def _outline(value: Any, seen: set[Any]) -> Any:
@@ -214,7 +214,9 @@ def _start(packed_setup: bytes) -> int:
 def _explore(task: Task) -> bytes:
     try:
         with sandbox():
-            return _saved(task, quietly(lambda: explore_opinfo(task.name, task.options)).cases)
+            return _saved(
+                task, with_python_warnings(lambda: explore_opinfo(task.name, task.options)).cases
+            )
     except ExploreError as error:
         return _untested(task, describe(error))
     except Exception as error:  # it must not end a sweep of hours, nor pass for the op's doing
@@ -362,12 +364,12 @@ def _results(
     def cancel() -> None:
         for future in pending:
             future.cancel()
-        for each in workers.get(sweep_id, ()):
-            each.cancelled = True
+        for worker in workers.get(sweep_id, ()):
+            worker.cancelled = True
 
     def close() -> None:
-        for each in workers.pop(sweep_id, ()):
-            each.close()
+        for worker in workers.pop(sweep_id, ()):
+            worker.close()
 
     with ExitStack() as stack:
         stack.callback(close)
@@ -448,7 +450,7 @@ def sweep(
             checkpoint.add(name, data)
             progress.advance(1)
     table = checkpoint.finish(wanted)
-    cuts = left_out((case.sample_info for case in cases_of(table)), only_unasked=True)
+    cuts = budget_notes((case.sample_info for case in cases_of(table)), only_unasked=True)
     if cuts:
         warnings.warn(
             f"The budget made {len(cuts)} cut(s); df.dx.summary() lists them.", stacklevel=3
@@ -530,7 +532,9 @@ def coverage() -> pd.DataFrame:
         origins = {op: ("OpInfo", "") for op, has in zip(table["op"], opinfo, strict=True) if has}
         with Progress("Deriving samples", len(wanted)) as progress:
             for name in wanted:
-                origins[name] = quietly(functools.partial(_derived, schemas.find_operator(name)))
+                origins[name] = with_python_warnings(
+                    functools.partial(_derived, schemas.find_operator(name))
+                )
                 progress.advance(1)
     unsought = ("", "it has no rule of its own, so samples are derived only when it is explored")
     samples, why_none = zip(*(origins.get(op, unsought) for op in table["op"]), strict=True)

@@ -67,7 +67,7 @@ def bullets(heading: str, items: Sequence[str], most: int) -> list[str]:
     return [f"- {heading}", *lines] if items else []
 
 
-def number(value: object, digits: int = 6) -> str:
+def show_number(value: object, digits: int = 6) -> str:
     """One element of an array, briefly."""
     value = value.item() if hasattr(value, "item") else value
     if isinstance(value, complex):

@@ -119,7 +119,7 @@ def source_results(table, per_op):
 
 def main():
     import dtensor_explore as dx
-    from dtensor_explore.calls.kernels import meaning_of
+    from dtensor_explore.calls.kernels import stand_in_for
     from dtensor_explore.repro.write import repro
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -128,7 +128,7 @@ def main():
     options = parser.parse_args()
     clusters, counts = {}, Counter()
     for case in source_results(dx.load(options.table), options.per_kind):
-        if case.sample_info.sample.single and meaning_of(
+        if case.sample_info.sample.is_one_aten_call and stand_in_for(
             case.sample_info.sample.op
         ):  # a CPU raises anyway
             print(f"needs a GPU: {case.sample_info.sample.name}: {case.rule}")

@@ -32,7 +32,7 @@ class Ref:
     number: int
 
 
-def comment(text: str) -> str:
+def as_comment(text: str) -> str:
     printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
     return "\n".join(f"# {line}" for line in textwrap.wrap(printable, 96, break_on_hyphens=False))
 
@@ -45,7 +45,7 @@ def _float(value: float) -> str:
     return repr(value)
 
 
-def variable(ref: Ref, inputs: int) -> str:
+def variable_name(ref: Ref, inputs: int) -> str:
     """Constants are c0, c1 and so on, inputs are x0, x1, and results are t0, t1."""
     number = int(ref.number)
     if number < 0:
@@ -55,7 +55,7 @@ def variable(ref: Ref, inputs: int) -> str:
 
 def literal(value: object, inputs: int = 0) -> str:
     if isinstance(value, Ref):
-        return variable(value, inputs)
+        return variable_name(value, inputs)
     if isinstance(value, np.generic):
         return literal(value.item())
     if isinstance(value, float):
@@ -101,8 +101,8 @@ def dotted_name(name: str) -> str:
 
 _EFFECTS = ("__setitem__", "__set__", "backward", "_set_grad_enabled")
 # These hand a tensor's values to Python, where a transcript cannot follow them.
-READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
-READS |= {"__bool__", "__int__", "__index__", "__float__", "__complex__", "__array__"}
+VALUE_READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
+VALUE_READS |= {"__bool__", "__int__", "__index__", "__float__", "__complex__", "__array__"}
 
 
 @dataclass(frozen=True)
@@ -227,7 +227,7 @@ def _function_named(name: str) -> Any:
     return found
 
 
-class Writer:
+class ProgramWriter:
     """Builds a program from calls as they happen."""
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
@@ -287,7 +287,7 @@ class Transcript(TorchFunctionMode):
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self.writer = Writer(inputs)
+        self.writer = ProgramWriter(inputs)
 
     def watch(self, function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Any:
         with self:
@@ -313,7 +313,7 @@ class Transcript(TorchFunctionMode):
         writes = result is None and (in_place or void_op)
         if tensors_in(result) or writes or name in _EFFECTS:
             self.writer.add(func, arguments, result)
-        elif name in READS:
+        elif name in VALUE_READS:
             self.writer.add(func, arguments, None, _as_python_value(result))
         return result
 
@@ -372,15 +372,15 @@ class Call:
         return replace((self.args, self.kwargs), Ref, lambda ref: tensors[ref.number])
 
     @property
-    def given(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def args_and_kwargs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The args and kwargs, with the call's own tensors."""
         arguments: tuple[Any, Any] = self.filled_with(self.tensors)
         return arguments
 
     @functools.cached_property
-    def named(self) -> dict[str, Any]:
+    def arguments_with_tensors(self) -> dict[str, Any]:
         """An overload's arguments by name, with the call's own tensors."""
-        return schemas.named_arguments(self.callee, *self.given)
+        return schemas.named_arguments(self.callee, *self.args_and_kwargs)
 
     @property
     def function(self) -> "Call":

@@ -41,7 +41,7 @@ class Facts(NamedTuple):
     copies: bool  # its result holds its inputs' values as they are
     elementwise: bool  # it is a view, a pointwise op or a reduction, whose kernel checks its inputs
     takes_non_finite: bool  # its kernel is of a kind that is safe on NaN and inf
-    trusting: bool  # torch's own code is its only caller, so its kernel may check nothing
+    trusts_its_caller: bool  # torch's own code is its only caller, so its kernel may check nothing
     backward_kernel: bool  # a backward op that is not made of other ops, which would check
     unchecked_indices: bool  # an index out of range is not refused
     squeezes: bool  # it drops dims of size 1, which a shard may have where the whole does not
@@ -79,7 +79,7 @@ def facts_of(op: schemas.Overload) -> Facts:
         copies=view or bool(re.match("clone|_to_copy|cat|stack", stem)),
         elementwise=elementwise,
         takes_non_finite=elementwise or bool(_SAFE_ON_NAN.fullmatch(stem)),
-        trusting=op.namespace == "aten" and bool(internal) and not simple,
+        trusts_its_caller=op.namespace == "aten" and bool(internal) and not simple,
         backward_kernel="backward" in stem and schemas.has_own_cpu_kernel(op),
         squeezes=bool(re.fullmatch("squeeze(_|_copy)?", stem)),
         unchecked_indices=bool(re.search("backward|unsafe", stem)),

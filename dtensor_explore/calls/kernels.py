@@ -110,7 +110,7 @@ def end_with_parent() -> None:
 Named = dict[str, Any]  # a call's arguments, by the names in its schema
 
 
-class Demand(NamedTuple):
+class KernelRequirement(NamedTuple):
     """What a kernel needs of its arguments, and does not check."""
 
     is_met: Callable[[str, Named], bool]  # gets the op's name too
@@ -206,7 +206,7 @@ def _states_match(name: str, a: Named) -> bool:
     return len({tuple((t.shape, t.dtype) for t in each) for each in lists}) <= 1
 
 
-_GUARDS: dict[str, tuple[Callable[[str, Named], bool], str]] = {
+_REQUIREMENTS: dict[str, tuple[Callable[[str, Named], bool], str]] = {
     "_?(native_)?batch_norm(_legit.*|_(with|no)_update.*|_backward)?": (
         _one_value_for_each_channel,
         "its weights and statistics must have one value for each channel",
@@ -227,31 +227,31 @@ _GUARDS: dict[str, tuple[Callable[[str, Named], bool], str]] = {
 
 
 @functools.lru_cache(maxsize=4096)
-def value_check_of(op: schemas.Overload) -> Demand | None:
-    for names, (is_met, text) in _GUARDS.items():
+def value_check_of(op: schemas.Overload) -> KernelRequirement | None:
+    for names, (is_met, text) in _REQUIREMENTS.items():
         if op.namespace == "aten" and re.fullmatch(names, schemas.stem(op)):
-            return Demand(is_met, text)
+            return KernelRequirement(is_met, text)
     return None
 
 
-class _Outline(NamedTuple):
+class _ShapeAndDtype(NamedTuple):
     """Stands for a tensor in a cache key."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-def _frozen(value: object) -> Any:
+def _hashable_argument(value: object) -> Any:
     if isinstance(value, torch.Tensor):
-        return _Outline(tuple(value.shape), value.dtype)
-    return tuple(map(_frozen, value)) if isinstance(value, (list, tuple)) else value
+        return _ShapeAndDtype(tuple(value.shape), value.dtype)
+    return tuple(map(_hashable_argument, value)) if isinstance(value, (list, tuple)) else value
 
 
 def _on_meta(op: schemas.Overload, named: Kwargs) -> list[torch.Tensor] | str | None:
     """The outputs; or why the meta kernel refuses; or None if it cannot tell."""
     args, kwargs = replace(
         schemas.from_names(op, named),
-        _Outline,
+        _ShapeAndDtype,
         lambda outline: torch.empty(outline.shape, dtype=outline.dtype, device="meta"),
     )
     try:
@@ -267,7 +267,8 @@ def outputs_on_meta(op: schemas.Overload, args: Args, kwargs: Kwargs) -> list[to
     if any(t.is_nested for t in tensors_in((args, kwargs))):
         return []
     named = {
-        name: _frozen(value) for name, value in schemas.named_arguments(op, args, kwargs).items()
+        name: _hashable_argument(value)
+        for name, value in schemas.named_arguments(op, args, kwargs).items()
     }
     made = _on_meta(op, {**named, "device": torch.device("meta")})
     return made if isinstance(made, list) else []
@@ -284,13 +285,15 @@ def _forward_of(op: schemas.Overload) -> schemas.Overload | None:
         for packet in packets:
             for each in schemas.overloads_of(packet) if packet is not None else ():
                 others = [p for p in schemas.parameters(each) if p.name not in own]
-                fillable = all(_filler(p) is not schemas.REQUIRED for p in others)
+                fillable = all(
+                    _value_for_missing_argument(p) is not schemas.REQUIRED for p in others
+                )
                 if fillable and not schemas.writes_out(each):
                     return each
     return None
 
 
-def _filler(parameter: schemas.Parameter) -> Any:
+def _value_for_missing_argument(parameter: schemas.Parameter) -> Any:
     """For an argument of a forward op that its backward op is not told."""
     if parameter.type == "Optional[Tensor]":
         return None
@@ -307,7 +310,10 @@ def _why_unsafe(op: schemas.Overload, arguments: tuple[tuple[str, Any], ...]) ->
     forward = _forward_of(op)
     if forward is None:
         return None
-    taken = {p.name: named.get(p.name, _filler(p)) for p in schemas.parameters(forward)}
+    taken = {
+        p.name: named.get(p.name, _value_for_missing_argument(p))
+        for p in schemas.parameters(forward)
+    }
     made = _on_meta(forward, taken)
     if isinstance(made, str):
         return f"{forward} raises {made}"
@@ -317,7 +323,9 @@ def _why_unsafe(op: schemas.Overload, arguments: tuple[tuple[str, Any], ...]) ->
     for n, parameter in enumerate(schemas.parameters(op)):
         value = named[parameter.name]
         saved = (
-            isinstance(value, _Outline) and parameter.name not in taken and not parameter.written
+            isinstance(value, _ShapeAndDtype)
+            and parameter.name not in taken
+            and not parameter.written
         )
         if saved and value.shape not in (shapes if n else shapes[:1]):
             return f"`{parameter.name}` has a shape that {forward} does not give"
@@ -336,7 +344,7 @@ def _rehearse_in_child(op: schemas.Overload, args: Args, kwargs: Kwargs, key: ob
 
 
 def needs_checking(op: schemas.Overload) -> bool:
-    return facts_of(op).trusting or value_check_of(op) is not None
+    return facts_of(op).trusts_its_caller or value_check_of(op) is not None
 
 
 def on_accelerator(tensor: torch.Tensor) -> bool:
@@ -354,7 +362,7 @@ def _rehearse_on_cpu(op: schemas.Overload, args: Args, kwargs: Kwargs) -> None:
 def _why_shapes_are_unsafe(op: schemas.Overload, args: Args, kwargs: Kwargs) -> str:
     named = schemas.named_arguments(op, args, kwargs)
     tensors = tensors_in((args, kwargs))
-    key = (op, tuple((name, _frozen(value)) for name, value in named.items()))
+    key = (op, tuple((name, _hashable_argument(value)) for name, value in named.items()))
     doubt = _why_unsafe(*key)
     if doubt:
         return doubt
@@ -374,7 +382,7 @@ def why_call_is_unsafe(op: schemas.Overload, args: Args, kwargs: Kwargs) -> str:
     demand = value_check_of(op)
     if demand and not demand.is_met(schemas.stem(op), schemas.named_arguments(op, args, kwargs)):
         raise UnsafeCall(f"{op} would corrupt memory: {demand.text}")
-    doubt = _why_shapes_are_unsafe(op, args, kwargs) if facts_of(op).trusting else ""
+    doubt = _why_shapes_are_unsafe(op, args, kwargs) if facts_of(op).trusts_its_caller else ""
     if not doubt and any(map(on_accelerator, tensors)):
         _rehearse_on_cpu(op, args, kwargs)
     return doubt
@@ -386,7 +394,7 @@ def call_unsafe(op: schemas.Overload, args: Args, kwargs: Kwargs, doubt: str, is
     raise UnsafeCall(f"{op} could corrupt memory: {doubt}")
 
 
-def call(op: schemas.Overload, args: Args, kwargs: Kwargs, isolate: bool) -> Any:
+def checked_call(op: schemas.Overload, args: Args, kwargs: Kwargs, isolate: bool) -> Any:
     """Make the call. One in doubt raises, or with `isolate` is made in a child process."""
     try:
         doubt = why_call_is_unsafe(op, args, kwargs)
@@ -418,7 +426,9 @@ def _check_made_up(op: schemas.Overload, args: Args, kwargs: Kwargs) -> None:
     if not tensors or not all(is_dense(tensor) and tensor.is_cpu for tensor in tensors):
         return
     named = schemas.named_arguments(op, args, kwargs)
-    why = _refusal_on_meta(op, tuple((name, _frozen(value)) for name, value in named.items()))
+    why = _refusal_on_meta(
+        op, tuple((name, _hashable_argument(value)) for name, value in named.items())
+    )
     if not why:
         return
     key = (op, re.sub(r"[-\d, ]+", " ", why))
@@ -429,7 +439,7 @@ def _check_made_up(op: schemas.Overload, args: Args, kwargs: Kwargs) -> None:
         raise UnsafeCall(f"{op}: {why}")
 
 
-class Guarded(Mode):
+class CheckedKernels(Mode):
     """Checks every call on plain tensors, also those that DTensor makes on local ones."""
 
     def __init__(self, isolate: bool = False, made_up: bool = False) -> None:
@@ -444,7 +454,7 @@ class Guarded(Mode):
             return NotImplemented
         if self._made_up and not types:
             _check_made_up(op, args, kwargs or {})
-        return call(op, args, kwargs or {}, self._isolate)
+        return checked_call(op, args, kwargs or {}, self._isolate)
 
 
 STAND_IN = "stand-in"
@@ -460,7 +470,7 @@ def _rms_norm_backward(a: Named) -> list[torch.Tensor | None]:
     return [of_input, (a["grad_out"] * normal).sum_to_size(a["normalized_shape"])]
 
 
-_MEANINGS: dict[str, Callable[[Named], list[torch.Tensor | None]]] = {
+_STAND_INS: dict[str, Callable[[Named], list[torch.Tensor | None]]] = {
     "_scaled_dot_product_(flash|efficient|cudnn)_attention": attention,
     "_scaled_dot_product_(flash|efficient|cudnn)_attention_backward": attention_backward,
     "_fused_rms_norm_backward": _rms_norm_backward,
@@ -468,17 +478,17 @@ _MEANINGS: dict[str, Callable[[Named], list[torch.Tensor | None]]] = {
 
 
 @functools.lru_cache(maxsize=4096)
-def meaning_of(op: schemas.Overload) -> Callable[[Named], list[torch.Tensor | None]] | None:
+def stand_in_for(op: schemas.Overload) -> Callable[[Named], list[torch.Tensor | None]] | None:
     """What computes the op's outputs from its named arguments, if it needs a stand-in."""
-    for names, meaning in _MEANINGS.items():
+    for names, meaning in _STAND_INS.items():
         if re.fullmatch(rf"aten\.({names})\.default", str(op)) and not schemas.has_cpu_kernel(op):
             return meaning
     return None
 
 
-def provide(ops: Iterable[schemas.Overload]) -> None:
+def provide_stand_ins(ops: Iterable[schemas.Overload]) -> None:
     """Give these ops their stand-ins, for as long as the sandbox is open."""
     for op in ops:
-        meaning = meaning_of(op)
+        meaning = stand_in_for(op)
         if meaning and not schemas.has_cpu_kernel(op):
             lend_cpu_kernel(op, functools.partial(stand_in_kernel, op, meaning))

@@ -30,22 +30,22 @@ from ..torchapi.trees import (
     unreadable_in,
 )
 from . import kernels
-from .call import Call, Program, Ref, Transcript, Writer, refs_in
+from .call import Call, Program, ProgramWriter, Ref, Transcript, refs_in
 from .copies import is_dense, same_values, snapshot, widened
 from .facts import ROLES, coarsest_eps, facts_of, is_half, is_inexact, role_of, size_parameter
-from .kernels import Guarded
+from .kernels import CheckedKernels
 from .trace import (
     MAX_OUTPUT_ELEMENTS,
     OutsideState,
     OutsideWatcher,
     Trace,
     calls_inside,
-    record,
+    record_trace,
     too_large_error,
 )
 
 
-class Meta(NamedTuple):
+class OutputMeta(NamedTuple):
     """The shape and dtype of one output."""
 
     shape: tuple[int, ...]
@@ -56,21 +56,23 @@ class Meta(NamedTuple):
 class Traits:
     """What one run of a call reveals about it, and so which trials it can take."""
 
-    outputs: tuple[Meta, ...] = ()
+    outputs: tuple[OutputMeta, ...] = ()
     roles: tuple[str, ...] = ()  # what each input holds: one of `facts.ROLES`
     scalars: tuple[float, ...] = ()  # numbers in the arguments, where behaviour may change
-    ignored: tuple[int, ...] = ()  # an index that stands for none, as `ignore_index` does
-    overwritten: tuple[tuple[int, int], ...] = ()  # each output that is an `out=` input, and which
+    ignored_indices: tuple[int, ...] = ()  # an index that stands for none, as `ignore_index` does
+    out_arguments: tuple[
+        tuple[int, int], ...
+    ] = ()  # each output that is an `out=` input, and which
     written_outputs: tuple[tuple[int, int], ...] = ()  # the same for the inputs of in-place ops too
     eps: float = 0.0  # of the coarsest floating-point type that the call touches
     casts_to_half: bool = False  # whether it asks for half precision itself
     ops: tuple[schemas.Overload, ...] = ()  # its aten calls, in order
     takes_non_finite: bool = False  # whether its kernels are of kinds that are safe on NaN and inf
     ends_in_sizes: bool = False  # whether only its last aten call is told the output's shape
-    guarded: bool = False  # whether a kernel needs its inputs checked first
-    doubted: bool = False  # whether even the sample's own call fails a general check
+    has_unsafe_kernel: bool = False  # whether a kernel needs its inputs checked first
+    fails_kernel_check: bool = False  # whether even the sample's own call fails a general check
     compiles: bool = False  # whether it calls a function under torch.compile
-    unread: tuple[str, ...] = ()  # the types of the results that cannot be compared
+    unreadable_results: tuple[str, ...] = ()  # the types of the results that cannot be compared
     random: bool = False  # whether it draws random numbers
     untestable: str = ""  # why there is nothing to compare, if so
 
@@ -92,7 +94,7 @@ def _roles(calls: Sequence[Call], inputs: Sequence[torch.Tensor]) -> tuple[str, 
     origins = {id(tensor): {i} for i, tensor in enumerate(inputs)}
     for call in calls:
         feeding: set[int] = set()
-        for name, value in call.named.items():
+        for name, value in call.arguments_with_tensors.items():
             for tensor in tensors_in(value):
                 role = role_of(call.op, name, tensor)
                 for i in origins.get(id(tensor), ()):
@@ -117,7 +119,7 @@ def _roles(calls: Sequence[Call], inputs: Sequence[torch.Tensor]) -> tuple[str, 
 def _scalars(calls: Sequence[Call]) -> tuple[float, ...]:
     found: set[float] = set()
     for call in calls:
-        named = call.named
+        named = call.arguments_with_tensors
         for parameter in schemas.parameters(call.op):
             if re.search("number|float|Tensor", parameter.type):
                 found.update(v for v in leaves(named[parameter.name]) if type(v) in (int, float))
@@ -125,7 +127,7 @@ def _scalars(calls: Sequence[Call]) -> tuple[float, ...]:
 
 
 def _ignored_indices(calls: Sequence[Call]) -> tuple[int, ...]:
-    named = [call.named for call in calls]
+    named = [call.arguments_with_tensors for call in calls]
     found = {each["ignore_index"] for each in named if "ignore_index" in each}
     found |= {each["padding_idx"] for each in named if (each.get("padding_idx") or -1) >= 0}
     # Any other index of the call would be out of range with such a value.
@@ -135,7 +137,9 @@ def _ignored_indices(calls: Sequence[Call]) -> tuple[int, ...]:
 def _out_arguments(
     calls: Sequence[Call], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
 ) -> tuple[tuple[int, int], ...]:
-    buffers = {id(t) for c in calls if schemas.writes_out(c.op) for t in tensors_in(c.result)}
+    buffers = {
+        id(t) for call in calls if schemas.writes_out(call.op) for t in tensors_in(call.result)
+    }
     pairs = itertools.product(enumerate(outputs), enumerate(inputs))
     return tuple((k, i) for (k, made), (i, given) in pairs if made is given and id(made) in buffers)
 
@@ -144,8 +148,12 @@ def _written_outputs(
     calls: Sequence[Call], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
 ) -> tuple[tuple[int, int], ...]:
     """An op that only changes a view, such as `t_`, may change the placement with it."""
-    writing = [c for c in calls if facts_of(c.op).written and not facts_of(c.op).aliases]
-    written = {id(t) for c in writing for t in schemas.written_tensors(c.op, *c.given)}
+    writing = [
+        call for call in calls if facts_of(call.op).written and not facts_of(call.op).aliases
+    ]
+    written = {
+        id(t) for call in writing for t in schemas.written_tensors(call.op, *call.args_and_kwargs)
+    }
     pairs = itertools.product(enumerate(outputs), enumerate(inputs))
     return tuple((k, i) for (k, made), (i, given) in pairs if made is given and id(made) in written)
 
@@ -176,24 +184,24 @@ def read_traits(
     roles = _roles(both, inputs)
     told_sizes = [] if untestable else [i for i, call in enumerate(calls) if _takes_sizes(call)]
     return Traits(
-        outputs=tuple(Meta(tuple(t.shape), t.dtype) for t in outputs if not t.is_nested),
+        outputs=tuple(OutputMeta(tuple(t.shape), t.dtype) for t in outputs if not t.is_nested),
         roles=roles,
         scalars=_scalars(both),
-        overwritten=_out_arguments(calls, inputs, outputs),
+        out_arguments=_out_arguments(calls, inputs, outputs),
         written_outputs=_written_outputs(calls, inputs, outputs),
-        ignored=_ignored_indices(inner),
+        ignored_indices=_ignored_indices(inner),
         eps=coarsest_eps(dtypes, default=0.0),
         casts_to_half=any(map(_casts_to_half, both)),
         ops=tuple(call.op for call in calls),
         takes_non_finite=all(
-            facts_of(c.op).takes_non_finite and not _casts_to_integer(c) for c in inner
+            facts_of(call.op).takes_non_finite and not _casts_to_integer(call) for call in inner
         ),
         ends_in_sizes=len(outputs) == 1 and told_sizes == [len(calls) - 1],
-        guarded=any(kernels.needs_checking(call.op) for call in calls)
+        has_unsafe_kernel=any(kernels.needs_checking(call.op) for call in calls)
         or any(map(kernels.on_accelerator, inputs)),
-        doubted=trace.doubted,
+        fails_kernel_check=trace.fails_kernel_check,
         compiles=trace.compiles,
-        unread=tuple(unreadable_in(trace.result)),
+        unreadable_results=tuple(unreadable_in(trace.result)),
         random=bool(trace.random),
         untestable=untestable,
     )
@@ -221,7 +229,7 @@ class Sample:
     args: str  # the non-tensor arguments, as text
     tensors: tuple[torch.Tensor, ...]  # never handed to the op or to the user
     program: Program  # the torch calls that it makes
-    single: bool = False  # the program is one aten call, whose tensors are all inputs
+    is_one_aten_call: bool = False  # the program is one aten call, whose tensors are all inputs
     autograd: tuple[str, ...] = ()  # for each input "", "leaf" or "inner"; empty if none needs it
     mutated: tuple[int, ...] = ()  # the inputs that the call writes to
     # The names of the last inputs, which are a module's own: replicated, and not in the table.
@@ -234,26 +242,26 @@ class Sample:
 
     @functools.cached_property
     def traits(self) -> Traits:
-        return self.known_traits or capture(self.program, self.tensors, self.autograd).traits
+        return self.known_traits or capture_sample(self.program, self.tensors, self.autograd).traits
 
     @property
-    def placed(self) -> int:
+    def placed_count(self) -> int:
         """How many inputs the table gives placements for."""
         return len(self.tensors) - len(self.state)
 
     @property
-    def given(self) -> str:
+    def arguments_text(self) -> str:
         """The tensors and the other arguments, as between a call's brackets."""
         return ", ".join(filter(None, (self.shapes, self.args)))
 
     @property
-    def long_dims(self) -> int:
+    def shardable_dims(self) -> int:
         """How many dims a shard could cut. Samples with more show more rules."""
         return sum(n > 1 for tensor in self.tensors for n in tensor.shape)
 
     @functools.cached_property
     def shapes(self) -> str:
-        tensors = self.tensors[: self.placed]
+        tensors = self.tensors[: self.placed_count]
         return ", ".join(show_tensor(t.dtype, () if t.is_nested else t.shape) for t in tensors)
 
     @property
@@ -263,14 +271,14 @@ class Sample:
 
     @property
     def op(self) -> schemas.Overload:
-        """Of a `single` sample, as are `slots` and `output_slots`."""
+        """Of a sample that is one aten call, as are `slots` and `output_slots`."""
         return self.program.calls[0].function
 
     @functools.cached_property
     def slots(self) -> tuple[int, ...]:
         """For each tensor argument of the aten call, which input it is."""
         call = self.program.calls[0]
-        return tuple(x.number for x in leaves((call.args, call.kwargs)) if isinstance(x, Ref))
+        return tuple(ref.number for ref in leaves((call.args, call.kwargs)) if isinstance(ref, Ref))
 
     @functools.cached_property
     def output_slots(self) -> tuple[int, ...]:
@@ -285,15 +293,15 @@ class Sample:
 
     def prepare(self, tensors: Tensors) -> list[torch.Tensor]:
         """Inputs that the call is free to write to and to differentiate."""
-        if self._is_one_aten_op and not self.mutated:
+        if self._is_one_builtin_op and not self.mutated:
             return list(tensors)
         # A function may write only on some values or shapes, as `cov` does on one observation.
         own = [t.clone() if t.is_contiguous() else snapshot(t) for t in tensors]
         return with_autograd(own, self.autograd)
 
     @functools.cached_property
-    def _is_one_aten_op(self) -> bool:
-        return self.single and self.program.calls[0].name.startswith("torch.ops.aten.")
+    def _is_one_builtin_op(self) -> bool:
+        return self.is_one_aten_call and self.program.calls[0].name.startswith("torch.ops.aten.")
 
     def call(self, prepared: Tensors, function: Function | None = None) -> Any:
         """What the call returns on plain tensors."""
@@ -311,16 +319,20 @@ class Sample:
     def outputs_of(self, result: Tree, inputs: Tensors) -> list[torch.Tensor]:
         return _outputs(result, inputs, self.mutated)
 
-    def guard(self) -> AbstractContextManager[Any]:
-        return Guarded(self.traits.doubted) if self.traits.guarded else nullcontext()
+    def kernel_checks(self) -> AbstractContextManager[Any]:
+        return (
+            CheckedKernels(self.traits.fails_kernel_check)
+            if self.traits.has_unsafe_kernel
+            else nullcontext()
+        )
 
     def run(self, tensors: Tensors, function: Function | None = None) -> list[torch.Tensor]:
         """The outputs of the call on plain tensors, which stay as they are."""
         prepared = self.prepare(tensors)
-        function = function or (self.program if self.single else None)
-        if not self.traits.guarded:
+        function = function or (self.program if self.is_one_aten_call else None)
+        if not self.traits.has_unsafe_kernel:
             return self.outputs_of(self.call(prepared, function), prepared)
-        with self.guard():
+        with self.kernel_checks():
             return self.outputs_of(self.call(prepared, function), prepared)
 
     def program_for(self, tensors: Tensors) -> Program:
@@ -330,22 +342,24 @@ class Sample:
 
     def with_tensors(self, tensors: Tensors, function: Function | None = None) -> "Sample":
         """The same call, or this function in its place, captured anew on other tensors."""
-        function = function or (self.program if self.single else self.function or self.program)
+        function = function or (
+            self.program if self.is_one_aten_call else self.function or self.program
+        )
         autograd = [
             kind if is_inexact(t.dtype) else ""
             for kind, t in zip(self.autograd, tensors, strict=False)
         ]
-        made = capture(
+        sample = capture_sample(
             function,
             tensors,
             autograd,
             self.name,
             self.args,
-            strict=not self.traits.doubted,
+            strict=not self.traits.fails_kernel_check,
             whole=self.has_reference,
         )
         return dataclasses.replace(
-            made, state=self.state, has_reference=self.has_reference, parallel=self.parallel
+            sample, state=self.state, has_reference=self.has_reference, parallel=self.parallel
         )
 
 
@@ -392,21 +406,23 @@ def _random_op_for_other_values(trace: Trace) -> str:
     for call in trace.calls:
         if not call.args or not schemas.has_tag(call.op, "nondeterministic_seeded"):
             continue
-        (first, *others), kwargs = call.given
+        (first, *others), kwargs = call.args_and_kwargs
         if not (isinstance(first, torch.Tensor) and first.is_floating_point() and first.numel()):
             continue
         negative = -1 - first.detach().abs()
         args, kwargs = replace((others, kwargs), torch.Tensor, snapshot)
-        again = record(functools.partial(call.op, negative, *args, **kwargs), [negative], Trace())
+        again = record_trace(
+            functools.partial(call.op, negative, *args, **kwargs), [negative], Trace()
+        )
         if again.random:
             return again.random
     return ""
 
 
 def _aten_program(trace: Trace, inputs: Tensors, outputs: Tensors) -> Program:
-    writer = Writer(inputs)
+    writer = ProgramWriter(inputs)
     for call in trace.calls:
-        writer.add(call.op, writer.refer(call.given), call.result)
+        writer.add(call.op, writer.refer(call.args_and_kwargs), call.result)
     return writer.finish(outputs)
 
 
@@ -424,10 +440,10 @@ def _first_run(
     watcher = OutsideWatcher(inputs)
     trace = Trace(watcher=watcher, strict=strict)
     try:
-        with watcher.beyond_aten():
-            record(lambda: function(inputs), inputs, trace)
+        with watcher.watching_gradients_and_steps():
+            record_trace(lambda: function(inputs), inputs, trace)
     finally:
-        outside = watcher.changed()
+        outside = watcher.changed_state()
         outside.restore()
     return trace, outside
 
@@ -443,7 +459,7 @@ def _second_run(
     inputs = fresh()
     try:
         transcript = Transcript(inputs)
-        result = record(
+        result = record_trace(
             lambda: transcript.watch(function, inputs), inputs, Trace(), poison=1
         ).result
         outputs = _outputs(result, inputs, mutated)
@@ -451,7 +467,7 @@ def _second_run(
     except TypeError:  # a transform; or a list of tensors that torch misreads under a watcher
         outside.restore()
         inputs = fresh()
-        result = record(lambda: function(inputs), inputs, Trace(), poison=1).result
+        result = record_trace(lambda: function(inputs), inputs, Trace(), poison=1).result
         return _outputs(result, inputs, mutated), None
     finally:
         outside.restore()
@@ -462,7 +478,7 @@ def _outputs(result: Tree, inputs: Tensors, mutated: Sequence[int]) -> list[torc
     return [inputs[i] for i in mutated] if result is None else outputs_in(result)
 
 
-def capture(
+def capture_sample(
     function: Function,
     tensors: Tensors,
     autograd: Sequence[str] = (),
@@ -486,7 +502,11 @@ def capture(
     writes = [schemas.write_count(t) for t in inputs]
     first, outside = _first_run(function, inputs, strict)
     # An op on a list of tensors counts no write, and may leave these values as they were.
-    declared = {id(t) for c in first.calls for t in schemas.written_tensors(c.op, *c.given)}
+    declared = {
+        id(t)
+        for call in first.calls
+        for t in schemas.written_tensors(call.op, *call.args_and_kwargs)
+    }
     mutated = tuple(
         i
         for i, t in enumerate(inputs)
@@ -519,7 +539,7 @@ def capture(
         args,
         tensors,
         program or _aten_program(first, inputs, outputs),
-        single=aten is not None,
+        is_one_aten_call=aten is not None,
         autograd=tuple(autograd) if any(autograd) and not aten else (),
         mutated=mutated,
         function=function,
@@ -535,23 +555,23 @@ def refused_sample(name: str, args: str, tensors: Tensors, reason: str) -> Sampl
 
 
 def as_aten_call(sample: Sample, every_output: bool = False) -> Sample:
-    """A `single` sample with the aten call's own tensors, in its order."""
+    """For a sample that is one aten call: the same with that call's own tensors, in its order."""
     call = sample.program.calls[0]
     if sample.slots == tuple(range(len(sample.tensors))) and (
         sample.program.returns_last_result or not every_output
     ):
         return dataclasses.replace(sample, function=None)
     kept = None if every_output else sample.output_slots
-    return of_aten_call(Call.of(call.function, *sample.aten_arguments()), kept)
+    return sample_of_aten_call(Call.of(call.function, *sample.aten_arguments()), kept)
 
 
-def of_aten_call(call: Call, kept: Sequence[int] | None = None) -> Sample:
+def sample_of_aten_call(call: Call, kept: Sequence[int] | None = None) -> Sample:
     """The sample of a call of an overload. `kept` are the positions of the results that count."""
-    function: Function = call.function if kept is None else some_results(call.function, kept)
-    return capture(function, call.tensors, name=str(call.callee))
+    function: Function = call.function if kept is None else with_only_results(call.function, kept)
+    return capture_sample(function, call.tensors, name=str(call.callee))
 
 
-def some_results(function: Function, kept: Sequence[int]) -> Function:
+def with_only_results(function: Function, kept: Sequence[int]) -> Function:
     def call(tensors: Tensors) -> list[Any]:
         results = list(leaves(function(tensors)))
         return [results[k] for k in kept]

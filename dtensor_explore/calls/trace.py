@@ -35,7 +35,7 @@ class _Contents(NamedTuple):
     writes: int | None  # autograd's count of in-place writes
 
 
-def _read(tensor: torch.Tensor) -> _Contents:
+def _read_contents(tensor: torch.Tensor) -> _Contents:
     grad = tensor.grad if tensor.is_leaf else None
     with unwatched():
         values = None if grad is None or is_dtensor(grad) else snapshot(grad)
@@ -43,7 +43,7 @@ def _read(tensor: torch.Tensor) -> _Contents:
         return _Contents(snapshot(tensor), grad, values, writes)
 
 
-def _write(tensor: torch.Tensor, contents: _Contents) -> None:
+def _write_contents(tensor: torch.Tensor, contents: _Contents) -> None:
     with unwatched():
         for kept, values in ((tensor, contents.values), (contents.grad, contents.grad_values)):
             if kept is not None and values is not None and not same_values(kept, values):
@@ -55,7 +55,7 @@ def _write(tensor: torch.Tensor, contents: _Contents) -> None:
 
 
 def _has_changed(tensor: torch.Tensor, then: _Contents) -> bool:
-    now = _read(tensor)
+    now = _read_contents(tensor)
     if now.grad is not then.grad or not same_values(now.values, then.values):
         return True
     grads = (now.grad_values, then.grad_values)
@@ -76,7 +76,7 @@ def _optimizer_setting(optimizer: torch.optim.Optimizer) -> Setting:
     return Setting(read, write)
 
 
-def _memory(tensor: torch.Tensor) -> int:
+def _storage_address(tensor: torch.Tensor) -> int:
     plain = is_dense(tensor) and not schemas.is_transformed(tensor) and tensor.numel()
     return tensor.untyped_storage().data_ptr() if plain else id(tensor)
 
@@ -104,25 +104,27 @@ class OutsideWatcher:
         self._known = {id(tensor): tensor for tensor in inputs}
         self._tensors: list[tuple[torch.Tensor, _Contents]] = []
         self._optimizers: dict[torch.optim.Optimizer, Any] = {}
-        self._own_memory = set(map(_memory, inputs))
+        self._own_memory = set(map(_storage_address, inputs))
 
-    def made(self, results: list[torch.Tensor], given: list[torch.Tensor]) -> None:
+    def note_results(self, results: list[torch.Tensor], given: list[torch.Tensor]) -> None:
         self._known.update((id(tensor), tensor) for tensor in results)
-        self._own_memory |= set(map(_memory, results)) - set(map(_memory, given))
+        self._own_memory |= set(map(_storage_address, results)) - set(map(_storage_address, given))
 
-    def saw(self, tensor: torch.Tensor) -> None:
+    def note_tensor(self, tensor: torch.Tensor) -> None:
         if id(tensor) not in self._known and not is_dtensor(tensor):
             self._known[id(tensor)] = tensor
-            if _memory(tensor) not in self._own_memory:  # as it is for a Parameter made inside
-                self._tensors.append((tensor, _read(tensor)))
+            if (
+                _storage_address(tensor) not in self._own_memory
+            ):  # as it is for a Parameter made inside
+                self._tensors.append((tensor, _read_contents(tensor)))
 
     @contextmanager
-    def beyond_aten(self) -> Iterator[None]:
+    def watching_gradients_and_steps(self) -> Iterator[None]:
         """Sees what no aten call shows: a gradient that is dropped, and an optimizer's step."""
         theirs: Any = torch.Tensor.grad
 
         def set_grad(tensor: torch.Tensor, grad: Any) -> None:
-            self.saw(tensor)
+            self.note_tensor(tensor)
             theirs.__set__(tensor, grad)
 
         def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -134,11 +136,17 @@ class OutsideWatcher:
         ):
             yield
 
-    def changed(self) -> OutsideState:
+    def changed_state(self) -> OutsideState:
         foreign = {id(tensor) for tensor, _ in self._tensors}
         tensors = [(tensor, then) for tensor, then in self._tensors if _has_changed(tensor, then)]
         found = [
-            (Setting(functools.partial(_read, tensor), functools.partial(_write, tensor)), then)
+            (
+                Setting(
+                    functools.partial(_read_contents, tensor),
+                    functools.partial(_write_contents, tensor),
+                ),
+                then,
+            )
             for tensor, then in tensors
         ]
         found += [
@@ -162,7 +170,7 @@ class Trace:
     result: Any = None
     random: str = ""  # the op that drew random numbers
     uninitialised: str = ""  # the op that allocated memory without filling it
-    doubted: bool = False  # whether a call had to be made in a child process
+    fails_kernel_check: bool = False  # whether a call had to be made in a child process
     compiles: bool = False  # whether it called a function under torch.compile
     watcher: OutsideWatcher | None = None  # is told of every tensor that a call meets
     strict: bool = False  # refuse a doubted call, and do not try it in a child process
@@ -177,7 +185,10 @@ def too_large_error(what: str, count: int, limit: int) -> ExploreError:
 
 def _check_size(op: schemas.Overload, args: Args, kwargs: Kwargs) -> None:
     """Refuse a huge result before it is allocated, where the arguments leave room for one."""
-    sizes = (x.numel() if isinstance(x, torch.Tensor) else x for x in leaves((args, kwargs)))
+    sizes = (
+        tensor.numel() if isinstance(tensor, torch.Tensor) else tensor
+        for tensor in leaves((args, kwargs))
+    )
     if (
         schemas.is_view(op)
         or math.prod(n for n in sizes if type(n) is int and n > 1) <= _MAX_INTERMEDIATE
@@ -218,7 +229,7 @@ class _Recorder(Mode):
         given = [] if op is torch.ops.aten.lift_fresh.default else tensors_in((args, kwargs))
         if watcher:
             for tensor in given:
-                watcher.saw(tensor)
+                watcher.note_tensor(tensor)
         kept = replace((args, kwargs), torch.Tensor, snapshot) if self.copy else (args, kwargs)
         seeded = schemas.has_tag(op, "nondeterministic_seeded")
         if seeded and any(isinstance(leaf, torch.Generator) for leaf in leaves((args, kwargs))):
@@ -227,11 +238,11 @@ class _Recorder(Mode):
             self.trace.random = str(op)
         before = _generator_state(self.device) if seeded else None
         size = args[0].numel() if facts.resizes else None
-        kernels.provide([op])
+        kernels.provide_stand_ins([op])
         _check_size(op, args, kwargs)
         doubt = kernels.why_call_is_unsafe(op, args, kwargs)
         if doubt:
-            self.trace.doubted = True
+            self.trace.fails_kernel_check = True
             result = kernels.call_unsafe(op, args, kwargs, doubt, not self.trace.strict)
         else:
             result = op(*args, **kwargs)
@@ -242,7 +253,7 @@ class _Recorder(Mode):
             if result.layout == torch.strided:
                 result.fill_(self.poison)
         if watcher:
-            watcher.made(tensors_in(result), given)
+            watcher.note_results(tensors_in(result), given)
         self.trace.calls.append(Call.of(op, *kept, result=result))
         return result
 
@@ -255,11 +266,13 @@ def calls_inside(call: Call) -> list[Call]:
     if kernel is None:
         return [call]
     with torch.no_grad():
-        inner = record(lambda: kernel(*call.given[0], **call.given[1]), tensors, Trace()).calls
-    return [each for one in inner for each in calls_inside(one)] or [call]
+        inner = record_trace(
+            lambda: kernel(*call.args_and_kwargs[0], **call.args_and_kwargs[1]), tensors, Trace()
+        ).calls
+    return [call for one in inner for call in calls_inside(one)] or [call]
 
 
-def record(
+def record_trace(
     function: Callable[[], Any],
     inputs: list[torch.Tensor],
     trace: Trace,
@@ -274,10 +287,14 @@ def record(
     # Autograd detaches a view that it cannot differentiate; look through that.
     made = {id(t) for call in trace.calls for t in tensors_in(call.result)}
     detaches = [
-        c for c in trace.calls if c.op is torch.ops.aten.detach.default and id(c.tensors[0]) in made
+        call
+        for call in trace.calls
+        if call.op is torch.ops.aten.detach.default and id(call.tensors[0]) in made
     ]
     originals = {id(call.result): call.tensors[0] for call in detaches}
     if originals:
         trace.result = replace(trace.result, torch.Tensor, lambda t: originals.get(id(t), t))
-    trace.calls = [c for c in trace.calls if not facts_of(c.op).bookkeeping] or trace.calls[:1]
+    trace.calls = [
+        call for call in trace.calls if not facts_of(call.op).bookkeeping
+    ] or trace.calls[:1]
     return trace

@@ -13,13 +13,13 @@ import torch
 from ..errors import ExploreError, describe, is_our_bug
 from ..placements.notation import Pattern
 from ..torchapi import schemas
-from ..torchapi.convert import is_dtensor, local_part, our_layout, spec_of
+from ..torchapi.convert import is_dtensor, our_layout, spec_of, waited_local
 from ..torchapi.private import unsupported
 from ..torchapi.trees import Args, Kwargs, Tree, in_name_order, tensors_in
 from .call import Call
 from .copies import is_dense
 from .facts import is_inexact
-from .sample import Sample, Tensors, capture, show_arguments, show_tensor
+from .sample import Sample, Tensors, capture_sample, show_arguments, show_tensor
 
 MAX_ELEMENTS = 2**22
 _NEEDS_DTENSORS = re.compile(
@@ -62,7 +62,7 @@ def callable_name(callee: Any) -> str:
 
 def _plain_tensor(tensor: torch.Tensor, device: str) -> torch.Tensor:
     """A tensor with values. A DTensor's are made up, as fetching them would take a collective."""
-    values = local_part(tensor) if is_dtensor(tensor) else tensor
+    values = waited_local(tensor) if is_dtensor(tensor) else tensor
     if not is_dtensor(tensor) and not values.is_meta:
         return tensor if device == "cpu" else tensor.to(device)
     replicated = all(p.is_replicate() for p in getattr(tensor, "placements", ()))
@@ -84,7 +84,7 @@ def _made_up_values(tensor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
     return pool[torch.randint(len(pool), tensor.shape, generator=generator)]
 
 
-def _check(name: str, tensors: Tensors) -> None:
+def _check_tensors(name: str, tensors: Tensors) -> None:
     if any(map(torch.nn.parameter.is_lazy, tensors)):
         raise ExploreError(
             f"{name} has lazy parameters: call it once, so that they get their shapes."
@@ -133,16 +133,18 @@ def _with_state(sample: Sample, call: Call, names: list[str], backward: bool) ->
     tensors = [*sample.tensors, *state.values()]
     autograd = [*sample.autograd, *["leaf" if t.requires_grad else "" for t in state.values()]]
     function = _WithState(call, [*names, *state])
-    made = capture(function, tensors, autograd if sample.autograd else (), sample.name, sample.args)
+    made = capture_sample(
+        function, tensors, autograd if sample.autograd else (), sample.name, sample.args
+    )
     return dataclasses.replace(made, state=tuple(state))
 
 
-def sharing_memory(sample: Sample, tensors: Tensors) -> str:
+def shared_memory_warning(sample: Sample, tensors: Tensors) -> str:
     """A warning if a chain of calls writes to an argument that overlaps another."""
     plain = {i: t for i, t in enumerate(tensors) if not (is_dtensor(t) or t.is_meta)}
     where = {i: t.untyped_storage().data_ptr() for i, t in plain.items()}
     for i, k in itertools.permutations(where, 2):
-        if i in sample.mutated and where[i] == where[k] and not sample.single:
+        if i in sample.mutated and where[i] == where[k] and not sample.is_one_aten_call:
             return (
                 f"Inputs {i} and {k} share memory, but each is placed as a copy of its own, so the "
                 f"write to input {i} does not reach input {k}. Make the view inside the function."
@@ -150,7 +152,7 @@ def sharing_memory(sample: Sample, tensors: Tensors) -> str:
     return ""
 
 
-def from_call(
+def sample_from_call(
     callee: Any,
     args: Args,
     kwargs: Kwargs,
@@ -170,7 +172,7 @@ def from_call(
     exposed = bool(parameters) and (
         placed == len(tensors) + len(parameters) or any(map(is_dtensor, parameters.values()))
     )
-    _check(name, [*tensors, *parameters.values()])
+    _check_tensors(name, [*tensors, *parameters.values()])
     if isinstance(callee, torch.nn.Module):
         stand_ins = {
             id(p): torch.nn.Parameter(_plain_tensor(p, device).detach().clone(), p.requires_grad)
@@ -189,7 +191,7 @@ def from_call(
     function = _WithState(call, names) if exposed else call
     text = show_arguments(args, kwargs)
     try:
-        sample = capture(
+        sample = capture_sample(
             function, [_plain_tensor(t, device) for t in tensors], autograd, name, text, whole=whole
         )
         if isinstance(callee, torch.nn.Module):
@@ -210,7 +212,7 @@ def from_call(
     return sample, fixed
 
 
-def with_reference(
+def sample_with_reference(
     callee: Any, reference: Any, args: Any, kwargs: dict[str, Any], device: str, backward: bool
 ) -> tuple[Sample, Pattern]:
     """The sample of `reference`, whose real run is that of `callee`."""
@@ -218,7 +220,7 @@ def with_reference(
         lambda *a, **k: in_name_order(reference(*a, **k))
     )
     meaning.__name__ = "reference"
-    sample, fixed = from_call(meaning, args, kwargs, device, None, backward, whole=True)
+    sample, fixed = sample_from_call(meaning, args, kwargs, device, None, backward, whole=True)
     parallel = Call.of(callee, args, kwargs).function
     name = callable_name(callee)
     return dataclasses.replace(sample, name=name, has_reference=True, parallel=parallel), fixed

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import ExploreError
 from ..placements.notation import R
-from .comparing import changed
+from .comparing import with_status
 from .on_ranks import (
     RankLog,
     half_precision_on_ranks,
@@ -48,12 +48,14 @@ def check_plan(plan: Plan, launcher: Launcher) -> Record:
         record = _with_values_of(record_of(run), in_float32, _FLOAT32)
         return _with_dtensors_calls_checked(launcher, plan, record)
 
-    record, whole = _compare(launcher, plan, changes, run)
-    too_coarse = any(each.difference.kind == "half precision" for each in record.uncompared)
+    record, whole = _compare_run(launcher, plan, changes, run)
+    too_coarse = any(compared.difference.kind == "half precision" for compared in record.uncompared)
     if too_coarse and not in_float32 and not record.blame:  # it is used inside a module
         in_float32 = _further_run(launcher, plan, {**changes, "in_float32": True})
     if in_float32:
-        record = _merged_with_further_run(record, in_float32, _FLOAT32, lambda each: each.error > 0)
+        record = _merged_with_further_run(
+            record, in_float32, _FLOAT32, lambda compared: compared.error > 0
+        )
     if in_float32 and in_float32.compared:  # the next run is then in float32 too
         changes = dict(in_float32.changes)
     if not record.blame and _zeros_may_hide_a_fault(record, whole.zero_parameters):
@@ -101,7 +103,7 @@ def record_of(run: ProcessRun) -> Record:
     return dataclasses.replace(record, reason=run.reason, stops=stops)
 
 
-def _compare(
+def _compare_run(
     launcher: Launcher, plan: Plan, changes: dict[str, Any], run: ProcessRun
 ) -> tuple[Record, WholeComparison]:
     """Compare a finished run of the ranks with the whole module."""
@@ -122,7 +124,9 @@ def _compare(
     compared = whole.compared
     if blame is None:
         why = "the ranks cut or order it in a way of their own"
-        compared = [changed(c, UNCHECKED, why) if c.status == WRONG else c for c in compared]
+        compared = [
+            with_status(item, UNCHECKED, why) if item.status == WRONG else item for item in compared
+        ]
     if blame and any(log.swapped_parameters for log in logs):
         note = (
             "The optimizer was made from parameters that the module no longer holds, as after a "
@@ -149,14 +153,14 @@ def _zeros_may_hide_a_fault(record: Record, zero_parameters: Sequence[str]) -> b
     if zero_parameters and any(map(_is_zero_gradient, record.compared)):
         return True
     whole_on_ranks = {
-        each.key.name
-        for each in record.compared
-        if (each.key.kind, each.status) == (OUTPUT, OK)
-        and not any(placement.is_partial for placement in each.free_placements.values())
+        compared.key.name
+        for compared in record.compared
+        if (compared.key.kind, compared.status) == (OUTPUT, OK)
+        and not any(placement.is_partial for placement in compared.free_placements.values())
     }
-    for each in record.collectives[0]:
-        if "reduce" in each.call.name and each.position.phase == "forward":
-            whole_on_ranks.discard(each.position.module)
+    for announced in record.collectives[0]:
+        if "reduce" in announced.call.name and announced.position.phase == "forward":
+            whole_on_ranks.discard(announced.position.module)
     return any(name.rpartition(".")[0] not in whole_on_ranks for name in zero_parameters)
 
 
@@ -170,7 +174,7 @@ def _further_run(launcher: Launcher, plan: Plan, changes: dict[str, Any]) -> Rec
         run = train_on_ranks(launcher, dataclasses.replace(plan, **changes))
         if run.outcome != "ok":
             return dataclasses.replace(record_of(run), changes=changes)
-        return _compare(launcher, plan, changes, run)[0]
+        return _compare_run(launcher, plan, changes, run)[0]
     except ExploreError as error:
         return Record("raises", (), (), reason=str(error), changes=changes)
 
@@ -191,18 +195,18 @@ def _merged_with_further_run(
     if record.blame:
         note = f"In {what} nothing is wrong, so look at what depends on the dtype."
         return _with_notes(record, note) if further.outcome == "ok" else record
-    there = {(each.step, each.key): each for each in further.compared}
+    there = {(compared.step, compared.key): compared for compared in further.compared}
     compared = []
-    for each in record.compared:
-        other = there.get((each.step, each.key))
+    for item in record.compared:
+        other = there.get((item.step, item.key))
         if other is None or other.status != OK:
-            if each.is_result and each.status == OK and needs_it(each):
-                each = changed(each, UNCHECKED, f"only {what} could tell, and it did not")
-        elif each.difference.kind in ("undecided", "half precision"):
-            each = changed(each, OK, f"it agrees in {what}", "settled")
-        elif _is_zero_gradient(each) and other.largest:
-            each = changed(each, OK, f"it is zero here, and agrees in {what}", "settled")
-        compared.append(each)
+            if item.is_result and item.status == OK and needs_it(item):
+                item = with_status(item, UNCHECKED, f"only {what} could tell, and it did not")
+        elif item.difference.kind in ("undecided", "half precision"):
+            item = with_status(item, OK, f"it agrees in {what}", "settled")
+        elif _is_zero_gradient(item) and other.largest:
+            item = with_status(item, OK, f"it is zero here, and agrees in {what}", "settled")
+        compared.append(item)
     note = f"Also compared: {what}."
     if not further.compared:
         note = f"There could not be {what}: {further.reason.rstrip('.')}."
@@ -269,9 +273,9 @@ def _unused_mesh_dims(plan: Plan, record: Record) -> list[str]:
         if announced.position.phase != "parallelize":
             places = np.unravel_index(announced.call.members, mesh)
             used |= {dim for dim in range(len(mesh)) if np.ptp(places[dim])}
-    for each in record.compared:
-        if each.status == OK:
-            used |= {dim for dim, placement in each.free_placements.items() if placement != R}
+    for compared in record.compared:
+        if compared.status == OK:
+            used |= {dim for dim, placement in compared.free_placements.items() if placement != R}
     return [
         f"The plan never uses {plan.dim_name(dim)}: the passes make no collective at all along it. "
         "Does the plan name modules that exist?"

@@ -82,7 +82,7 @@ def collective_of(op_name: str, arguments: dict[str, Any], group: dist.ProcessGr
     return call._replace(signature=signature)
 
 
-class Use(NamedTuple):
+class CollectiveUse(NamedTuple):
     """One rank's call of a collective, as the table of differences sees it."""
 
     rank: int
@@ -91,42 +91,42 @@ class Use(NamedTuple):
     factor: Any  # of a PREMUL_SUM, where we can read it
 
 
-class Gap(NamedTuple):
+class BackendGap(NamedTuple):
     """A kind of call that one backend takes and the other does not."""
 
     what: str
     lacking: str  # the backend that does not
-    applies: Callable[[Use], bool]
+    applies: Callable[[CollectiveUse], bool]
 
 
 def _is_float8(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize == 1
 
 
-TAGS = Gap("tags", "nccl", lambda use: use.call.tag != 0)
+TAGS = BackendGap("tags", "nccl", lambda use: use.call.tag != 0)
 # From the docs of torch.distributed, and from running each on gloo.
 DIFFERENCES = [
     TAGS,
-    Gap(
+    BackendGap(
         "a receive from any source",
         "nccl",
         lambda use: use.call.name == "recv" and use.call.peer is None,
     ),
-    Gap(
+    BackendGap(
         "a bitwise reduction",
         "nccl",
         lambda use: use.call.signature.startswith(("(band)", "(bor)", "(bxor)")),
     ),
-    Gap(
+    BackendGap(
         "an all_gather of uneven sizes", "gloo", lambda use: use.call.signature.startswith(" into ")
     ),
-    Gap("a send to oneself", "gloo", lambda use: use.call.peer == use.rank),
-    Gap(
+    BackendGap("a send to oneself", "gloo", lambda use: use.call.peer == use.rank),
+    BackendGap(
         "a reduction in float8",
         "gloo",
         lambda use: "reduce" in use.call.name and any(map(_is_float8, use.call.dtypes)),
     ),
-    Gap(
+    BackendGap(
         "PREMUL_SUM in a functional collective",
         "gloo",
         lambda use: use.call.signature.startswith("(premul_sum)") and use.factor is None,
@@ -159,7 +159,7 @@ class Announcer:
     ) -> None:
         call = collective_of(op_name, arguments, group)
         backend = self._backends.get(group.group_name)
-        use = Use(self._rank, call, tensors_in(next(iter(arguments.values()))), factor)
+        use = CollectiveUse(self._rank, call, tensors_in(next(iter(arguments.values()))), factor)
         if call.name in _IN_PLACE and any(map(_has_gaps, use.outputs)):
             raise ValueError(
                 f"{call.name} is given a tensor with gaps in its memory. Gloo would use the wrong "
@@ -174,7 +174,7 @@ class Announcer:
             arguments.update(replace(arguments, torch.Tensor, lambda t: t.view(torch.uint8)))
         self._announce(call._replace(ignores_tag=backend == "nccl"))
 
-    def _meet(self, difference: Gap, backend: str | None) -> None:
+    def _meet(self, difference: BackendGap, backend: str | None) -> None:
         what = f"{difference.what}{quote_site(current_line())}"
         if difference is TAGS:
             self._note(f"NCCL ignores {what}: there, sends and receives pair up in their order.")

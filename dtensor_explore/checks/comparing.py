@@ -16,7 +16,7 @@ from ..compare.arrays import (
     Comparison,
     Expected,
     best_factor,
-    is_fixed_by,
+    is_corrected_by,
     is_reordered,
     largest_value,
     plain_tolerance,
@@ -161,7 +161,10 @@ class ParameterMatcher:
         pieces = pieces_of(self._starts, key, self._plan)
         if pieces is None or origins.keys() != values.keys():
             return none
-        if not all(_holds(values[r], origins[r], flat, pieces.first.dtype) for r in origins):
+        if not all(
+            _has_values_of_its_indices(values[r], origins[r], flat, pieces.first.dtype)
+            for r in origins
+        ):
             return none
         return np.unique(np.concatenate([none, *(each[each >= 0] for each in origins.values())]))
 
@@ -236,7 +239,7 @@ class ParameterMatcher:
         first_with: dict[object, int] = {}
         for rank in sorted(starts.keys() & now.keys()):
             # A constant, such as a bias of zeros, may be cut by hand and still look alike.
-            place = self._plan.place_beside_the_batch(rank)
+            place = self._plan.non_batch_coordinates(rank)
             is_constant = len(np.unique(starts[rank])) <= 1
             mark = (starts[rank].tobytes(), place if is_constant else ())
             first = first_with.setdefault(mark, rank)
@@ -249,7 +252,9 @@ def _flat_values(parameter: torch.Tensor) -> Array:
     return to_array(parameter.detach()).real.ravel()
 
 
-def _holds(values: Array, origins: Array, flat: Array, dtype: torch.dtype) -> bool:
+def _has_values_of_its_indices(
+    values: Array, origins: Array, flat: Array, dtype: torch.dtype
+) -> bool:
     """Whether a rank's parameter really has the values that its indices promise."""
     if values.shape != origins.shape:
         return False
@@ -258,16 +263,21 @@ def _holds(values: Array, origins: Array, flat: Array, dtype: torch.dtype) -> bo
 
 
 def describe_difference(
-    key: Key, pieces: Pieces, reading: Reading, expected: Expected, found: Comparison, plan: Plan
+    key: Key,
+    pieces: Pieces,
+    reading: Reading,
+    expected: Expected,
+    comparison: Comparison,
+    plan: Plan,
 ) -> Difference:
-    """`found` is the comparison of the reading that should have held."""
-    if found.kind == "replicas":
+    """`comparison` is the comparison of the reading that should have held."""
+    if comparison.kind == "replicas":
         shares = _as_shares(key, pieces, reading, expected, plan)
-        first, second = (pieces.ranks[index] for index in found.pair or (0, 0))
+        first, second = (pieces.ranks[index] for index in comparison.pair or (0, 0))
         text = f"ranks {first} and {second} should hold replicas, but disagree"
         return shares or Difference(text, kind="replicas")
-    if found.kind != "values":
-        return Difference(found.text, kind=found.kind)
+    if comparison.kind != "values":
+        return Difference(comparison.text, kind=comparison.kind)
     got = pieces.whole(reading)
     multiple = _as_multiple(key, got, expected, plan)
     if multiple:
@@ -327,7 +337,7 @@ def _as_multiple(key: Key, got: Array, expected: Expected, plan: Plan) -> Differ
     if got.dtype.kind != "f":
         return None
     factor = best_factor(got, expected.array)
-    if not is_fixed_by(np.asarray(got / factor), got, expected, 2):
+    if not is_corrected_by(np.asarray(got / factor), got, expected, 2):
         return None
     text = f"it is {factor:.4g} times what it should be" if got.size > 1 else ""
     mend = ""
@@ -347,23 +357,27 @@ def _as_multiple(key: Key, got: Array, expected: Expected, plan: Plan) -> Differ
 OF_PARAMETERS = (GRADIENT, USED_GRADIENT, PARAMETER)
 
 
-def with_answer(
-    blank: Compared, found: Comparison, want: Array, gap: float, dtype: torch.dtype
+def with_comparison(
+    blank: Compared, comparison: Comparison, want: Array, gap: float, dtype: torch.dtype
 ) -> Compared:
     """Fills in what the comparison found. `gap` is the largest difference."""
     largest = largest_value(want)
-    allowed = max(found.allowed / (largest or 1), 0 if found.differs else plain_tolerance(dtype)[0])
-    made = dataclasses.replace(blank, error=gap / (largest or 1), allowed=allowed, largest=largest)
-    if found.differs:
-        return changed(made, WRONG, found.text, found.kind)
-    if found.is_undecided:
-        return changed(made, UNCHECKED, found.text, "undecided")
+    allowed = max(
+        comparison.allowed / (largest or 1), 0 if comparison.differs else plain_tolerance(dtype)[0]
+    )
+    compared = dataclasses.replace(
+        blank, error=gap / (largest or 1), allowed=allowed, largest=largest
+    )
+    if comparison.differs:
+        return with_status(compared, WRONG, comparison.text, comparison.kind)
+    if comparison.is_undecided:
+        return with_status(compared, UNCHECKED, comparison.text, "undecided")
     if want.size and want.dtype.kind in "fc" and np.isnan(want).all():
-        return changed(made, UNCHECKED, "it is NaN in the reference too")
-    return made
+        return with_status(compared, UNCHECKED, "it is NaN in the reference too")
+    return compared
 
 
-def changed(compared: Compared, status: str, why: str, kind: str = "") -> Compared:
+def with_status(compared: Compared, status: str, why: str, kind: str = "") -> Compared:
     return dataclasses.replace(compared, status=status, difference=Difference(why, kind=kind))
 
 
@@ -399,7 +413,7 @@ class Comparer:
         this buffer, input or parameter alone."""
         blank = Compared(self._step, key, self.is_result(key), OK)
         if expected is None:
-            return self._only_on_ranks(blank)
+            return self._compare_only_on_ranks(blank)
         blank = dataclasses.replace(blank, shape=tuple(expected.tensor.shape))
         match = self._matcher.matches[key.name] if key.kind in OF_PARAMETERS else None
         written_on_ranks = any(key in log.pieces and key not in log.unchanged for log in self._logs)
@@ -407,19 +421,19 @@ class Comparer:
         if is_unchanged and key.kind != BUFFER and (is_idle or self._may_cut_in_place(key)):
             return None
         if match and not match.found_by:
-            return self._unmatched(blank)
+            return self._compare_unmatched(blank)
         pieces, lacking = self._pieces(key, expected)
         if is_idle and not (
             pieces and pieces.whole_shape(pieces.as_replicas.layout) == blank.shape
         ):
             return None  # a plan may cut or drop a constant, and the outputs show if that is right
         if lacking or pieces is None:
-            return self._missing(blank, expected, lacking)
-        found = self._compare_pieces(blank, pieces, expected, meter)
+            return self._compare_missing(blank, expected, lacking)
+        compared = self._compare_pieces(blank, pieces, expected, meter)
         # Under the user's own step the root's output is no result, but in float32 it is as telling.
-        is_telling = found.is_result or (key == Key(OUTPUT, "") and not self._in_half_precision)
-        self._is_wrong = self._is_wrong or (is_telling and found.status == WRONG)
-        return None if is_idle and self._plan.step and found.status != OK else found
+        is_telling = compared.is_result or (key == Key(OUTPUT, "") and not self._in_half_precision)
+        self._is_wrong = self._is_wrong or (is_telling and compared.status == WRONG)
+        return None if is_idle and self._plan.step and compared.status != OK else compared
 
     def _may_cut_in_place(self, key: Key) -> bool:
         """Context parallelism does so with the inputs that a step hands to it."""
@@ -444,8 +458,8 @@ class Comparer:
         else:
             users = [rank for rank in holders if self._saved[rank].get(key)]
         # Ranks that differ only in their part of the batch are meant to do the same.
-        places = set(map(self._plan.place_beside_the_batch, users))
-        return [r for r in holders if self._plan.place_beside_the_batch(r) in places] or holders
+        places = set(map(self._plan.non_batch_coordinates, users))
+        return [r for r in holders if self._plan.non_batch_coordinates(r) in places] or holders
 
     def _calls(self, rank: int, key: Key) -> int:
         return self._logs[rank].calls[key.module]
@@ -467,21 +481,21 @@ class Comparer:
         """A step may call a module once for each microbatch, and before that to learn shapes. So
         the last calls are joined along dim 0, as many as make up the whole."""
         calls: dict[int, list[SavedPiece]] = {}
-        for rank in self._ranks_at_that_end(key):
+        for rank in self._ranks_of_end_stage(key):
             log = self._logs[rank]
             for number in range(log.calls[key.name]):
                 piece = log.pieces.get(key._replace(call=number))
                 if piece is not None:
                     calls.setdefault(rank, []).append(piece)
         for count in range(max(map(len, calls.values()), default=0), 0, -1):
-            last = {rank: own[-count:] for rank, own in calls.items()}
-            if all(can_be_joined([piece.shape for piece in own]) for own in last.values()):
+            last = {rank: pieces[-count:] for rank, pieces in calls.items()}
+            if all(can_be_joined([piece.shape for piece in pieces]) for pieces in last.values()):
                 pieces = Pieces(last, self._plan.topology.mesh, self._plan.split)
                 if pieces.readings(shape):
                     return pieces
         return None
 
-    def _ranks_at_that_end(self, key: Key) -> list[int]:
+    def _ranks_of_end_stage(self, key: Key) -> list[int]:
         """Each stage of a pipeline may call the same module, with only its own layers inside. Its
         input is then that of the first stage, and its output that of the last."""
         inside = [name for (name, _), caller in self._callers.items() if caller[0] == key.name]
@@ -509,7 +523,10 @@ class Comparer:
             sizes = [np.linalg.norm(pieces.whole(reading)) for reading in readings]
             wanted = np.linalg.norm(expected.array)
             scales = [best_factor(np.array(wanted), np.array(size)) for size in sizes]
-            return [Reading(r.layout, scale) for r, scale in zip(readings, scales, strict=True)]
+            return [
+                Reading(reading.layout, scale)
+                for reading, scale in zip(readings, scales, strict=True)
+            ]
         # A rank's loss is a mean over its own part of the batch, so its gradients are larger.
         scales = list(dict.fromkeys((1 / self._plan.batch_parts, 1.0)))
         return [Reading(reading.layout, scale) for reading in readings for scale in scales]
@@ -525,8 +542,10 @@ class Comparer:
                 f"put the ranks' pieces together gives {list(want.shape)}"
             )
             shown = pieces.shown(None)
-            made = dataclasses.replace(blank, placement=shown, error=math.inf, ranks=pieces.ranks)
-            return changed(made, WRONG, why, "shape")
+            compared = dataclasses.replace(
+                blank, placement=shown, error=math.inf, ranks=pieces.ranks
+            )
+            return with_status(compared, WRONG, why, "shape")
         gaps = {reading: pieces.largest_gap(reading, want) for reading in readings}
 
         def compare() -> Comparison:
@@ -536,49 +555,57 @@ class Comparer:
         is_jumpy = PHASES[key.kind] == "backward" or self._in_half_precision
         may_jump = blank.is_result and is_jumpy and not self._is_wrong
         # An average is nearer than the replicas that it is made of, so a sum must be much nearer.
-        reading = min(readings, key=lambda r: gaps[r] * 16 ** len(pieces.summed_dims(r)))
-        found = compare_with_enough_probes(compare, expected, meter, may_jump)
-        if found.differs and min(gaps.values()) < gaps[reading]:
+        reading = min(
+            readings, key=lambda reading: gaps[reading] * 16 ** len(pieces.summed_dims(reading))
+        )
+        comparison = compare_with_enough_probes(compare, expected, meter, may_jump)
+        if comparison.differs and min(gaps.values()) < gaps[reading]:
             reading = min(readings, key=gaps.__getitem__)
-            found = compare_with_enough_probes(compare, expected, meter, may_jump)
+            comparison = compare_with_enough_probes(compare, expected, meter, may_jump)
         may_be_reordered = self._plan.step and not blank.is_result  # by load balancing, say
-        if found.differs and may_be_reordered:
+        if comparison.differs and may_be_reordered:
             for other in readings:
                 if is_reordered(pieces.whole(other), expected):
-                    made = dataclasses.replace(blank, placement=pieces.shown(other))
-                    return changed(made, OK, "it has the right values in another order", "order")
-        if found.differs:
+                    compared = dataclasses.replace(blank, placement=pieces.shown(other))
+                    return with_status(
+                        compared, OK, "it has the right values in another order", "order"
+                    )
+        if comparison.differs:
             # The loss is a share along the batch's dims; anything else is whole or a slice.
             shares = set(self._plan.split if key.kind == LOSS or not want.ndim else ())
-            meant = [r for r in readings if shares.issuperset(pieces.summed_dims(r))]
+            meant = [
+                reading for reading in readings if shares.issuperset(pieces.summed_dims(reading))
+            ]
             nearest = min(meant or readings, key=gaps.__getitem__)
             if not blank.is_result and gaps[reading] < gaps[nearest] / 4:
                 nearest = reading  # it is a partial sum, though a wrong one
             again = pieces.compare(nearest, expected)
-            reading, found = (nearest, again) if again.differs else (reading, found)
-        made = dataclasses.replace(
-            with_answer(blank, found, want, gaps[reading], expected.dtype),
+            reading, comparison = (nearest, again) if again.differs else (reading, comparison)
+        compared = dataclasses.replace(
+            with_comparison(blank, comparison, want, gaps[reading], expected.dtype),
             placement=pieces.shown(reading),
             free_placements=pieces.free_placements(reading),
             scale=reading.scale,
             ranks=pieces.ranks,
         )
-        if found.is_undecided and is_half_precision(expected.noise().eps):
-            return changed(made, UNCHECKED, found.text, "half precision")
-        if found.differs:
-            how = describe_difference(key, pieces, reading, expected, found, self._plan)
-            return dataclasses.replace(made, difference=how)
-        return made
+        if comparison.is_undecided and is_half_precision(expected.noise().eps):
+            return with_status(compared, UNCHECKED, comparison.text, "half precision")
+        if comparison.differs:
+            how = describe_difference(key, pieces, reading, expected, comparison, self._plan)
+            return dataclasses.replace(compared, difference=how)
+        return compared
 
-    def _missing(self, blank: Compared, expected: Expected, lacking: list[int]) -> Compared | None:
+    def _compare_missing(
+        self, blank: Compared, expected: Expected, lacking: list[int]
+    ) -> Compared | None:
         key = blank.key
         if not blank.is_result:
             why = "it is compiled, or the ranks call it otherwise than the whole module does"
-            return changed(blank, UNCHECKED, why) if key.kind == OUTPUT else None
+            return with_status(blank, UNCHECKED, why) if key.kind == OUTPUT else None
         if key.kind == BUFFER:
-            return changed(blank, UNCHECKED, "the ranks have no buffer of this name")
+            return with_status(blank, UNCHECKED, "the ranks have no buffer of this name")
         if key.kind == LOSS and len(lacking) == self._plan.world_size:
-            return changed(blank, UNCHECKED, "no rank returns it")
+            return with_status(blank, UNCHECKED, "no rank returns it")
         is_gradient = key.kind in (GRADIENT, USED_GRADIENT, INPUT_GRADIENT)
         if is_gradient and not expected.tensor.any():
             pieces = pieces_of(self._saved, key, self._plan)
@@ -594,11 +621,11 @@ class Comparer:
                 why += f", though {module} was called there"
             elif module:
                 why += f", and {listed_ranks(idle)} never called {module}"
-        return changed(
+        return with_status(
             dataclasses.replace(blank, error=math.inf, ranks=lacking), WRONG, why, "missing"
         )
 
-    def _only_on_ranks(self, blank: Compared) -> Compared | None:
+    def _compare_only_on_ranks(self, blank: Compared) -> Compared | None:
         key, names = blank.key, [blank.key.name]
         if key.kind in OF_PARAMETERS and key.name in self._matcher.matches:
             if self._matcher.matches[key.name].found_by == "elements":
@@ -608,23 +635,25 @@ class Comparer:
                 if not any(array.any() for array in arrays):
                     return None
         elif key.kind in OF_PARAMETERS:
-            return self._unmatched(blank) if pieces_of(self._saved, key, self._plan) else None
+            return (
+                self._compare_unmatched(blank) if pieces_of(self._saved, key, self._plan) else None
+            )
         elif key.kind in (OUTPUT, LOSS):
-            return changed(blank, UNCHECKED, "only the ranks return it")
+            return with_status(blank, UNCHECKED, "only the ranks return it")
         held = (saved.get(key) for saved in self._saved)
         if names and not any(piece is not None and piece.load().any() for piece in held):
             return None
-        return changed(blank, WRONG, "the whole module has none, but the ranks do", "missing")
+        return with_status(blank, WRONG, "the whole module has none, but the ranks do", "missing")
 
-    def _unmatched(self, blank: Compared) -> Compared:
+    def _compare_unmatched(self, blank: Compared) -> Compared:
         """With nothing to compare it with, its replicas must at least agree."""
         pair = self._matcher.replicas_that_part(self._saved, blank.key)
         if pair:
             why = f"ranks {pair[0]} and {pair[1]} start with the same values, but disagree on this"
-            return changed(dataclasses.replace(blank, ranks=pair), WRONG, why, "replicas")
+            return with_status(dataclasses.replace(blank, ranks=pair), WRONG, why, "replicas")
         if blank.key.name in self._matcher.matches:
-            return changed(blank, UNCHECKED, "the ranks' parameters do not hold its elements")
-        return changed(blank, UNCHECKED, "the whole module has no such parameter")
+            return with_status(blank, UNCHECKED, "the ranks' parameters do not hold its elements")
+        return with_status(blank, UNCHECKED, "the whole module has no such parameter")
 
     def as_ranks_have_it(self, compared: Compared, like: torch.Tensor) -> torch.Tensor | None:
         """A gradient or a parameter that is not wrong, as the whole module would hold it."""

@@ -28,7 +28,7 @@ from .training import (
 )
 
 _OUTCOMES = {"ok": "is ok", "wrong": "is wrong", "inconclusive": "is inconclusive"}
-_TAKEN_ON_TRUST = {  # by the way in which pieces contradict their placement
+_ADVICE_ON_PIECES = {  # by the way in which pieces contradict their placement
     "shape": "That is no fault of this call. `from_local` assumes even shards unless it gets "
     "`shape` and `stride`.",
     "replicas": "That is no fault of this call. `from_local` takes a placement on trust, as a "
@@ -61,7 +61,7 @@ def tensor_in_words(key: Key) -> str:
     }[key.kind]
 
 
-def _place(module: str, phase: str) -> str:
+def _phase_in_words(module: str, phase: str) -> str:
     if phase == "step":
         return f"the optimizer's step for {_module(module)}" if module else "the optimizer's step"
     others = {"parallelize": "build or parallelize", "loss": "the loss"}
@@ -84,7 +84,7 @@ def title_of(plan: Plan) -> str:
 
 def headline(title: str, record: Record) -> str:
     if record.blame:
-        return f"{title} is wrong, first in {_place(record.blame.module, record.blame.phase)}."
+        return f"{title} is wrong, first in {_phase_in_words(record.blame.module, record.blame.phase)}."
     return f"{title} {_OUTCOMES.get(record.outcome, record.outcome)}."
 
 
@@ -95,7 +95,7 @@ def _why_unfinished(record: Record) -> str:
     places: dict[str, list[int]] = {}
     for rank, stop in enumerate(record.stops):
         if stop is not None:
-            places.setdefault(_place(stop.module, stop.phase), []).append(rank)
+            places.setdefault(_phase_in_words(stop.module, stop.phase), []).append(rank)
     told = [f"{listed_ranks(own).capitalize()}: last in {place}." for place, own in places.items()]
     if len(places) == 1 and None not in record.stops:
         told = [f"Every rank was last in {next(iter(places))}."]
@@ -105,18 +105,18 @@ def _why_unfinished(record: Record) -> str:
 def _not_compared(record: Record) -> list[str]:
     by_reason: dict[str, dict[str, None]] = {}
     doubts: dict[str, list[str]] = {}  # of a run: the names for `allow=`, by reason
-    for each in record.compared:
-        if each.status != UNCHECKED:
+    for compared in record.compared:
+        if compared.status != UNCHECKED:
             continue
-        if record.results and each.key.kind != RESULT:
-            doubts.setdefault(each.difference.text, []).append(f"`{each.name}`")
-        elif each.is_result or each.key.kind == OUTPUT:
-            what = "Not compared" if each.is_result else "Passed over on the way to the results"
-            tensors = by_reason.setdefault(f"{what}, as {each.difference.text}", {})
-            tensors[f"the {tensor_in_words(each.key)}"] = None
+        if record.results and compared.key.kind != RESULT:
+            doubts.setdefault(compared.difference.text, []).append(f"`{compared.name}`")
+        elif compared.is_result or compared.key.kind == OUTPUT:
+            what = "Not compared" if compared.is_result else "Passed over on the way to the results"
+            tensors = by_reason.setdefault(f"{what}, as {compared.difference.text}", {})
+            tensors[f"the {tensor_in_words(compared.key)}"] = None
     lines = [f"{why}: {_first_few(list(tensors))}." for why, tensors in by_reason.items()]
     lines += [f"In doubt, {_first_few(names)}: {why}." for why, names in doubts.items()]
-    names = list(dict.fromkeys(each.name for each in record.uncompared))
+    names = list(dict.fromkeys(item.name for item in record.uncompared))
     if record.outcome == "inconclusive" and names:
         listed = ", ".join(map(repr, names[:20])) + (", ..." if names[20:] else "")
         lines.append(f"To accept that in a test, write assert_ok(allow=[{listed}]).")
@@ -129,17 +129,19 @@ def _not_compared(record: Record) -> list[str]:
 def _wrong_calls(record: Record) -> list[str]:
     """DTensor's own faults come first, as they leave pieces that later calls find wrong too."""
     wrong = [call for call in record.calls if call.outcome.status == "wrong"]
-    wrong.sort(key=lambda call: (call.outcome.users, call.moment))
-    first_of_each = list({(call.op, call.outcome.users): call for call in reversed(wrong)}.values())
+    wrong.sort(key=lambda call: (call.outcome.is_users_mistake, call.moment))
+    first_of_each = list(
+        {(call.op, call.outcome.is_users_mistake): call for call in reversed(wrong)}.values()
+    )
     shown = [call for call in wrong if any(call is each for each in first_of_each)][:3]
-    kinds = dict.fromkeys(call.outcome.kind for call in shown if call.outcome.users)
-    return [*map(_wrong_call, shown), *(_TAKEN_ON_TRUST[kind] for kind in kinds)]
+    kinds = dict.fromkeys(call.outcome.kind for call in shown if call.outcome.is_users_mistake)
+    return [*map(_wrong_call, shown), *(_ADVICE_ON_PIECES[kind] for kind in kinds)]
 
 
 def _wrong_call(call: CheckedCall) -> str:
     what = f"{call.op}{quote_site(call.line)}"
     reason = call.outcome.reason.rstrip(".")
-    if call.outcome.users:
+    if call.outcome.is_users_mistake:
         return f"The pieces in {what} are not what their placements say: {reason}."
     text = f"DTensor's own {what} differs from the same call on whole tensors: {reason}."
     if call.op == "aten._local_scalar_dense.default":
@@ -161,10 +163,11 @@ def _counted_calls(record: Record) -> str:
 def explain_run(title: str, record: Record) -> str:
     if record.reason:
         return _paragraphs(headline(title, record), _why_unfinished(record))
-    wrong = [each for each in record.compared if each.status == WRONG]
+    wrong = [compared for compared in record.compared if compared.status == WRONG]
     differences = [
-        f"On rank {each.ranks[0]}, the {tensor_in_words(each.key)} is wrong: {each.difference.text}."
-        for each in wrong[:3]
+        f"On rank {compared.ranks[0]}, the {tensor_in_words(compared.key)} is wrong: "
+        f"{compared.difference.text}."
+        for compared in wrong[:3]
     ]
     if wrong[3:]:
         differences.append(f"In all, {len(wrong):,} results of the ranks are wrong.")
@@ -179,18 +182,20 @@ def explain_run(title: str, record: Record) -> str:
             f"Distinct DTensor calls, judged on their real values: {_counted_calls(record)}.",
             f"They were made {made:,} times, of which {compared:,} were compared.",
         ]
-    untested = list(dict.fromkeys(c.op for c in record.calls if c.outcome.status == "untested"))
+    untested = list(
+        dict.fromkeys(call.op for call in record.calls if call.outcome.status == "untested")
+    )
     if untested:
         lines.append(f"Untested, with the reasons in report.calls: {', '.join(untested[:6])}.")
-    if any(each.difference.kind == "replicas" for each in wrong):
+    if any(compared.difference.kind == "replicas" for compared in wrong):
         lines.append(
             "`from_local` takes a placement on trust, and unseeded ranks draw their own values."
         )
-    elif count := sum(each.status != UNCHECKED for each in record.compared):
+    elif count := sum(compared.status != UNCHECKED for compared in record.compared):
         lines.append(f"Compared with the reference: {count:,} results of the ranks.")
     elif record.outcome != "inconclusive":
         lines.append("No result was compared, as there is no reference=.")
-    if any(each.key.kind == PARAMETER for each in record.uncompared):
+    if any(compared.key.kind == PARAMETER for compared in record.uncompared):
         lines.append(
             "Some parameters are out of step between ranks. Allow one only if each rank is meant to "
             "hold its own, as of an expert, a pipeline stage or a shard. Copies need equal starts, "
@@ -210,8 +215,8 @@ def explain_run(title: str, record: Record) -> str:
 
 def _most_bytes(record: Record) -> list[str]:
     by_line: Counter[str] = Counter()
-    for each in record.collectives[0]:
-        by_line[f"{each.call.name}{quote_site(each.line)}"] += each.call.sent_bytes
+    for announced in record.collectives[0]:
+        by_line[f"{announced.call.name}{quote_site(announced.line)}"] += announced.call.sent_bytes
     by_call: Counter[str] = Counter()
     for call in record.calls:
         by_call[f"{call.op}{quote_site(call.line)}"] += call.comm_bytes
@@ -260,7 +265,11 @@ def _what_is_wrong(blame: Blame) -> str:
 
 
 def _what_was_compared(plan: Plan, record: Record) -> list[str]:
-    kinds = Counter(c.key.kind for c in record.compared if c.status != UNCHECKED and not c.step)
+    kinds = Counter(
+        compared.key.kind
+        for compared in record.compared
+        if compared.status != UNCHECKED and not compared.step
+    )
     words = {
         OUTPUT: "module outputs",
         LOSS: "losses",
@@ -270,27 +279,33 @@ def _what_was_compared(plan: Plan, record: Record) -> list[str]:
         PARAMETER: "stepped parameters",
     }
     listed = ", ".join(f"{text} ({kinds[kind]:,})" for kind, text in words.items() if kinds[kind])
-    steps = 1 + max((each.step for each in record.compared), default=0)
+    steps = 1 + max((compared.step for compared in record.compared), default=0)
     lines = [f"Compared with the whole module: {listed or 'nothing'}."]
     if steps > 1:
         lines[0] = f"{lines[0][:-1]}, in each of {steps} steps."
-    if listed and not any(each.key.kind == GRADIENT for each in record.compared):
+    if listed and not any(compared.key.kind == GRADIENT for compared in record.compared):
         lines.append("No parameter has a gradient, in the whole module or on the ranks.")
     if record.changes.get("without_randomness") or record.keeps_randomness:
         lines.append(
             "The module draws random numbers, so its values were compared with that taken out."
         )
-    for each in record.compared:
-        is_cut = any(p != R and dim not in plan.split for dim, p in each.free_placements.items())
-        if each.key == Key(OUTPUT, "") and not each.step and each.status == OK and is_cut:
-            read_as = each.placement.rstrip("?")
+    for item in record.compared:
+        is_cut = any(p != R and dim not in plan.split for dim, p in item.free_placements.items())
+        if item.key == Key(OUTPUT, "") and not item.step and item.status == OK and is_cut:
+            read_as = item.placement.rstrip("?")
             lines.append(f"Each rank's output is only a piece of the whole, read as {read_as}.")
-    gradients = [c for c in record.compared if c.key.kind == GRADIENT and c.status == OK]
-    telling = {each.key for each in gradients if each.largest or each.difference.kind}
+    gradients = [
+        compared
+        for compared in record.compared
+        if compared.key.kind == GRADIENT and compared.status == OK
+    ]
+    telling = {
+        compared.key for compared in gradients if compared.largest or compared.difference.kind
+    }
     zeros = [
-        f"the {tensor_in_words(each.key)}"
-        for each in gradients
-        if not each.step and each.key not in telling
+        f"the {tensor_in_words(compared.key)}"
+        for compared in gradients
+        if not compared.step and compared.key not in telling
     ]
     if zeros:
         lines.append(f"All zeros on this batch, here and on the ranks: {_first_few(zeros)}.")
@@ -310,16 +325,18 @@ def _shares_before(
 ) -> list[Compared]:
     """The tensors just before `first` that are right only as a sum over ranks, the latest first."""
     earlier = itertools.takewhile(
-        lambda c: (c.step, c.key) != (first.step, first.key), record.compared
+        lambda compared: (compared.step, compared.key) != (first.step, first.key), record.compared
     )
-    of_kinds = [each for each in earlier if each.key.kind in kinds]
-    return list(itertools.takewhile(lambda each: _summed_dims(plan, each), reversed(of_kinds)))
+    of_kinds = [compared for compared in earlier if compared.key.kind in kinds]
+    return list(
+        itertools.takewhile(lambda compared: _summed_dims(plan, compared), reversed(of_kinds))
+    )
 
 
 def _advice(plan: Plan, record: Record, blame: Blame) -> str:
     """What else was seen that fits the first wrong tensor, and what would mend it."""
     first, key = blame.first, blame.first.key
-    mend = first.difference.mend or blame.result.difference.mend
+    mend = first.difference.fix or blame.result.difference.fix
     for pair in record.untied:
         if key.name in pair or (
             plan.on_meta and key.module in (n.rpartition(".")[0] for n in pair)
@@ -334,9 +351,9 @@ def _advice(plan: Plan, record: Record, blame: Blame) -> str:
                 f"`{pair[0]}` and `{pair[1]}` are one parameter, whose gradient is the sum over both "
                 "uses. If different ranks make those, all-reduce it between them."
             )
-    for each in record.compared:
-        read_as = [each.free_placements.get(dim) for dim in plan.split]
-        if each.key.kind == LOSS and SUM in read_as and first.difference.kind == "multiple":
+    for compared in record.compared:
+        layout = [compared.free_placements.get(dim) for dim in plan.split]
+        if compared.key.kind == LOSS and SUM in layout and first.difference.kind == "multiple":
             mend = "The loss sums over the batch, but data parallelism averages gradients: make it a mean."
     if key.kind in (INPUT, OUTPUT, LOSS) and not record.keeps_randomness:
         return _forward_advice(plan, record, first) or mend
@@ -349,13 +366,13 @@ def _advice(plan: Plan, record: Record, blame: Blame) -> str:
 
 
 def _how_many_gradients(plan: Plan, record: Record, first: Compared) -> str:
-    of_step = [each for each in record.compared if each.step == first.step]
-    statuses = [each.status for each in of_step if each.key.kind == GRADIENT]
+    of_step = [compared for compared in record.compared if compared.step == first.step]
+    statuses = [compared.status for compared in of_step if compared.key.kind == GRADIENT]
     text = f"Of {len(statuses):,} gradients, {statuses.count(WRONG):,} are wrong."
     if statuses.count(WRONG) == 1:
         return ""
-    between = {each.status for each in of_step if each.key.kind == OUTPUT_GRADIENT}
-    if plan.step and between == {OK} and OK not in statuses and not first.difference.mend:
+    between = {compared.status for compared in of_step if compared.key.kind == OUTPUT_GRADIENT}
+    if plan.step and between == {OK} and OK not in statuses and not first.difference.fix:
         text += (
             " Those between the modules are right but for their scale, so look at how the step "
             "scales its loss, and at how it reduces, scales or clips the gradients afterwards."
@@ -381,10 +398,12 @@ def _forward_advice(plan: Plan, record: Record, first: Compared) -> str:
             f"is added up over {over}. All-reduce it there, as RowwiseParallel does with "
             "output_layouts=Replicate(), its default."
         )
-    cause = "" if first.difference.mend else _cause_among_slices(plan, record, first)
-    if cause or plan.batch_parts == 1 or first.difference.mend:
+    cause = "" if first.difference.fix else _cause_among_slices(plan, record, first)
+    if cause or plan.batch_parts == 1 or first.difference.fix:
         return cause
-    has_a_gradient = any(c.key == key._replace(kind=OUTPUT_GRADIENT) for c in record.compared)
+    has_a_gradient = any(
+        compared.key == key._replace(kind=OUTPUT_GRADIENT) for compared in record.compared
+    )
     if key.kind == LOSS or (key.kind == OUTPUT and not first.shape and has_a_gradient):
         return (
             "Each rank takes the loss of its own part of the batch, and neither the mean nor the "
@@ -398,11 +417,11 @@ def _forward_advice(plan: Plan, record: Record, first: Compared) -> str:
             "sum of those is the whole batch's. If it is meant to stay a rank's own, as a logged "
             "metric may be, leave it out of what the module returns here."
         )
-    for each in record.compared:
-        is_own = each.key.kind == BUFFER and each.key.module == key.name
-        if is_own and each.status == WRONG and each.difference.kind in ("replicas", "shares"):
+    for item in record.compared:
+        is_own = item.key.kind == BUFFER and item.key.module == key.name
+        if is_own and item.status == WRONG and item.difference.kind in ("replicas", "shares"):
             return (
-                f"Its buffer `{each.key.name}` also differs between the ranks, as when each takes "
+                f"Its buffer `{item.key.name}` also differs between the ranks, as when each takes "
                 "the statistics of its own part of the batch."
             )
     return ""
@@ -411,13 +430,17 @@ def _forward_advice(plan: Plan, record: Record, first: Compared) -> str:
 def _cause_among_slices(plan: Plan, record: Record, first: Compared) -> str:
     """For a module that is given right slices of a plain tensor, and makes a wrong one of them."""
     module = record.blame.module if record.blame else ""
-    earlier = itertools.takewhile(lambda each: each is not first, record.compared)
-    seen = [c for c in earlier if c.step == first.step and c.key.kind in (INPUT, OUTPUT)]
+    earlier = itertools.takewhile(lambda compared: compared is not first, record.compared)
+    seen = [
+        compared
+        for compared in earlier
+        if compared.step == first.step and compared.key.kind in (INPUT, OUTPUT)
+    ]
     cuts = [
         (mesh_dim, placement.dim)
-        for each in seen[-1:]
-        for mesh_dim, placement in each.free_placements.items()
-        if each.status == OK and placement.is_shard and mesh_dim not in plan.split
+        for compared in seen[-1:]
+        for mesh_dim, placement in compared.free_placements.items()
+        if compared.status == OK and placement.is_shard and mesh_dim not in plan.split
     ]
     if not cuts:
         return ""

@@ -23,8 +23,8 @@ import torch
 
 from ..calls.call import Call, dotted_name, literal, name_of, refs_in
 from ..calls.facts import facts_of, is_inexact
-from ..calls.sample import Sample, capture, refused_sample
-from ..compare.pieces import LocalPiece, compare_replicas_held, compare_shapes, full_tensors
+from ..calls.sample import Sample, capture_sample, refused_sample
+from ..compare.pieces import LocalPiece, compare_local_replicas, compare_shapes, full_tensors
 from ..engine.options import Options
 from ..engine.pipeline import untested_case
 from ..engine.records import (
@@ -56,13 +56,13 @@ from .watching import (
     FULL_TENSOR,
     OVER_BUDGET,
     REDISTRIBUTE,
-    CallsAtPlace,
-    Place,
+    CallsAtSite,
+    CallSite,
     Variant,
     steps_path,
 )
 
-Seen = Mapping[Place, CallsAtPlace]  # by one rank
+Seen = Mapping[CallSite, CallsAtSite]  # by one rank
 
 
 class Outcome(NamedTuple):
@@ -71,7 +71,9 @@ class Outcome(NamedTuple):
     status: str  # ok, wrong or untested
     reason: str = ""
     kind: str = ""  # of the difference
-    users: bool = False  # the pieces are not what their placements say, so DTensor is not to blame
+    is_users_mistake: bool = (
+        False  # the pieces are not what their placements say, so DTensor is not to blame
+    )
     gap: float = math.inf
     is_suspect: bool = False  # it is untested for a reason that keeps the run from being ok
 
@@ -95,8 +97,8 @@ class _Judged(NamedTuple):
     """One occurrence of a call, or the reason why none could be judged."""
 
     outcome: Outcome
-    place: Place
-    calls: CallsAtPlace  # on the first rank that makes it
+    place: CallSite
+    calls: CallsAtSite  # on the first rank that makes it
     ranks: Sequence[Step] = ()
 
 
@@ -139,30 +141,30 @@ def _judge_op(folder: str, job: tuple[object, ...], seen: Sequence[Seen]) -> Ite
             for judged in _judge_variant(folder, place, at_place, variant):
                 totals[1] += judged.outcome.status != "untested"
                 known = found.setdefault(variant, judged)
-                if _gravity(judged.outcome) > _gravity(known.outcome):
+                if _severity(judged.outcome) > _severity(known.outcome):
                     found[variant] = judged
                 if judged.outcome.status == "ok" and judged.ranks[0].call:
                     earlier.append(_without_values(judged.ranks[0]))
                 if judged.outcome.status == "wrong":
                     break
-    for variant, (outcome, place, calls, ranks) in found.items():
+    for variant, (outcome, place, calls, steps) in found.items():
         if place.op not in (REDISTRIBUTE, FULL_TENSOR) or outcome.status == "wrong":
-            yield checked_call(place, variant, calls, outcome, ranks, earlier, *counts[variant])
+            yield checked_call(place, variant, calls, outcome, steps, earlier, *counts[variant])
 
 
-def _gravity(outcome: Outcome) -> tuple[bool, ...]:
+def _severity(outcome: Outcome) -> tuple[bool, ...]:
     """Of several occurrences of a call, the one for which this is highest counts."""
     disagrees = outcome.is_suspect and outcome.reason != OVER_BUDGET
     return outcome.status == "wrong", disagrees, outcome.status == "ok", outcome.is_suspect
 
 
 def _without_values(step: Step) -> Step:
-    inputs = [held._replace(local=torch.empty(0)) for held in step.inputs]
+    inputs = [piece._replace(local=torch.empty(0)) for piece in step.inputs]
     return Step(step.call, inputs, step.target, step.backward)
 
 
 def _judge_variant(
-    folder: str, place: Place, at_place: Sequence[CallsAtPlace | None], variant: Variant
+    folder: str, place: CallSite, at_place: Sequence[CallsAtSite | None], variant: Variant
 ) -> Iterator[_Judged]:
     present = list(filter(None, at_place))
     first, occurrences = present[0], present[0].variants[variant]
@@ -184,29 +186,29 @@ def _judge_variant(
         outcome = _judge_step(place, ranks)
         if occurrences.lost_write:
             outcome = Outcome("wrong", occurrences.lost_write, "lost write")
-        elif outcome.users and not first.on_main_thread and first.count > 1:
+        elif outcome.is_users_mistake and not first.on_main_thread and first.count > 1:
             outcome = Outcome("untested", "the ranks' threads may have made it in different orders")
         yield _Judged(outcome, place, first, ranks)
 
 
-def _judge_step(place: Place, ranks: Sequence[Step]) -> Outcome:
-    call = ranks[0].call
-    by_input = list(zip(*(step.inputs for step in ranks), strict=False))
+def _judge_step(place: CallSite, steps: Sequence[Step]) -> Outcome:
+    call = steps[0].call
+    by_input = list(zip(*(step.inputs for step in steps), strict=False))
     if call and why_not_repeatable(call):
         return Outcome("untested", why_not_repeatable(call))
     for i, pieces in enumerate(by_input):
-        why = _why_no_whole(place, pieces)
+        why = _why_no_full_tensor(place, pieces)
         if why:
-            return Outcome("wrong", f"input {i} {why}", "shape", users=True)
+            return Outcome("wrong", f"input {i} {why}", "shape", is_users_mistake=True)
         if (call is None or reads_input(call, i)) and not pieces[0].is_plain:
             why = _how_replicas_differ(place, pieces)
             if why and call and _may_precede_a_reduction(place, call):
                 why = f"input {i} {why}, and must be all-reduced by hand after the call"
                 return Outcome("untested", why, is_suspect=True)
             if why:
-                return Outcome("wrong", f"input {i} {why}", "replicas", users=True)
-    if call and len({step.call and step.call.key for step in ranks}) > 1:
-        return _where_ranks_disagree(place, ranks, "the ranks pass it different arguments")
+                return Outcome("wrong", f"input {i} {why}", "replicas", is_users_mistake=True)
+    if call and len({step.call and step.call.key for step in steps}) > 1:
+        return _where_ranks_disagree(place, steps, "the ranks pass it different arguments")
     for i, pieces in enumerate(by_input):
         if (
             call
@@ -215,23 +217,27 @@ def _judge_step(place: Place, ranks: Sequence[Step]) -> Outcome:
             and _how_replicas_differ(place, pieces)
         ):
             why = f"the ranks pass it different values in input {i}, a plain tensor"
-            return _where_ranks_disagree(place, ranks, why)
+            return _where_ranks_disagree(place, steps, why)
     try:
-        compared = StepReplay(place.mesh, of_long_sums=True).compare_step(ranks)
+        compared = StepReplay(place.mesh, of_long_sums=True).compare_step(steps)
     except ExploreError as error:
         return Outcome("untested", str(error))
-    for each in compared:
-        if each.comparison.differs:
-            what = "written input" if each.what == TENSOR else each.what
-            reason = f"{what} {each.position} is wrong: {each.comparison.text}"
-            return Outcome("wrong", reason, each.comparison.kind, gap=each.comparison.gap)
-    for each in compared:
-        if each.comparison.is_undecided:
-            return Outcome("untested", each.comparison.text)
+    for step_comparison in compared:
+        if step_comparison.comparison.differs:
+            what = "written input" if step_comparison.what == TENSOR else step_comparison.what
+            reason = (
+                f"{what} {step_comparison.position} is wrong: {step_comparison.comparison.text}"
+            )
+            return Outcome(
+                "wrong", reason, step_comparison.comparison.kind, gap=step_comparison.comparison.gap
+            )
+    for step_comparison in compared:
+        if step_comparison.comparison.is_undecided:
+            return Outcome("untested", step_comparison.comparison.text)
     return Outcome("ok") if compared else Outcome("untested", "it gives nothing to compare")
 
 
-def _may_precede_a_reduction(place: Place, call: Call) -> bool:
+def _may_precede_a_reduction(place: CallSite, call: Call) -> bool:
     """Gradients are accumulated and scaled before a program all-reduces their local tensors. If it
     never does, the next call that uses them is wrong."""
     stem = schemas.stem(call.op)
@@ -239,46 +245,48 @@ def _may_precede_a_reduction(place: Place, call: Call) -> bool:
     return accumulates or (stem in ("mul_", "div_") and len(call.tensors) == 1)
 
 
-def _why_no_whole(place: Place, pieces: Sequence[LocalPiece]) -> str:
+def _why_no_full_tensor(place: CallSite, pieces: Sequence[LocalPiece]) -> str:
     """How the pieces contradict what their DTensor says of them, if they do."""
     first = pieces[0]
     if first.is_plain:
         return ""
-    for rank, held in zip(place.ranks, pieces, strict=True):
-        if (held.shape, held.layout) != (first.shape, first.layout):
+    for rank, piece in zip(place.ranks, pieces, strict=True):
+        if (piece.shape, piece.layout) != (first.shape, first.layout):
             return (
                 f"is {show_layout(first.layout)} of shape {list(first.shape)} to rank "
-                f"{place.ranks[0]}, but {show_layout(held.layout)} of shape {list(held.shape)} to "
+                f"{place.ranks[0]}, but {show_layout(piece.layout)} of shape {list(piece.shape)} to "
                 f"rank {rank}"
             )
-    shapes = tuple(tuple(held.local.shape) for held in pieces)
-    found = compare_shapes(shapes, first.shape, first.layout, place.mesh)
-    return f"has pieces of the wrong sizes: {found.text}" if found.differs else ""
+    shapes = tuple(tuple(local_piece.local.shape) for local_piece in pieces)
+    comparison = compare_shapes(shapes, first.shape, first.layout, place.mesh)
+    return f"has pieces of the wrong sizes: {comparison.text}" if comparison.differs else ""
 
 
-def _how_replicas_differ(place: Place, pieces: Sequence[LocalPiece]) -> str:
+def _how_replicas_differ(place: CallSite, pieces: Sequence[LocalPiece]) -> str:
     if pieces[0].local.layout != torch.strided or full_tensors(pieces, place.mesh) is None:
         return ""
-    found = compare_replicas_held(pieces, place.mesh)
-    if not found.differs:
+    comparison = compare_local_replicas(pieces, place.mesh)
+    if not comparison.differs:
         return ""
-    gap = f" by up to {found.gap:.3g}" if math.isfinite(found.gap) else ""
+    gap = f" by up to {comparison.gap:.3g}" if math.isfinite(comparison.gap) else ""
     return f"is placed {show_layout(pieces[0].layout)}, but its replicas differ{gap}"
 
 
-def _where_ranks_disagree(place: Place, ranks: Sequence[Step], why: str) -> Outcome:
+def _where_ranks_disagree(place: CallSite, steps: Sequence[Step], why: str) -> Outcome:
     """There is then no one call on whole tensors. Ranks may fill their shards as they like, but to
     compute with values of their own is most often a mistake, such as clipping by a local norm."""
-    call = ranks[0].call
+    call = steps[0].call
     if call is None or facts_of(call.op).allocates or not reads_input(call, 0):
         return Outcome("untested", why)
     results = zip(
-        *([*(step.outputs or ()), *step.afterwards.values()] for step in ranks), strict=False
+        *([*(step.outputs or ()), *step.pieces_afterwards.values()] for step in steps), strict=False
     )
     for pieces in results:
         how = "" if pieces[0].is_plain else _how_replicas_differ(place, pieces)
         if how:
-            return Outcome("wrong", f"its result {how}, as {why}", "replicas", users=True)
+            return Outcome(
+                "wrong", f"its result {how}, as {why}", "replicas", is_users_mistake=True
+            )
     return Outcome("untested", why, is_suspect=True)
 
 
@@ -422,28 +430,28 @@ class _Replayed(NamedTuple):
 
 
 def checked_call(
-    place: Place,
+    place: CallSite,
     variant: Variant,
-    calls: CallsAtPlace,
+    calls: CallsAtSite,
     outcome: Outcome,
-    ranks: Sequence[Step],
+    steps: Sequence[Step],
     earlier: Sequence[Step],
     made: int,
     compared: int,
     comm_bytes: int,
 ) -> CheckedCall:
-    """`ranks` are the steps that were judged, and `earlier` those of the same op that were right."""
+    """`steps` are the steps that were judged, and `earlier` those of the same op that were right."""
     replayed, cause, is_smaller = None, "", False
-    has_call = bool(ranks) and ranks[0].call is not None
-    if outcome.status == "wrong" and has_call and not outcome.users:
-        replayed = next(_replays(place.mesh, outcome, ranks, earlier), None)
+    has_call = bool(steps) and steps[0].call is not None
+    if outcome.status == "wrong" and has_call and not outcome.is_users_mistake:
+        replayed = next(_replays(place.mesh, outcome, steps, earlier), None)
     if replayed:
         case, is_smaller = replayed.case, replayed.is_smaller
         cause = case.row.reason if case.source_result.run.earlier else ""
-    elif outcome.status == "untested" and not ranks:
+    elif outcome.status == "untested" and not steps:
         case = _blank_case(place, outcome.reason)
     else:
-        case, is_smaller = _observed_case(place, outcome, ranks)
+        case, is_smaller = _observed_case(place, outcome, steps)
     reason = outcome.reason or case.row.reason
     if is_smaller:
         reason += f"; its case has smaller sizes than {variant.shapes}"
@@ -458,7 +466,7 @@ def checked_call(
     )
 
 
-def _blank_case(place: Place, why: str) -> CaseData:
+def _blank_case(place: CallSite, why: str) -> CaseData:
     sample = refused_sample(place.op, "", (), why)
     return untested_case(SampleInfo(sample, place.op, 0, Options(place.mesh)), why)
 
@@ -467,7 +475,7 @@ def _function_of(step: Step) -> Callable[..., Any]:
     """`explore` compares tensors, and `item()` or `equal()` gives a number."""
     assert step.call is not None
     op: Callable[..., Any] = step.call.op
-    if not step.numbers:
+    if not step.returned_numbers:
         return op
 
     def call(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -477,11 +485,11 @@ def _function_of(step: Step) -> Callable[..., Any]:
     return call
 
 
-def _at_real_size(mesh: Mesh, ranks: Sequence[Step]) -> Call | None:
+def _at_real_size(mesh: Mesh, steps: Sequence[Step]) -> Call | None:
     """The call on the whole tensors that the program had; None if its pieces make none."""
-    call, tensors = ranks[0].call, []
+    call, tensors = steps[0].call, []
     assert call is not None
-    for pieces in zip(*(step.inputs for step in ranks), strict=True):
+    for pieces in zip(*(step.inputs for step in steps), strict=True):
         found = full_tensors(pieces, mesh) if pieces[0].local.layout == torch.strided else None
         if found is None:
             return None
@@ -490,29 +498,31 @@ def _at_real_size(mesh: Mesh, ranks: Sequence[Step]) -> Call | None:
         tensors.append(
             tensor_like(TensorArgument(first.shape, first.stride, first.dtype, whole.flatten()))
         )
-    return Call(_function_of(ranks[0]), call.args, call.kwargs, tuple(tensors))
+    return Call(_function_of(steps[0]), call.args, call.kwargs, tuple(tensors))
 
 
 def _at_smaller_size(mesh: Mesh, step: Step) -> Call | None:
     """None if the call is small already, or cannot be made so."""
     assert step.call is not None
     described = []
-    for held in step.inputs:
-        flat = held.local.to_dense().flatten()
+    for piece in step.inputs:
+        flat = piece.local.to_dense().flatten()
         values = flat[:: len(flat) // _MOST_VALUES + 1]
-        described.append(TensorArgument(held.shape, held.stride, held.dtype, values))
-    largest = max((math.prod(held.shape) for held in step.outputs or ()), default=0)
+        described.append(TensorArgument(piece.shape, piece.stride, piece.dtype, values))
+    largest = max((math.prod(local_piece.shape) for local_piece in step.outputs or ()), default=0)
     smaller = smaller_call(step.call.filled_with(described), largest, mesh)
     return smaller and Call.of(_function_of(step), *replace(smaller, TensorArgument, tensor_like))
 
 
-def _observed_case(place: Place, outcome: Outcome, ranks: Sequence[Step]) -> tuple[CaseData, bool]:
+def _observed_case(
+    place: CallSite, outcome: Outcome, steps: Sequence[Step]
+) -> tuple[CaseData, bool]:
     """The row that the program's own run gives, and whether its sample is smaller than the call."""
-    step, mesh = ranks[0], place.mesh
+    step, mesh = steps[0], place.mesh
     is_wrong = outcome.status == "wrong"
-    sample, is_smaller = _sample_of(place, ranks, may_shrink=not is_wrong)
-    source, target = tuple(held.layout for held in step.inputs), tuple(step.target)
-    result = tuple(held.layout for held in step.outputs or step.afterwards.values())
+    sample, is_smaller = _sample_of(place, steps, may_shrink=not is_wrong)
+    source, target = tuple(piece.layout for piece in step.inputs), tuple(step.target)
+    result = tuple(piece.layout for piece in step.outputs or step.pieces_afterwards.values())
     result = result or (replicated(mesh),)
     moved = without_masks(target) != without_masks(source)
     site = sites.of_rule(step.call.op) if step.call else sites.of_redistribution()
@@ -521,12 +531,19 @@ def _observed_case(place: Place, outcome: Outcome, ranks: Sequence[Step]) -> tup
     dispatch = "skipped" if outcome.status == "untested" else outcome.status
     run = Run(dispatch, outcome.reason, target=target, result=result, moved=moved)
     if is_wrong:
-        line, home = ("", "") if outcome.users else site
+        line, home = ("", "") if outcome.is_users_mistake else site
         pattern = pattern_of(target, result)
         fault = Fault(
-            outcome.kind, OUTPUT, line, outcome.gap, place.op, home, pattern, users=outcome.users
+            outcome.kind,
+            OUTPUT,
+            line,
+            outcome.gap,
+            place.op,
+            home,
+            pattern,
+            is_users_mistake=outcome.is_users_mistake,
         )
-        by_input = zip(*([held.local for held in own.inputs] for own in ranks), strict=True)
+        by_input = zip(*([piece.local for piece in step.inputs] for step in steps), strict=True)
         data = SplitInputs(OWN_VALUES.name, sample.tensors, tuple(by_input))
         run = dataclasses.replace(run, fault=fault, split_inputs=data if sample.tensors else None)
     verdict = {"ok": "correct", "wrong": "incorrect"}.get(outcome.status, "untested")
@@ -538,35 +555,37 @@ def _observed_case(place: Place, outcome: Outcome, ranks: Sequence[Step]) -> tup
     return CaseData(sample_info, SourceResult(source, claim, run), row), is_smaller
 
 
-def _sample_of(place: Place, ranks: Sequence[Step], may_shrink: bool) -> tuple[Sample, bool]:
+def _sample_of(place: CallSite, steps: Sequence[Step], may_shrink: bool) -> tuple[Sample, bool]:
     """A sample without tensors says why the call cannot be made again."""
-    step = ranks[0]
+    step = steps[0]
     if step.call is None:
         return refused_sample(place.op, "", (), "it is a move between placements, and no op"), False
     smaller = _at_smaller_size(place.mesh, step) if may_shrink else None
-    made: Sample | Refused = Refused("it is too large to keep")
+    sample: Sample | Refused = Refused("it is too large to keep")
     if smaller:
-        made = attempt(capture, smaller.function, smaller.tensors, name=place.op, strict=True)
-        if made:
-            return made, True
+        sample = attempt(
+            capture_sample, smaller.function, smaller.tensors, name=place.op, strict=True
+        )
+        if sample:
+            return sample, True
     most = 2**22 if not may_shrink else 16 * LARGEST_AS_IT_IS
-    if sum(math.prod(held.shape) for held in step.inputs) <= most:
-        call = _at_real_size(place.mesh, ranks)
-        made = Refused("its pieces make no whole tensor")
+    if sum(math.prod(piece.shape) for piece in step.inputs) <= most:
+        call = _at_real_size(place.mesh, steps)
+        sample = Refused("its pieces make no whole tensor")
         if call:
-            made = attempt(capture, call.function, call.tensors, name=place.op)
+            sample = attempt(capture_sample, call.function, call.tensors, name=place.op)
     return (
-        refused_sample(place.op, "", (), made.why) if isinstance(made, Refused) else made
+        refused_sample(place.op, "", (), sample.why) if isinstance(sample, Refused) else sample
     ), False
 
 
 def _replays(
-    mesh: Mesh, outcome: Outcome, ranks: Sequence[Step], earlier: Sequence[Step]
+    mesh: Mesh, outcome: Outcome, steps: Sequence[Step], earlier: Sequence[Step]
 ) -> Iterator[_Replayed]:
     """The ways in which a wrong call goes wrong again: smaller, as it was, or after another call."""
-    step = ranks[0]
-    source = show(tuple(held.layout for held in step.inputs))
-    calls = [_at_smaller_size(mesh, step), _at_real_size(mesh, ranks)]
+    step = steps[0]
+    source = show(tuple(piece.layout for piece in step.inputs))
+    calls = [_at_smaller_size(mesh, step), _at_real_size(mesh, steps)]
     for call in filter(None, calls):
         is_smaller = call is calls[0]
         if outcome.kind == "lost write":
@@ -580,10 +599,10 @@ def _replays(
 
 def _other_calls(call: Call, step: Step, earlier: Sequence[Step]) -> list[Call]:
     """The calls that were right on the same tensors with other arguments, the latest first."""
-    outline = [(held.shape, held.layout) for held in step.inputs]
+    outline = [(piece.shape, piece.layout) for piece in step.inputs]
     found = {}
     for other in reversed(earlier):
-        if other.call and [(held.shape, held.layout) for held in other.inputs] == outline:
+        if other.call and [(piece.shape, piece.layout) for piece in other.inputs] == outline:
             made = dataclasses.replace(other.call, tensors=call.tensors)
             found[made.key] = made
     assert step.call is not None
@@ -602,8 +621,12 @@ def _call_that_writes_to(view: Call) -> Callable[..., torch.Tensor]:
 
 def _fault_of_the_last(calls: Sequence[Call], source: str, mesh: Mesh) -> CaseData | None:
     samples = [
-        types.SimpleNamespace(input=c.given[0][0], args=c.given[0][1:], kwargs=c.given[1])
-        for c in calls
+        types.SimpleNamespace(
+            input=call.args_and_kwargs[0][0],
+            args=call.args_and_kwargs[0][1:],
+            kwargs=call.args_and_kwargs[1],
+        )
+        for call in calls
     ]
     # The warnings would be about our call, not the user's.
     with (
@@ -624,7 +647,7 @@ def _fault_of_the_last(calls: Sequence[Call], source: str, mesh: Mesh) -> CaseDa
 def _explore_call(step: Step, calls: Sequence[Call], source: str, mesh: Mesh) -> str:
     """The code that shows a fault; "" where that takes more than one plain call."""
     assert step.call is not None
-    if len(calls) > 1 or not (step.numbers or calls[0].callee is step.call.op):
+    if len(calls) > 1 or not (step.returned_numbers or calls[0].callee is step.call.op):
         return ""
 
     def written(value: object) -> str:
@@ -637,8 +660,8 @@ def _explore_call(step: Step, calls: Sequence[Call], source: str, mesh: Mesh) ->
             return f"torch.randn({list(value.shape)}{dtype})"
         return f"torch.tensor({value.tolist()}{dtype})"
 
-    function, (args, kwargs) = dotted_name(name_of(step.call.op)), calls[0].given
-    if step.numbers:
+    function, (args, kwargs) = dotted_name(name_of(step.call.op)), calls[0].args_and_kwargs
+    if step.returned_numbers:
         function = f"lambda *args: torch.tensor({function}(*args))"
     words = [function, *map(written, args)]
     if kwargs:

@@ -190,7 +190,7 @@ class Pieces:
             inexact = self.first.dtype.is_floating_point or self.first.dtype.is_complex
             options += [SUM, AVERAGE] if inexact else [SUM]
         choices = [options if size > 1 else [R] for size in self.mesh[: self.free_count]]
-        layouts = [(*free, *self.first.layout) for free in itertools.product(*choices)]
+        layouts = [(*layout, *self.first.layout) for layout in itertools.product(*choices)]
         return [Reading(layout) for layout in layouts if self.whole_shape(layout) == tuple(shape)]
 
     def free_placements(self, reading: Reading) -> dict[int | None, Placement]:
@@ -198,8 +198,8 @@ class Pieces:
         return dict(zip(self.dims[: self.free_count], reading.layout, strict=False))
 
     def reading_with(self, free: Mapping[int | None, Placement]) -> Reading:
-        chosen = [free.get(dim, R) for dim in self.dims[: self.free_count]]
-        return Reading((*chosen, *self.first.layout))
+        layout = [free.get(dim, R) for dim in self.dims[: self.free_count]]
+        return Reading((*layout, *self.first.layout))
 
     def summed_dims(self, reading: Reading) -> list[int | None]:
         """The free mesh dims along which the reading takes the pieces for parts of a sum."""

@@ -135,10 +135,10 @@ class ParameterWatcher:
             parameter = reference()
             # One rank alone may have gone on to load other weights, so as to evaluate them.
             if parameter is not None and schemas.write_count(parameter) == history.writes:
-                _note(parameter, history, _END)
+                _note_values(parameter, history, _END)
         for tensor, shape, history in self._leaves.values():
             if tensor.shape == shape:
-                _note(tensor, history, _END)
+                _note_values(tensor, history, _END)
             history.steps = int(self._history_of(tensor) is not None)
         leaves = [leaf.history for leaf in self._leaves.values()]
         return ParameterLog(self._histories, leaves, self._saved)
@@ -150,8 +150,8 @@ class ParameterWatcher:
                 self._saved[number, key] = _checksum(value)
 
     def _note_leaves(self, outputs: Sequence[torch.Tensor]) -> None:
-        found = [t for t in _leaves_behind(outputs) if id(t) not in self._leaves]
-        new = [tensor for tensor in found if _is_plain(tensor) and has_values(tensor)]
+        tensors = [t for t in _leaves_behind(outputs) if id(t) not in self._leaves]
+        new = [tensor for tensor in tensors if _is_plain(tensor) and has_values(tensor)]
         for tensor, history in zip(new, _new_histories(new, len(self._leaves)), strict=True):
             self._leaves[id(tensor)] = leaf = _Leaf(tensor, tensor.shape, history)
             if storage_of(tensor) is not None:
@@ -179,7 +179,7 @@ class ParameterWatcher:
                 history.writes = schemas.write_count(parameter)
                 history.gets_gradients |= parameter.grad is not None
                 if history.steps.bit_count() == 1:
-                    _note(parameter, history, history.steps)
+                    _note_values(parameter, history, history.steps)
                     _note_gradient(parameter, history, history.steps)
 
 
@@ -220,7 +220,7 @@ def _new_histories(parameters: Sequence[Any], count_before: int) -> list[History
             bool(wrappers) and isinstance(parameter, nn.Parameter) and id(parameter) not in wrapped
         )
         histories.append(History(name, line, tuple(coordinate or ()), is_unwrapped))
-        _note(parameter, histories[-1], 0)
+        _note_values(parameter, histories[-1], 0)
     return histories
 
 
@@ -241,7 +241,7 @@ def _note_gradient(parameter: torch.Tensor, history: History, step: int) -> None
                 history.gradients[step] = _checksum(values)
 
 
-def _note(parameter: torch.Tensor, history: History, steps: int) -> None:
+def _note_values(parameter: torch.Tensor, history: History, steps: int) -> None:
     if has_values(parameter):
         history.checksums[steps] = _checksum(parameter)
 
@@ -284,12 +284,12 @@ def parted_parameters(
                     f"the optimizer's step{quote_site(history.line)} is for parameters that get no "
                     "gradient and are in no module. Make the optimizer after parallelising the model"
                 )
-    for ranks, ours, theirs in _pairs_of_copies([each.stepped for each in by_rank]):
+    for ranks, ours, theirs in _pairs_of_copies([log.stepped for log in by_rank]):
         how = _how_starts_differ(ours, theirs, ranks_exchange_tensors)
         how = how + quote_site(ours.line) if how else _how_steps_differ(ours, theirs)
         if how:
             parted.setdefault(ours.name, f"{ranks} {how}")
-    for ranks, ours, theirs in _pairs_of_copies([each.leaves for each in by_rank]):
+    for ranks, ours, theirs in _pairs_of_copies([log.leaves for log in by_rank]):
         if ours.steps and theirs.steps:
             continue  # compared above, and more closely
         how = ""
@@ -297,7 +297,7 @@ def parted_parameters(
             how = _how_starts_differ(ours, theirs, ranks_exchange_tensors)
         ends = {ours.checksums.get(_END), theirs.checksums.get(_END)} - {None}
         if ours.checksums[0] == theirs.checksums[0] and len(ends) > 1:
-            how = f"end with different values of {_kind(ours)}, though they hold equal ones"
+            how = f"end with different values of {_parameter_in_words(ours)}, though they hold equal ones"
         if how:
             parted.setdefault(ours.name, f"{ranks} {how}{quote_site(ours.line)}")
     return parted
@@ -320,7 +320,7 @@ def _pairs_of_copies(
             yield f"ranks {rank} and {other}", ours, theirs
 
 
-def _kind(history: History) -> str:
+def _parameter_in_words(history: History) -> str:
     return (
         "this DTensor, each on a mesh of its own" if history.coordinate else "this plain parameter"
     )
@@ -328,7 +328,7 @@ def _kind(history: History) -> str:
 
 def _how_starts_differ(ours: History, theirs: History, ranks_exchange_tensors: bool) -> str:
     """Different values are what shards and experts have, so it takes a further sign of a mistake."""
-    what = _kind(ours)
+    what = _parameter_in_words(ours)
     if ours.checksums[0] == theirs.checksums[0]:
         return ""
     if 1 in ours.gradients and ours.gradients[1] == theirs.gradients.get(1):
@@ -343,10 +343,12 @@ def _how_starts_differ(ours: History, theirs: History, ranks_exchange_tensors: b
 def _how_steps_differ(ours: History, theirs: History) -> str:
     if ours.checksums[0] != theirs.checksums[0]:
         return ""
-    what = _kind(ours)
+    what = _parameter_in_words(ours)
     where = quote_site(ours.line)
     for step, checksum in ours.checksums.items():
-        gradients = [each.gradients[step] for each in (ours, theirs) if step in each.gradients]
+        gradients = [
+            history.gradients[step] for history in (ours, theirs) if step in history.gradients
+        ]
         if theirs.checksums.get(step, checksum) != checksum:
             when = "the last step" if step == _END else f"step {step}"
             how = f"start with equal values of {what}, and differ after {when}{where}"
@@ -428,7 +430,7 @@ class FactorWatcher:
         elif op.namespace == "c10d" and "reduce" in stem:
             for tensor in tensors_in(args[0]):  # its factors may be the rank's weight in the sum
                 self._set(
-                    tensor, {each for each in self._factors_of(tensor) if each.follows_a_norm}
+                    tensor, {factor for factor in self._factors_of(tensor) if factor.follows_a_norm}
                 )
 
     def _note_scaling(self, op: Overload, scaled: Tree, by: Tree, result: Tree) -> None:

@@ -78,7 +78,7 @@ class Plan:
             part = part * mesh[dim] + int(np.unravel_index(rank, mesh)[dim])
         return part
 
-    def place_beside_the_batch(self, rank: int) -> tuple[int, ...]:
+    def non_batch_coordinates(self, rank: int) -> tuple[int, ...]:
         """The rank's coordinates along the mesh dims that do not cut the batch."""
         place = np.unravel_index(rank, self.topology.mesh)
         return tuple(int(at) for dim, at in enumerate(place) if dim not in self.split)
@@ -219,7 +219,7 @@ def _with_facts_of_module(plan: Plan) -> Plan:
                 "hold one model. Call torch.manual_seed(0) at its start."
             )
     tensors = [*ours.values(), *named_leaves(plan.inputs).values()]
-    devices = {each.device.type for each in tensors if isinstance(each, torch.Tensor)}
+    devices = {tensor.device.type for tensor in tensors if isinstance(tensor, torch.Tensor)}
     return dataclasses.replace(
         plan,
         module_types={name: type(module).__name__ for name, module in first.named_modules()},

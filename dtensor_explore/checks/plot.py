@@ -33,19 +33,22 @@ _SUFFIXES = {
 }
 
 
-def _level(error: float) -> float:
+def _plotted_error(error: float) -> float:
     return _FLOOR if math.isnan(error) else min(max(error, _FLOOR), _CEILING)
 
 
 def _draw(axes: Axes, phase: str, points: Sequence[Compared], blame: Blame | None) -> None:
-    allowed = [math.nan if math.isnan(each.allowed) else _level(each.allowed) for each in points]
+    allowed = [
+        math.nan if math.isnan(compared.allowed) else _plotted_error(compared.allowed)
+        for compared in points
+    ]
     axes.scatter(allowed, range(len(points)), marker="|", color=MUTED, s=60, label="allowed")
     for status, (marker, colour) in _MARKS.items():
-        own = [n for n, each in enumerate(points) if each.status == status]
+        own = [n for n, compared in enumerate(points) if compared.status == status]
         if own:
-            levels = [_level(points[n].error) for n in own]
+            levels = [_plotted_error(points[n].error) for n in own]
             axes.scatter(levels, own, marker=marker, color=colour, s=22, label=status, zorder=3)
-    keys = [each.key for each in points]
+    keys = [compared.key for compared in points]
     marked = keys.index(blame.first.key) if blame and blame.first.key in keys else None
     stride = math.ceil(len(points) / _MOST_LABELS)
     ticks = range((marked or 0) % stride, len(points), stride)
@@ -84,10 +87,12 @@ def plot_errors(record: Record, title: str) -> Picture:
     first = record.blame.first if record.blame else None
     step = (first or record.compared[-1]).step
     phases: dict[str, list[Compared]] = {}
-    for each in record.compared:
-        is_first = first is not None and each.key == first.key
-        if each.step == step and (is_first or each.key.kind in (OUTPUT, LOSS, GRADIENT, PARAMETER)):
-            phases.setdefault(PHASES[each.key.kind], []).append(each)
+    for compared in record.compared:
+        is_first = first is not None and compared.key == first.key
+        if compared.step == step and (
+            is_first or compared.key.kind in (OUTPUT, LOSS, GRADIENT, PARAMETER)
+        ):
+            phases.setdefault(PHASES[compared.key.kind], []).append(compared)
     rows = min(_MOST_LABELS, max(map(len, phases.values())))
     size = (max(7, 5.2 * len(phases)), 1.7 + 0.19 * rows)
     figure = Picture(figsize=size, facecolor="white", layout="constrained")

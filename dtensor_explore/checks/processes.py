@@ -123,17 +123,17 @@ def how_the_run_ended(ranks: list[RankState], matcher: CollectiveMatcher) -> tup
     if len(errors) == len(ranks) and len(texts) == 1:
         return "raises", f"every rank raises {errors[0].text}{quote_site(errors[0].line)}{note}"
     fates: dict[str, list[int]] = {}
-    for state in sorted(ranks, key=lambda s: (s.exit_code is None, s.raised is None)):
-        fates.setdefault(_fate(state, matcher), []).append(state.rank)
+    for state in sorted(ranks, key=lambda state: (state.exit_code is None, state.raised is None)):
+        fates.setdefault(_how_rank_ended(state, matcher), []).append(state.rank)
     told = []
     for fate, own in fates.items():
         told.append(f"{'each of ' if len(own) > 1 else ''}{listed_ranks(own)} {fate}")
     return "diverges", "; ".join(told[:8]) + note
 
 
-def _fate(state: RankState, matcher: CollectiveMatcher) -> str:
+def _how_rank_ended(state: RankState, matcher: CollectiveMatcher) -> str:
     if state.exit_code is not None:
-        return _death(state)
+        return _how_rank_died(state)
     unanswered = matcher.unanswered(state.rank)
     # Gloo raises in a collective whose other rank has gone, which only follows from the cause.
     if state.raised and not (unanswered and state.raised.by_gloo):
@@ -150,7 +150,7 @@ def _fate(state: RankState, matcher: CollectiveMatcher) -> str:
     return "carries on"
 
 
-def _death(state: RankState) -> str:
+def _how_rank_died(state: RankState) -> str:
     assert state.exit_code is not None
     if state.exit_code < 0:
         text = f"is killed by {signal.Signals(-state.exit_code).name}"
@@ -223,7 +223,7 @@ class _Supervisor(interrupts.UninterruptibleExitStack):
         self.callback(self._end_processes)
 
     def fork(self, job: Callable[[RankProcess], Any], rank: int, world_size: int | None) -> None:
-        with interrupts.deferred(), warnings.catch_warnings(action="ignore"):
+        with interrupts.uninterruptible(), warnings.catch_warnings(action="ignore"):
             reader, writer = Pipe(duplex=False)
             self.callback(reader.close)
             parent = os.getpid()
@@ -255,13 +255,18 @@ class _Supervisor(interrupts.UninterruptibleExitStack):
     def follow(self) -> ProcessRun:
         ranks = self._ranks
         self._read_until_stopped()
-        if any(s.is_waiting for s in ranks) and how_the_run_ended(ranks, self._matcher)[0] == "ok":
+        if (
+            any(state.is_waiting for state in ranks)
+            and how_the_run_ended(ranks, self._matcher)[0] == "ok"
+        ):
             for state in ranks:
                 state.is_waiting = False
             Path(finished_path(self._folder)).touch()
             self._read_until_stopped()
         deadline = time.monotonic() + _EXIT_SECONDS
-        while self._agent and all(s.returned for s in ranks) and time.monotonic() < deadline:
+        while (
+            self._agent and all(state.returned for state in ranks) and time.monotonic() < deadline
+        ):
             if self._agent.has_stopped:
                 break
             self._read_messages()
@@ -300,7 +305,7 @@ class _Supervisor(interrupts.UninterruptibleExitStack):
             self._note_deaths(speakers)
             stopped = {state.rank for state in ranks if state.has_stopped}
             stranded = [state for state in running if _is_stranded(state.rank, matcher, stopped)]
-            if stranded or matcher.mismatch or any(s.exit_code is not None for s in ranks):
+            if stranded or matcher.mismatch or any(state.exit_code is not None for state in ranks):
                 failing_since = failing_since or now
                 if matcher.mismatch or len(stranded) == len(running):
                     return
@@ -364,7 +369,9 @@ class _Supervisor(interrupts.UninterruptibleExitStack):
             raise ExploreError(f"Torch's launcher could not start the ranks: {told[-2000:]}")
         # The launcher soon tells of a failure. Of a rank that calls os._exit(0) it says nothing.
         gone = [
-            s for s in self._ranks if s.pid and not s.has_stopped and not psutil.pid_exists(s.pid)
+            state
+            for state in self._ranks
+            if state.pid and not state.has_stopped and not psutil.pid_exists(state.pid)
         ]
         self._first_loss = (self._first_loss or time.monotonic()) if gone else None
         if self._first_loss and time.monotonic() - self._first_loss > _GRACE_SECONDS + 1:
@@ -404,9 +411,11 @@ def _is_stranded(rank: int, matcher: CollectiveMatcher, stopped: set[int]) -> bo
 
 def _are_stuck(running: list[RankState], matcher: CollectiveMatcher, quiet_seconds: float) -> bool:
     """Each rank is idle, and waits in a collective that it has announced, or has long done nothing."""
-    if quiet_seconds < _DEADLOCK_SECONDS or not all(s.activity.is_idle for s in running):
+    if quiet_seconds < _DEADLOCK_SECONDS or not all(state.activity.is_idle for state in running):
         return False
-    if all(s.activity.may_wait_for_ranks and matcher.unanswered(s.rank) for s in running):
+    if all(
+        state.activity.may_wait_for_ranks and matcher.unanswered(state.rank) for state in running
+    ):
         return True
     return quiet_seconds > STALL_SECONDS and not any(map(_has_a_busy_child, running))
 
@@ -443,7 +452,7 @@ def launch(
         if not forks_ranks and sys.platform == "linux":
             result = work(launcher)
         elif _can_fork():
-            with interrupts.deferred():  # a module that is half imported would stay so
+            with interrupts.uninterruptible():  # a module that is half imported would stay so
                 gloo.import_what_ranks_need()
             result = work(launcher)
         else:
@@ -459,7 +468,7 @@ def _can_fork() -> bool:
         return False
     if sys.platform != "linux" or torch.cuda.is_initialized():
         return False
-    with interrupts.deferred():
+    with interrupts.uninterruptible():
         return bool(answer_of_child(_one_backward_pass))
 
 
@@ -473,7 +482,7 @@ def _on_fork_server(work: Callable[[Launcher], Any], launcher: Launcher) -> Any:
     folder = Path(launcher.folder)
     (folder / "work").write_bytes(carry.pack((work, launcher)))
     with interrupts.UninterruptibleExitStack() as undo:
-        with interrupts.deferred(), open(folder / "log", "wb") as log:
+        with interrupts.uninterruptible(), open(folder / "log", "wb") as log:
             command = [sys.executable, "-c", _SERVER, str(folder), *map(str, sys.path)]
             server = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True

@@ -30,7 +30,7 @@ class Difference(NamedTuple):
     """How a tensor is wrong, or why it is unchecked, in words."""
 
     text: str = ""
-    mend: str = ""
+    fix: str = ""
     kind: str = ""  # shape, replicas, shares, multiple, order, values, missing, undecided and so on
 
 
@@ -102,12 +102,16 @@ class Record:
 
     @property
     def uncompared(self) -> list[Compared]:
-        return [each for each in self.compared if each.is_result and each.status == UNCHECKED]
+        return [
+            compared
+            for compared in self.compared
+            if compared.is_result and compared.status == UNCHECKED
+        ]
 
 
 def outcome_of(compared: Sequence[Compared]) -> str:
     """`ok` only if there are results, and every one was compared and agrees."""
-    statuses = {each.status for each in compared if each.is_result}
+    statuses = {item.status for item in compared if item.is_result}
     if WRONG in statuses:
         return "wrong"
     return "ok" if statuses == {OK} else "inconclusive"
@@ -124,16 +128,19 @@ def find_blame(
 ) -> Blame | None:
     """`compared` is in the order of events. `by_replicas` says that only replicas were compared,
     which a later reduction makes alike again, so that a right output excuses nothing."""
-    spoilt = [each for each in compared if each.is_result and each.status == WRONG]
+    spoilt = [item for item in compared if item.is_result and item.status == WRONG]
     if not spoilt:
         return None
-    result = min(spoilt, key=lambda c: (c.step, _PHASES_IN_ORDER.index(PHASES[c.key.kind])))
-    by_key = {each.key: each for each in compared if each.step == result.step}
+    result = min(
+        spoilt,
+        key=lambda compared: (compared.step, _PHASES_IN_ORDER.index(PHASES[compared.key.kind])),
+    )
+    by_key = {item.key: item for item in compared if item.step == result.step}
     outputs: dict[ModuleCall, set[str]] = {}
     for key, each in by_key.items():
         if key.kind == OUTPUT:
             outputs.setdefault((key.name, key.call), set()).add(each.status)
-    losses = {each.status for key, each in by_key.items() if key.kind == LOSS}
+    losses = {compared.status for key, compared in by_key.items() if key.kind == LOSS}
 
     def is_harmless(key: Key) -> bool:
         """Whether a tensor that looks wrong is only laid out in a way that we cannot read."""
@@ -154,15 +161,15 @@ def find_blame(
         comes_in_time = PHASES[result.key.kind] in ("backward", PHASES[each.key.kind])
         return comes_in_time and not is_harmless(each.key)
 
-    first = next(each for each in by_key.values() if is_cause(each))
+    first = next(compared for compared in by_key.values() if is_cause(compared))
     phase = PHASES[first.key.kind]
     if first.key.kind not in (INPUT, OUTPUT_GRADIENT):
         return Blame(first.key.module, phase, first, result)
     call = callers.get((first.key.name, first.key.call), ROOT)
     entering = {
         (key.name, key.call)
-        for key, each in by_key.items()
-        if key.kind == OUTPUT_GRADIENT and each.status == WRONG
+        for key, compared in by_key.items()
+        if key.kind == OUTPUT_GRADIENT and compared.status == WRONG
     }
     while phase == "backward" and call != ROOT and call in entering:  # one tensor leaves them both
         call = callers.get(call, ROOT)

@@ -20,34 +20,39 @@ from .training import GRADIENT, OUTPUT, OUTPUT_GRADIENT, PARAMETER, USED_GRADIEN
 
 
 def _worst(found: Iterable[Compared | None]) -> Compared | None:
-    def badness(each: Compared) -> tuple[int, float]:
-        return (OK, UNCHECKED, WRONG).index(each.status), 0 if math.isnan(
-            each.error
-        ) else each.error
+    def badness(compared: Compared) -> tuple[int, float]:
+        return (OK, UNCHECKED, WRONG).index(compared.status), 0 if math.isnan(
+            compared.error
+        ) else compared.error
 
     return max(filter(None, found), key=badness, default=None)
 
 
 def _worst_by_kind_and_name(record: Record) -> dict[tuple[str, str], Compared | None]:
     worst: dict[tuple[str, str], Compared | None] = {}
-    for each in record.compared:
-        key = (each.key.kind, each.key.name)
-        worst[key] = _worst([worst.get(key), each])
+    for compared in record.compared:
+        key = (compared.key.kind, compared.key.name)
+        worst[key] = _worst([worst.get(key), compared])
     return worst
 
 
-def _cells(found: Compared | None, prefix: str = "") -> dict[str, Any]:
+def _cells(compared: Compared | None, prefix: str = "") -> dict[str, Any]:
     empty = {"placement": "", "error": math.nan, "allowed": math.nan, "status": UNCHECKED}
-    return {prefix + name: getattr(found, name) if found else none for name, none in empty.items()}
+    return {
+        prefix + name: getattr(compared, name) if compared else none for name, none in empty.items()
+    }
 
 
 def _reason(*found: Compared | None) -> str:
-    return next((each.difference.text for each in found if each and each.difference.text), "")
+    return next(
+        (compared.difference.text for compared in found if compared and compared.difference.text),
+        "",
+    )
 
 
 def collectives_table(record: Record) -> pd.DataFrame:
     """Those of rank 0, with the bytes of the rank that hands over the most."""
-    names = [[each.call.name for each in own] for own in record.collectives]
+    names = [[announced.call.name for announced in own] for own in record.collectives]
     alike = [own for own, made in zip(record.collectives, names, strict=True) if made == names[0]]
     rows = []
     for on_ranks in zip(*alike, strict=True):
@@ -236,7 +241,7 @@ class RunReport(Report):
 
 def is_ok(report: Report, allow: Sequence[str]) -> bool:
     """Whether it is ok, or is inconclusive only for what these patterns name."""
-    names = [each.name for each in report._record.uncompared]
+    names = [compared.name for compared in report._record.uncompared]
     is_allowed = all(any(fnmatch.fnmatchcase(name, each) for each in allow) for name in names)
     return report.outcome == "ok" or (
         report.outcome == "inconclusive" and bool(names) and is_allowed

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..calls.call import comment, literal
+from ..calls.call import as_comment, literal
 from ..placements.notation import R
 from ..repro.source import user_code
 from ..repro.write import block, under_torchrun
@@ -30,15 +30,21 @@ def repro_check(plan: Plan, record: Record) -> Code:
         seen = f"The {tensor_in_words(asserted[0].key)} is wrong: {asserted[0].difference.text}."
     else:
         # Without the ranks' own gradients to step with, only the first step's are sure to agree.
-        sound = [c for c in record.compared if c.is_result and c.status == OK and c.ranks]
+        sound = [
+            compared
+            for compared in record.compared
+            if compared.is_result and compared.status == OK and compared.ranks
+        ]
         asserted = [
-            c for c in sound if not c.step and c.key.kind != PARAMETER and not c.difference.kind
+            compared
+            for compared in sound
+            if not compared.step and compared.key.kind != PARAMETER and not compared.difference.kind
         ]
         steps, seen = plan.steps if record.reason else 1, record.reason
-    needs_whole = any(not _is_about_replicas(record, each) for each in asserted)
-    body = _training(plan, record, steps, needs_whole)
-    for each in asserted:
-        body += _assertion(record, each)
+    needs_whole = any(not _is_about_replicas(record, compared) for compared in asserted)
+    body = _training_lines(plan, record, steps, needs_whole)
+    for item in asserted:
+        body += _assertion_lines(record, item)
     fails = record.outcome not in ("ok", "inconclusive")
     header = [
         headline(title_of(plan), record),
@@ -46,7 +52,11 @@ def repro_check(plan: Plan, record: Record) -> Code:
         f"The check {'fails' if fails else 'passes, for the results that could be compared'}.",
         f"Run with: torchrun --standalone --nproc-per-node {plan.world_size} repro.py",
     ]
-    comments = [f"# Seen with torch {torch.__version__}.", "#", *map(comment, filter(None, header))]
+    comments = [
+        f"# Seen with torch {torch.__version__}.",
+        "#",
+        *map(as_comment, filter(None, header)),
+    ]
     functions = (plan.build, plan.parallelize, plan.loss, plan.context, plan.step, plan.optimizer)
     blocks = [
         user_code([*functions, plan.inputs]),
@@ -61,9 +71,15 @@ def _plainly_wrong(record: Record) -> list[Compared]:
     assert record.blame is not None
     first = record.blame.result
     wrong = [
-        c for c in record.compared if c.is_result and (c.status, c.step) == (WRONG, first.step)
+        compared
+        for compared in record.compared
+        if compared.is_result and (compared.status, compared.step) == (WRONG, first.step)
     ]
-    worst = max((c for c in wrong if c.allowed > 0), key=lambda c: c.error, default=first)
+    worst = max(
+        (compared for compared in wrong if compared.allowed > 0),
+        key=lambda compared: compared.error,
+        default=first,
+    )
     return [first] if worst.key == first.key else [first, worst]
 
 
@@ -73,10 +89,10 @@ def _is_about_replicas(record: Record, compared: Compared) -> bool:
     return record.keeps_randomness or has_no_reference
 
 
-def _training(plan: Plan, record: Record, steps: int, needs_whole: bool) -> list[str]:
+def _training_lines(plan: Plan, record: Record, steps: int, needs_whole: bool) -> list[str]:
     """The lines that leave the ranks' results in `got`, and the whole module's in `want`."""
     lines = ["build, parallelize, loss, context, step, optimizer, inputs = user_code()"]
-    if any("premul_sum" in each.call.signature for each in record.collectives[0]):
+    if any("premul_sum" in announced.call.signature for announced in record.collectives[0]):
         lines.append("intercept_collectives()")
     if record.uses_gpu_attention:
         lines.append("attention_as_on_gpus()")
@@ -137,7 +153,7 @@ def _cuts(free_placements: Mapping[int | None, Any]) -> dict[int | None, int | s
     return {dim: p.dim if p.is_shard else p.op for dim, p in free_placements.items() if p != R}
 
 
-def _assertion(record: Record, compared: Compared) -> list[str]:
+def _assertion_lines(record: Record, compared: Compared) -> list[str]:
     key = literal(compared.key[:3])
     share = max(compared.allowed, 2 * compared.error)
     if compared.status == WRONG:  # well above rounding, and well below what was seen

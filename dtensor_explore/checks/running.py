@@ -48,7 +48,7 @@ from ..torchapi.sites import OUR_FOLDER
 from ..torchapi.trees import Args, Kwargs, Tree
 from .checking import record_of
 from .collectives import RAN_ON_THE_CPU
-from .comparing import changed, with_answer
+from .comparing import with_comparison, with_status
 from .judging import CheckedCall, judge_calls
 from .pieces import Pieces, PieceWriter, SavedPiece
 from .plain_tensors import (
@@ -279,7 +279,7 @@ def run_program(program: UserProgram, launcher: Launcher) -> Record:
     if run.outcome != "ok":
         return record
     of_ranks: list[RankResult] = run.values
-    calls = [call for each in of_ranks for call in each.calls]
+    calls = [call for rank_result in of_ranks for call in rank_result.calls]
     results = [_with_whole_tensors(of_ranks, rank) for rank in range(program.world_size)]
     statuses = {call.outcome.status for call in calls}
     has_evidence = "ok" in statuses if calls else any(record.collectives)
@@ -292,7 +292,9 @@ def run_program(program: UserProgram, launcher: Launcher) -> Record:
         has_evidence = bool(compared)
     compared += _doubts(of_ranks, record.collectives, calls, program.reference is not None)
     if compared and not has_evidence:  # so that allowing the others does not make the run pass
-        compared.append(changed(Compared(0, Key(RESULT, ""), True, OK), UNCHECKED, "there is none"))
+        compared.append(
+            with_status(Compared(0, Key(RESULT, ""), True, OK), UNCHECKED, "there is none")
+        )
     outcome = outcome_of(compared) if compared else "ok"
     if "wrong" in statuses:
         outcome = "wrong"
@@ -311,25 +313,26 @@ def _doubts(
 ) -> list[Compared]:
     """What keeps a run from being ok, unless the user allows it."""
     exchanges_tensors = any(
-        each.call.sent_bytes > _BYTES_OF_METRICS and any(map(is_inexact, each.call.dtypes))
+        announced.call.sent_bytes > _BYTES_OF_METRICS
+        and any(map(is_inexact, announced.call.dtypes))
         for own in collectives
-        for each in own
+        for announced in own
     )
-    logs = [each.parameters for each in of_ranks]
+    logs = [rank_result.parameters for rank_result in of_ranks]
     by_kind = {
         PARAMETER: parted_parameters(logs, exchanges_tensors),
-        SAVED: parted_in_checkpoints([each.saved for each in logs]),
-        CALL: {op: why for each in of_ranks for op, why in each.early_uses.items()},
+        SAVED: parted_in_checkpoints([log.saved for log in logs]),
+        CALL: {op: why for rank_result in of_ranks for op, why in rank_result.early_uses.items()},
     }
     if not has_reference:  # which would show what these do to the results
         for call in calls:
             if call.outcome.is_suspect:
                 by_kind[CALL][call.op] = call.outcome.reason + quote_site(call.line)
-        by_kind[CALL] |= factors_that_differ([each.factors for each in of_ranks])
+        by_kind[CALL] |= factors_that_differ([rank_result.factors for rank_result in of_ranks])
         for rank_result in of_ranks:
             by_kind[CALL] |= rank_result.shard_uses
     return [
-        changed(Compared(0, Key(kind, name), True, OK), UNCHECKED, why)
+        with_status(Compared(0, Key(kind, name), True, OK), UNCHECKED, why)
         for kind, reasons in by_kind.items()
         for name, why in reasons.items()
     ]
@@ -384,8 +387,8 @@ def _with_whole_tensors(of_ranks: Sequence[RankResult], rank: int) -> Any:
 def _replicas_that_differ(of_ranks: Sequence[RankResult], results: Sequence[Any]) -> list[Compared]:
     """Every rank of a DTensor's mesh must see the same whole tensor."""
     found, tensors = [], list(map(named_tensors, results))
-    for rank, own in enumerate(of_ranks):
-        for path, piece in own.pieces.items():
+    for rank, rank_result in enumerate(of_ranks):
+        for path, piece in rank_result.pieces.items():
             if piece is None or piece.ranks[0] == rank:
                 continue
             ours = tensors[rank].get(path)
@@ -395,7 +398,7 @@ def _replicas_that_differ(of_ranks: Sequence[RankResult], results: Sequence[Any]
             if compare_replicas([to_array(theirs), to_array(ours)], ours.dtype).differs:
                 why = f"it is a DTensor whose replica on rank {piece.ranks[0]} has other values"
                 blank = Compared(0, Key(RESULT, "", path), True, OK, ranks=(rank,))
-                found.append(changed(blank, WRONG, why, "replicas"))
+                found.append(with_status(blank, WRONG, why, "replicas"))
     return found
 
 
@@ -426,7 +429,7 @@ def _compare_with_reference(
             blank = Compared(0, Key(RESULT, "", path), True, OK, ranks=(rank,))
             unassembled = theirs.get(path)
             if isinstance(unassembled, Unassembled):
-                compared.append(changed(blank, UNCHECKED, unassembled.why))
+                compared.append(with_status(blank, UNCHECKED, unassembled.why))
             elif path in tensors and path in got:
                 expected = Expected(tensors[path], meter, path)
                 compared.append(_compare_tensor(blank, got[path], expected, meter))
@@ -440,22 +443,26 @@ def _compare_tensor(
 ) -> Compared:
     if got.shape != expected.tensor.shape:
         why = f"its shape is {list(got.shape)}, not {list(expected.tensor.shape)}"
-        return changed(blank, WRONG, why, "shape")
+        return with_status(blank, WRONG, why, "shape")
     array = to_array(got)
-    found = compare_with_enough_probes(
+    comparison = compare_with_enough_probes(
         lambda: compare_arrays(array, expected), expected, meter, True
     )
     gap = float(distances(array, expected.array).max(initial=0))
-    return with_answer(blank, found, expected.array, gap, expected.dtype)
+    return with_comparison(blank, comparison, expected.array, gap, expected.dtype)
 
 
 def _compare_other(blank: Compared, got: object, want: object) -> Compared:
     """Values that are no tensors or numbers, or that one side lacks."""
     if got is None or want is None:
         why = "the rank does not return it" if got is None else "the reference does not return it"
-        return changed(blank, WRONG, why, "missing")
+        return with_status(blank, WRONG, why, "missing")
     if type(got) is not type(want):
-        return changed(blank, WRONG, f"it is a {type(got).__name__}, not a {type(want).__name__}")
+        return with_status(
+            blank, WRONG, f"it is a {type(got).__name__}, not a {type(want).__name__}"
+        )
     if (type(got).__eq__ is object.__eq__ and got is not want) or isinstance(got, np.ndarray):
-        return changed(blank, UNCHECKED, f"it is a {type(got).__name__}")
-    return blank if got == want else changed(blank, WRONG, f"it is {got!r:.80}, not {want!r:.80}")
+        return with_status(blank, UNCHECKED, f"it is a {type(got).__name__}")
+    return (
+        blank if got == want else with_status(blank, WRONG, f"it is {got!r:.80}, not {want!r:.80}")
+    )

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..calls.copies import same_values
 from ..calls.facts import is_inexact
 from ..errors import ExploreError
-from ..torchapi.convert import is_dtensor, local_part, wait_for_tensor
+from ..torchapi.convert import is_dtensor, wait_for_tensor, waited_local
 from ..torchapi.modes import in_backward, is_symbolic, unwatched
 from ..torchapi.portable import WithoutRandomness
 from ..torchapi.trees import Args, Kwargs, Tree
@@ -183,7 +183,9 @@ class Training:
             if isinstance(leaf, torch.Tensor):
                 found[Key(WRITTEN_INPUT, "", input_name(path))] = leaf
         if self._plan.step and not self._plan.optimizer:
-            found |= {Key(PARAMETER, name): each for name, each in self.parameters.items()}
+            found |= {
+                Key(PARAMETER, name): parameter for name, parameter in self.parameters.items()
+            }
         return {key: tensor for key, tensor in found.items() if has_values(tensor)}
 
     def _context(self) -> AbstractContextManager[Any] | None:
@@ -231,7 +233,9 @@ class Training:
         if kind == OUTPUT or self._plan.loss or self._plan.step:
             tensors = portable.named_tensors(returned)
             for path, tensor in tensors.items():
-                self._follow(Key(kind, "", path), tensor, OUTPUT_GRADIENT if kind == OUTPUT else "")
+                self._note_with_gradient(
+                    Key(kind, "", path), tensor, OUTPUT_GRADIENT if kind == OUTPUT else ""
+                )
             for path, leaf in portable.named_leaves(returned).items():
                 is_label = isinstance(leaf, (str, torch.dtype, torch.device)) or callable(leaf)
                 if path not in tensors and leaf is not None and not is_label:
@@ -247,10 +251,10 @@ class Training:
         if self._mesh is None:
             for name, parameter in self.parameters.items():
                 if parameter.requires_grad:
-                    reserve = functools.partial(self._reserve, Key(GRADIENT, name))
+                    reserve = functools.partial(self._reserve_place_in_order, Key(GRADIENT, name))
                     parameter.register_post_accumulate_grad_hook(reserve)
 
-    def _reserve(self, key: Key, parameter: nn.Parameter) -> None:
+    def _reserve_place_in_order(self, key: Key, parameter: nn.Parameter) -> None:
         """Gives a gradient its place in the order of events."""
         self.noted.setdefault(key, None)
 
@@ -272,7 +276,7 @@ class Training:
         for path, leaf in portable.named_leaves({**dict(enumerate(args)), **kwargs}, False).items():
             if isinstance(leaf, torch.Tensor):
                 gradient = INPUT_GRADIENT if id(leaf) in own else ""
-                self._follow(Key(INPUT, name, path, call[1]), leaf, gradient)
+                self._note_with_gradient(Key(INPUT, name, path, call[1]), leaf, gradient)
         return args, kwargs
 
     def _leave(self, name: str, module: nn.Module, args: Args, output: Tree) -> None:
@@ -282,17 +286,17 @@ class Training:
         _, call = self._stack.pop()
         for path, leaf in portable.named_leaves(output, False).items():
             if isinstance(leaf, torch.Tensor):
-                self._follow(Key(OUTPUT, name, path, call), leaf, OUTPUT_GRADIENT)
+                self._note_with_gradient(Key(OUTPUT, name, path, call), leaf, OUTPUT_GRADIENT)
         self._moved_on(self._stack[-1][0], "forward")
 
-    def _follow(self, key: Key, tensor: torch.Tensor, gradient_kind: str) -> None:
+    def _note_with_gradient(self, key: Key, tensor: torch.Tensor, gradient_kind: str) -> None:
         """Note a tensor now, and if a kind is given, its gradient when that comes."""
         self._note(key, tensor)
         if gradient_kind and tensor.requires_grad:
-            hook = functools.partial(self._gradient_passes, key._replace(kind=gradient_kind))
+            hook = functools.partial(self._note_passing_gradient, key._replace(kind=gradient_kind))
             tensor.register_hook(hook)
 
-    def _gradient_passes(self, key: Key, gradient: torch.Tensor | None) -> None:
+    def _note_passing_gradient(self, key: Key, gradient: torch.Tensor | None) -> None:
         if key.kind == OUTPUT_GRADIENT:
             self._moved_on(key.name, "backward")
         else:
@@ -310,7 +314,7 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 
 def local_values(tensor: torch.Tensor) -> torch.Tensor:
-    return local_part(tensor) if is_dtensor(tensor) else wait_for_tensor(tensor)
+    return waited_local(tensor) if is_dtensor(tensor) else wait_for_tensor(tensor)
 
 
 def _are_identical(a: torch.Tensor, b: torch.Tensor) -> bool:

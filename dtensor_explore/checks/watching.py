@@ -68,7 +68,7 @@ OVER_BUDGET = "it is past the budget of bytes"
 AfterCall = Callable[[Overload, Args, Kwargs, Tree], None]  # hears of each aten call and its result
 
 
-class Place(NamedTuple):
+class CallSite(NamedTuple):
     """Where in a program an op is called. It is equal on all the ranks that make those calls."""
 
     op: str
@@ -100,7 +100,7 @@ class Occurrences:
 
 
 @dataclass
-class CallsAtPlace:
+class CallsAtSite:
     """All that one rank has seen at one place."""
 
     line: str
@@ -118,7 +118,7 @@ def steps_path(folder: str, rank: int) -> str:
 class _Watched(NamedTuple):
     """One call that is under way."""
 
-    calls: CallsAtPlace
+    calls: CallsAtSite
     occurrences: Occurrences
     number: int
     step: Step | None  # None unless its values are kept
@@ -129,7 +129,7 @@ class CallWatcher:
     """Counts each DTensor call of one rank, and writes the values of some to a file."""
 
     def __init__(self, process: RankProcess, is_wanted: Callable[[], bool] = lambda: True) -> None:
-        self.places: dict[Place, CallsAtPlace] = {}
+        self.places: dict[CallSite, CallsAtSite] = {}
         self.copies = CopiedViews()
         self._process, self._is_wanted = process, is_wanted
         self._variants: dict[Hashable, Variant] = {}  # by a signature that is quick to make
@@ -194,12 +194,12 @@ class CallWatcher:
 
     def _count(
         self, op: str, mesh: DeviceMesh, stack: Any, variant: Variant
-    ) -> tuple[CallsAtPlace, Occurrences]:
+    ) -> tuple[CallsAtSite, Occurrences]:
         phase = "backward" if in_backward() else "forward"
-        place = Place(op, ranks_of(mesh), tuple(mesh.shape), stack, phase)
+        place = CallSite(op, ranks_of(mesh), tuple(mesh.shape), stack, phase)
         if place not in self.places:
             on_main_thread = threading.current_thread() is threading.main_thread()
-            self.places[place] = CallsAtPlace(current_line(), on_main_thread)
+            self.places[place] = CallsAtSite(current_line(), on_main_thread)
         calls = self.places[place]
         if variant not in calls.variants and self._budgets["first"] < _LEAST_BYTES:
             variant = Variant("", "", "")  # all the others, as there may be no end to them
@@ -254,14 +254,14 @@ class CallWatcher:
 
     def _first_half(self, call: Call, mesh: DeviceMesh, occurrences: Occurrences) -> Step | None:
         try:
-            inputs = [_held(tensor, mesh) for tensor in call.tensors]
+            inputs = [_copy_of_piece(tensor, mesh) for tensor in call.tensors]
         except ExploreError as error:  # a placement that we cannot read
             occurrences.why_not_kept = str(error)
             return None
         step = Step(call.function, inputs, [held.layout for held in inputs], in_backward())
         step.fused = step.backward and under_loss_parallel(call.op)
         identities = list(map(id, call.tensors))
-        step.given = list(map(identities.index, identities))
+        step.input_ids = list(map(identities.index, identities))
         return step
 
     def _finish(self, watched: _Watched, op: Overload, result: Tree) -> None:
@@ -278,15 +278,19 @@ class CallWatcher:
         args, kwargs = step.call.filled_with(watched.tensors)
         written = set(map(id, schemas.written_tensors(op, args, kwargs)))
         try:
-            held = {id(t): _held(t, mesh) for t in (*made, *watched.tensors) if id(t) in written}
-            step.outputs = [held.get(id(t)) or _held(t, mesh) for t in made]
+            held = {
+                id(t): _copy_of_piece(t, mesh)
+                for t in (*made, *watched.tensors)
+                if id(t) in written
+            }
+            step.outputs = [held.get(id(t)) or _copy_of_piece(t, mesh) for t in made]
         except ExploreError as error:
             watched.occurrences.why_not_kept = str(error)
             return
-        step.numbers = [] if made else numbers_in(result)
-        for number, tensor in zip(step.given, watched.tensors, strict=True):
+        step.returned_numbers = [] if made else numbers_in(result)
+        for number, tensor in zip(step.input_ids, watched.tensors, strict=True):
             if id(tensor) in written:
-                step.afterwards[number] = held[id(tensor)]
+                step.pieces_afterwards[number] = held[id(tensor)]
         self._save(watched, step)
 
     def _save(self, watched: _Watched, step: Step) -> None:
@@ -322,7 +326,11 @@ class CallWatcher:
     ) -> Any:
         if is_symbolic(local) or not self._is_wanted() or before.mesh.get_coordinate() is None:
             return move()
-        variant = Variant(show_tensor(local.dtype, before.shape), _source(before), _source(after))
+        variant = Variant(
+            show_tensor(local.dtype, before.shape),
+            _placements_text(before),
+            _placements_text(after),
+        )
         stack = users_stack(sys._getframe())
         calls, occurrences = self._count(name, before.mesh, stack, variant)
         size = 2 * math.prod(before.shape) * local.dtype.itemsize
@@ -420,7 +428,7 @@ def _from_bytes(raw: Array, dtype: torch.dtype, shape: torch.Size) -> torch.Tens
     return torch.from_numpy(raw).view(dtype).view(shape)
 
 
-def _held(tensor: torch.Tensor, mesh: DeviceMesh) -> Any:
+def _copy_of_piece(tensor: torch.Tensor, mesh: DeviceMesh) -> Any:
     return local_piece_of(tensor, spec_of(tensor).mesh if is_dtensor(tensor) else mesh, copy=True)
 
 
@@ -444,7 +452,7 @@ def _signature(value: Any, floats: list[float]) -> Hashable:
     return repr(value)
 
 
-def _source(spec: DTensorSpec) -> str:
+def _placements_text(spec: DTensorSpec) -> str:
     """The placements as the table writes them, or "?" for ones that we cannot read."""
     try:
         return show((our_layout(spec),))
@@ -457,7 +465,7 @@ def _variant_of(arguments: Tree, mesh: Mesh) -> Variant:
     whole = show((replicated(mesh),))
     return Variant(
         ", ".join(show_tensor(t.dtype, t.shape) for t in tensors),
-        ", ".join(_source(spec_of(t)) if is_dtensor(t) else whole for t in tensors),
+        ", ".join(_placements_text(spec_of(t)) if is_dtensor(t) else whole for t in tensors),
         show_arguments(*replace(arguments, float, lambda _: ...)),
     )
 

@@ -31,8 +31,8 @@ from .comparing import (
     ParameterMatcher,
     Saved,
     can_be_joined,
-    changed,
     pieces_of,
+    with_status,
 )
 from .on_ranks import RankLog, half_precision_on_ranks
 from .plan import Plan
@@ -116,7 +116,7 @@ def first_pass(plan: Plan) -> dict[str, Any]:
 def _generator_states() -> list[Any]:
     on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ()
     _, words, *rest = np.random.get_state()
-    states = [*(each.numpy() for each in (torch.get_rng_state(), *on_gpus)), np.asarray(words)]
+    states = [*(tensor.numpy() for tensor in (torch.get_rng_state(), *on_gpus)), np.asarray(words)]
     return [random.getstate(), rest, *(state.tobytes() for state in states)]
 
 
@@ -146,11 +146,11 @@ def compare_with_whole(
     zeros = [name for name, p in whole.parameters.items() if p.numel() and not p.any()]
 
     for step in range(plan.steps):
-        if any(each.is_result and each.status == WRONG for each in compared):
+        if any(item.is_result and item.status == WRONG for item in compared):
             break  # later steps start from other parameters
-        if any(each.key.kind == START for each in compared):
+        if any(item.key.kind == START for item in compared):
             unrun = Compared(0, Key(OUTPUT, ""), True, OK)
-            compared.append(changed(unrun, UNCHECKED, "the whole module could not be run"))
+            compared.append(with_status(unrun, UNCHECKED, "the whole module could not be run"))
             break
         compared += lockstep.compare_step(
             Comparer(plan, logs, matcher, step, whole.callers), matcher, step
@@ -177,7 +177,7 @@ def _draws_that_ranks_lack(whole: Training, logs: Sequence[RankLog]) -> list[Com
     innermost = max(sorted(lacking), key=len)
     where = f" in `{innermost}`" if innermost else ""
     why = f"the whole module draws random numbers{where}, as dropout does, and no rank does"
-    return [changed(Compared(0, Key(OUTPUT, ""), True, OK), UNCHECKED, why)]
+    return [with_status(Compared(0, Key(OUTPUT, ""), True, OK), UNCHECKED, why)]
 
 
 class _Lockstep:
@@ -211,12 +211,12 @@ class _Lockstep:
             readings = pieces.readings(tensor.shape) if pieces else []
             if pieces is None or not readings:
                 why = "the ranks' pieces do not make it up, so the whole module has no weights"
-                failed.append(changed(blank, UNCHECKED, why))
+                failed.append(with_status(blank, UNCHECKED, why))
                 continue
             taken = to_tensor(pieces.whole(readings[0]), tensor)
-            found = pieces.compare(readings[0], Expected(taken))
-            if found.differs:
-                first, second = (pieces.ranks[index] for index in found.pair or (0, 0))
+            comparison = pieces.compare(readings[0], Expected(taken))
+            if comparison.differs:
+                first, second = (pieces.ranks[index] for index in comparison.pair or (0, 0))
                 why = f"ranks {first} and {second} should hold replicas, but disagree"
                 mend = "Draw or load the same values on the ranks that hold replicas."
                 if pieces.first.mesh:
@@ -245,19 +245,19 @@ class _Lockstep:
             own[key] = comparer.compare(key, None, meter)
         for path, kind in self.whole.unreadable.items():
             key = Key(LOSS if self._plan.step else OUTPUT, "", path)
-            own[key] = changed(Compared(step, key, True, OK), UNCHECKED, f"it is a {kind}")
+            own[key] = with_status(Compared(step, key, True, OK), UNCHECKED, f"it is a {kind}")
         if self._optimizer is not None:
             gradients = self._gradients_of_ranks(comparer, own)
             self._history.append((state, gradients))
             del meter, noted
             own |= self._compare_optimizer(comparer, own)
-        for key, found in own.items():
-            if key.kind == PARAMETER and found:
+        for key, compared in own.items():
+            if key.kind == PARAMETER and compared:
                 parameter = self.whole.parameters[key.name].detach()
-                theirs = comparer.as_ranks_have_it(found, parameter)
+                theirs = comparer.as_ranks_have_it(compared, parameter)
                 if theirs is not None:
                     parameter.copy_(theirs)
-        return [found for found in own.values() if found is not None]
+        return [item for item in own.values() if item is not None]
 
     def _passes(self, training: Training, state: Tensors | None = None) -> dict[Key, Any]:
         if state is not None:
@@ -306,10 +306,10 @@ class _Lockstep:
     ) -> Tensors:
         gradients = {}
         for name, parameter in self.whole.parameters.items():
-            found = own.get(Key(GRADIENT, name))
-            if found is None or parameter.grad is None:
+            compared = own.get(Key(GRADIENT, name))
+            if compared is None or parameter.grad is None:
                 continue
-            theirs = comparer.as_ranks_have_it(found, parameter)
+            theirs = comparer.as_ranks_have_it(compared, parameter)
             if theirs is not None and parameter.grad.is_sparse:
                 gradients[name] = theirs.sparse_mask(parameter.grad.coalesce())
             elif theirs is not None:
@@ -386,19 +386,19 @@ def replicas_with_randomness(
 ) -> list[Compared]:
     """Ranks that held replicas without randomness must still do so in a run that keeps it."""
     checked = []
-    for each in compared:
-        saved = [log.steps[each.step].pieces for log in logs]
-        pieces = pieces_of(saved, each.key, plan, each.ranks) if each.status == OK else None
-        reading = pieces and pieces.reading_with(each.free_placements)
+    for item in compared:
+        saved = [log.steps[item.step].pieces for log in logs]
+        pieces = pieces_of(saved, item.key, plan, item.ranks) if item.status == OK else None
+        reading = pieces and pieces.reading_with(item.free_placements)
         if pieces and reading and pieces.whole_shape(reading.layout) is not None:
             replicas = pieces.replicas(reading)
             # Each replica may lie on its own side of the right value, and the values are new.
-            drift = 4 * each.allowed * max(each.largest, largest_value(replicas[0]))
-            found = compare_replicas(replicas, pieces.first.dtype, drift)
-            if found.differs:
+            drift = 4 * item.allowed * max(item.largest, largest_value(replicas[0]))
+            comparison = compare_replicas(replicas, pieces.first.dtype, drift)
+            if comparison.differs:
                 why = "ranks that should hold replicas disagree, as they draw different random numbers"
                 mend = "Where ranks hold the same activations, their generators must be in the same state."
-                how, error = Difference(why, mend, "replicas"), found.gap / (each.largest or 1)
-                each = dataclasses.replace(each, status=WRONG, difference=how, error=error)
-        checked.append(each)
+                how, error = Difference(why, mend, "replicas"), comparison.gap / (item.largest or 1)
+                item = dataclasses.replace(item, status=WRONG, difference=how, error=error)
+        checked.append(item)
     return checked

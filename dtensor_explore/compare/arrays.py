@@ -16,7 +16,15 @@ import torch
 
 from ..calls.facts import is_inexact
 from ..placements.pieces import Array, to_array
-from .noise import Noise, NoiseMeter, distances, eps_of, is_half_precision, ordinary, scale_error
+from .noise import (
+    Noise,
+    NoiseMeter,
+    distances,
+    eps_of,
+    is_half_precision,
+    ordinary_elements,
+    scale_error,
+)
 
 AGREES, DIFFERS, UNDECIDED = "agrees", "differs", "undecided"
 NON_FINITE = "non-finite"  # the kind of an undecided comparison in which pieces met inf or NaN
@@ -286,13 +294,13 @@ def compare_arrays(
         if out_of_range is not None:
             void |= open_elements & out_of_range
         gaps = np.where(void, 0.0, gaps)
-        found = AGREEMENT
+        comparison = AGREEMENT
         if gaps.any():
-            found = _judge_differences(got, want, gaps, expected, summands, of_partials)
-    if found.agrees and void.any():
+            comparison = _judge_differences(got, want, gaps, expected, summands, of_partials)
+    if comparison.agrees and void.any():
         why = "the reference or a piece of a partial is inf, NaN or past the range of its dtype"
         return Comparison(UNDECIDED, NON_FINITE, why)
-    return found
+    return comparison
 
 
 def _judge_differences(
@@ -332,7 +340,7 @@ def _judge_differences(
     size = np.where(only_noise, np.maximum(size, expected.scale), size)
     ceiling = math.sqrt(eps) * size + subnormal
     slope = abs(scale_error(got, want)) if half else 0.0
-    coherent = eps + 2 * eps * _relative_size(added, sizes * ordinary(want))
+    coherent = eps + 2 * eps * _relative_size(added, sizes * ordinary_elements(want))
     biased = slope > coherent + 6 * noise.rms_scale_error
     slight = not biased and bool((gaps <= ceiling).all())
     if beyond.any():
@@ -401,7 +409,7 @@ def largest_value(array: Array) -> float:
     return float(sizes.max(initial=0, where=np.isfinite(sizes)))
 
 
-def is_fixed_by(mended: Array, got: Array, expected: Expected, closer: float) -> bool:
+def is_corrected_by(mended: Array, got: Array, expected: Expected, closer: float) -> bool:
     """Whether `mended` is right, and not merely because rounding allows much."""
     before, after = (distances(each, expected.array).max(initial=0) for each in (got, mended))
     return bool(after < before / closer) and not compare_arrays(mended, expected).differs
@@ -418,7 +426,7 @@ def is_reordered(got: Array, expected: Expected) -> bool:
     # A few wrong elements among many right ones also sort away, so those must match by themselves.
     alone = distances(np.sort(got[moved]), np.sort(expected.array[moved])).max(initial=0)
     is_closer = alone < distances(got, expected.array).max(initial=0) / 16
-    return bool(is_closer) and is_fixed_by(ordered, got, expected, 16)
+    return bool(is_closer) and is_corrected_by(ordered, got, expected, 16)
 
 
 def best_factor(got: Array, want: Array) -> float:

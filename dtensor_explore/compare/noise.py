@@ -114,7 +114,7 @@ def _magnitudes(tensor: torch.Tensor) -> Array:
     return np.abs(to_array(_real_parts(tensor))).ravel()
 
 
-class Disturb(Mode):
+class DisturbRounding(Mode):
     """Disturbs the result of each aten call that rounds, and notes which dtypes reach which
     tensors."""
 
@@ -308,7 +308,7 @@ class Noise:
     unmeasured: str = ""  # why no element can be judged, if the disturbed reference failed
 
 
-def ordinary(values: Array) -> Array:
+def ordinary_elements(values: Array) -> Array:
     """By element, whether it is finite, not zero, and not as large as the fill of a mask."""
     sizes = np.abs(values)
     usable = np.asarray(np.isfinite(sizes) & (sizes > 0))
@@ -321,7 +321,7 @@ def scale_error(got: Array, want: Array) -> float:
     """By what fraction `got` is larger than `want` overall. Rounding has no such bias."""
     if want.dtype.kind not in "fc":
         return 0.0
-    usable = ordinary(want) & np.isfinite(got)
+    usable = ordinary_elements(want) & np.isfinite(got)
     if not usable.any():
         return 0.0
     unit = np.abs(want[usable]).max()
@@ -330,7 +330,7 @@ def scale_error(got: Array, want: Array) -> float:
 
 
 class NoiseMeter:
-    """Reruns a reference under `Disturb`, when a comparison first needs to know its noise.
+    """Reruns a reference under `DisturbRounding`, when a comparison first needs to know its noise.
 
     `run` repeats the reference from its start and returns its results. `reference` holds the same
     results from an undisturbed run. The code under test plays no part. `coarsest` is for code
@@ -372,7 +372,7 @@ class NoiseMeter:
             self._done += 1
 
     def _probe(self) -> None:
-        mode = Disturb(self._done, self._coarsest)
+        mode = DisturbRounding(self._done, self._coarsest)
         with mode:
             results = attempt(self._run)
         if isinstance(results, Refused):  # as where an op's domain ends at these values

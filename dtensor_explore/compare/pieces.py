@@ -128,11 +128,11 @@ def local_piece_of_spec(
 def local_piece_of(tensor: torch.Tensor, own_mesh: DeviceMesh, copy: bool) -> LocalPiece:
     """A plain tensor is taken for a replica. `copy` keeps the values from later writes."""
     if is_dtensor(tensor):
-        held = local_piece_of_spec(raw_local(tensor), spec_of(tensor), own_mesh, copy)
+        piece = local_piece_of_spec(raw_local(tensor), spec_of(tensor), own_mesh, copy)
         told = (tensor.shape, tensor.stride(), tensor.dtype)  # the wrapper's word counts
-        if told != (held.shape, held.stride, held.dtype):
-            return held._replace(shape=tuple(told[0]), stride=told[1], dtype=told[2])
-        return held
+        if told != (piece.shape, piece.stride, piece.dtype):
+            return piece._replace(shape=tuple(told[0]), stride=told[1], dtype=told[2])
+        return piece
     plain = wait_for_tensor(tensor)
     with unwatched():
         values = plain.detach().clone() if copy else plain.detach()
@@ -143,25 +143,29 @@ def local_piece_of(tensor: torch.Tensor, own_mesh: DeviceMesh, copy: bool) -> Lo
     )
 
 
-def meshes_of(
-    ranks: Sequence[LocalPiece], mesh: Mesh
+def holders_of_full_tensor(
+    pieces: Sequence[LocalPiece], mesh: Mesh
 ) -> list[tuple[list[LocalPiece], Layout, Mesh]]:
     """Each set of ranks that holds the whole tensor between them."""
-    if ranks[0].submesh is None:
-        return [(list(ranks), ranks[0].layout, mesh)]
-    found = dict.fromkeys(held.submesh for held in ranks if held.submesh)
-    return [([ranks[r] for r in each.ranks], each.layout, each.shape) for each in found]
+    if pieces[0].submesh is None:
+        return [(list(pieces), pieces[0].layout, mesh)]
+    found = dict.fromkeys(piece.submesh for piece in pieces if piece.submesh)
+    return [
+        ([pieces[r] for r in submesh.ranks], submesh.layout, submesh.shape) for submesh in found
+    ]
 
 
-def full_tensors(ranks: Sequence[LocalPiece], mesh: Mesh) -> list[Array] | None:
+def full_tensors(pieces: Sequence[LocalPiece], mesh: Mesh) -> list[Array] | None:
     """The tensor that each set of ranks holds; None if the pieces contradict their placement."""
     found = []
-    for members, layout, shape in meshes_of(ranks, mesh):
-        if local_shapes(members[0].shape, layout, shape) != tuple(h.local.shape for h in members):
+    for members, layout, shape in holders_of_full_tensor(pieces, mesh):
+        if local_shapes(members[0].shape, layout, shape) != tuple(
+            piece.local.shape for piece in members
+        ):
             return None
         if why_not_reducible(members[0].local.dtype, layout):
             return None
-        found.append(assemble([to_array(held.local) for held in members], layout, shape))
+        found.append(assemble([to_array(piece.local) for piece in members], layout, shape))
     return found
 
 
@@ -208,9 +212,9 @@ def compare_pieces(
     `of_partials` says that the ranks' inputs were partials.
     """
     shapes = tuple([piece.shape for piece in pieces])
-    found = compare_shapes(shapes, expected.array.shape, layout, mesh)
-    if found.differs:
-        return found
+    comparison = compare_shapes(shapes, expected.array.shape, layout, mesh)
+    if comparison.differs:
+        return comparison
     why = why_not_reducible(expected.dtype, layout)
     if why:
         return difference("placement", why)
@@ -227,15 +231,19 @@ def _comparisons(
     wholes = [full_tensor_and_summands([pieces[rank] for rank in first], layout, mesh)]
     for group in others:
         unequal = [
-            (a, b) for a, b in zip(first, group, strict=True) if not _same(pieces[a], pieces[b])
+            (a, b)
+            for a, b in zip(first, group, strict=True)
+            if not _same_bytes(pieces[a], pieces[b])
         ]
         if not unequal:
             continue
         whole, summands = full_tensor_and_summands([pieces[rank] for rank in group], layout, mesh)
         wholes.append((whole, summands))
-        found = compare_arrays(whole, expected, summands, of_partials, want=wholes[0][0])
-        if found.differs:
-            yield replicas_differ(*unequal[0])._replace(gaps=found.gaps, allowed=found.allowed)
+        comparison = compare_arrays(whole, expected, summands, of_partials, want=wholes[0][0])
+        if comparison.differs:
+            yield replicas_differ(*unequal[0])._replace(
+                gaps=comparison.gaps, allowed=comparison.allowed
+            )
     out_of_range = _out_of_range(pieces, layout, mesh, expected.dtype)
     for whole, summands in wholes:
         yield compare_arrays(whole, expected, summands, of_partials, out_of_range=out_of_range)
@@ -256,7 +264,7 @@ def replicas_differ(a: int, b: int) -> Comparison:
     return Comparison(DIFFERS, "replicas", text, pair=(a, b))
 
 
-def _same(a: Array, b: Array) -> bool:
+def _same_bytes(a: Array, b: Array) -> bool:
     return a is b or a.tobytes() == b.tobytes()
 
 
@@ -290,14 +298,14 @@ def screen_rows(
     first, *others = replica_groups(layout, mesh)
     groups = [first]
     for group in others:
-        if not all(_same(pieces[a], pieces[b]) for a, b in zip(first, group, strict=True)):
+        if not all(_same_bytes(pieces[a], pieces[b]) for a, b in zip(first, group, strict=True)):
             groups.append(group)
     agrees = np.ones(len(want), bool)
     may_differ = np.zeros(len(want), bool)
     for group in groups:
         own = [pieces[rank] for rank in group]
         whole = assemble(own, layout, mesh)
-        if _same(whole, want):
+        if _same_bytes(whole, want):
             continue
         apart = ~plainly_agrees(whole, want, dtype)
         if apart.any() and dtype.itemsize >= 4:
@@ -323,22 +331,28 @@ def _within_rounding_of_summands(
     return np.asarray(np.isfinite(allowed) & (np.abs(whole - want) <= allowed))
 
 
-def compare_held(
-    ranks: Sequence[LocalPiece], expected: Expected, mesh: Mesh, of_partials: bool = False
+def compare_local_pieces(
+    pieces: Sequence[LocalPiece], expected: Expected, mesh: Mesh, of_partials: bool = False
 ) -> Comparison:
     """Compare what each rank holds of one DTensor, or of one plain tensor, with the reference."""
     shape = tuple(expected.tensor.shape)
-    for rank, held in enumerate(ranks):
-        if held.layout != ranks[0].layout:
+    for rank, piece in enumerate(pieces):
+        if piece.layout != pieces[0].layout:
             return difference("placement", f"ranks 0 and {rank} disagree about its placement")
-        if held.shape != shape:
-            return difference("shape", f"its shape is {list(held.shape)}, not {list(shape)}")
-        for dtype in (held.dtype, held.local.dtype):
+        if piece.shape != shape:
+            return difference("shape", f"its shape is {list(piece.shape)}, not {list(shape)}")
+        for dtype in (piece.dtype, piece.local.dtype):
             if dtype != expected.dtype:
                 return difference("dtype", f"rank {rank} has dtype {dtype}, not {expected.dtype}")
     return worst_comparison(
-        compare_pieces([to_array(h.local) for h in members], layout, sizes, expected, of_partials)
-        for members, layout, sizes in meshes_of(ranks, mesh)
+        compare_pieces(
+            [to_array(local_piece.local) for local_piece in members],
+            layout,
+            sizes,
+            expected,
+            of_partials,
+        )
+        for members, layout, sizes in holders_of_full_tensor(pieces, mesh)
     )
 
 
@@ -346,8 +360,8 @@ def compare_move(
     before: Sequence[LocalPiece], after: Sequence[LocalPiece], mesh: Mesh
 ) -> Comparison:
     """Compare a tensor after a redistribution with itself before. Only adding pieces up rounds."""
-    members, layout, sizes = meshes_of(before, mesh)[0]
-    pieces = [to_array(held.local) for held in members]
+    members, layout, sizes = holders_of_full_tensor(before, mesh)[0]
+    pieces = [to_array(piece.local) for piece in members]
     misshapen = compare_shapes(tuple(x.shape for x in pieces), before[0].shape, layout, sizes)
     if misshapen.differs:
         return misshapen
@@ -355,7 +369,7 @@ def compare_move(
     # Pieces that cancel leave a whole that is zero but for rounding.
     scale = 0.0 if summands is None else min(typical_magnitude(summands), 1.0)
     expected = Expected(to_tensor(whole, before[0].local), scale=scale, summands=summands)
-    return compare_held(after, expected, mesh, any(p.is_partial for p in layout))
+    return compare_local_pieces(after, expected, mesh, any(p.is_partial for p in layout))
 
 
 def compare_replicas(replicas: Sequence[Array], dtype: torch.dtype, drift: float = 0) -> Comparison:
@@ -365,7 +379,7 @@ def compare_replicas(replicas: Sequence[Array], dtype: torch.dtype, drift: float
     """
     first = replicas[0]
     for number, other in enumerate(replicas):
-        if _same(first, other):
+        if _same_bytes(first, other):
             continue
         gaps = distances(other, first)
         beyond = gaps > drift + allowance_of_long_sums(first, dtype)
@@ -374,14 +388,14 @@ def compare_replicas(replicas: Sequence[Array], dtype: torch.dtype, drift: float
     return AGREEMENT
 
 
-def compare_replicas_held(ranks: Sequence[LocalPiece], mesh: Mesh) -> Comparison:
+def compare_local_replicas(pieces_by_rank: Sequence[LocalPiece], mesh: Mesh) -> Comparison:
     """Whether the ranks' copies of a tensor are alike, but for the drift of earlier steps."""
     copies = []
-    for members, layout, sizes in meshes_of(ranks, mesh):
-        pieces = [to_array(held.local) for held in members]
+    for members, layout, sizes in holders_of_full_tensor(pieces_by_rank, mesh):
+        pieces = [to_array(piece.local) for piece in members]
         for group in replica_groups(layout, sizes):
             copies.append(assemble([pieces[rank] for rank in group], layout, sizes))
-    dtype = ranks[0].dtype
+    dtype = pieces_by_rank[0].dtype
     return compare_replicas(copies, dtype, math.sqrt(eps_of(dtype)) * largest_value(copies[0]))
 
 
@@ -459,14 +473,18 @@ class Reference:
         the whole. A difference that this might explain is weighed again, with the noise that the
         reference has on values of that size.
         """
-        found = compare(self.expected[key])
-        if found.agrees or found.kind not in ("values", "replicas"):
-            return found
+        comparison = compare(self.expected[key])
+        if comparison.agrees or comparison.kind not in ("values", "replicas"):
+            return comparison
         largest = summands() if is_inexact(self.expected[key].dtype) else {}
         if not largest:
-            return found
-        if found.differs and not found.slight and self.is_gross(found.gap, key, largest):
-            return found
+            return comparison
+        if (
+            comparison.differs
+            and not comparison.slight
+            and self.is_gross(comparison.gap, key, largest)
+        ):
+            return comparison
         return compare(self._expected_beside(largest)[key])
 
     def is_gross(self, gap: float, key: Hashable, summands: Summands, added: float = 0.0) -> bool:
@@ -506,13 +524,13 @@ def compare_with_enough_probes(
     """A few probes are enough to see agreement. `may_jump` says that rounding may have crossed a
     kink of relu, or sent a token to another expert, which only some of many probes repeat."""
     meter.probes = _FEW_PROBES
-    found = compare()
+    comparison = compare()
     meter.probes = PROBES
-    if not found.agrees:
-        found = compare()
-    if may_jump and found.differs and found.kind == "values":
+    if not comparison.agrees:
+        comparison = compare()
+    if may_jump and comparison.differs and comparison.kind == "values":
         is_half = is_half_precision(expected.noise(1).eps)
-        if is_half or found.gap < expected.largest / 4:
+        if is_half or comparison.gap < expected.largest / 4:
             expected.measure_again(_MANY_PROBES)
-            found = compare()
-    return found
+            comparison = compare()
+    return comparison

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ..calls import kernels
-from ..calls.sample import Sample, capture
+from ..calls.sample import Sample, capture_sample
 from ..compare.arrays import Comparison, Expected, plainly_agrees
 from ..compare.pieces import compare_pieces
 from ..errors import ExploreError, Refused, describe
@@ -102,7 +102,7 @@ class CaseReplay:
 
     def bare_outputs(self, trial_data: TrialData) -> list[list[torch.Tensor] | Exception]:
         """What the op gives on each rank's pieces, without DTensor."""
-        why = self.truth.unsafe(self.source)
+        why = self.truth.why_no_pieces(self.source)
         if why:
             raise ExploreError(f"This row has no local results: {why}.")
         outputs: list[list[torch.Tensor] | Exception] = []
@@ -117,8 +117,8 @@ class CaseReplay:
         self, trial_data: TrialData, pieces: Sequence[Array], k: int
     ) -> Comparison | None:
         """How these pieces of output `k` fail to have the row's layout, if they do."""
-        found = trial_data.compare(self.source, k, pieces, self.row.output[k])
-        return found if found.differs else None
+        comparison = trial_data.compare(self.source, k, pieces, self.row.output[k])
+        return comparison if comparison.differs else None
 
     def refutation(self, trial_data: TrialData) -> Comparison | None:
         """How the row's rule fails on this data, if it does."""
@@ -131,7 +131,7 @@ class CaseReplay:
         outputs: list[list[torch.Tensor] | Exception] = []
         for report in self.observed(self.trial_data)[1].reports:
             if OUTPUT in report.results:
-                outputs.append([held.local for held in report.results[OUTPUT] if held])
+                outputs.append([piece.local for piece in report.results[OUTPUT] if piece])
             else:
                 outputs.append(RuntimeError(report.error or f"waits forever in {report.stranded}"))
         return outputs
@@ -143,39 +143,43 @@ class CaseReplay:
         with open_world(self.sample_info.options.topology) as world:
             run_options = RunOptions(backward=bool(run.differentiated))
             if run.earlier is not None:
-                earlier = capture(run.earlier, trial_data.tensors)
+                earlier = capture_sample(run.earlier, trial_data.tensors)
                 source = run.earlier_source or self.source
                 split = trial_data.split_inputs(self.source)
                 pieces = tuple(
-                    own if was == now else (whole,) * len(own)  # it differs only by a replica
-                    for own, whole, was, now in zip(
+                    own if layout == now else (whole,) * len(own)  # it differs only by a replica
+                    for own, whole, layout, now in zip(
                         split.pieces, split.tensors, source, self.source, strict=True
                     )
                 )
                 data = TrialData.of(earlier, self.mesh, dataclasses.replace(split, pieces=pieces))
-                run_options = run_options._replace(after=(RealRun(earlier, world), data, source))
+                run_options = run_options._replace(
+                    earlier_call=(RealRun(earlier, world), data, source)
+                )
             yield RealRun(self.sample, world, run_options.backward), run_options
 
     def observed(
         self, trial_data: TrialData, detailed: bool = False
     ) -> tuple[ExpectedGroups, ObservedRun]:
-        with self.runner(trial_data) as (real, run_options):
-            reference = real.reference(trial_data, run_options.backward)
+        with self.runner(trial_data) as (real_run, run_options):
+            reference = real_run.reference(trial_data, run_options.backward)
             if isinstance(reference, Refused):
                 raise ExploreError(f"{self.sample.name} no longer runs: {reference.why}")
-            seen = real.observe(self.source, trial_data, run_options._replace(detailed=detailed))
+            seen = real_run.observe(
+                self.source, trial_data, run_options._replace(detailed=detailed)
+            )
             return expected_groups(reference), seen
 
     def run(self, trial_data: TrialData) -> Run:
         """How the real run ends here and now."""
-        with self.runner(trial_data) as (real, run_options):
-            return real.run(self.source, trial_data, run_options)
+        with self.runner(trial_data) as (real_run, run_options):
+            return real_run.run(self.source, trial_data, run_options)
 
     def steps(self) -> tuple[Run, list[CheckedStep]]:
         split_inputs = self.source_result.run.split_inputs
         trial_data = self.trial_data_of(split_inputs) if split_inputs else self.trial_data
-        with self.runner(trial_data) as (real, run_options):
-            return steps_of(real, self.source, trial_data, run_options)
+        with self.runner(trial_data) as (real_run, run_options):
+            return steps_of(real_run, self.source, trial_data, run_options)
 
 
 @contextmanager
@@ -187,11 +191,11 @@ def replay_of(case: CaseData) -> Iterator[CaseReplay]:
     context = loss_parallel if enters_loss_parallel else nullcontext
     functions = [call.known for call in case.sample_info.sample.program.calls]
     with sandbox(), registry.overridden(case.sample_info.overrides), context():
-        kernels.provide(filter(schemas.is_overload, functions))
+        kernels.provide_stand_ins(filter(schemas.is_overload, functions))
         yield CaseReplay(case, case.run_fault)
 
 
-class Spread(NamedTuple):
+class SplitTensor(NamedTuple):
     """One tensor, whole and as the ranks hold it."""
 
     name: str
@@ -200,12 +204,12 @@ class Spread(NamedTuple):
     pieces: Sequence[Array | str]  # by rank; text says why a rank has nothing
 
 
-class Flow(NamedTuple):
+class CallOnRanks(NamedTuple):
     """One call on the whole tensors and on each rank, and how the two results compare."""
 
     mesh: Mesh
-    inputs: list[Spread]
-    result: Spread  # the first that is wrong, or else the first
+    inputs: list[SplitTensor]
+    result: SplitTensor  # the first that is wrong, or else the first
     other_results: int
     assembled: Array | None  # the result's pieces put together, if their shapes allow it
     differing: Array | None  # by element, whether that differs from the whole result
@@ -222,18 +226,18 @@ class Redistribution(NamedTuple):
     moves: Sequence[Move]
 
 
-class Exhibit(NamedTuple):
+class CasePicture(NamedTuple):
     """All that `case.plot()` shows."""
 
     caption: str  # what was run, and on which data
-    flow: Flow
+    flow: CallOnRanks
     redistributions: list[Redistribution]
     trouble: str  # why the redistributions could not be watched, if so
 
 
-def exhibit(case: CaseData) -> Exhibit:
+def case_picture(case: CaseData) -> CasePicture:
     with replay_of(case) as replay:
-        flow = _flow(replay, replay.trial_data, real=bool(replay.fault))
+        flow = _call_on_ranks(replay, replay.trial_data, real=bool(replay.fault))
         moved: list[Redistribution] = []
         trouble = ""
         if case.source_result.moved or case.source_result.run.collectives:
@@ -241,20 +245,22 @@ def exhibit(case: CaseData) -> Exhibit:
                 moved = _redistributions(replay)
             except ExploreError as error:
                 trouble = str(error)
-        return Exhibit(_caption(replay), flow, moved, trouble)
+        return CasePicture(_caption(replay), flow, moved, trouble)
 
 
-def naive_and_refuting(case: CaseData) -> tuple[Flow, Flow]:
+def naive_and_refuting(case: CaseData) -> tuple[CallOnRanks, CallOnRanks]:
     """A false rule on the equal split that lets it pass, and on the data that expose it."""
     with replay_of(case) as replay:
         naive, refuting = replay.trial(NAIVE.name), replay.trial(case.row.refuted_by)
-        return _flow(replay, naive, real=False), _flow(replay, refuting, real=False)
+        return _call_on_ranks(replay, naive, real=False), _call_on_ranks(
+            replay, refuting, real=False
+        )
 
 
 def _caption(replay: CaseReplay) -> str:
     sample, trial = replay.sample, replay.split_inputs.trial
     data = "the sample's values" if trial == OWN_VALUES.name else "a counterexample"
-    if trial != OWN_VALUES.name and any(p.is_partial for each in replay.source for p in each):
+    if trial != OWN_VALUES.name and any(p.is_partial for layout in replay.source for p in layout):
         data += f' from the trial "{trial}"'
     if replay.fault:
         caption = f"DTensor's real run, on {data}."
@@ -268,7 +274,7 @@ def _caption(replay: CaseReplay) -> str:
     return f"The op on each rank's pieces of {data}, with arguments rewritten to suit them."
 
 
-def _bare_results(replay: CaseReplay, trial_data: TrialData) -> list[tuple[Spread, Expected]]:
+def _bare_results(replay: CaseReplay, trial_data: TrialData) -> list[tuple[SplitTensor, Expected]]:
     def piece(outputs: Sequence[torch.Tensor] | Exception, k: int) -> Array | str:
         if isinstance(outputs, Exception):
             return f"raises {type(outputs).__name__}: {outputs}"
@@ -282,11 +288,11 @@ def _bare_results(replay: CaseReplay, trial_data: TrialData) -> list[tuple[Sprea
     ):
         name = f"output {k}" if len(trial_data.expected) > 1 else "result"
         pieces = [piece(outputs, k) for outputs in by_rank]
-        results.append((Spread(name, expected.array, layout, pieces), expected))
+        results.append((SplitTensor(name, expected.array, layout, pieces), expected))
     return results
 
 
-def _real_results(replay: CaseReplay, trial_data: TrialData) -> list[tuple[Spread, Expected]]:
+def _real_results(replay: CaseReplay, trial_data: TrialData) -> list[tuple[SplitTensor, Expected]]:
     reference, observed = replay.observed(trial_data)
     results = []
     for group, wanted in reference.items():
@@ -300,36 +306,36 @@ def _real_results(replay: CaseReplay, trial_data: TrialData) -> list[tuple[Sprea
             pieces: list[Array | str] = []
             for report in observed.reports:
                 delivered = report.results.get(group, ())
-                held = delivered[k] if k < len(delivered) else None
-                if held:
-                    layout = held.layout
-                    pieces.append(to_array(held.local))
+                piece = delivered[k] if k < len(delivered) else None
+                if piece:
+                    layout = piece.layout
+                    pieces.append(to_array(piece.local))
                 else:
                     pieces.append(report.error or report.stranded or "nothing")
             is_only_output = group == OUTPUT and len(wanted) == 1
             name = "result" if is_only_output else f"{LABELS[group]} {position}"
-            results.append((Spread(name, expected.array, layout, pieces), expected))
+            results.append((SplitTensor(name, expected.array, layout, pieces), expected))
     return results
 
 
-def _arrays(result: Spread) -> list[Array]:
+def _arrays(result: SplitTensor) -> list[Array]:
     return [piece for piece in result.pieces if not isinstance(piece, str)]
 
 
-def _problem(result: Spread, expected: Expected, mesh: Mesh) -> str:
+def _why_result_is_wrong(result: SplitTensor, expected: Expected, mesh: Mesh) -> str:
     if len(_arrays(result)) < len(result.pieces):
         return "a rank has no result to put together"
-    found = compare_pieces(_arrays(result), result.layout, mesh, expected)
-    return found.text if found.differs else ""
+    comparison = compare_pieces(_arrays(result), result.layout, mesh, expected)
+    return comparison.text if comparison.differs else ""
 
 
-def _flow(replay: CaseReplay, trial_data: TrialData, real: bool) -> Flow:
+def _call_on_ranks(replay: CaseReplay, trial_data: TrialData, real: bool) -> CallOnRanks:
     """`real` asks for DTensor's own run, in place of the bare op on each rank's pieces."""
     mesh = replay.mesh
     results = _real_results(replay, trial_data) if real else _bare_results(replay, trial_data)
     # The verdict has weighed the rounding, which a picture must not show as a fault.
     agrees = not real and replay.refutation(trial_data) is None
-    problems = ["" if agrees else _problem(*each, mesh) for each in results]
+    problems = ["" if agrees else _why_result_is_wrong(*each, mesh) for each in results]
     first_wrong = next((k for k, problem in enumerate(problems) if problem), 0)
     result, expected = results[first_wrong]
 
@@ -345,24 +351,24 @@ def _flow(replay: CaseReplay, trial_data: TrialData, real: bool) -> Flow:
         differing = differs(assembled, result.whole)
         for twin, rank in replica_pairs(result.layout, mesh):
             odd[rank] = (pieces[twin], differs(pieces[rank], pieces[twin]))
-    names = [*(f"input {i}" for i in range(replay.sample.placed)), *replay.sample.state]
+    names = [*(f"input {i}" for i in range(replay.sample.placed_count)), *replay.sample.state]
     inputs = [
-        Spread(
+        SplitTensor(
             names[i],
             to_array(trial_data.tensors[i]),
-            x,
-            list(map(to_array, trial_data.pieces(i, x))),
+            layout,
+            list(map(to_array, trial_data.pieces(i, layout))),
         )
-        for i, x in enumerate(replay.source)
+        for i, layout in enumerate(replay.source)
     ]
     problem = problems[first_wrong] or (replay.row.reason if real else "")
-    return Flow(mesh, inputs, result, len(results) - 1, assembled, differing, odd, problem)
+    return CallOnRanks(mesh, inputs, result, len(results) - 1, assembled, differing, odd, problem)
 
 
 def _redistributions(replay: CaseReplay) -> list[Redistribution]:
     """Every move of the real run in order, also of the tensors that arise inside a chain of ops."""
     reports = replay.observed(replay.trial_data, detailed=True)[1].reports
-    found = []
+    redistributions = []
     for number, ranks in enumerate(zip(*(report.steps for report in reports), strict=False)):
         step, moves = ranks[0], list(map(_moves_of, ranks))
         for i in moves[0]:
@@ -374,8 +380,8 @@ def _redistributions(replay: CaseReplay) -> list[Redistribution]:
                 name = f"step {number}{' (backward)' if step.backward else ''}, {what}"
             before = [own.inputs[i].local for own in ranks]
             layout = step.inputs[i].layout
-            found.append(Redistribution(name, layout, before, [own[i] for own in moves]))
-    return found
+            redistributions.append(Redistribution(name, layout, before, [own[i] for own in moves]))
+    return redistributions
 
 
 def _moves_of(step: Step) -> dict[int, Move]:
@@ -389,8 +395,10 @@ class ViewMap(NamedTuple):
     """Where a view's elements go, and what that allows the row's source."""
 
     indices: Array  # for each element of the first output, its flat index in the input
-    at_hand: list[Layout]  # output layouts that ask of each rank only elements that it holds
-    passing: list[Layout]  # those that the op on the pieces bears out
+    layouts_without_a_move: list[
+        Layout
+    ]  # output layouts that ask of each rank only elements that it holds
+    valid_layouts: list[Layout]  # those that the op on the pieces bears out
 
 
 def view_map(replay: CaseReplay) -> ViewMap | None:

@@ -14,7 +14,7 @@ from .options import Options
 from .records import Run, SourceResult
 from .source_runs import RandomRunner, SourceRunner, can_run_randomly
 from .sources import Candidates
-from .verdicts import Worth
+from .verdicts import RuleWorth
 
 _TINY = 40  # elements; varied calls are many, so only the smallest go to the solver
 _MOST_OUTPUTS = 256  # of one source that are looked at
@@ -24,22 +24,26 @@ IsWanted = Callable[[SourceResult, Judgement, Layouts], bool]  # of one valid ou
 
 
 def _with_proofs(
-    prover: Prover, source_result: SourceResult, judged: Judgement, is_wanted: IsWanted
+    prover: Prover, source_result: SourceResult, judgement: Judgement, is_wanted: IsWanted
 ) -> Judgement:
     """The judgement, once the solver has seen each valid output that is wanted.
 
     A rule that falls may leave another worth adding, which it had implied.
     """
-    while not judged.untested:
+    while not judgement.untested:
         waiting: dict[tuple[int, Layout], None] = {}
-        for output in itertools.islice(itertools.product(*judged.standing), _MOST_OUTPUTS):
-            if is_wanted(source_result, judged, output):
-                waiting |= {pair: None for pair in enumerate(output) if pair not in judged.solved}
+        for output in itertools.islice(itertools.product(*judgement.valid_layouts), _MOST_OUTPUTS):
+            if is_wanted(source_result, judgement, output):
+                waiting |= {
+                    pair: None for pair in enumerate(output) if pair not in judgement.solved
+                }
         if not waiting:
             break
         for k, layout in waiting:
-            judged = judged.after_solving(k, layout, prover.decide(source_result.source, k, layout))
-    return judged
+            judgement = judgement.after_solving(
+                k, layout, prover.decide(source_result.source, k, layout)
+            )
+    return judgement
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +86,10 @@ def explore_sample(
     if sample.traits.untestable:
         if options.dispatch and can_run_randomly(sample):
             random_runner = RandomRunner(sample, world)
-            source_results = {s: random_runner.with_run(own) for s, own in source_results.items()}
+            source_results = {
+                s: random_runner.with_run(source_result)
+                for s, source_result in source_results.items()
+            }
         candidates = Candidates(sample, options, source_results, ())
         return SampleResults(sample, options, claims, source_results, candidates, {}, {})
 
@@ -105,10 +112,10 @@ def explore_sample(
 
     def prove(is_wanted: IsWanted) -> None:
         if options.prove:
-            for source, judged in judgements.items():
+            for source, judgement in judgements.items():
                 if source in source_results:
                     judgements[source] = _with_proofs(
-                        prover, source_results[source], judged, is_wanted
+                        prover, source_results[source], judgement, is_wanted
                     )
 
     # The claimed rules come first, since one that falls gets a run, on which its worth depends.
@@ -121,8 +128,8 @@ def explore_sample(
             source_results[source], judgements
         )
         confirmations |= runs
-    prove(Worth(sample, options.mesh).is_worth_adding)
-    claims.forget()
+    prove(RuleWorth(sample, options.mesh).is_worth_adding)
+    claims.free_answers()
     return SampleResults(
         sample,
         options,

@@ -80,11 +80,11 @@ class Options:
             values["devices_per_host"] = checked_count(
                 "devices_per_host", values["devices_per_host"]
             )
-        values["inputs"] = _inputs(values["inputs"])
-        values["dtype"] = _dtype(values["dtype"])
-        values["device"] = _device(values["device"])
+        values["inputs"] = _checked_inputs(values["inputs"])
+        values["dtype"] = _checked_dtype(values["dtype"])
+        values["device"] = _checked_device(values["device"])
         for name in ("max_samples", "max_sources"):
-            values[name] = _limit(name, values[name])
+            values[name] = _checked_limit(name, values[name])
         for name in ("dispatch", "backward", "incorrect_only", "prove"):
             if values[name] not in (True, False):
                 raise ExploreError(f"{name} must be True or False, not {values[name]!r}.")
@@ -100,7 +100,7 @@ class Options:
         return cls(**values)
 
 
-def _limit(name: str, value: Any) -> float | None:
+def _checked_limit(name: str, value: Any) -> float | None:
     if value is None or is_count(value):
         return value and int(value)
     if isinstance(value, float) and value == math.inf:
@@ -108,7 +108,7 @@ def _limit(name: str, value: Any) -> float | None:
     raise ExploreError(f"{name} must be a positive whole number or math.inf, not {value!r}.")
 
 
-def _inputs(inputs: Any) -> tuple[str, ...] | str | None:
+def _checked_inputs(inputs: Any) -> tuple[str, ...] | str | None:
     if inputs is None:
         return None
     listed = isinstance(inputs, (list, tuple))
@@ -120,7 +120,7 @@ def _inputs(inputs: Any) -> tuple[str, ...] | str | None:
     return texts if listed else texts[0]
 
 
-def _dtype(dtype: object) -> str | None:
+def _checked_dtype(dtype: object) -> str | None:
     if dtype is None:
         return None
     found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
@@ -129,7 +129,7 @@ def _dtype(dtype: object) -> str | None:
     return str(found).removeprefix("torch.")
 
 
-def _device(device: Any) -> str:
+def _checked_device(device: Any) -> str:
     if device == "cpu":
         return "cpu"
     try:
@@ -166,11 +166,11 @@ def work_per_own_sample(count: int) -> float:
     return max(WORK_PER_OPINFO_SAMPLE, WORK_PER_CALL / count)
 
 
-def _cost(sample: Sample, options: Options) -> float:
+def _work_per_source(sample: Sample, options: Options) -> float:
     """The work for one source of this sample."""
     traits, tensors, mesh = sample.traits, sample.tensors, options.mesh
-    calls = 1 if sample.single else 1 + len(traits.ops)
-    calls *= max(1, min(sample.placed, 9) ** 2 // 9)
+    calls = 1 if sample.is_one_aten_call else 1 + len(traits.ops)
+    calls *= max(1, min(sample.placed_count, 9) ** 2 // 9)
     if any(registry.path_of(op) == "decomposition" for op in traits.ops):
         # DTensor traces a decomposition for every combination of the inputs' placements.
         calls += 2 + math.prod(t.ndim + 2 for t in tensors[:6]) // 12
@@ -181,7 +181,7 @@ def _cost(sample: Sample, options: Options) -> float:
 
 
 def source_limit(sample: Sample, options: Options, work: float) -> float:
-    cost = _cost(sample, options)
+    cost = _work_per_source(sample, options)
     fewest = 8
     if cost <= 21:
         fewest = 64
@@ -192,6 +192,6 @@ def source_limit(sample: Sample, options: Options, work: float) -> float:
 
 def expected_work(sample: Sample, options: Options, work: float) -> float:
     sources = math.prod((t.ndim + 5) ** len(options.mesh) for t in sample.tensors)
-    if sample.traits.untestable and not sample.single:
+    if sample.traits.untestable and not sample.is_one_aten_call:
         return 0
-    return min(sources, source_limit(sample, options, work)) * _cost(sample, options)
+    return min(sources, source_limit(sample, options, work)) * _work_per_source(sample, options)

@@ -32,27 +32,27 @@ from .records import STALE_KEY, VARIED, CaseData, Claim, Row, Run, SampleInfo, S
 from .sample_requests import SampleRequest, opinfo_requests, patterns_of, varied_requests
 from .source_runs import SourceRunner
 from .users_rules import rules_that_do_not_fit
-from .verdicts import Worth, trivial_rules, verdict
+from .verdicts import RuleWorth, trivial_rules, verdict
 
 
-def warnings_about(found: SampleResults) -> list[str]:
-    sample = found.sample
+def warnings_about(results: SampleResults) -> list[str]:
+    sample = results.sample
     called = [call.known for call in sample.program.calls]
     named = filter(schemas.is_overload, [*called, getattr(sample.function, "callee", None)])
     notes = [
         registry.ignored_registration(op) for op in dict.fromkeys([*sample.traits.ops, *named])
     ]
-    if sample.single:
-        notes.append(registry.passed_over(sample.op))
-    if sample.traits.unread:
+    if sample.is_one_aten_call:
+        notes.append(registry.other_overloads_warning(sample.op))
+    if sample.traits.unreadable_results:
         notes.append(
-            f"{sample.name} also returns {' and '.join(sample.traits.unread)}, which is not compared. "
-            "Return its tensors in a tuple, a dict or a dataclass."
+            f"{sample.name} also returns {' and '.join(sample.traits.unreadable_results)}, "
+            "which is not compared. Return its tensors in a tuple, a dict or a dataclass."
         )
-    refuses = all(source_result.claim.refusal for source_result in found.source_results.values())
-    if refuses and found.claims.path not in ("none", "decomposition"):
-        whole = (replicated(found.mesh),) * len(sample.tensors)
-        why = found.claims.claim(whole).refusal
+    refuses = all(source_result.claim.refusal for source_result in results.source_results.values())
+    if refuses and results.claims.path not in ("none", "decomposition"):
+        whole = (replicated(results.mesh),) * len(sample.tensors)
+        why = results.claims.claim(whole).refusal
         if why:
             notes.append(f"The rule of {sample.op} fails for every source: {why}")
     return [text for text in notes if text]
@@ -70,27 +70,29 @@ def mixed_outputs(samples: Sequence[SampleResults]) -> dict[str, Outputs]:
     """
     mixed: dict[str, dict[Layouts, dict[Layouts, None]]] = {}
     if len(samples) > 1:
-        for found in samples:
-            if len(found.sample.traits.outputs) < 2 or found.options.incorrect_only:
+        for results in samples:
+            if len(results.sample.traits.outputs) < 2 or results.options.incorrect_only:
                 continue
-            for source, source_result in found.source_results.items() if found.judgements else ():
-                known = mixed.setdefault(found.sample.name, {}).setdefault(source, {})
-                known.update(dict.fromkeys(_outputs_with_a_row(found, source_result)[0]))
+            for source, source_result in (
+                results.source_results.items() if results.judgements else ()
+            ):
+                known = mixed.setdefault(results.sample.name, {}).setdefault(source, {})
+                known.update(dict.fromkeys(_outputs_with_a_row(results, source_result)[0]))
     return dict(mixed)
 
 
 def rows_of(
-    sample_info: SampleInfo, found: SampleResults, mixed: Outputs, warnings: Sequence[str]
+    sample_info: SampleInfo, results: SampleResults, mixed: Outputs, warnings: Sequence[str]
 ) -> list[CaseData]:
     """The sample's rows, source by source. Equal rows are one object, to save memory."""
-    if found.sample.traits.untestable:
-        by_source = {source: [_untested_row(found, source)] for source in found.source_results}
+    if results.sample.traits.untestable:
+        by_source = {source: [_untested_row(results, source)] for source in results.source_results}
     else:
-        by_source = _judged_rows(found, mixed)
+        by_source = _judged_rows(results, mixed)
     shared: dict[Row, Row] = {}
     cases = []
     for source, rows in by_source.items():
-        source_result = _with_counterexamples(found, source, rows)
+        source_result = _with_counterexamples(results, source, rows)
         for row in rows:
             if warnings and not row.reason and row.verdict != "invalid":
                 row = row._replace(reason=warnings[0])
@@ -99,51 +101,51 @@ def rows_of(
 
 
 def _with_counterexamples(
-    found: SampleResults, source: Layouts, rows: Sequence[Row]
+    results: SampleResults, source: Layouts, rows: Sequence[Row]
 ) -> SourceResult:
     kept = []
     for row in rows:
         refutation = (
-            found.judgements[source].refutation(row.output)
+            results.judgements[source].refutation(row.output)
             if row.refuted_by == SOLVER.name
             else None
         )
         if refutation and refutation.split_inputs:
             kept.append((row.output, refutation.split_inputs))
-    source_result = found.source_results[source]
+    source_result = results.source_results[source]
     return (
         dataclasses.replace(source_result, counterexamples=tuple(kept)) if kept else source_result
     )
 
 
-def _untested_row(found: SampleResults, source: Layouts) -> Row:
+def _untested_row(results: SampleResults, source: Layouts) -> Row:
     """The rule cannot be tested, though the run of a random op can still go wrong."""
-    source_result = found.source_results[source]
+    source_result = results.source_results[source]
     claimed = None if source_result.result is None else bool(source_result.claim.outputs)
     row = Row(
-        source_result.result or (), None, "", claimed, "untested", found.sample.traits.untestable
+        source_result.result or (), None, "", claimed, "untested", results.sample.traits.untestable
     )
     if source_result.dispatch == "wrong":
         return row._replace(verdict="incorrect", reason=source_result.reason)
     return row
 
 
-def _judged_rows(found: SampleResults, mixed: Outputs) -> dict[Layouts, list[Row]]:
-    worth = Worth(found.sample, found.mesh)
+def _judged_rows(results: SampleResults, mixed: Outputs) -> dict[Layouts, list[Row]]:
+    worth = RuleWorth(results.sample, results.mesh)
     by_source: dict[Layouts, list[Row]] = {}
     missing = []
-    for source, source_result in found.source_results.items():
-        judged = found.judgements.get(source)
-        outputs, left_out = _outputs_with_a_row(found, source_result)
-        if judged and not judged.untested and source in mixed:
-            unproven = [o for o in mixed[source] if judged.covers(o) and not judged.holds(o)]
+    for source, source_result in results.source_results.items():
+        judgement = results.judgements.get(source)
+        outputs, left_out = _outputs_with_a_row(results, source_result)
+        if judgement and not judgement.untested and source in mixed:
+            unproven = [o for o in mixed[source] if judgement.covers(o) and not judgement.holds(o)]
             outputs = list(dict.fromkeys(outputs + unproven))
         by_source[source] = []
         for output in outputs:
-            confirmation = found.confirmations.get((source, output))
-            row = verdict(source_result, judged, output, confirmation, worth.implied)
+            confirmation = results.confirmations.get((source, output))
+            row = verdict(source_result, judgement, output, confirmation, worth.why_implied)
             if (
-                found.sample.has_reference
+                results.sample.has_reference
                 and output == source_result.result
                 and source_result.is_undecided
             ):
@@ -156,7 +158,7 @@ def _judged_rows(found: SampleResults, mixed: Outputs) -> dict[Layouts, list[Row
                 missing.append((source, output))
             by_source[source].append(row)
     for (source, output), why in trivial_rules(
-        found.sample, found.mesh, found.options.seed, missing
+        results.sample, results.mesh, results.options.seed, missing
     ).items():
         rows = by_source[source]
         n = [row.output for row in rows].index(output)
@@ -165,23 +167,23 @@ def _judged_rows(found: SampleResults, mixed: Outputs) -> dict[Layouts, list[Row
 
 
 def _outputs_with_a_row(
-    found: SampleResults, source_result: SourceResult
+    results: SampleResults, source_result: SourceResult
 ) -> tuple[list[Layouts], int]:
     """The outputs that get a row, and how many valid mixed ones are left out."""
-    source, judged = source_result.source, found.judgements.get(source_result.source)
-    named = found.candidates.named(source_result)
-    if found.options.incorrect_only:
-        if not (source_result.has_fault or found.shows_every_source):
-            named = [*source_result.claim.outputs, *found.candidates.extra.get(source, ())]
+    source, judgement = source_result.source, results.judgements.get(source_result.source)
+    named = results.candidates.required_outputs(source_result)
+    if results.options.incorrect_only:
+        if not (source_result.has_fault or results.shows_every_source):
+            named = [*source_result.claim.outputs, *results.candidates.extra.get(source, ())]
         elif not named:  # a refusal stands on the replicated output
-            named = [(replicated(found.mesh),) * len(found.sample.traits.outputs)]
+            named = [(replicated(results.mesh),) * len(results.sample.traits.outputs)]
         return list(dict.fromkeys(named)), 0
-    first, *rest = found.candidates.usual(source)
+    first, *rest = results.candidates.usual_layouts(source)
     shared = set(first).intersection(*rest)
     alike = [(layout,) * (1 + len(rest)) for layout in first if layout in shared]
-    if not rest or not judged or judged.untested:
+    if not rest or not judgement or judgement.untested:
         return list(dict.fromkeys(alike + named)), 0
-    standing = judged.standing
+    standing = judgement.valid_layouts
     count = math.prod(map(len, standing))
     if count > MAX_MIXED:
         standing = [
@@ -189,7 +191,7 @@ def _outputs_with_a_row(
             for kept in standing
         ]
     mixed = list(itertools.islice(itertools.product(*standing), MAX_MIXED))
-    shown = {*mixed, *filter(judged.holds, alike + named)}
+    shown = {*mixed, *filter(judgement.holds, alike + named)}
     return list(dict.fromkeys(alike + mixed + named)), max(0, count - len(shown))
 
 
@@ -233,10 +235,10 @@ def explore_samples(
             return Explored(cases, warnings)
         by_mesh, shortfall = varied_requests(requests, available, cases, options)
         varied = []
-        for mesh, own in by_mesh.items():
+        for mesh, sample_requests in by_mesh.items():
             own_options = dataclasses.replace(options, mesh=mesh, incorrect_only=True)
             own_job = job._replace(options=own_options, work=WORK_PER_OPINFO_SAMPLE)
-            varied += _explore(own, own_job).cases
+            varied += _explore(sample_requests, own_job).cases
     varied.sort(key=lambda case: case.sample_info.sample_id)
     if shortfall:
         warnings.append(f"{origin}: {shortfall}")
@@ -258,15 +260,18 @@ def _explore(requests: Sequence[SampleRequest], job: _Job) -> Explored:
         if request in why_left_out:
             explored.cases.append(untested_case(_sample_info(request, job), why_left_out[request]))
             continue
-        found = results[request]
-        warnings = warnings_about(found) + misfit_warnings.get(request, [])
+        sample_results = results[request]
+        warnings = warnings_about(sample_results) + misfit_warnings.get(request, [])
         sample_info = _sample_info(
-            request, job, (len(found.source_results), source_counts[request])
+            request, job, (len(sample_results.source_results), source_counts[request])
         )
-        cases = rows_of(sample_info, found, mixed.get(found.sample.name, {}), warnings)
+        cases = rows_of(
+            sample_info, sample_results, mixed.get(sample_results.sample.name, {}), warnings
+        )
         if not cases:
             why = next(
-                (source_result.reason for source_result in found.source_results.values()), ""
+                (source_result.reason for source_result in sample_results.source_results.values()),
+                "",
             )
             why = f"only claimed rules were asked for, and there is none: {why}"
             cases = [untested_case(sample_info, why)]
@@ -284,8 +289,8 @@ def _source_patterns(
     for request in requests:
         sample, traits = request.sample, request.sample.traits
         # DTensor's claims can be shown for one aten call, also where nothing can be compared.
-        has_claims = sample.single and all(tensor.numel() for tensor in sample.tensors)
-        one_call = sample.single or (len(traits.ops) == 1 and sample.mutated)
+        has_claims = sample.is_one_aten_call and all(tensor.numel() for tensor in sample.tensors)
+        one_call = sample.is_one_aten_call or (len(traits.ops) == 1 and sample.mutated)
         if traits.untestable and not has_claims:
             why_left_out[request] = traits.untestable
         elif options.composites == "skip" and not one_call:
@@ -356,7 +361,7 @@ def _sample_info(
     request: SampleRequest, job: _Job, source_counts: tuple[int, int] = (0, 0)
 ) -> SampleInfo:
     sample, made_by = request.sample, request.made_by
-    stands_in = job.options.device == "cpu" and any(map(kernels.meaning_of, sample.traits.ops))
+    stands_in = job.options.device == "cpu" and any(map(kernels.stand_in_for, sample.traits.ops))
     if stands_in and made_by != VARIED:
         made_by = kernels.STAND_IN
     return SampleInfo(
@@ -369,7 +374,8 @@ def _sample_info(
         own_rule=any(map(registry.has_users_rule, sample.traits.ops)),
         overrides=tuple(registry.active),
         rules_are_listed=any(
-            each.op in sample.traits.ops and not callable(each.given) for each in registry.active
+            override.op in sample.traits.ops and not callable(override.users_rule)
+            for override in registry.active
         ),
         loss_parallel=under_loss_parallel(),
         made_by=made_by,
@@ -380,7 +386,7 @@ def untested_case(sample_info: SampleInfo, reason: str) -> CaseData:
     """The one row of a sample that has no source to show."""
     sample = sample_info.sample
     path = "composite" if sample.traits.ops else "none"
-    if sample.single:
+    if sample.is_one_aten_call:
         path = registry.path_of(sample.op)
     return CaseData(
         sample_info, SourceResult((), Claim(path)), Row((), None, "", None, "untested", reason)
@@ -395,20 +401,22 @@ def with_stale_rules(samples: Sequence[SampleResults], world: World) -> list[Sam
     """
     groups: dict[Hashable, list[SampleResults]] = {}
     if len(samples) > 1:
-        for found in samples:
-            sample = found.sample
-            if sample.single and found.source_results and not sample.traits.untestable:
-                key = (sample.shapes, sample.slots, found.claims.cache_key())
-                groups.setdefault(key, []).append(found)
+        for results in samples:
+            sample = results.sample
+            if sample.is_one_aten_call and results.source_results and not sample.traits.untestable:
+                key = (sample.shapes, sample.slots, results.claims.cache_key())
+                groups.setdefault(key, []).append(results)
 
     @functools.cache
-    def runner(found: SampleResults) -> SourceRunner:
+    def runner(results: SampleResults) -> SourceRunner:
         truth = GroundTruth(
-            found.sample, found.mesh, found.options.seed, [OWN_VALUES, FRESH, NAIVE]
+            results.sample, results.mesh, results.options.seed, [OWN_VALUES, FRESH, NAIVE]
         )
-        return SourceRunner(truth, found.claims, found.options, world)
+        return SourceRunner(truth, results.claims, results.options, world)
 
-    source_results = {found: dict(found.source_results) for found in samples}
+    source_results = {
+        sample_results: dict(sample_results.source_results) for sample_results in samples
+    }
     for group in groups.values():
         for first, second in itertools.permutations(group, 2):
             if not _differing_arguments(first.sample, second.sample):
@@ -418,47 +426,61 @@ def with_stale_rules(samples: Sequence[SampleResults], world: World) -> list[Sam
                     source_results[second][source] = _run_after_other_call(
                         runner(first), runner(second), source_result, source
                     )
-    for found in samples:
-        for source, source_result in source_results[found].items():
-            earlier = _with_whole_keyword_tensors(found, source_result)
+    for results in samples:
+        for source, source_result in source_results[results].items():
+            earlier = _with_whole_keyword_tensors(results, source_result)
             if earlier:
-                source_results[found][source] = _run_after_other_call(
-                    runner(found), runner(found), source_result, earlier
+                source_results[results][source] = _run_after_other_call(
+                    runner(results), runner(results), source_result, earlier
                 )
-    return [dataclasses.replace(found, source_results=source_results[found]) for found in samples]
+    return [
+        dataclasses.replace(sample_results, source_results=source_results[sample_results])
+        for sample_results in samples
+    ]
 
 
 def _differing_arguments(first: Sample, second: Sample) -> list[str]:
-    a, b = (schemas.named_arguments(each.op, *each.aten_arguments()) for each in (first, second))
+    a, b = (
+        schemas.named_arguments(sample.op, *sample.aten_arguments()) for sample in (first, second)
+    )
     return [name for name in a if not tensors_in((a[name], b[name])) and a[name] != b[name]]
 
 
 def _keyword_tensors(sample: Sample) -> dict[int, str]:
     """The names of the inputs that the aten call takes by keyword, by their positions."""
-    kwargs = sample.program.calls[0].kwargs if sample.single else {}
+    kwargs = sample.program.calls[0].kwargs if sample.is_one_aten_call else {}
     return {ref.number: name for name, value in kwargs.items() for ref in refs_in(value)}
 
 
-def _with_whole_keyword_tensors(found: SampleResults, own: SourceResult) -> Layouts | None:
+def _with_whole_keyword_tensors(
+    results: SampleResults, source_result: SourceResult
+) -> Layouts | None:
     """The source with those replicated, if that is another source with the same cache key."""
-    keywords = _keyword_tensors(found.sample)
-    whole = replicated(found.mesh)
-    if not keywords or not found.judgements or own.dispatch not in ("ok", "raises"):
+    keywords = _keyword_tensors(results.sample)
+    whole = replicated(results.mesh)
+    if not keywords or not results.judgements or source_result.dispatch not in ("ok", "raises"):
         return None
-    source = tuple(whole if i in keywords else layout for i, layout in enumerate(own.source))
-    is_alike = found.claims.cache_key(source) == found.claims.cache_key(own.source)
-    return source if source != own.source and is_alike else None
+    source = tuple(
+        whole if i in keywords else layout for i, layout in enumerate(source_result.source)
+    )
+    is_alike = results.claims.cache_key(source) == results.claims.cache_key(source_result.source)
+    return source if source != source_result.source and is_alike else None
 
 
-def _could_go_stale(first: SampleResults, second: SampleResults, own: SourceResult) -> bool:
+def _could_go_stale(
+    first: SampleResults, second: SampleResults, source_result: SourceResult
+) -> bool:
     """Whether the source passes in the second call, and the first gets another answer for it."""
-    other = first.source_results.get(own.source)
-    if other is None or not (own.result and other.result):
+    other = first.source_results.get(source_result.source)
+    if other is None or not (source_result.result and other.result):
         return False
-    if own.dispatch == "wrong" or own.run.earlier:
+    if source_result.dispatch == "wrong" or source_result.run.earlier:
         return False
     same_outputs = first.sample.traits.outputs == second.sample.traits.outputs
-    return not same_outputs or (own.target, own.result) != (other.target, other.result)
+    return not same_outputs or (source_result.target, source_result.result) != (
+        other.target,
+        other.result,
+    )
 
 
 def _run_after_other_call(
@@ -471,11 +493,11 @@ def _run_after_other_call(
         trial_data = second.truth.trial_data(trial.name, source)
         if not before or not trial_data:
             continue
-        alone = second.real.run(source, trial_data, RunOptions(cold=True)).dispatch
+        alone = second.real_run.run(source, trial_data, RunOptions(clears_caches=True)).dispatch
         if alone not in ("ok", "raises"):
             break
-        run_options = RunOptions(after=(first.real, before, earlier_source))
-        run = second.real.run(source, trial_data, run_options)
+        run_options = RunOptions(earlier_call=(first.real_run, before, earlier_source))
+        run = second.real_run.run(source, trial_data, run_options)
         if run.fault and (alone == "ok" or run.dispatch == "wrong"):
             run = dataclasses.replace(
                 run, earlier_source=None if earlier_source == source else earlier_source
@@ -501,7 +523,11 @@ def _as_cache_key_fault(
     )
     claim = source_result.claim
     fault = dataclasses.replace(
-        run.fault, site=claim.site, home=claim.home, op=second.name, pattern=STALE_KEY
+        run.fault,
+        site=claim.site,
+        rule_function=claim.rule_function,
+        op=second.name,
+        pattern=STALE_KEY,
     )
     # The row is that of the rule which the call gets on its own.
     return dataclasses.replace(

@@ -14,7 +14,7 @@ from ..calls.facts import facts_of, is_inexact
 from ..calls.sample import Sample, Tensors, with_autograd
 from ..compare.arrays import AGREEMENT, Comparison, Expected, comparison_after_widening, difference
 from ..compare.noise import Results
-from ..compare.pieces import LocalPiece, Reference, compare_held, compare_move
+from ..compare.pieces import LocalPiece, Reference, compare_local_pieces, compare_move
 from ..errors import ExploreError, Refused, attempt
 from ..placements.notation import Layout, Layouts, Placement, R, shard, show_layout
 from ..placements.pieces import Shape, index_array, split, to_array, to_tensor
@@ -64,14 +64,16 @@ def targets_of(report: RankReport) -> Layouts:
     for step in report.steps:
         if step.backward or step.call is None:
             continue
-        for number, held, target in zip(step.given, step.inputs, step.target, strict=True):
-            if number in views and target != held.layout:
+        for number, piece, layout in zip(step.input_ids, step.inputs, step.target, strict=True):
+            if number in views and layout != piece.layout:
                 view = views[number]
-                targets[view.input] = _in_own_dims(target, view, report.inputs[view.input].shape)
-        if len(step.given) != 1 or step.given[0] not in views:
+                targets[view.input] = _layout_in_input_dims(
+                    layout, view, report.inputs[view.input].shape
+                )
+        if len(step.input_ids) != 1 or step.input_ids[0] not in views:
             continue
-        view, facts = views[step.given[0]], facts_of(step.call.op)
-        for k, number in enumerate(step.made):
+        view, facts = views[step.input_ids[0]], facts_of(step.call.op)
+        for k, number in enumerate(step.output_ids):
             if step.call.op in _COPIES:
                 views[number] = view
             elif facts.rearranges and step.inputs[0].dtype == (step.outputs or ())[k].dtype:
@@ -79,16 +81,18 @@ def targets_of(report: RankReport) -> Layouts:
     return tuple(targets)
 
 
-def _in_own_dims(layout: Layout, view: _View, shape: Shape) -> Layout:
+def _layout_in_input_dims(layout: Layout, view: _View, shape: Shape) -> Layout:
     if not view.calls or not any(placement.is_shard for placement in layout):
         return layout
     indices = torch.from_numpy(index_array(shape))
     for call, k in view.calls:
         indices = tensors_in(call([indices.clone(memory_format=torch.contiguous_format)]))[k]
-    return tuple(_own_shard(p, indices, shape) if p.is_shard else p for p in layout)
+    return tuple(_shard_in_input_dims(p, indices, shape) if p.is_shard else p for p in layout)
 
 
-def _own_shard(placement: Placement, indices: torch.Tensor, shape: Sequence[int]) -> Placement:
+def _shard_in_input_dims(
+    placement: Placement, indices: torch.Tensor, shape: Sequence[int]
+) -> Placement:
     """A shard of merged dims is named by the outermost, and one of a broadcast dim cuts nothing."""
     if not indices.numel() or not shape:
         return R
@@ -145,7 +149,7 @@ def tracked_inputs(
 
 def unsplit_results(sample: Sample, wanted: Sequence[int], tensors: Tensors) -> Results:
     """All that the call gives, by group and position. An unused input's gradient is zero."""
-    with sample.guard():
+    with sample.kernel_checks():
         inputs, leaves = tracked_inputs(sample, sample.prepare(tensors), wanted)
         result = sample.call(inputs)
         outputs = sample.outputs_of(result, inputs)
@@ -190,11 +194,11 @@ class RunOptions(NamedTuple):
     """The ways in which one run may differ from the usual."""
 
     backward: bool = False
-    cold: bool = False  # empty DTensor's caches first
+    clears_caches: bool = False  # empty DTensor's caches first
     # A call, with its data and its source, whose cached rules this one then meets.
-    after: "tuple[RealRun, TrialData, Layouts] | None" = None
+    earlier_call: "tuple[RealRun, TrialData, Layouts] | None" = None
     # An op, and the output of a rule that DTensor offers for it, to use in place of its pick.
-    prefer: tuple[Any, tuple[Layout | None, ...]] | None = None
+    preferred_rule: tuple[Any, tuple[Layout | None, ...]] | None = None
     detailed: bool = False  # keep every step's values
 
 
@@ -230,31 +234,31 @@ def _stride_mismatch(reports: Sequence[RankReport]) -> StrideMismatch | None:
         groups: list[tuple[str, str, Sequence[LocalPiece | None]]] = [
             ("input", "input", report.inputs)
         ]
-        groups += [("result", LABELS[group], held) for group, held in report.results.items()]
+        groups += [("result", LABELS[group], pieces) for group, pieces in report.results.items()]
         for step in report.steps:
             if step.call:
                 groups.append(("step", f"output of {step.call.op}, number", step.outputs or []))
         for where, label, tensors in groups:
-            for i, held in enumerate(tensors):
-                if held is not None and held.order_differs:
+            for i, piece in enumerate(tensors):
+                if piece is not None and piece.order_differs:
                     return StrideMismatch(
                         where,
-                        f"{label} {i} reports strides {held.stride}, but its local tensor on "
-                        f"rank {rank} has strides {held.local_stride}",
+                        f"{label} {i} reports strides {piece.stride}, but its local tensor on "
+                        f"rank {rank} has strides {piece.local_stride}",
                     )
     return None
 
 
 def _is_untouched(
-    ranks: Sequence[LocalPiece | None],
+    pieces: Sequence[LocalPiece | None],
     unsplit: Expected,
     i: int,
     source: Layouts,
     trial_data: TrialData,
 ) -> bool:
     """Whether neither the unsplit call nor any rank has changed input `i`."""
-    for held, piece in zip(ranks, trial_data.pieces(i, source[i]), strict=True):
-        if held is None or not same_values(held.local, piece):
+    for local_piece, piece in zip(pieces, trial_data.pieces(i, source[i]), strict=True):
+        if local_piece is None or not same_values(local_piece.local, piece):
             return False
     return unsplit.tensor is trial_data.tensors[i] or same_values(
         unsplit.tensor, trial_data.tensors[i]
@@ -276,7 +280,7 @@ class RealRun:
         self._cold = True  # whether the next run empties DTensor's caches
         # One aten call changes no setting, so only the flags of our own modes need swapping.
         self._settings = mode_flags()
-        if not sample.single or sample.outside or sample.traits.random:
+        if not sample.is_one_aten_call or sample.outside or sample.traits.random:
             self._settings = [*process_settings(), *sample.outside.settings]
         self.differentiable: tuple[int, ...] = ()
         self._why_no_gradient = ""
@@ -296,34 +300,36 @@ class RealRun:
         reference = self.reference(trial_data, run_options.backward)
         if isinstance(reference, Refused):
             return Run(reason=f"the unsplit call raises {reference.why}"), None
-        warm = not (self._cold or run_options.cold or run_options.after)
-        seen = self.observe(source, trial_data, run_options)
-        run = self.as_observed(seen.reports)
+        warm = not (self._cold or run_options.clears_caches or run_options.earlier_call)
+        observed = self.observe(source, trial_data, run_options)
+        run = self.as_observed(observed.reports)
         undecided = None
-        for compared in self._comparisons(seen.reports, reference, source, trial_data):
+        for compared in self._comparisons(observed.reports, reference, source, trial_data):
             if compared.comparison.slight and self.sample.has_reference:
                 compared = self._in_wider_dtypes(compared, source, trial_data, run_options)
                 if compared.comparison.agrees:
                     run = dataclasses.replace(run, reason=run.reason or _ROUNDS_OTHERWISE)
             if compared.comparison.differs and warm:
                 # It must fail on its own, and not through what an earlier source cached.
-                return self.run_and_observe(source, trial_data, run_options._replace(cold=True))
+                return self.run_and_observe(
+                    source, trial_data, run_options._replace(clears_caches=True)
+                )
             if compared.comparison.differs:
                 self._cold = True  # faults come in rows, and a warm run of the next would repeat
-                return self._wrong(run, compared, source, trial_data), seen
+                return self._with_fault(run, compared, source, trial_data), observed
             if compared.comparison.is_undecided:
                 undecided = undecided or compared
-        if seen.unfinished:
-            return self.unfinished(run, seen, source, trial_data, run_options), seen
+        if observed.unfinished:
+            return self.unfinished_run(run, observed, source, trial_data, run_options), observed
         if undecided:
             why = (
                 f"these values leave the answer open for {self._label(undecided)}: "
                 f"{undecided.comparison.text}"
             )
-            return dataclasses.replace(run, dispatch="skipped", reason=why), seen
-        if run.result and GATHERED in seen.reports[0].results:
+            return dataclasses.replace(run, dispatch="skipped", reason=why), observed
+        if run.result and GATHERED in observed.reports[0].results:
             self._gathered.add(run.result)
-        return run, seen
+        return run, observed
 
     def _in_wider_dtypes(
         self, narrow: _Compared, source: Layouts, trial_data: TrialData, run_options: RunOptions
@@ -338,11 +344,13 @@ class RealRun:
         reference = self.reference(wide, run_options.backward)
         if isinstance(reference, Refused):
             return narrow
-        seen = self.observe(source, wide, run_options._replace(detailed=False))
-        for group, position, found in self._comparisons(seen.reports, reference, source, wide):
+        observed = self.observe(source, wide, run_options._replace(detailed=False))
+        for group, position, comparison in self._comparisons(
+            observed.reports, reference, source, wide
+        ):
             if (group, position) == (narrow.group, narrow.position):
                 return narrow._replace(
-                    comparison=comparison_after_widening(narrow.comparison, found)
+                    comparison=comparison_after_widening(narrow.comparison, comparison)
                 )
         return narrow
 
@@ -361,21 +369,21 @@ class RealRun:
     def observe(
         self, source: Layouts, trial_data: TrialData, run_options: RunOptions
     ) -> ObservedRun:
-        sample, cold = self.sample, run_options.cold or self._cold
-        if run_options.after:
-            earlier, earlier_data, earlier_source = run_options.after
-            earlier.observe(earlier_source, earlier_data, RunOptions(cold=True))
+        sample, cold = self.sample, run_options.clears_caches or self._cold
+        if run_options.earlier_call:
+            earlier, earlier_data, earlier_source = run_options.earlier_call
+            earlier.observe(earlier_source, earlier_data, RunOptions(clears_caches=True))
             cold = False
         self._cold = False
         trial_data.by_rank(source)  # split here, not in the ranks' threads
         observe_options = ObserveOptions(
-            steps=not sample.single,
+            steps=not sample.is_one_aten_call,
             detailed=run_options.detailed,
-            cold=cold,
+            clears_caches=cold,
             replicate_plain=bool(sample.program.constants) and not sample.has_reference,
-            guarded=sample.traits.guarded or run_options.backward,
+            checks_kernels=sample.traits.has_unsafe_kernel or run_options.backward,
             compiles=sample.traits.compiles or sample.has_reference,
-            prefer=run_options.prefer,
+            preferred_rule=run_options.preferred_rule,
             settings=self._settings,
         )
         job = functools.partial(
@@ -389,42 +397,45 @@ class RealRun:
         """What each rank does."""
         sample = self.sample
         pieces = [trial_data.pieces(i, layout)[observer.rank] for i, layout in enumerate(source)]
-        inputs = list(map(observer.wrap, pieces, source, trial_data.tensors))
+        inputs = list(map(observer.make_dtensor, pieces, source, trial_data.tensors))
         if backward or sample.autograd:
             inputs, leaves = tracked_inputs(sample, inputs, self.differentiable if backward else ())
-        observer.begin(inputs, source)
+        observer.record_inputs(inputs, source)
         result = (sample.parallel or sample.function or sample.program)(inputs)
         if sample.has_reference:
             result = in_name_order(result)
         outputs = sample.outputs_of(result, inputs)
-        held: Any = [observer.hold(t, copy=bool(sample.outside)) for t in outputs]
+        held: Any = [observer.local_piece(t, copy=bool(sample.outside)) for t in outputs]
         observer.report.results[OUTPUT] = held
-        observer.deliver(NUMBER, errors_are_ours(returned_numbers)(result))
-        observer.deliver(WRITTEN, inputs)
+        observer.record_results(NUMBER, errors_are_ours(returned_numbers)(result))
+        observer.record_results(WRITTEN, inputs)
         if backward:
-            weights = [self._weight(observer, h, out) for h, out in zip(held, outputs, strict=True)]
-            observer.deliver(GRADIENT, gradients(outputs, weights, leaves))
+            weights = [
+                self._cotangent_piece(observer, h, out)
+                for h, out in zip(held, outputs, strict=True)
+            ]
+            observer.record_results(GRADIENT, gradients(outputs, weights, leaves))
         observer.stop_watching()
         if self._worth_gathering(outputs, held):
-            observer.deliver(GATHERED, list(map(full_tensor, outputs)))
+            observer.record_results(GATHERED, list(map(full_tensor, outputs)))
 
-    def _worth_gathering(self, outputs: Tensors, held: Sequence[LocalPiece]) -> bool:
+    def _worth_gathering(self, outputs: Tensors, pieces: Sequence[LocalPiece]) -> bool:
         """Once for each result; a mask, though, depends on how the result came about."""
-        layouts = tuple(each.layout for each in held)
+        layouts = tuple(piece.layout for piece in pieces)
         if all(p == R for layout in layouts for p in layout):
             return False
         masked = any(masks_of(spec_of(t)) for t in outputs if is_dtensor(t))
         return masked or layouts not in self._gathered
 
     @errors_are_ours
-    def _weight(
-        self, observer: RankObserver, held: LocalPiece, output: torch.Tensor
+    def _cotangent_piece(
+        self, observer: RankObserver, local_piece: LocalPiece, output: torch.Tensor
     ) -> torch.Tensor:
         """The cotangent as `full_tensor().backward()` would hand it over: never partial."""
-        whole = cotangent(held.shape, held.local)
+        whole = cotangent(local_piece.shape, local_piece.local)
         if not is_dtensor(output) or not output.requires_grad:
             return whole
-        sizes, ranks, placed = held.submesh or (self.mesh, None, held.layout)
+        sizes, ranks, placed = local_piece.submesh or (self.mesh, None, local_piece.layout)
         layout = tuple(p if p.is_shard else R for p in placed)
         pieces = split(to_array(whole), layout, sizes)
         piece = to_tensor(pieces[ranks.index(observer.rank) if ranks else observer.rank], whole)
@@ -448,28 +459,28 @@ class RealRun:
                     yield _Compared(group, 0, difference("count", text))
                     return
             for k, position in enumerate(wanted):
-                ranks = [report.results[group][k] for report in reports]
+                pieces = [report.results[group][k] for report in reports]
                 unwritten = group == WRITTEN and position not in self.sample.mutated
                 if unwritten and _is_untouched(
-                    ranks, wanted[position], position, source, trial_data
+                    pieces, wanted[position], position, source, trial_data
                 ):
                     continue
                 if group == GATHERED:
                     before: Any = [report.results[OUTPUT][k] for report in reports]
-                    found = compare_move(before, list(filter(None, ranks)), self.mesh)
-                    yield _Compared(group, position, found)
+                    comparison = compare_move(before, list(filter(None, pieces)), self.mesh)
+                    yield _Compared(group, position, comparison)
                     continue
                 key = (group, position)
-                compare = functools.partial(self._compare, ranks, source)
-                found = reference.compare(key, compare, lambda: trial_data.summands(source))
-                yield _Compared(group, position, found)
+                compare = functools.partial(self._compare, pieces, source)
+                comparison = reference.compare(key, compare, lambda: trial_data.summands(source))
+                yield _Compared(group, position, comparison)
 
     def _compare(
-        self, ranks: Sequence[LocalPiece | None], source: Layouts, expected: Expected
+        self, pieces: Sequence[LocalPiece | None], source: Layouts, expected: Expected
     ) -> Comparison:
-        present = [held for held in ranks if held is not None]
-        if len(present) == len(ranks):
-            return compare_held(present, expected, self.mesh, has_partials(source))
+        present = [piece for piece in pieces if piece is not None]
+        if len(present) == len(pieces):
+            return compare_local_pieces(present, expected, self.mesh, has_partials(source))
         # A gradient of None stands for zeros.
         return difference("missing", "it is None") if expected.array.any() else AGREEMENT
 
@@ -479,12 +490,12 @@ class RealRun:
         target = result = None
         if all(OUTPUT in report.results for report in reports):
             target = targets_of(first)
-            result = tuple(held.layout for held in first.results[OUTPUT] if held)
+            result = tuple(piece.layout for piece in first.results[OUTPUT] if piece)
         layouts: list[Layout | None] = []
         if GRADIENT in first.results:
             layouts = [None] * len(self.sample.tensors)
-            for i, held in zip(self.differentiable, first.results[GRADIENT], strict=True):
-                layouts[i] = held.layout if held else None
+            for i, local_piece in zip(self.differentiable, first.results[GRADIENT], strict=True):
+                layouts[i] = local_piece.layout if local_piece else None
         mismatch = _stride_mismatch(reports)
         run = Run(
             "ok",
@@ -504,11 +515,13 @@ class RealRun:
         label = f"{LABELS[group]} {i}"
         if group == WRITTEN and i not in self.sample.mutated:
             label = f"input {i}"
-        if group in (WRITTEN, GRADIENT) and i >= self.sample.placed:
-            label += f" (the module's {self.sample.state[i - self.sample.placed]})"
+        if group in (WRITTEN, GRADIENT) and i >= self.sample.placed_count:
+            label += f" (the module's {self.sample.state[i - self.sample.placed_count]})"
         return label
 
-    def _wrong(self, run: Run, compared: _Compared, source: Layouts, trial_data: TrialData) -> Run:
+    def _with_fault(
+        self, run: Run, compared: _Compared, source: Layouts, trial_data: TrialData
+    ) -> Run:
         group, i, comparison = compared
         what = "is wrong"
         if group == WRITTEN and i in self.sample.mutated:
@@ -526,22 +539,22 @@ class RealRun:
             split_inputs=trial_data.split_inputs(source),
         )
 
-    def unfinished(
+    def unfinished_run(
         self,
         run: Run,
-        seen: ObservedRun,
+        observed: ObservedRun,
         source: Layouts,
         trial_data: TrialData,
         run_options: RunOptions,
     ) -> Run:
         who = "every rank" if self.sample.has_reference else "DTensor"
-        dispatch, reason = how_it_ended(seen, who)
+        dispatch, reason = how_it_ended(observed, who)
         if dispatch == "skipped":
             return dataclasses.replace(run, dispatch=dispatch, reason=reason)
         last = GRADIENT if run_options.backward else WRITTEN
         where = "backward" if run_options.backward and run.result is not None else "forward"
-        stopped = any(report.error or report.stranded for report in seen.reports)
-        if stopped and all(last in report.results for report in seen.reports):
+        stopped = any(report.error or report.stranded for report in observed.reports)
+        if stopped and all(last in report.results for report in observed.reports):
             where, results = GATHERED, ", ".join(map(show_layout, run.result or ()))
             reason = f"full_tensor() fails on the result, {results}: {reason}"
             if not set(run.result or ()) <= set(source):  # else it was no better before the op
@@ -549,9 +562,9 @@ class RealRun:
         elif where == "backward":
             reason = f"in the backward pass, {reason}"
         kind = "diverges"
-        if all(report.error for report in seen.reports) and not seen.clash:
-            kind = RULE_RAISES if all(report.rule_site for report in seen.reports) else "raises"
-        site = next((report.error_site for report in seen.reports if report.error), "")
+        if all(report.error for report in observed.reports) and not observed.collective_mismatch:
+            kind = RULE_RAISES if all(report.rule_site for report in observed.reports) else "raises"
+        site = next((report.error_site for report in observed.reports if report.error), "")
         fault = Fault(kind, where, site)
         return dataclasses.replace(
             run,

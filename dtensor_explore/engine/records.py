@@ -44,10 +44,12 @@ class Fault:
     gap: float = math.inf  # the largest difference in values
     # The rest tells causes apart.
     op: str = ""  # the aten call that first goes wrong
-    home: str = ""  # of the code behind the site, which may serve many ops
+    rule_function: str = ""  # of the code behind the site, which may serve many ops
     pattern: str = ""  # the kinds of placement that the call works on and gives
     empty_shard: bool = False
-    users: bool = False  # each of DTensor's calls is right, so the mistake is in the function
+    is_users_mistake: bool = (
+        False  # each of DTensor's calls is right, so the mistake is in the function
+    )
 
     @property
     def in_backward(self) -> bool:
@@ -89,7 +91,11 @@ def pattern_of(inputs: Iterable[Layout], outputs: Iterable[Layout]) -> str:
 
     def kinds(layouts: Iterable[Layout]) -> str:
         alike = {"min": "max", "avg": "sum"}
-        found = {"S" if p.is_shard else alike.get(p.op, p.op or p.kind) for x in layouts for p in x}
+        found = {
+            "S" if p.is_shard else alike.get(p.op, p.op or p.kind)
+            for layout in layouts
+            for p in layout
+        }
         return "+".join(sorted(found - {"R"})) or "R"
 
     return f"{kinds(inputs)}>{kinds(outputs)}"
@@ -146,7 +152,7 @@ class Claim:
     moved: bool = False  # whether the target is another than the source
     refusal: str = ""  # why it has no answer
     site: str = ""  # the rule's line, as path:line
-    home: str = ""  # of the code behind the site, which may serve many ops
+    rule_function: str = ""  # of the code behind the site, which may serve many ops
     rule_raises: bool = False  # whether the refusal is an exception in the user's own rule
 
 
@@ -203,11 +209,11 @@ class SourceResult:
     @property
     def has_fault(self) -> bool:
         """Whether its run shows a bug, as a refusal does not."""
-        failed = self.dispatch == "wrong" or self.parts_ways
+        failed = self.dispatch == "wrong" or self.ranks_diverge
         return bool(failed or self.run.earlier or self.rule_crash)
 
     @property
-    def parts_ways(self) -> bool:
+    def ranks_diverge(self) -> bool:
         """Whether some rank goes on or waits while another does not, which hangs a cluster."""
         return self.dispatch == "diverges" and bool(
             self.run.fault and self.run.fault.kind == "diverges"
@@ -236,11 +242,11 @@ class CaseData:
 
     @property
     def source(self) -> Layouts:
-        return self.source_result.source[: self.sample_info.sample.placed]
+        return self.source_result.source[: self.sample_info.sample.placed_count]
 
     @property
     def target(self) -> Layouts:
-        return (self.source_result.target or ())[: self.sample_info.sample.placed]
+        return (self.source_result.target or ())[: self.sample_info.sample.placed_count]
 
     @property
     def rule(self) -> str:
@@ -262,6 +268,6 @@ class CaseData:
             return source_result.rule_crash
         if row.verdict == "incorrect" and row.output == source_result.result:
             return source_result.run.fault
-        if source_result.parts_ways and source_result.result in (None, row.output):
+        if source_result.ranks_diverge and source_result.result in (None, row.output):
             return source_result.run.fault
         return None

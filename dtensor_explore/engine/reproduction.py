@@ -9,7 +9,7 @@ import numpy as np
 
 from ..calls.call import Program
 from ..calls.facts import coarsest_eps
-from ..calls.sample import Meta, Sample
+from ..calls.sample import OutputMeta, Sample
 from ..compare.arrays import bulk_magnitude
 from ..errors import ExploreError
 from ..placements.notation import Layouts, R
@@ -43,8 +43,8 @@ class _Shrinker:
     def symptom(self, replay: CaseReplay, trial_data: TrialData) -> _Symptom:
         if replay.fault or (replay.row.verdict == "correct" and not replay.row.valid):
             backward = bool(replay.fault and replay.fault.in_backward)
-            real = RealRun(replay.sample, self.world, backward)
-            run = real.run(replay.source, trial_data, RunOptions(backward, cold=True))
+            real_run = RealRun(replay.sample, self.world, backward)
+            run = real_run.run(replay.source, trial_data, RunOptions(backward, clears_caches=True))
             fault = (run.fault.where, run.fault.kind) if run.fault else ()
             return _Symptom(
                 () if run.dispatch == "ok" else (run.dispatch, *fault),
@@ -106,14 +106,16 @@ def shrink(replay: CaseReplay) -> tuple[CaseReplay, TrialData]:
             return best
         for size in sorted({n for t in sample.tensors for n in t.shape}):
             candidates = shrinker.resized(best[0].sample, size)
-            best = next(filter(None, (shrinker.search(each, wanted) for each in candidates)), best)
+            best = next(
+                filter(None, (shrinker.search(sample, wanted) for sample in candidates)), best
+            )
     return best
 
 
 _SHRUNK = "The data here are simpler."
 
 
-class Aim(NamedTuple):
+class ReproGoal(NamedTuple):
     """What one repro is to show."""
 
     real: bool  # whether it runs DTensor, and not the op on plain pieces
@@ -126,7 +128,7 @@ def _fault_to_show(case: CaseData) -> Fault | None:
     """A function that stops on DTensors has no rule to refute, so its repro shows it stopping.
     Its valid rows, though, keep their proof."""
     sample = case.sample_info.sample
-    is_function = not sample.single and not case.row.valid
+    is_function = not sample.is_one_aten_call and not case.row.valid
     stops = case.source_result.dispatch in ("raises", "diverges")
     if stops and (sample.has_reference or sample.traits.compiles or is_function):
         return case.source_result.run.fault
@@ -136,7 +138,9 @@ def _fault_to_show(case: CaseData) -> Fault | None:
 def can_register_rule(case: CaseData) -> bool:
     """Whether the row is about one rule on trial, which `register_sharding` takes as it is."""
     sample, source_result = case.sample_info.sample, case.source_result
-    if not sample.single or not any(each.op is sample.op for each in case.sample_info.overrides):
+    if not sample.is_one_aten_call or not any(
+        override.op is sample.op for override in case.sample_info.overrides
+    ):
         return False
     is_plain = sample.program.returns_last_result and not schemas.returns_list(sample.op)
     is_used = case.row.claimed or case.row.output == source_result.result
@@ -145,7 +149,7 @@ def can_register_rule(case: CaseData) -> bool:
     )
 
 
-def aim_for_row(case: CaseData) -> Aim:
+def goal_for_row(case: CaseData) -> ReproGoal:
     """To bear out the row's verdict."""
     row = case.row
     source_result = case.source_result
@@ -159,32 +163,32 @@ def aim_for_row(case: CaseData) -> Aim:
         and (is_false or not can_register_rule(case))
     ):
         # Where the repro cannot register the rule, plain pieces show that it is false.
-        return Aim(
+        return ReproGoal(
             real=can_register_rule(case),
             fails=True,
             fault=fault if can_register_rule(case) else None,
         )
     if fault:
-        return Aim(real=True, fails=True, fault=fault)
+        return ReproGoal(real=True, fails=True, fault=fault)
     picked = row.output == source_result.result
     if picked and not is_false and source_result.run.stride_mismatch:
-        return Aim(real=True, fails=True, strides=source_result.run.stride_mismatch)
+        return ReproGoal(real=True, fails=True, strides=source_result.run.stride_mismatch)
     # A false rule can be correct only through DTensor's extra work.
-    return Aim(real=picked and row.verdict == "correct" and not row.valid, fails=is_false)
+    return ReproGoal(real=picked and row.verdict == "correct" and not row.valid, fails=is_false)
 
 
-def aim_for_test(case: CaseData) -> Aim:
+def goal_for_test(case: CaseData) -> ReproGoal:
     """To run the row's source on DTensor, and so to meet its fault whatever the row's output."""
     fault = _fault_to_show(case)
     goes_wrong = case.source_result.dispatch in ("wrong", "diverges", "raises")
     if case.row.verdict == "missing":
-        return Aim(real=True, fails=True, fault=fault)
+        return ReproGoal(real=True, fails=True, fault=fault)
     if case.row.verdict == "incorrect" and not fault:
         raise ExploreError(
             "DTensor offers this false rule but picks another here, so no call of it goes wrong. "
             "repro() shows on plain pieces that the rule is false."
         )
-    return Aim(real=True, fails=goes_wrong, fault=fault or case.source_result.run.fault)
+    return ReproGoal(real=True, fails=goes_wrong, fault=fault or case.source_result.run.fault)
 
 
 class RunData(NamedTuple):
@@ -197,14 +201,14 @@ class RunData(NamedTuple):
     eps: float  # of the coarsest dtype
     scale: float  # the size of a typical value
     note: str  # for the reader, about the data
-    outputs: tuple[Meta, ...]  # empty if this process lacks the op
+    outputs: tuple[OutputMeta, ...]  # empty if this process lacks the op
     reason: str  # why the run fails on these data, if they are not the row's
 
 
-def data_for_run(replay: CaseReplay, aim: Aim, may_shrink: bool) -> RunData:
+def data_for_run(replay: CaseReplay, aim: ReproGoal, may_shrink: bool) -> RunData:
     sample, split_inputs, fault, note = replay.sample, replay.split_inputs, aim.fault, ""
     reason = ""
-    outputs: tuple[Meta, ...] = ()
+    outputs: tuple[OutputMeta, ...] = ()
     eps = coarsest_eps((tensor.dtype for tensor in split_inputs.tensors), default=1e-16)
     scale = bulk_magnitude(map(to_array, split_inputs.tensors))
     kind, is_replicated = fault and fault.kind, set(replay.row.output[0]) == {R}

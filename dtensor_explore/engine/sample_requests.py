@@ -45,7 +45,7 @@ class SampleRequest:
 def patterns_of(request: SampleRequest, options: Options) -> list[Pattern]:
     """The sources that were asked for. It raises if they do not suit the sample."""
     sample, mesh = request.sample, options.mesh
-    free, state = (None,) * sample.placed, (replicated(mesh),) * len(sample.state)
+    free, state = (None,) * sample.placed_count, (replicated(mesh),) * len(sample.state)
     asked = sources.patterns_for(options.inputs, len(free), mesh) if options.inputs else [free]
     return [sources.fit_pattern(p, request.fixed or free, sample, mesh) + state for p in asked]
 
@@ -73,7 +73,11 @@ def opinfo_requests(op: Any, options: Options) -> tuple[list[SampleRequest], int
     inner: list[SampleRequest] = []
     if options.composites == "split":
         # A refused sample has no ops, and gets its row as it is.
-        chains = [s for s in requests if s.sample.traits.ops and not s.sample.single]
+        chains = [
+            sample_request
+            for sample_request in requests
+            if sample_request.sample.traits.ops and not sample_request.sample.is_one_aten_call
+        ]
         for call in inner_calls([calls[request.sample_id] for request in chains]):
             inner.append(SampleRequest(len(calls) + len(inner), sample_of(call)))
     return requests + inner, len(calls) + len(inner), work
@@ -85,12 +89,14 @@ def own_requests(
     """The samples of the user's own calls."""
     requests = []
     for i, call in enumerate(calls):
-        args, kwargs = call.given
+        args, kwargs = call.args_and_kwargs
         if reference is None:
             placed = _count_of_placements(options)
-            made = user.from_call(callee, args, kwargs, options.device, placed, options.backward)
+            made = user.sample_from_call(
+                callee, args, kwargs, options.device, placed, options.backward
+            )
         else:
-            made = user.with_reference(
+            made = user.sample_with_reference(
                 callee, reference, args, kwargs, options.device, options.backward
             )
         sample, fixed = made
@@ -163,10 +169,14 @@ def varied_requests(
 
 def _calls_to_vary(seeds: Sequence[SampleRequest]) -> list[Call]:
     """Aten calls where there are any; and Python calls for chains, and for the richest sample."""
-    richest = sorted(seeds, key=lambda seed: -seed.sample.long_dims)[:_VARIED_FROM]
-    calls = [call_of(s.sample) for s in richest if s.sample.single or not s.python_call]
+    richest = sorted(seeds, key=lambda seed: -seed.sample.shardable_dims)[:_VARIED_FROM]
+    calls = [
+        call_of(sample_request.sample)
+        for sample_request in richest
+        if sample_request.sample.is_one_aten_call or not sample_request.python_call
+    ]
     for seed in richest:
-        if seed.python_call and (not seed.sample.single or seed is richest[0]):
+        if seed.python_call and (not seed.sample.is_one_aten_call or seed is richest[0]):
             calls.append(seed.python_call)
     return calls
 
@@ -177,4 +187,4 @@ def _is_wanted(request: SampleRequest, options: Options) -> bool:
         patterns_of(request, options)
     except ExploreError:  # such as a shard of a dim that this call no longer has
         return False
-    return request.sample.single or options.composites != "skip"
+    return request.sample.is_one_aten_call or options.composites != "skip"

@@ -14,7 +14,12 @@ import torch
 from ..calls.copies import same_values
 from ..calls.sample import Sample
 from ..compare.arrays import Expected
-from ..compare.pieces import LocalPiece, compare_held, compare_replicas_held, compare_shapes
+from ..compare.pieces import (
+    LocalPiece,
+    compare_local_pieces,
+    compare_local_replicas,
+    compare_shapes,
+)
 from ..errors import Refused, attempt
 from ..placements.notation import Layout, Layouts, Mesh, R, Rule
 from ..placements.pieces import split, to_array
@@ -49,7 +54,7 @@ def can_infer_runs(sample: Sample, path: str, options: Options) -> bool:
     )
 
 
-class Precedents:
+class RunsKnownRight:
     """The moves and the targets that real runs of one sample have shown to be right."""
 
     def __init__(self, sample: Sample, mesh: Mesh) -> None:
@@ -59,25 +64,25 @@ class Precedents:
         self._targets: dict[Layouts, Run] = {}
 
     def learn(
-        self, source: Layouts, trial_data: TrialData, claim: Claim, run: Run, seen: ObservedRun
+        self, source: Layouts, trial_data: TrialData, claim: Claim, run: Run, observed: ObservedRun
     ) -> None:
         as_claimed = (run.target, run.result) == (claim.target, claim.result)
         if not (run.dispatch == run.strides == "ok" and as_claimed and run.target):
             return
-        for i, (before, after) in enumerate(zip(source, run.target, strict=True)):
-            if before == after or (i, before, after) in self._moves:
+        for i, (layout, after) in enumerate(zip(source, run.target, strict=True)):
+            if layout == after or (i, layout, after) in self._moves:
                 continue
-            moves = [report.moves[i] for report in seen.reports if i in report.moves]
+            moves = [report.moves[i] for report in observed.reports if i in report.moves]
             pieces = [move.after for move in moves]
             if (
-                len(moves) == len(seen.reports)
-                and all(held.local.is_contiguous() for held in pieces)
-                and compare_held(pieces, Expected(trial_data.tensors[i]), self._mesh).agrees
+                len(moves) == len(observed.reports)
+                and all(piece.local.is_contiguous() for piece in pieces)
+                and compare_local_pieces(pieces, Expected(trial_data.tensors[i]), self._mesh).agrees
             ):
-                self._moves[i, before, after] = [move.collectives for move in moves]
+                self._moves[i, layout, after] = [move.collectives for move in moves]
         only_the_moves_communicated = all(
-            len(r.collectives) == sum(len(m.collectives) for m in r.moves.values())
-            for r in seen.reports
+            len(report.collectives) == sum(len(m.collectives) for m in report.moves.values())
+            for report in observed.reports
         )
         if only_the_moves_communicated:
             self._targets.setdefault(run.target, run)
@@ -108,7 +113,7 @@ class SourceRunner:
         self._sample = truth.sample
 
     @functools.cached_property
-    def real(self) -> RealRun:
+    def real_run(self) -> RealRun:
         return RealRun(self._sample, self._world, self._options.backward)
 
     def run_or_infer(
@@ -117,7 +122,7 @@ class SourceRunner:
         """The sources that were run, and the runs that follow from those if their rules are true."""
         precedents = None
         if source_results and can_infer_runs(self._sample, self._claims.path, self._options):
-            precedents = Precedents(self._sample, self._options.mesh)
+            precedents = RunsKnownRight(self._sample, self._options.mesh)
             source_results = sorted(
                 source_results, key=lambda source_result: source_result.claim.moved
             )
@@ -137,13 +142,13 @@ class SourceRunner:
         self, source_result: SourceResult, run: Run, judgements: Mapping[Layouts, Judgement]
     ) -> SourceResult:
         """A rule that is false may fail on this source's pieces, though it did not on others."""
-        judged = judgements.get(run.target or ())
-        if judged and not judged.untested and judged.holds(run.result or ()):
+        judgement = judgements.get(run.target or ())
+        if judgement and not judgement.untested and judgement.holds(run.result or ()):
             return dataclasses.replace(source_result, run=run)
         return self._run_own_values(source_result, None)
 
     def _run_own_values(
-        self, source_result: SourceResult, precedents: Precedents | None
+        self, source_result: SourceResult, precedents: RunsKnownRight | None
     ) -> SourceResult:
         source, claim, by_rule = source_result.source, source_result.claim, self._claims.by_rule
         trial_data = self.truth.trial_data(OWN_VALUES.name, source)
@@ -151,14 +156,14 @@ class SourceRunner:
             why = f"the op rejects the sample's values here: {trial_data.why}"
             return SourceResult(source, claim, Run(reason=why))
         run_options = RunOptions(self._options.backward)
-        run, seen = self.real.run_and_observe(source, trial_data, run_options)
-        if precedents and seen:
-            precedents.learn(source, trial_data, claim, run, seen)
+        run, observed = self.real_run.run_and_observe(source, trial_data, run_options)
+        if precedents and observed:
+            precedents.learn(source, trial_data, claim, run, observed)
         # The trials find data against a rule, but not against the rest of what a run does.
         beyond_a_rule = not by_rule or run_options.backward or self._sample.mutated
         if self._options.dispatch and beyond_a_rule:
             run, trial_data = self._run_on_more(
-                run, trial_data, source, self._second_data, run_options
+                run, trial_data, source, self._further_trials, run_options
             )
         if run.dispatch == "skipped":  # the sample's values may have left the answer open
             run, trial_data = self._run_on_more(run, trial_data, source, [FRESH], run_options)
@@ -172,7 +177,7 @@ class SourceRunner:
         return SourceResult(source, claim, Run(reason="" if run.dispatch == "ok" else run.reason))
 
     @functools.cached_property
-    def _second_data(self) -> list[Trial]:
+    def _further_trials(self) -> list[Trial]:
         """Trials for what a run on the sample's own values, or in half precision, could hide."""
         trials = self.truth.maker.domain.beyond_own_values
         if self.truth.has_float32_copy:
@@ -193,7 +198,7 @@ class SourceRunner:
         for trial in trials:
             other = self.truth.trial_data(trial.name, source)
             if other:
-                again = self.real.run(source, other, run_options)
+                again = self.real_run.run(source, other, run_options)
                 if again.dispatch == "wrong":
                     return again, other
         return run, trial_data
@@ -216,8 +221,10 @@ class SourceRunner:
                 continue
             run_options = RunOptions()
             if not is_picked:
-                run_options = RunOptions(cold=True, prefer=self._claims.forcing(source, output))
-            run = self.real.run(source, trial_data, run_options)
+                run_options = RunOptions(
+                    clears_caches=True, preferred_rule=self._claims.preference_for(source, output)
+                )
+            run = self.real_run.run(source, trial_data, run_options)
             # Only runs stand between a claimed false rule and `correct`.
             if output in source_result.claim.outputs:
                 run, trial_data = self._run_on_more(
@@ -241,8 +248,10 @@ class SourceRunner:
             rules.append((target or source, result))
         found = []
         for inputs, output in rules:
-            judged = judgements.get(inputs)
-            refutation = judged.refutation(output) if judged and not judged.untested else None
+            judgement = judgements.get(inputs)
+            refutation = (
+                judgement.refutation(output) if judgement and not judgement.untested else None
+            )
             if refutation and (inputs == source or refutation.split_inputs is None):
                 found.append((output, refutation))
         return found
@@ -253,8 +262,8 @@ class SourceRunner:
         """The source's record with this run in it, and with the line of its fault."""
         if run.dispatch == "raises" and not source_result.claim.outputs:  # a refusal, and no fault
             run = dataclasses.replace(run, split_inputs=None)
-        elif run_options.after is None:
-            run = locate_fault(self.real, source_result.source, trial_data, run_options, run)
+        elif run_options.earlier_call is None:
+            run = locate_fault(self.real_run, source_result.source, trial_data, run_options, run)
         return dataclasses.replace(source_result, run=_merge_runs(source_result.run, run))
 
 
@@ -283,7 +292,7 @@ _SEEDS = 12  # under each of which shards must repeat each other; chance does th
 
 def can_run_randomly(sample: Sample) -> bool:
     """Whether it is one random op that draws from the CPU's default generator."""
-    if not (sample.traits.random and sample.single):
+    if not (sample.traits.random and sample.is_one_aten_call):
         return False
     has_its_own = any(isinstance(each, torch.Generator) for each in leaves(sample.aten_arguments()))
     return not has_its_own and all(tensor.is_cpu and tensor.numel() for tensor in sample.tensors)
@@ -312,13 +321,13 @@ class RandomRunner:
         trial_data = self._truth.trial_data(OWN_VALUES.name, source)
         if isinstance(trial_data, Refused):
             return source_result
-        seen = self._real.observe(source, trial_data, RunOptions())
-        run = self._real.as_observed(seen.reports)
-        if seen.unfinished:
-            run = self._real.unfinished(run, seen, source, trial_data, RunOptions())
+        observed = self._real.observe(source, trial_data, RunOptions())
+        run = self._real.as_observed(observed.reports)
+        if observed.unfinished:
+            run = self._real.unfinished_run(run, observed, source, trial_data, RunOptions())
             return dataclasses.replace(source_result, run=run)
         outputs: list[Sequence[LocalPiece]] = list(
-            zip(*(filter(None, report.results[OUTPUT]) for report in seen.reports), strict=True)
+            zip(*(filter(None, report.results[OUTPUT]) for report in observed.reports), strict=True)
         )
         kind, why = self._fault_in(outputs, trial_data)
         has_shards = any(p.is_shard for layout in run.result or () for p in layout)
@@ -330,7 +339,9 @@ class RandomRunner:
             why = "all shards draw the same random numbers, as DTensor does not know that the op draws any"
         if kind:
             op, pattern = self._real.sample.name, pattern_of(source, run.result or ())
-            fault = Fault(kind, OUTPUT, claim.site, op=op, home=claim.home, pattern=pattern)
+            fault = Fault(
+                kind, OUTPUT, claim.site, op=op, rule_function=claim.rule_function, pattern=pattern
+            )
             run = dataclasses.replace(
                 run, dispatch="wrong", reason=f"in the real run, {why}", fault=fault
             )
@@ -346,12 +357,14 @@ class RandomRunner:
         self, outputs: Sequence[Sequence[LocalPiece]], trial_data: TrialData
     ) -> tuple[str, str]:
         """The kind of the first fault and its words; empty if there is none."""
-        for k, (ranks, whole) in enumerate(zip(outputs, trial_data.outputs, strict=True)):
-            shapes = tuple(tuple(held.local.shape) for held in ranks)
-            found = compare_shapes(shapes, tuple(whole.shape), ranks[0].layout, self._mesh)
-            found = found if found.differs else compare_replicas_held(ranks, self._mesh)
-            if found.differs:
-                return found.kind, f"output {k} is wrong: {found.text}"
+        for k, (pieces, whole) in enumerate(zip(outputs, trial_data.outputs, strict=True)):
+            shapes = tuple(tuple(piece.local.shape) for piece in pieces)
+            comparison = compare_shapes(shapes, tuple(whole.shape), pieces[0].layout, self._mesh)
+            comparison = (
+                comparison if comparison.differs else compare_local_replicas(pieces, self._mesh)
+            )
+            if comparison.differs:
+                return comparison.kind, f"output {k} is wrong: {comparison.text}"
         return "", ""
 
     def _shards_draw_alike(self, source: Layouts) -> bool:

@@ -47,8 +47,12 @@ def patterns_for(inputs: tuple[str, ...] | str, count: int, mesh: Mesh) -> list[
     joined = tuple(layout for item in items for layout in item)
     if len(items) == len(joined) == count:
         return [joined]
-    if count == 1 and len(joined) == len(mesh) and all(j and len(j) == 1 for j in joined):
-        return [(tuple(j[0] for j in joined if j),)]
+    if (
+        count == 1
+        and len(joined) == len(mesh)
+        and all(layout and len(layout) == 1 for layout in joined)
+    ):
+        return [(tuple(layout[0] for layout in joined if layout),)]
     if joined == (None,):
         return [(None,) * count]
     if all(len(item) == count for item in items):
@@ -65,7 +69,7 @@ def patterns_for(inputs: tuple[str, ...] | str, count: int, mesh: Mesh) -> list[
 def fit_pattern(pattern: Pattern, fixed: Pattern, sample: Sample, mesh: Mesh) -> Pattern:
     """The asked pattern, checked against the tensors and merged with DTensor arguments' own."""
     fitted: list[Layout | None] = []
-    for i, tensor in enumerate(sample.tensors[: sample.placed]):
+    for i, tensor in enumerate(sample.tensors[: sample.placed_count]):
         what = f"input {i} ({show_tensor(tensor.dtype, tensor.shape)})"
         asked, own = (
             layout and fit_layout(layout, tensor.ndim, mesh, what)
@@ -108,8 +112,10 @@ def _aligned_sources(sample: Sample, mesh: Mesh) -> Iterator[Layouts]:
                         shard(k) if 0 <= k < t.ndim and t.shape[k] == size else R for k, t in pairs
                     )
                 )
-    for each in map(partial, ("sum", "avg", "max", "min")):
-        columns.append(tuple(each if each in placements_for(0, t.dtype) else R for t in tensors))
+    for placement in map(partial, ("sum", "avg", "max", "min")):
+        columns.append(
+            tuple(placement if placement in placements_for(0, t.dtype) else R for t in tensors)
+        )
     for picked in itertools.product(dict.fromkeys(columns), repeat=len(mesh)):
         yield tuple(zip(*picked, strict=True))
 
@@ -144,7 +150,9 @@ def select_sources(
 
     def possible(sources: Iterable[Layouts]) -> Iterator[Layouts]:
         for source in sources:
-            pinned = tuple(c[0] if len(c) == 1 else s for s, c in zip(source, choices, strict=True))
+            pinned = tuple(
+                c[0] if len(c) == 1 else layout for layout, c in zip(source, choices, strict=True)
+            )
             if all(layout in known for layout, known in zip(pinned, order, strict=True)):
                 yield pinned
 
@@ -160,7 +168,9 @@ def select_sources(
         if len(chosen) == count:
             break
         chosen[source] = None
-    return sorted(chosen, key=lambda s: [known[x] for x, known in zip(s, order, strict=True)])
+    return sorted(
+        chosen, key=lambda s: [known[layout] for layout, known in zip(s, order, strict=True)]
+    )
 
 
 def choose_sources(
@@ -191,7 +201,7 @@ def choose_sources(
 
 
 def _fits(source: Layouts, pattern: Pattern) -> bool:
-    return all(want in (None, got) for want, got in zip(pattern, source, strict=True))
+    return all(layout in (None, got) for layout, got in zip(pattern, source, strict=True))
 
 
 def _tensors_allow(tensors: Sequence[Any], layouts: Layouts) -> bool:
@@ -305,17 +315,17 @@ class Candidates:
                 rules.append((source, (layout,)))
         return rules
 
-    def named(self, source_result: SourceResult) -> list[Layouts]:
+    def required_outputs(self, source_result: SourceResult) -> list[Layouts]:
         """The outputs that get a row whatever the options."""
         named = [*source_result.claim.outputs, *self.extra.get(source_result.source, ())]
         if source_result.result is not None:
             named.append(source_result.result)
         # A fault needs a row to stand on.
-        elif source_result.parts_ways or source_result.rule_crash:
+        elif source_result.ranks_diverge or source_result.rule_crash:
             named.append((replicated(self._options.mesh),) * len(self._sample.traits.outputs))
         return named
 
-    def usual(self, source: Layouts) -> list[list[Layout]]:
+    def usual_layouts(self, source: Layouts) -> list[list[Layout]]:
         """For each output, every ordinary layout, and those with a rare placement of the source."""
         carried = frozenset(p for layout in source for p in layout if is_rare_placement(p))
         if carried not in self._usual:
@@ -334,7 +344,7 @@ class Candidates:
         redistributes to, since a source's outcome rests on them."""
         named: dict[Layouts, list[Layouts]] = {}
         for source, source_result in self._source_results.items():
-            named.setdefault(source, []).extend(self.named(source_result))
+            named.setdefault(source, []).extend(self.required_outputs(source_result))
             if by_rule and source_result.target is not None and source_result.result is not None:
                 named.setdefault(source_result.target, []).append(source_result.result)
         count = len(self._sample.traits.outputs)
@@ -342,7 +352,7 @@ class Candidates:
         for source, outputs in named.items():
             layouts: list[list[Layout]] = [[] for _ in range(count)]
             if source in self._source_results and not self._options.incorrect_only:
-                layouts = list(map(list, self.usual(source)))
+                layouts = list(map(list, self.usual_layouts(source)))
             for output in outputs:
                 for known, layout in zip(
                     layouts, output if len(output) == count else (), strict=False

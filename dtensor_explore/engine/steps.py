@@ -16,20 +16,20 @@ from ..calls.call import Call
 from ..calls.copies import is_dense, keep_strides, overlaps, same_values, snapshot
 from ..calls.facts import facts_of
 from ..calls.sample import Tensors
-from ..calls.trace import Trace, record
+from ..calls.trace import Trace, record_trace
 from ..compare.arrays import AGREEMENT, Comparison, Expected, difference
 from ..compare.noise import Results, distances
 from ..compare.pieces import (
     LocalPiece,
     Reference,
     Summands,
-    compare_held,
+    compare_local_pieces,
+    compare_local_replicas,
     compare_move,
     compare_pieces,
-    compare_replicas_held,
     full_tensors,
+    holders_of_full_tensor,
     largest_summands,
-    meshes_of,
 )
 from ..errors import ExploreError, Refused, attempt
 from ..placements.notation import Layouts, Mesh, R, Topology, show_layout
@@ -65,14 +65,14 @@ def _plain_call(call: Call, tensors: Tensors) -> Any:
     args, kwargs = call.filled_with(tensors)
     may_draw = schemas.has_tag(call.op, "nondeterministic_seeded")
     if not may_draw and not facts_of(call.op).allocates:
-        return kernels.call(call.op, args, kwargs, isolate=True)
-    trace = record(lambda: call.op(*args, **kwargs), list(tensors), Trace())
+        return kernels.checked_call(call.op, args, kwargs, isolate=True)
+    trace = record_trace(lambda: call.op(*args, **kwargs), list(tensors), Trace())
     if trace.random or trace.uninitialised:
         raise ExploreError(f"its result is {'random' if trace.random else 'uninitialised memory'}")
     return trace.result
 
 
-def _results(result: Tree, inputs: Tensors) -> Results:
+def _results_by_key(result: Tree, inputs: Tensors) -> Results:
     """A call's outputs or numbers, and its inputs as it leaves them."""
     outputs = tensors_in(result)
     numbers = [] if outputs else returned_numbers(result)
@@ -85,7 +85,7 @@ def _results(result: Tree, inputs: Tensors) -> Results:
 
 def _results_on_copies(call: Call, tensors: Tensors) -> Results:
     copies = list(map(snapshot, tensors))
-    return _results(_plain_call(call, copies), copies)
+    return _results_by_key(_plain_call(call, copies), copies)
 
 
 class StepReplay:
@@ -96,36 +96,36 @@ class StepReplay:
         self._mesh, self._of_long_sums = mesh, of_long_sums
         self._shadows: dict[int, torch.Tensor] = {}  # by the tensor's number
 
-    def compare_step(self, ranks: Sequence[Step]) -> list[StepComparison]:
+    def compare_step(self, steps: Sequence[Step]) -> list[StepComparison]:
         """Give it the steps in order. One that cannot be replayed is an ExploreError."""
-        step = ranks[0]
+        step = steps[0]
         if step.fused:
             raise ExploreError("under loss_parallel, one backward call does the work of two")
         if step.call and why_not_repeatable(step.call):
             raise ExploreError(why_not_repeatable(step.call))
         overwrites = step.call is not None and facts_of(step.call.op).overwrites
-        by_input = list(zip(*(own.inputs for own in ranks), strict=True))
+        by_input = list(zip(*(step.inputs for step in steps), strict=True))
         inputs = [self._whole(held, i > 0 or not overwrites) for i, held in enumerate(by_input)]
         compared = []
         for i in step.moves:
-            if all(i in own.moves for own in ranks):
-                after = [own.moves[i].after for own in ranks]
+            if all(i in step.moves for step in steps):
+                after = [step.moves[i].after for step in steps]
                 compared.append(self._compare_move(MOVE, i, by_input[i], after, inputs[i]))
-        if any(own.outputs is None for own in ranks):
+        if any(step.outputs is None for step in steps):
             return compared
         if step.call is None:
-            after = [held for own in ranks for held in own.outputs or ()]
+            after = [piece for step in steps for piece in step.outputs or ()]
             return [*compared, self._compare_move(OUTPUT, 0, by_input[0], after, inputs[0])]
-        return [*compared, *self._compare_call(step.call, ranks, by_input, inputs)]
+        return [*compared, *self._compare_call(step.call, steps, by_input, inputs)]
 
-    def _whole(self, ranks: Sequence[LocalPiece], is_read: bool) -> torch.Tensor:
-        if not all(is_dense(held.local) for held in ranks):
+    def _whole(self, pieces: Sequence[LocalPiece], is_read: bool) -> torch.Tensor:
+        if not all(is_dense(piece.local) for piece in pieces):
             raise ExploreError("an input is sparse, nested or quantized")
-        first, found = ranks[0], full_tensors(ranks, self._mesh)
+        first, found = pieces[0], full_tensors(pieces, self._mesh)
         if found is None:
             raise ExploreError("an input's local shapes contradict its placement")
         whole = to_tensor(found[0], torch.empty(0, dtype=first.dtype, device=first.local.device))
-        if is_read and compare_replicas_held(ranks, self._mesh).differs:
+        if is_read and compare_local_replicas(pieces, self._mesh).differs:
             raise ExploreError("the ranks do not agree on an input")
         whole = whole.clone()  # off NumPy's memory, which an `out=` call could not resize
         if len(first.stride) != whole.ndim:
@@ -155,82 +155,90 @@ class StepReplay:
     def _compare_call(
         self,
         call: Call,
-        ranks: Sequence[Step],
+        steps: Sequence[Step],
         by_input: Sequence[Sequence[LocalPiece]],
         inputs: Tensors,
     ) -> Iterator[StepComparison]:
-        step, before = ranks[0], list(map(snapshot, inputs))
-        shadows = list(map(self._shadow, step.given, inputs))
+        step, before = steps[0], list(map(snapshot, inputs))
+        shadows = list(map(self._shadow, step.input_ids, inputs))
         result = attempt(_plain_call, call, shadows)
         if isinstance(result, Refused):
             raise ExploreError(result.why)
         outputs = tensors_in(result)
         if not all(map(is_dense, outputs)):
             raise ExploreError("an output is sparse, nested or quantized")
-        if any(len(own.outputs or ()) != len(outputs) for own in ranks):
+        if any(len(step.outputs or ()) != len(outputs) for step in steps):
             text = f"there are {len(step.outputs or ())} outputs, not {len(outputs)}"
             yield StepComparison(OUTPUT, 0, difference("count", text))
             return
-        self._shadows.update(zip(step.made, outputs, strict=False))
-        results = _results(result, shadows)
+        self._shadows.update(zip(step.output_ids, outputs, strict=False))
+        results = _results_by_key(result, shadows)
         reference = Reference(
             functools.partial(_results_on_copies, call),
             before,
             results,
             of_long_sums=self._of_long_sums,
         )
-        partial = any(p.is_partial for held in step.inputs for p in held.layout)
+        partial = any(p.is_partial for piece in step.inputs for p in piece.layout)
 
         @functools.cache
         def summands() -> Summands:
             found = {}
-            for i, held in enumerate(by_input):
-                members, layout, mesh = meshes_of(held, self._mesh)[0]
-                largest = largest_summands([h.local for h in members], layout, mesh, before[i])
+            for i, pieces in enumerate(by_input):
+                members, layout, mesh = holders_of_full_tensor(pieces, self._mesh)[0]
+                largest = largest_summands(
+                    [piece.local for piece in members], layout, mesh, before[i]
+                )
                 if largest is not None:
                     found[i] = largest
             return found
 
         def compare(
-            what: str, position: int, key: Hashable, held: Sequence[LocalPiece]
+            what: str, position: int, key: Hashable, pieces: Sequence[LocalPiece]
         ) -> StepComparison:
             found = reference.compare(
-                key, lambda want: compare_held(held, want, self._mesh, partial), summands
+                key, lambda want: compare_local_pieces(pieces, want, self._mesh, partial), summands
             )
             plain = results[key]
-            return StepComparison(what, position, found, self._rounding(held, plain))
+            return StepComparison(what, position, found, self._rounding(pieces, plain))
 
         rounding = 0.0
         for k in range(len(outputs)):
-            yield compare(OUTPUT, k, (OUTPUT, k), [own.outputs[k] for own in ranks if own.outputs])
-        for k in range(0 if outputs else len(step.numbers)):
-            numbers = [np.asarray(own.numbers[k] + 0.0) for own in ranks]
+            yield compare(
+                OUTPUT, k, (OUTPUT, k), [step.outputs[k] for step in steps if step.outputs]
+            )
+        for k in range(0 if outputs else len(step.returned_numbers)):
+            numbers = [np.asarray(step.returned_numbers[k] + 0.0) for step in steps]
             expected = reference.expected[NUMBER, k]
-            yield StepComparison(NUMBER, k, compare_pieces(numbers, (R,), (len(ranks),), expected))
+            yield StepComparison(NUMBER, k, compare_pieces(numbers, (R,), (len(steps),), expected))
         # The inputs come first, and then the tensors that share their memory.
-        for number in sorted(step.afterwards, key=lambda number: number not in step.given):
-            if number not in self._shadows or any(number not in own.afterwards for own in ranks):
+        for number in sorted(
+            step.pieces_afterwards, key=lambda number: number not in step.input_ids
+        ):
+            if number not in self._shadows or any(
+                number not in step.pieces_afterwards for step in steps
+            ):
                 continue
-            held = [own.afterwards[number] for own in ranks]
-            if number in step.given:
-                compared = compare(TENSOR, number, (TENSOR, step.given.index(number)), held)
+            pieces = [step.pieces_afterwards[number] for step in steps]
+            if number in step.input_ids:
+                compared = compare(TENSOR, number, (TENSOR, step.input_ids.index(number)), pieces)
                 rounding = max(rounding, compared.rounding)
             else:
-                compared = self._compare_alias(number, held, rounding)
+                compared = self._compare_alias(number, pieces, rounding)
             yield compared
 
     def _compare_alias(
-        self, number: int, ranks: Sequence[LocalPiece], rounding: float
+        self, number: int, pieces: Sequence[LocalPiece], rounding: float
     ) -> StepComparison:
         """A view of a written tensor is as far off as that was, and no further."""
         shadow = self._shadows[number]
-        comparison = compare_held(ranks, Expected(shadow), self._mesh)
+        comparison = compare_local_pieces(pieces, Expected(shadow), self._mesh)
         if comparison.kind == "values" and comparison.gap <= rounding:
             comparison = AGREEMENT
         return StepComparison(TENSOR, number, comparison)
 
-    def _rounding(self, ranks: Sequence[LocalPiece], plain: torch.Tensor) -> float:
-        found = full_tensors(ranks, self._mesh)
+    def _rounding(self, pieces: Sequence[LocalPiece], plain: torch.Tensor) -> float:
+        found = full_tensors(pieces, self._mesh)
         if not found or found[0].shape != plain.shape:
             return 0.0
         return float(distances(found[0], to_array(plain)).max(initial=0))
@@ -252,37 +260,39 @@ class CheckedStep(NamedTuple):
         return self.status in ("wrong", "raises", "diverges")
 
 
-def check_steps(seen: ObservedRun, mesh: Mesh) -> list[CheckedStep]:
-    rows = _steps_by_position(seen)
+def check_steps(observed: ObservedRun, mesh: Mesh) -> list[CheckedStep]:
+    rows = _steps_by_position(observed)
     replay = StepReplay(mesh)
     checked = []
-    for n, ranks in enumerate(rows):
-        compared = _compare(replay, ranks, len(seen.reports))
-        pieces = [move.after for step in ranks for move in step.moves.values()]
-        pieces += [held for step in ranks for held in step.inputs]
-        empty = any(not held.local.numel() and all(held.shape) for held in pieces)
-        checked.append(_outcome(seen, ranks, compared, rows[:n])._replace(empty_shard=empty))
+    for n, steps in enumerate(rows):
+        compared = _compare_step(replay, steps, len(observed.reports))
+        pieces = [move.after for step in steps for move in step.moves.values()]
+        pieces += [piece for step in steps for piece in step.inputs]
+        empty = any(not piece.local.numel() and all(piece.shape) for piece in pieces)
+        checked.append(
+            _checked_step(observed, steps, compared, rows[:n])._replace(empty_shard=empty)
+        )
     return checked
 
 
-def _compare(
-    replay: StepReplay, ranks: Sequence[Step], count: int
+def _compare_step(
+    replay: StepReplay, steps: Sequence[Step], count: int
 ) -> list[StepComparison] | Refused:
-    if len(ranks) < count:
+    if len(steps) < count:
         return Refused("not every rank makes this call")
     try:
         with torch.no_grad():
-            return replay.compare_step(ranks)
+            return replay.compare_step(steps)
     except ExploreError as error:
         return Refused(str(error))
 
 
-def _steps_by_position(seen: ObservedRun) -> list[list[Step]]:
+def _steps_by_position(observed: ObservedRun) -> list[list[Step]]:
     """The ranks' steps side by side, for as long as they make the same calls."""
     rows = []
-    for n in range(max(len(report.steps) for report in seen.reports)):
-        ranks = [report.steps[n] for report in seen.reports if n < len(report.steps)]
-        rows.append([step for step in ranks if _op(step) is _op(ranks[0])])
+    for n in range(max(len(report.steps) for report in observed.reports)):
+        steps = [report.steps[n] for report in observed.reports if n < len(report.steps)]
+        rows.append([step for step in steps if _op(step) is _op(steps[0])])
     return rows
 
 
@@ -290,78 +300,78 @@ def _op(step: Step) -> object:
     return step.call and step.call.op
 
 
-def _outcome(
-    seen: ObservedRun,
-    ranks: Sequence[Step],
+def _checked_step(
+    observed: ObservedRun,
+    steps: Sequence[Step],
     compared: Sequence[StepComparison] | Refused,
     earlier: Sequence[Sequence[Step]],
 ) -> CheckedStep:
     if not isinstance(compared, Refused):
-        for each in compared:
-            if each.comparison.differs:
-                return _wrong_step(ranks, each, earlier)
-    finished = all(step.outputs is not None for step in ranks)
-    if not finished and seen.unfinished:
-        status, reason = how_it_ended(seen)
-        return CheckedStep(ranks, "unchecked" if status == "skipped" else status, reason)
+        for step_comparison in compared:
+            if step_comparison.comparison.differs:
+                return _wrong_step(steps, step_comparison, earlier)
+    finished = all(step.outputs is not None for step in steps)
+    if not finished and observed.unfinished:
+        status, reason = how_it_ended(observed)
+        return CheckedStep(steps, "unchecked" if status == "skipped" else status, reason)
     if isinstance(compared, Refused):
-        return CheckedStep(ranks, "unchecked", compared.why)
+        return CheckedStep(steps, "unchecked", compared.why)
     if not finished:
-        return CheckedStep(ranks, "unchecked", "it raises, and the function goes on")
-    for each in compared:
-        if each.comparison.is_undecided:
-            return CheckedStep(ranks, "unchecked", each.comparison.text)
-    return CheckedStep(ranks, "ok", rounds_otherwise=any(each.rounding for each in compared))
+        return CheckedStep(steps, "unchecked", "it raises, and the function goes on")
+    for step_comparison in compared:
+        if step_comparison.comparison.is_undecided:
+            return CheckedStep(steps, "unchecked", step_comparison.comparison.text)
+    return CheckedStep(steps, "ok", rounds_otherwise=any(each.rounding for each in compared))
 
 
 def _wrong_step(
-    ranks: Sequence[Step], compared: StepComparison, earlier: Sequence[Sequence[Step]]
+    steps: Sequence[Step], compared: StepComparison, earlier: Sequence[Sequence[Step]]
 ) -> CheckedStep:
-    step, position, how = ranks[0], compared.position, compared.comparison.text
+    step, position, how = steps[0], compared.position, compared.comparison.text
     if compared.what == MOVE:
-        before, after = step.inputs[position].layout, step.target[position]
-        move = f"from {show_layout(before)} to {show_layout(after)}"
+        layout, after = step.inputs[position].layout, step.target[position]
+        move = f"from {show_layout(layout)} to {show_layout(after)}"
         text = f"the redistribution of input {position} {move}: {how}"
-        return CheckedStep(ranks, "wrong", text, bad_move=position)
+        return CheckedStep(steps, "wrong", text, bad_move=position)
     if compared.what == TENSOR:
-        return _wrong_write(ranks, position, how, earlier)
+        return _wrong_write(steps, position, how, earlier)
     text = f"{compared.what} {position}: {how}"
-    return CheckedStep(ranks, "wrong", text, bad_move=0 if step.call is None else None)
+    return CheckedStep(steps, "wrong", text, bad_move=0 if step.call is None else None)
 
 
 def _wrong_write(
-    ranks: Sequence[Step], number: int, how: str, earlier: Sequence[Sequence[Step]]
+    steps: Sequence[Step], number: int, how: str, earlier: Sequence[Sequence[Step]]
 ) -> CheckedStep:
     """The tensor with this number does not hold what the plain call leaves in it."""
-    step = ranks[0]
-    if number in step.given:
-        i = step.given.index(number)
+    step = steps[0]
+    if number in step.input_ids:
+        i = step.input_ids.index(number)
         lost = ", as the write goes to a redistributed copy" if i in step.moves else ""
         return CheckedStep(
-            ranks, "wrong", f"input {i} is not as the call should leave it{lost}: {how}"
+            steps, "wrong", f"input {i} is not as the call should leave it{lost}: {how}"
         )
-    related = {number, *step.given}
+    related = {number, *step.input_ids}
     for n, (view, *_) in reversed(list(enumerate(earlier))):
-        if view.call and schemas.is_view(view.call.op) and related & set(view.made):
+        if view.call and schemas.is_view(view.call.op) and related & set(view.output_ids):
             if view.moves:
                 text = (
                     f"step {n} made a redistributed copy in place of a view, so this write does "
                     "not reach both tensors"
                 )
-                return CheckedStep(ranks, "wrong", text, copy_at=n)
-            related.update(view.given)
+                return CheckedStep(steps, "wrong", text, copy_at=n)
+            related.update(view.input_ids)
     text = f"the write does not reach a tensor that shares its memory: {how}"
-    return CheckedStep(ranks, "wrong", text)
+    return CheckedStep(steps, "wrong", text)
 
 
 def steps_of(
-    real: RealRun, source: Layouts, trial_data: TrialData, run_options: RunOptions
+    real_run: RealRun, source: Layouts, trial_data: TrialData, run_options: RunOptions
 ) -> tuple[Run, list[CheckedStep]]:
     """The run made again in detail, and each of its steps checked."""
-    run, seen = real.run_and_observe(
-        source, trial_data, run_options._replace(detailed=True, cold=True)
+    run, observed = real_run.run_and_observe(
+        source, trial_data, run_options._replace(detailed=True, clears_caches=True)
     )
-    return run, check_steps(seen, real.mesh) if seen else []
+    return run, check_steps(observed, real_run.mesh) if observed else []
 
 
 def _departs_from_its_rule(step: Step, topology: Topology) -> bool:
@@ -369,9 +379,9 @@ def _departs_from_its_rule(step: Step, topology: Topology) -> bool:
     answer = answer_for_step(step, topology)
     if answer.picked is None or step.outputs is None:
         return False
-    if [held.shape for held in step.outputs] != answer.shapes:
+    if [piece.shape for piece in step.outputs] != answer.shapes:
         return True
-    result = tuple(held.layout for held in step.outputs)
+    result = tuple(piece.layout for piece in step.outputs)
     used = [offer.inputs for offer in answer.weighed if offer.outputs == result]
     return bool(used) and tuple(step.target) not in used
 
@@ -380,7 +390,7 @@ def _blame_first_bad_step(
     fault: Fault, checked: Sequence[CheckedStep], topology: Topology
 ) -> Fault:
     """The fault with its site, if some step shows it."""
-    first = next((each for each in checked if each.is_bad), None)
+    first = next((checked_step for checked_step in checked if checked_step.is_bad), None)
     if first is None:
         return fault
     step = (first if first.copy_at is None else checked[first.copy_at]).ranks[0]
@@ -389,13 +399,18 @@ def _blame_first_bad_step(
     if site is None:
         assert step.call is not None
         site = sites.of_rule(step.call.op)
-        pattern = pattern_of(step.target, [held.layout for held in step.outputs or ()])
+        pattern = pattern_of(step.target, [piece.layout for piece in step.outputs or ()])
         if raised_in_dtensor:  # the line that raised says more
             is_handler = registry.path_of(step.call.op) == "handler"
-            site = Site(fault.site, site.home if is_handler else fault.site)
+            site = Site(fault.site, site.function if is_handler else fault.site)
     op = str(step.call.op) if step.call else "redistribute"
     return dataclasses.replace(
-        fault, site=site.line, op=op, home=site.home, pattern=pattern, empty_shard=first.empty_shard
+        fault,
+        site=site.line,
+        op=op,
+        rule_function=site.function,
+        pattern=pattern,
+        empty_shard=first.empty_shard,
     )
 
 
@@ -404,10 +419,10 @@ def _site_outside_the_rule(
 ) -> Site | None:
     """Where a step goes wrong in what the dispatcher does around the op's own rule."""
     if bad.bad_move is not None or step.call is None:
-        before, after = step.inputs[bad.bad_move or 0].layout, step.target[bad.bad_move or 0]
-        changes = {(old, new) for old, new in zip(before, after, strict=True) if old != new}
+        layout, after = step.inputs[bad.bad_move or 0].layout, step.target[bad.bad_move or 0]
+        changes = {(old, new) for old, new in zip(layout, after, strict=True) if old != new}
         # On several mesh dims, a shard makes the move take further steps.
-        is_direct = len(changes) == 1 and (len(before) == 1 or not any(p.is_shard for p in before))
+        is_direct = len(changes) == 1 and (len(layout) == 1 or not any(p.is_shard for p in layout))
         return sites.of_move(*changes.pop()) if is_direct else sites.of_redistribution()
     if not raised_in_dtensor and (
         registry.path_of(step.call.op) == "none" or _departs_from_its_rule(step, topology)
@@ -417,66 +432,68 @@ def _site_outside_the_rule(
 
 
 def _is_caused_by_rounding(
-    real: RealRun, source: Layouts, trial_data: TrialData, run_options: RunOptions
+    real_run: RealRun, source: Layouts, trial_data: TrialData, run_options: RunOptions
 ) -> bool:
     """Whether the function's plain calls alone go wrong too, though each is right but for rounding.
     A later call, such as `sign` of a sum that cancels, has then blown that up."""
-    sample = real.sample
+    sample = real_run.sample
     if sample.has_reference or sample.traits.compiles or sample.outside:
         return False
     # The recorded calls leave out whatever the function does only to DTensors.
     calls = sample.program_for(trial_data.tensors)
     bare = dataclasses.replace(sample, program=calls, function=None, parallel=None)
     run, checked = steps_of(
-        RealRun(bare, real.world, run_options.backward), source, trial_data, run_options
+        RealRun(bare, real_run.world, run_options.backward), source, trial_data, run_options
     )
-    if run.dispatch != "wrong" or any(each.status != "ok" for each in checked):
+    if run.dispatch != "wrong" or any(checked_step.status != "ok" for checked_step in checked):
         return False
-    return any(each.rounds_otherwise for each in checked)
+    return any(checked_step.rounds_otherwise for checked_step in checked)
 
 
 def locate_fault(
-    real: RealRun, source: Layouts, trial_data: TrialData, run_options: RunOptions, run: Run
+    real_run: RealRun, source: Layouts, trial_data: TrialData, run_options: RunOptions, run: Run
 ) -> Run:
     """The run, with the op and the line behind its fault where those can be seen."""
-    fault, sample = run.fault, real.sample
+    fault, sample = run.fault, real_run.sample
     if fault is None:
         return run
     if fault.where == GATHERED:
         site = fault.site or sites.of_redistribution().line
-        fault = dataclasses.replace(fault, site=site, home=site, op="redistribute")
+        fault = dataclasses.replace(fault, site=site, rule_function=site, op="redistribute")
         return dataclasses.replace(run, fault=fault)
-    if sample.single and not (run.moved or fault.in_backward or fault.site):
+    if sample.is_one_aten_call and not (run.moved or fault.in_backward or fault.site):
         has_keyword_tensors = bool(tensors_in(sample.aten_arguments()[1]))
         if not has_keyword_tensors:  # there is one step and it moves nothing: no need to look
-            return dataclasses.replace(run, fault=_blame_the_rule(fault, real, source, run))
+            return dataclasses.replace(run, fault=_blame_the_rule(fault, real_run, source, run))
     fault = _blame_first_bad_step(
-        fault, steps_of(real, source, trial_data, run_options)[1], real.world.topology
+        fault, steps_of(real_run, source, trial_data, run_options)[1], real_run.world.topology
     )
     if fault.op:
         return dataclasses.replace(run, fault=fault)
     if fault.kind in ("values", "replicas") and _is_caused_by_rounding(
-        real, source, trial_data, run_options
+        real_run, source, trial_data, run_options
     ):
         why = "these values leave the answer open: the calls differ only in their rounding"
         return dataclasses.replace(run, dispatch="skipped", reason=why, fault=None)
     if sample.parallel is not None and not sample.traits.compiles:
         # No call of DTensor's goes wrong, which leaves the function itself.
         site = sites.of_function(getattr(sample.parallel, "callee", None))
-        fault = dataclasses.replace(fault, site=fault.site or site, home=site, users=not fault.site)
+        fault = dataclasses.replace(
+            fault, site=fault.site or site, rule_function=site, is_users_mistake=not fault.site
+        )
     return dataclasses.replace(run, fault=fault)
 
 
-def _blame_the_rule(fault: Fault, real: RealRun, source: Layouts, run: Run) -> Fault:
-    sample, rule = real.sample, sites.of_rule(real.sample.op)
+def _blame_the_rule(fault: Fault, real_run: RealRun, source: Layouts, run: Run) -> Fault:
+    sample, rule = real_run.sample, sites.of_rule(real_run.sample.op)
     empty_shard = False
     for tensor, layout in zip(sample.tensors, source, strict=True):
-        shapes = local_shapes(tuple(tensor.shape), layout, real.mesh) or ()
+        shapes = local_shapes(tuple(tensor.shape), layout, real_run.mesh) or ()
         empty_shard = empty_shard or any(0 in shape for shape in shapes)
     return dataclasses.replace(
         fault,
         site=rule.line,
-        home=rule.home,
+        rule_function=rule.function,
         op=str(sample.op),
         pattern=pattern_of(source, run.result or ()),
         empty_shard=empty_shard,

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ..calls.call import Call
 from ..calls.sample import Sample
-from ..calls.trace import Trace, record
+from ..calls.trace import Trace, record_trace
 from ..errors import ExploreError, describe
 from ..placements.notation import Mesh, Placement, R
 from ..torchapi import registry, schemas
@@ -21,7 +21,7 @@ class GivenRule(NamedTuple):
     inputs: list[Any]
 
 
-class Fitted(NamedTuple):
+class FittedRules(NamedTuple):
     """What a user's strategy gives for one call."""
 
     rules: list[tuple[list[Any], list[Any]]]  # outputs and inputs, the all-replicated rule included
@@ -38,7 +38,7 @@ def fixed_output_count(op: Overload) -> int | None:
     return None if any("List" in kind for kind in types) else len(types)
 
 
-def fit_rule(op: Overload, rule: Any, single_dim: bool, args: Any, kwargs: Any) -> Fitted:
+def fit_rule(op: Overload, rule: Any, single_dim: bool, args: Any, kwargs: Any) -> FittedRules:
     """`rule` is a function or a list of `GivenRule`, and the arguments are as a rule gets them."""
     inputs = []
     for name, value in schemas.named_arguments(op, args, kwargs).items():
@@ -49,29 +49,31 @@ def fit_rule(op: Overload, rule: Any, single_dim: bool, args: Any, kwargs: Any) 
     if schemas.returns_list(op) and not single_dim:
         ndims = ndims[:1]  # one placement serves them all
     outputs = [(f"output {k}", ndim or 0) for k, ndim in enumerate(ndims)]
-    found, given = Fitted([], [], []), rule
+    fitted, given = FittedRules([], [], []), rule
     if callable(rule):
         returned = rule(op, args, kwargs) if single_dim else rule(*args, **kwargs)
-        given, is_plain = _read(op, returned, single_dim, len(inputs))
+        given, is_plain = _read_returned_rules(op, returned, single_dim, len(inputs))
         if not is_plain:
-            found.mended.append("gives placements in tuples or nested lists, not in two flat lists")
+            fitted.mended.append(
+                "gives placements in tuples or nested lists, not in two flat lists"
+            )
     for text, outs, ins in given:
         misfit = _why_rule_does_not_fit(op, text, ins, inputs, "input") or _why_rule_does_not_fit(
             op, text, outs, outputs, "output"
         )
         if misfit:
-            found.misfits.append(misfit)
+            fitted.misfits.append(misfit)
         else:
-            found.rules.append((_torch_placements(outs, outputs), _torch_placements(ins, inputs)))
+            fitted.rules.append((_torch_placements(outs, outputs), _torch_placements(ins, inputs)))
     replicate = torch_placement(R)
     whole = [replicate] * len(inputs)
-    if not any(ins == whole for _, ins in found.rules):
-        found.rules.insert(0, ([None if ndim is None else replicate for ndim in ndims], whole))
-        found.mended.append("lacks the all-replicated rule")
-    return found
+    if not any(ins == whole for _, ins in fitted.rules):
+        fitted.rules.insert(0, ([None if ndim is None else replicate for ndim in ndims], whole))
+        fitted.mended.append("lacks the all-replicated rule")
+    return fitted
 
 
-def _read(
+def _read_returned_rules(
     op: Overload, returned: Any, single_dim: bool, inputs: int
 ) -> tuple[list[GivenRule], bool]:
     """The rules that a function returned, and whether `register_sharding` can read them too."""
@@ -133,18 +135,20 @@ def _torch_placements(placements: list[Any], tensors: list[tuple[str, int]]) -> 
 
 
 def _aten_calls(sample: Sample) -> list[Call]:
-    if sample.single:
+    if sample.is_one_aten_call:
         return [Call.of(sample.op, *sample.aten_arguments())]
     inputs = sample.prepare(sample.tensors)
-    return record(lambda: sample.call(inputs), inputs, Trace()).calls
+    return record_trace(lambda: sample.call(inputs), inputs, Trace()).calls
 
 
 def rules_that_do_not_fit(sample: Sample, mesh: Mesh) -> tuple[list[str], list[str]]:
     """What does not suit this sample in the rules that are on trial or registered by the user,
     and what else must be said of those rules."""
-    on_trial = {each.op: each for each in registry.active if each.op in sample.traits.ops}
+    on_trial = {
+        override.op: override for override in registry.active if override.op in sample.traits.ops
+    }
     rules = {op: registry.registered_function(op) for op in sample.traits.ops}
-    rules |= {op: each.given for op, each in on_trial.items()}
+    rules |= {op: override.users_rule for op, override in on_trial.items()}
     found: list[str] = []
     remarks: list[str] = []
     if not any(rules.values()):
@@ -154,7 +158,7 @@ def rules_that_do_not_fit(sample: Sample, mesh: Mesh) -> tuple[list[str], list[s
         if not rules.get(op):
             continue
         single_dim = trial is not None and trial.single_dim
-        args, kwargs = registry.describe_call(*call.given, mesh, single_dim)
+        args, kwargs = registry.describe_call(*call.args_and_kwargs, mesh, single_dim)
         try:
             fitted = fit_rule(op, rules[op], single_dim, args, kwargs)
         except MalformedRule as error:

@@ -11,7 +11,15 @@ import torch
 from ..calls.copies import same_values
 from ..calls.sample import Sample
 from ..errors import attempt
-from ..placements.notation import Layouts, Mesh, R, Rule, implying_layouts, show, transfers
+from ..placements.notation import (
+    Layouts,
+    Mesh,
+    R,
+    Rule,
+    collectives_between,
+    implying_layouts,
+    show,
+)
 from ..samples import vary
 from ..samples.changes import call_of, changed_sample, is_quantity
 from ..torchapi.convert import torch_forbids
@@ -27,25 +35,27 @@ def saved_collectives(source_result: SourceResult, output: Layouts) -> list[str]
     if result is None or target is None:
         return None
     seen = run.comm_bytes is not None and not run.differentiated
-    on_the_way = list(run.collectives) if seen else transfers(source_result.source, target)
+    on_the_way = (
+        list(run.collectives) if seen else collectives_between(source_result.source, target)
+    )
     if source_result.claim.path in ("handler", "composite") and source_result.moved and not seen:
         on_the_way = on_the_way or ["a redistribution inside"]
-    return on_the_way or transfers(result, output)
+    return on_the_way or collectives_between(result, output)
 
 
-class Worth:
+class RuleWorth:
     """Tells the `missing` rules of one sample from the `implied` ones."""
 
     def __init__(self, sample: Sample, mesh: Mesh) -> None:
         self._sample, self._mesh = sample, mesh
         self._shapes = [each.shape for each in (*sample.tensors, *sample.traits.outputs)]  # type: ignore[attr-defined]
 
-    def implied(
-        self, source_result: SourceResult, judged: Judgement, output: Layouts
+    def why_implied(
+        self, source_result: SourceResult, judgement: Judgement, output: Layouts
     ) -> str | None:
         """None if the rule is worth adding. Otherwise why not, or "" where that is plain to see."""
         source = source_result.source
-        if self._says_nothing_new(source, judged, output):
+        if self._says_nothing_new(source, judgement, output):
             return ""
         if not all(tensor.numel() for tensor in self._sample.tensors):
             return "an input is empty, and then most rules hold"
@@ -61,22 +71,24 @@ class Worth:
         return None
 
     def is_worth_adding(
-        self, source_result: SourceResult, judged: Judgement, output: Layouts
+        self, source_result: SourceResult, judgement: Judgement, output: Layouts
     ) -> bool:
-        return self.implied(source_result, judged, output) is None
+        return self.why_implied(source_result, judgement, output) is None
 
-    def _says_nothing_new(self, source: Layouts, judged: Judgement, output: Layouts) -> bool:
+    def _says_nothing_new(self, source: Layouts, judgement: Judgement, output: Layouts) -> bool:
         mesh = self._mesh
         unsplit = [n == 1 or all(layout[k] == R for layout in source) for k, n in enumerate(mesh)]
         for layout, shape in zip((*source, *output), self._shapes, strict=False):
-            for is_unsplit, p in zip(unsplit, layout, strict=True):
-                cuts_nothing = p.is_shard and shape[p.dim] <= 1
+            for is_unsplit, placement in zip(unsplit, layout, strict=True):
+                cuts_nothing = placement.is_shard and shape[placement.dim] <= 1
                 is_empty_output = 0 in shape and len(output) > 1
-                if p != R and (is_unsplit or cuts_nothing or is_empty_output):
+                if placement != R and (is_unsplit or cuts_nothing or is_empty_output):
                     return True
-        if all(unsplit) or any(source[i] != output[k] for k, i in self._sample.traits.overwritten):
+        if all(unsplit) or any(
+            source[i] != output[k] for k, i in self._sample.traits.out_arguments
+        ):
             return True
-        pairs = zip(output, judged.standing, strict=True)
+        pairs = zip(output, judgement.valid_layouts, strict=True)
         return any(
             plainer in standing
             for layout, standing in pairs
@@ -86,7 +98,8 @@ class Worth:
 
 def trivial_rules(sample: Sample, mesh: Mesh, seed: int, rules: Iterable[Rule]) -> dict[Rule, str]:
     """Of these true rules, those that hold only as the op has nothing to do, each with why."""
-    waiting, found = list(rules), {}
+    waiting = list(rules)
+    found: dict[Rule, str] = {}
     if not waiting:
         return found
     for others, why in _calls_with_more_to_do(sample):
@@ -189,16 +202,16 @@ def _verdict_of_false_claim(
 
 def verdict(
     source_result: SourceResult,
-    judged: Judgement | None,
+    judgement: Judgement | None,
     output: Layouts,
     confirmation: Run | None,
     implied: Callable[[SourceResult, Judgement, Layouts], str | None],
 ) -> Row:
     """`confirmation` is DTensor's run on the rule's counterexample. `implied` is asked of a valid
     rule that is not claimed: it gives None if that is worth adding, else a reason or ""."""
-    why_untested = judged.why_untested(output) if judged else ""
-    known = judged is not None and not why_untested
-    refutation = judged.refutation(output) if judged and known else None
+    why_untested = judgement.why_untested(output) if judgement else ""
+    known = judgement is not None and not why_untested
+    refutation = judgement.refutation(output) if judgement and known else None
     valid = refutation is None if known else None
     claimed, run = output in source_result.claim.outputs, source_result.run
     why = refutation.failure.text if refutation else ""
@@ -214,10 +227,10 @@ def verdict(
     elif claimed or not valid:
         found = "correct" if claimed else "invalid"
     else:
-        assert judged is not None
-        why_implied = implied(source_result, judged, output)
+        assert judgement is not None
+        why_implied = implied(source_result, judgement, output)
         found, reason = "missing" if why_implied is None else "implied", why_implied or reason
-    proved = bool(valid and judged and judged.is_proved(output))
+    proved = bool(valid and judgement and judgement.is_proved(output))
     return Row(
         output, valid, refutation.trial if refutation else "", claimed, found, reason, proved
     )

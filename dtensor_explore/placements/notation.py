@@ -121,23 +121,23 @@ def _placement(name: str, args: list[str]) -> Placement:
 @lru_cache(maxsize=4096)
 def parse_layout(text: str) -> Layout:
     """The placements of one tensor, such as `S(0)R` or `(Shard(dim=0), Replicate())`."""
-    found: list[Placement] = []
+    layout: list[Placement] = []
     position = 0
     try:
-        while position < len(text) or not found:
+        while position < len(text) or not layout:
             token = _TOKEN.match(text, position)
             if token is None or text.count("(") != text.count(")"):
                 raise ValueError(text)
             words = (token["digits"] or token["args"] or "").lower().split(",")
             args = [word.split("=")[-1].strip(" '\"") for word in words if word.strip()]
-            found.append(_placement(token["name"].lower(), args))
+            layout.append(_placement(token["name"].lower(), args))
             position = token.end()
     except ValueError:
         raise ExploreError(
             f"Cannot read the placement {text!r}. Write R, S(dim), _S(dim, factor), _NormP(order) "
             f"or P(op) with op one of {', '.join(REDUCE_OPS)}."
         ) from None
-    return tuple(found)
+    return tuple(layout)
 
 
 def _split_commas(text: str) -> list[str]:
@@ -174,8 +174,10 @@ def parse_pattern(value: object, mesh_ndim: int | None = None) -> Pattern:
     parts = _split_commas(as_text(value))
     if len(parts) == 1 and parts[0][:1] in ("[", "(") and parts[0][-1:] in ("]", ")"):
         inner = parse_pattern(parts[0][1:-1], mesh_ndim)
-        one_tensor = len(inner) == mesh_ndim and all(p and len(p) == 1 for p in inner)
-        return (tuple(p[0] for p in inner if p),) if one_tensor else inner
+        one_tensor = len(inner) == mesh_ndim and all(
+            layout and len(layout) == 1 for layout in inner
+        )
+        return (tuple(layout[0] for layout in inner if layout),) if one_tensor else inner
     return tuple(None if part == "*" else parse_layout(part) for part in parts)
 
 
@@ -248,7 +250,7 @@ def without_masks(layouts: Layouts) -> Layouts:
     return tuple(tuple(R if p.kind == "MaskP" else p for p in layout) for layout in layouts)
 
 
-def transfer(before: Placement, after: Placement) -> str:
+def collective_between(before: Placement, after: Placement) -> str:
     """The collective that changes a placement on one mesh dim; "" if a rank can do it alone."""
     if before in (after, R):
         return ""
@@ -257,9 +259,9 @@ def transfer(before: Placement, after: Placement) -> str:
     return "all_to_all" if after.is_shard else "all_gather"
 
 
-def transfers(before: Layouts, after: Layouts) -> list[str]:
+def collectives_between(before: Layouts, after: Layouts) -> list[str]:
     pairs = zip(without_masks(before), without_masks(after), strict=False)
-    return [name for old, new in pairs for name in map(transfer, old, new) if name]
+    return [name for layout, new in pairs for name in map(collective_between, layout, new) if name]
 
 
 ORDINARY = ("sum", "avg", "min", "max")
@@ -299,10 +301,10 @@ def placements_for(ndim: int, dtype: torch.dtype) -> list[Placement]:
 
 
 def layouts_for(
-    ndim: int, dtype: torch.dtype, mesh: Mesh, extra: Iterable[Placement] = ()
+    ndim: int, dtype: torch.dtype, mesh: Mesh, layout: Iterable[Placement] = ()
 ) -> list[Layout]:
-    """Every layout of a tensor, from the ordinary placements and those of `extra` that fit."""
-    fitting = [p for p in extra if dtype_allows(dtype, p) and (not p.is_shard or p.dim < ndim)]
+    """Every layout of a tensor, from the ordinary placements and those of `layout` that fit."""
+    fitting = [p for p in layout if dtype_allows(dtype, p) and (not p.is_shard or p.dim < ndim)]
     placements = dict.fromkeys([*placements_for(ndim, dtype), *sorted(fitting)])
     return list(itertools.product(placements, repeat=len(mesh)))
 
@@ -313,6 +315,8 @@ def is_rare_placement(placement: Placement) -> bool:
 
 def implying_layouts(layout: Layout) -> Iterator[Layout]:
     """Layouts whose validity implies this one's, as R implies P(max)."""
-    for k, p in enumerate(layout):
-        if p.kind == "_S" or (p.kind == "P" and p.op in ("avg", "min", "max")):
-            yield (*layout[:k], shard(p.dim) if p.is_shard else R, *layout[k + 1 :])
+    for k, placement in enumerate(layout):
+        if placement.kind == "_S" or (
+            placement.kind == "P" and placement.op in ("avg", "min", "max")
+        ):
+            yield (*layout[:k], shard(placement.dim) if placement.is_shard else R, *layout[k + 1 :])

@@ -3,8 +3,8 @@
 Ranks are numbered row by row over the mesh. Arithmetic is in NumPy at full width, which is
 quick on small arrays and adds no rounding of its own.
 
-The pieces of a partial reduce back exactly. `Divider` makes those of several trials at once: they
-are stacked on dim 0, and each row has its own style and grid.
+The pieces of a partial reduce back exactly. `PartialDivider` makes those of several trials at once:
+they are stacked on dim 0, and each row has its own style and grid.
 """
 
 import functools
@@ -184,7 +184,7 @@ def replica_pairs(layout: Layout, mesh: Mesh) -> tuple[tuple[int, int], ...]:
     return tuple(pairs)
 
 
-def _cut(pieces: Sequence[Array], placement: Placement, ranks: int) -> list[Array]:
+def _split_along_mesh_dim(pieces: Sequence[Array], placement: Placement, ranks: int) -> list[Array]:
     """The pieces after one more mesh dim."""
     if placement == R:
         return [piece for piece in pieces for _ in range(ranks)]
@@ -236,12 +236,12 @@ def layouts_needing_no_move(
         if not given.is_shard or ranks == 1:
             yield from extend((*layout, R if given.is_shard else given), held, wanted)
             return
-        held = _cut(held, given, ranks)
+        held = _split_along_mesh_dim(held, given, ranks)
         owned = np.zeros((len(held), indices_in.size), dtype=bool)
         for own, piece in zip(owned, held, strict=True):
             own[piece] = True
         for placement in _shards_to_try(wanted, owned[::ranks], indices_out.shape):
-            parts = _cut(wanted, placement, ranks)
+            parts = _split_along_mesh_dim(wanted, placement, ranks)
             if all(own[part].all() for own, part in zip(owned, parts, strict=True)):
                 yield from extend((*layout, placement), held, parts)
 
@@ -252,7 +252,7 @@ REACH = 32  # how many grid steps data and noise stray from zero
 
 
 @dataclass(frozen=True)
-class Style:
+class PartialStyle:
     """How a trial divides values."""
 
     shares: str = "mixed"  # of a sum: equal, unequal (of one sign) or mixed
@@ -271,14 +271,14 @@ def grid_of(array: Array) -> float:
     return min(0.25, 2.0 ** math.ceil(math.log2(largest) - 4)) if largest > 1e-30 else 0.25
 
 
-class Divider:
+class PartialDivider:
     """Splits one input of several trials into the ranks' pieces."""
 
     def __init__(
         self,
         stack: Array,
         dtype: torch.dtype,
-        styles: Sequence[Style],
+        styles: Sequence[PartialStyle],
         grids: Sequence[float],
         bounds: tuple[int, int] | None = None,
         landmarks: Sequence[tuple[float, ...]] = (),
@@ -292,7 +292,9 @@ class Divider:
 
         self._grid = column(grids)
         self._spread = column([style.spread for style in styles])
-        self._shares = column([{"mixed": 0, "equal": 1, "unequal": 0.5}[s.shares] for s in styles])
+        self._shares = column(
+            [{"mixed": 0, "equal": 1, "unequal": 0.5}[style.shares] for style in styles]
+        )
         self._all_own = column([style.owner == "all" for style in styles])
         self._last_owns = column([style.owner == "last" for style in styles])
         self._any_owns = column([style.owner == "random" for style in styles])
@@ -315,7 +317,7 @@ class Divider:
     def _fitting_pieces(self, x: Array, placement: Placement, count: int) -> list[Array]:
         """Where the dtype would change the pieces or overflow in their sum, the plainest ones."""
         pieces = self._pieces(x, placement, count)
-        if x.dtype.kind not in "fc" or placement.kind == "_NormP" or self._is_roomy:
+        if x.dtype.kind not in "fc" or placement.kind == "_NormP" or self._dtype_holds_any_pieces:
             return pieces
         like = torch.empty(0, dtype=self._dtype)
         held = [to_array(to_tensor(piece, like)) for piece in pieces]
@@ -326,11 +328,11 @@ class Divider:
         if fits.all():
             return held
         idle = {"sum": np.zeros_like(x), "product": np.ones_like(x)}.get(placement.op, x)
-        plain = self._deal([x, *[idle] * (count - 1)])
+        plain = self._rotated_to_owner([x, *[idle] * (count - 1)])
         return [np.where(fits, a, b) for a, b in zip(held, plain, strict=True)]
 
     @functools.cached_property
-    def _is_roomy(self) -> bool:
+    def _dtype_holds_any_pieces(self) -> bool:
         """Whether the dtype holds any pieces that these values can get."""
         if self._dtype not in (torch.float32, torch.float64):
             return False
@@ -363,7 +365,7 @@ class Divider:
             return [np.where(self._all_own, x, piece) for piece in self._average(x, count)]
         owner = self._owner(x, count)
         # Each element has one loser fewer than there are ranks.
-        losers = [self._loser(x, op) for _ in range(count - 1)]
+        losers = [self._discarded_values(x, op) for _ in range(count - 1)]
         pieces = []
         for rank in range(count):
             loser = losers[0]
@@ -396,7 +398,7 @@ class Divider:
             return -math.inf, math.inf
         return self._bounds or (torch.iinfo(self._dtype).min, torch.iinfo(self._dtype).max)
 
-    def _loser(self, x: Array, op: str) -> Array:
+    def _discarded_values(self, x: Array, op: str) -> Array:
         """Values that the reduction discards in favour of x."""
         if op in ("bor", "band"):
             first, second = self._bits(x), self._bits(x)  # so that most losers differ from x
@@ -417,11 +419,13 @@ class Divider:
             moved = x + gap.astype(np.int64).astype(x.dtype)
             loser = np.where(loses(moved, x) & (low <= moved) & (moved <= high), moved, x)
         for landmarks, rows in self._rows_by_landmarks.items():
-            marks = self._marks(x[rows], gap[rows], op, landmarks, self._landmark_losers[rows])
+            marks = self._values_near_landmarks(
+                x[rows], gap[rows], op, landmarks, self._landmark_losers[rows]
+            )
             loser[rows] = np.where(loses(marks, x[rows]), marks, loser[rows])
         return loser
 
-    def _marks(
+    def _values_near_landmarks(
         self, x: Array, gap: Array, op: str, landmarks: tuple[float, ...], nearest: Array
     ) -> Array:
         """Losing pieces at or beside the landmarks; x itself where there is to be none."""
@@ -464,7 +468,7 @@ class Divider:
         # Off the grid, 2x and -x still add up without rounding, in any order.
         safe = np.abs(x) < info.max / (2 * count)
         doubled = [np.where(safe, 2 * x, x), np.where(safe, -x, 0)]
-        dealt = self._deal([*doubled, *[np.zeros_like(x)] * (count - 2)])
+        dealt = self._rotated_to_owner([*doubled, *[np.zeros_like(x)] * (count - 2)])
         return [np.where(exact, a, b) for a, b in zip(pieces, dealt, strict=True)]
 
     def _summand(self, x: Array, count: int, noisy: Array) -> Array:
@@ -484,10 +488,10 @@ class Divider:
         # Three times a value may not fit the dtype, but twice does.
         like = torch.empty(0, dtype=self._dtype)
         exact = np.all([to_array(to_tensor(piece, like)) == piece for piece in pieces], 0)
-        plain = self._deal([2 * x, np.zeros_like(x), *[x] * (count - 2)])
+        plain = self._rotated_to_owner([2 * x, np.zeros_like(x), *[x] * (count - 2)])
         return [np.where(exact, a, b) for a, b in zip(pieces, plain, strict=True)]
 
-    def _deal(self, pieces: list[Array]) -> list[Array]:
+    def _rotated_to_owner(self, pieces: list[Array]) -> list[Array]:
         """The pieces, rotated for each element so that its owner gets the first."""
         stacked = np.stack(pieces)
         count = len(pieces)
@@ -498,7 +502,7 @@ class Divider:
         choices = {"u": [1], "i": [1, -1]}.get(x.dtype.kind, [1, -1, 2, -0.5])
         factors = [self._rng.choice(choices, x.shape) for _ in range(count - 1)]
         rest = x / math.prod(factors) if x.dtype.kind in "fc" else x * math.prod(factors)
-        return self._deal([np.asarray(piece, x.dtype) for piece in (rest, *factors)])
+        return self._rotated_to_owner([np.asarray(piece, x.dtype) for piece in (rest, *factors)])
 
     def _norm(self, x: Array, order: float, count: int) -> list[Array]:
         weights = np.where(self._shares == 1, 1.0, self._rng.random((count, *x.shape)) + 0.125)

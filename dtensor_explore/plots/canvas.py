@@ -17,7 +17,7 @@ from matplotlib.textpath import text_to_path
 
 from ..placements.notation import Layout, Mesh, R
 from ..placements.pieces import Array, coordinates, local_shapes, split
-from ..text import number
+from ..text import show_number
 
 INK, MUTED, ALARM = "#1b1b1b", "#5f6368", "#c5221f"
 UNIT = 0.25  # inches: the height of a cell, in which sheets are measured
@@ -69,7 +69,7 @@ def _width(line: str, weight: str) -> float:
     return 1.08 * points / 72 / (72 * UNIT)  # hinting widens small text
 
 
-class Words:
+class TextPanel:
     """A panel of text. `style` holds matplotlib's text properties."""
 
     def __init__(self, text: str, **style: Any) -> None:
@@ -110,11 +110,11 @@ def column(*panels: Panel | None, gap: float = 0.7) -> Grid:
 
 
 def heading(title: str, detail: str = "") -> Grid:
-    below = Words(wrapped(detail, 90, 3), color=MUTED) if detail else None
-    return column(Words(wrapped(title, 80, 3), fontsize=11, weight="bold"), below, gap=0.15)
+    below = TextPanel(wrapped(detail, 90, 3), color=MUTED) if detail else None
+    return column(TextPanel(wrapped(title, 80, 3), fontsize=11, weight="bold"), below, gap=0.15)
 
 
-def sheet(content: Panel) -> Picture:
+def picture_of(content: Panel) -> Picture:
     """A figure just large enough for the panel."""
     width, height = (extent + 1.4 for extent in content.size)
     figure = Picture(figsize=(width * UNIT, height * UNIT), facecolor="white")
@@ -133,7 +133,7 @@ _MOST_ROWS, _MOST_COLUMNS, _FEWEST_COLUMNS, _MOST_SLICES = 8, 16, 3, 3
 Index = tuple[int, ...]
 
 
-class Look(NamedTuple):
+class TensorStyle(NamedTuple):
     """How a tensor is drawn. The arrays have its shape."""
 
     widest: float = WIDEST  # in units; columns are left out to keep within it
@@ -170,7 +170,7 @@ def _window(size: int, most: int, focus: int) -> list[int | None]:
 class TensorPanel:
     """A title over the tensor's values, as a matrix or as a few of its matrices."""
 
-    def __init__(self, title: str, array: Array, look: Look, detail: str = "") -> None:
+    def __init__(self, title: str, array: Array, look: TensorStyle, detail: str = "") -> None:
         self._array, self._look = array, look
         shape = (1,) * (2 - array.ndim) + array.shape
         focus = look.focus or ()
@@ -193,7 +193,7 @@ class TensorPanel:
         if len(self._texts) < array.size:
             facts += f"\n{len(self._texts)} of {array.size:,} values"
         self._head = column(
-            Words(title, weight="bold"), Words(facts, color=MUTED, fontsize=8), gap=0
+            TextPanel(title, weight="bold"), TextPanel(facts, color=MUTED, fontsize=8), gap=0
         )
         width = len(self._columns) * self._width if array.size else 0
         height = sum(map(self._height, self._slices)) or 1
@@ -204,11 +204,11 @@ class TensorPanel:
 
     def _text(self, at: Index) -> str:
         value, unlike = self._array[at], self._look.unlike
-        digits = 9 if len(number(value, 9)) <= 6 else 3
+        digits = 9 if len(show_number(value, 9)) <= 6 else 3
         if unlike is not None and self._is_boxed(at):
-            while digits < 17 and number(value, digits) == number(unlike[at], digits):
+            while digits < 17 and show_number(value, digits) == show_number(unlike[at], digits):
                 digits += 1
-        return number(value, digits)
+        return show_number(value, digits)
 
     def _height(self, matrix: int | None) -> float:
         if matrix is None:

@@ -12,7 +12,7 @@ import torch
 from ..calls.copies import is_dense
 from ..calls.sample import show_tensor
 from ..calls.user import MAX_ELEMENTS
-from ..engine.case_replay import Exhibit, Flow, Redistribution, Spread, exhibit
+from ..engine.case_replay import CallOnRanks, CasePicture, Redistribution, SplitTensor, case_picture
 from ..engine.records import CaseData
 from ..errors import ExploreError, public_function
 from ..explain import placement_in_words
@@ -30,8 +30,8 @@ from ..placements.notation import (
 )
 from ..placements.pieces import (
     Array,
-    Divider,
-    Style,
+    PartialDivider,
+    PartialStyle,
     coordinates,
     grid_of,
     local_shapes,
@@ -46,15 +46,15 @@ from .canvas import (
     MUTED,
     WIDEST,
     Grid,
-    Look,
     Panel,
     Picture,
     TensorPanel,
-    Words,
+    TensorStyle,
+    TextPanel,
     column,
     heading,
+    picture_of,
     shard_numbers,
-    sheet,
     wrapped,
 )
 
@@ -68,19 +68,21 @@ _WHAT_IT_DOES = {
 }
 
 
-def _collectives(moves: Sequence[Move]) -> Panel:
-    lines: list[Panel] = [Words("\n→", fontsize=18, color=MUTED)]
+def _collectives_panel(moves: Sequence[Move]) -> Panel:
+    lines: list[Panel] = [TextPanel("\n→", fontsize=18, color=MUTED)]
     for ranks in zip(*(move.collectives for move in moves), strict=False):
         name, size = ranks[0].name, max(each.sent_bytes for each in ranks)
         among = ", ".join(map(str, ranks[0].members[:8]))
         group = f"\nin groups such as ranks {among}" if len(ranks[0].members) < len(moves) else ""
         detail = f"{_WHAT_IT_DOES.get(name, '')}\n{size:,} bytes from a rank{group}".strip()
         lines.append(
-            column(Words(name, weight="bold"), Words(detail, color=MUTED, fontsize=8), gap=0)
+            column(
+                TextPanel(name, weight="bold"), TextPanel(detail, color=MUTED, fontsize=8), gap=0
+            )
         )
     if len(lines) == 1:
-        alone = Words("each rank does it alone\n0 bytes", color=MUTED, fontsize=8)
-        lines.append(column(Words("no collective", weight="bold"), alone, gap=0))
+        alone = TextPanel("each rank does it alone\n0 bytes", color=MUTED, fontsize=8)
+        lines.append(column(TextPanel("no collective", weight="bold"), alone, gap=0))
     return column(*lines, gap=0.4)
 
 
@@ -99,7 +101,7 @@ def _notes(redistribution: Redistribution, mesh: Mesh) -> str:
     return "\n".join(lines)
 
 
-def _side(
+def _pieces_panel(
     when: str, pieces: Sequence[torch.Tensor], layout: Layout, shards: Array | None, mesh: Mesh
 ) -> Panel:
     """The ranks' pieces before or after. `shards` colours the elements of the whole tensor."""
@@ -109,12 +111,12 @@ def _side(
     panels = []
     for rank, piece in enumerate(pieces[:_MOST_RANKS_OF_A_MOVE]):
         title = f"rank {rank} at {coordinates(mesh)[rank]}" if len(mesh) > 1 else f"rank {rank}"
-        panels.append(TensorPanel(title, to_array(piece), Look(_SIDE, colours[rank])))
+        panels.append(TensorPanel(title, to_array(piece), TensorStyle(_SIDE, colours[rank])))
     two_fit = 2 * max(panel.size[0] for panel in panels) + 1 <= _SIDE
     across = 2 if two_fit and len(panels) > 3 else 1
     grid = Grid([panels[i : i + across] for i in range(0, len(panels), across)])
     return column(
-        Words(f"{when}: {show_layout(layout)}", weight="bold", fontsize=10), grid, gap=0.3
+        TextPanel(f"{when}: {show_layout(layout)}", weight="bold", fontsize=10), grid, gap=0.3
     )
 
 
@@ -124,15 +126,15 @@ def move_panel(redistribution: Redistribution, mesh: Mesh) -> Panel:
     colouring = layout if any(p.is_shard for p in layout) else after.layout
     shards = shard_numbers(after.shape, colouring, mesh)[0]
     row = [
-        _side("before", before, layout, shards, mesh),
-        _collectives(moves),
-        _side("after", [move.after.local for move in moves], after.layout, shards, mesh),
+        _pieces_panel("before", before, layout, shards, mesh),
+        _collectives_panel(moves),
+        _pieces_panel("after", [move.after.local for move in moves], after.layout, shards, mesh),
     ]
     notes = _notes(redistribution, mesh)
     return column(
-        Words(name, weight="bold", fontsize=10, color=MUTED) if name else None,
+        TextPanel(name, weight="bold", fontsize=10, color=MUTED) if name else None,
         Grid([row], (1.2, 0)),
-        Words(notes, color=MUTED, fontsize=8) if notes else None,
+        TextPanel(notes, color=MUTED, fontsize=8) if notes else None,
         gap=0.3,
     )
 
@@ -142,38 +144,38 @@ _MARGINS = 8  # units that the labels, arrows and gaps of a flow take
 
 
 def plot_case(case: CaseData) -> Picture:
-    sample, shown = case.sample_info.sample, exhibit(case)
+    sample, shown = case.sample_info.sample, case_picture(case)
     title = f"{sample.name}: {case.rule} is {case.row.verdict}"
     note = None
     if case.row.verdict == "correct" and not case.row.valid:
-        note = Words("DTensor does extra work, and gets it right.", color=MUTED)
-    return sheet(
+        note = TextPanel("DTensor does extra work, and gets it right.", color=MUTED)
+    return picture_of(
         column(
             heading(title, f"{shown.caption} {sample.args}"),
-            flow_panel(shown.flow),
+            call_panel(shown.flow),
             note,
-            _moves(case, shown),
-            Words(legend(shown.flow), color=MUTED, fontsize=8),
+            _moves_panel(case, shown),
+            TextPanel(legend(shown.flow), color=MUTED, fontsize=8),
         )
     )
 
 
-def legend(flow: Flow) -> str:
+def legend(flow: CallOnRanks) -> str:
     tensors = [*flow.inputs, flow.result]
     if any(p.is_shard for tensor in tensors for p in tensor.layout):
         return "Each shard has a colour. Elsewhere, grey marks a negative value."
     return "Grey marks a negative value."
 
 
-def _trouble(text: str, width: int = 30) -> Words:
-    return Words(wrapped(text, width, 5), color=ALARM)
+def _error_panel(text: str, width: int = 30) -> TextPanel:
+    return TextPanel(wrapped(text, width, 5), color=ALARM)
 
 
-def _arrow() -> Words:
-    return Words("\n→", fontsize=14, color=MUTED)
+def _arrow() -> TextPanel:
+    return TextPanel("\n→", fontsize=14, color=MUTED)
 
 
-def _panels(tensor: Spread, mesh: Mesh, look: Look) -> list[Panel]:
+def _panels(tensor: SplitTensor, mesh: Mesh, look: TensorStyle) -> list[Panel]:
     """An input: first the whole of it, then each rank's piece."""
     numbers, by_rank = shard_numbers(tensor.whole.shape, tensor.layout, mesh)
     panels: list[Panel] = [TensorPanel(tensor.name, tensor.whole, look._replace(shards=numbers))]
@@ -183,7 +185,7 @@ def _panels(tensor: Spread, mesh: Mesh, look: Look) -> list[Panel]:
     return panels
 
 
-def _result_panels(flow: Flow, look: Look) -> list[Panel]:
+def _result_panels(flow: CallOnRanks, look: TensorStyle) -> list[Panel]:
     """The expected result, each rank's own, and the ranks' results put together."""
     result = flow.result
     numbers, by_rank = shard_numbers(result.whole.shape, result.layout, flow.mesh)
@@ -192,28 +194,28 @@ def _result_panels(flow: Flow, look: Look) -> list[Panel]:
     panels: list[Panel] = [TensorPanel(title, result.whole, whole._replace(unlike=flow.assembled))]
     for rank, piece in enumerate(result.pieces[:_MOST_RANKS]):
         if isinstance(piece, str):
-            panels.append(_trouble(piece))
+            panels.append(_error_panel(piece))
         else:
             twin, odd = flow.odd_replicas.get(rank, (None, None))
             own = look._replace(shards=by_rank[rank], boxed=odd, unlike=twin)
             panels.append(TensorPanel(f"local {result.name}", piece, own))
     if flow.assembled is None:
-        return [*panels, _trouble("The results cannot be put together.")]
+        return [*panels, _error_panel("The results cannot be put together.")]
     title = f"reassembled as {show_layout(result.layout)}"
     return [*panels, TensorPanel(title, flow.assembled, whole._replace(unlike=result.whole))]
 
 
-def flow_panel(flow: Flow) -> Panel:
+def call_panel(flow: CallOnRanks) -> Panel:
     """A row for the unsplit call and one for each rank, and a verdict under them."""
     inputs, focus = flow.inputs[:_MOST_INPUTS], None
     if flow.differing is not None and flow.differing.any():
         focus = tuple(map(int, np.unravel_index(flow.differing.argmax(), flow.differing.shape)))
-    look = Look(widest=(WIDEST - _MARGINS) / (len(inputs) + 1), focus=focus)
+    look = TensorStyle(widest=(WIDEST - _MARGINS) / (len(inputs) + 1), focus=focus)
     by_input = [_panels(tensor, flow.mesh, look) for tensor in inputs]
     *results, together = _result_panels(flow, look)
     rows: list[list[Panel | None]] = []
     for n, result in enumerate(results):
-        label = Words("\n\n" + (f"rank {n - 1}" if n else "unsplit"), weight="bold")
+        label = TextPanel("\n\n" + (f"rank {n - 1}" if n else "unsplit"), weight="bold")
         rows.append([label, *(panels[n] for panels in by_input), _arrow(), result])
     rows.append([*[None] * (len(inputs) + 2), together])
     hidden = {
@@ -222,29 +224,29 @@ def flow_panel(flow: Flow) -> Panel:
         "result": flow.other_results,
     }
     left_out = ", ".join(f"{count} more {what}(s)" for what, count in hidden.items() if count > 0)
-    note = Words(f"Not drawn: {left_out}.", color=MUTED) if left_out else None
-    return column(Grid(rows), _verdict(flow), note)
+    note = TextPanel(f"Not drawn: {left_out}.", color=MUTED) if left_out else None
+    return column(Grid(rows), _verdict_panel(flow), note)
 
 
-def _verdict(flow: Flow) -> Panel:
+def _verdict_panel(flow: CallOnRanks) -> Panel:
     if flow.differing is not None and flow.differing.any():
         count, total = flow.differing.sum(), flow.differing.size
-        return Words(f"✗ {count:,} of {total:,} values differ (boxed).", color=ALARM)
+        return TextPanel(f"✗ {count:,} of {total:,} values differ (boxed).", color=ALARM)
     if flow.problem:
-        return _trouble(f"✗ {flow.problem}", 70)
-    return Words("✓ The reassembled result equals the expected one.")
+        return _error_panel(f"✗ {flow.problem}", 70)
+    return TextPanel("✓ The reassembled result equals the expected one.")
 
 
-def _moves(case: CaseData, shown: Exhibit) -> Panel | None:
+def _moves_panel(case: CaseData, shown: CasePicture) -> Panel | None:
     """Each redistribution of DTensor's real run, and an account of the bytes."""
     if shown.trouble:
-        return _trouble(f"DTensor's moves cannot be shown: {shown.trouble}", 70)
+        return _error_panel(f"DTensor's moves cannot be shown: {shown.trouble}", 70)
     if not shown.redistributions:
         return None
     drawn = shown.redistributions[:_MOST_MOVES]
     ending = f", and gives {show(case.source_result.result)}" if case.source_result.result else ""
-    title = Words(f"DTensor redistributes{ending}", weight="bold", fontsize=11)
-    by_rank = zip(*(each.moves for each in drawn), strict=True)
+    title = TextPanel(f"DTensor redistributes{ending}", weight="bold", fontsize=11)
+    by_rank = zip(*(redistribution.moves for redistribution in drawn), strict=True)
     sent = most_bytes([c for move in moves for c in move.collectives] for moves in by_rank)
     notes = [f"In the moves drawn here, a rank hands {sent:,} bytes to collectives."]
     if len(drawn) < len(shown.redistributions):
@@ -253,8 +255,8 @@ def _moves(case: CaseData, shown: Exhibit) -> Panel | None:
         notes.append(
             f"The whole run takes {case.source_result.run.comm_bytes:,} bytes: see steps()."
         )
-    panels = [move_panel(each, shown.flow.mesh) for each in drawn]
-    return column(title, *panels, Words("\n".join(notes), color=MUTED))
+    panels = [move_panel(redistribution, shown.flow.mesh) for redistribution in drawn]
+    return column(title, *panels, TextPanel("\n".join(notes), color=MUTED))
 
 
 _ARROW_WIDTH, _GAP = 2, 1  # in the units of canvas.py, as WIDEST is
@@ -264,7 +266,9 @@ _MOST_RANKS_OF_PLACE = 16
 
 def _panel(title: str, tensor: torch.Tensor, shards: Array | None) -> TensorPanel:
     detail = f"shape {list(tensor.shape)}\nstrides {tensor.stride()}"
-    return TensorPanel(title, to_array(tensor), Look(WIDEST / 2 - _ARROW_WIDTH, shards), detail)
+    return TensorPanel(
+        title, to_array(tensor), TensorStyle(WIDEST / 2 - _ARROW_WIDTH, shards), detail
+    )
 
 
 def _on_a_mesh(mesh: Mesh) -> str:
@@ -289,25 +293,25 @@ def plot_pieces(
         meanings = [f"mesh dim {k}, {text}" for k, text in enumerate(meanings)]
     title_panel = heading(f"{show_layout(layout)} {_on_a_mesh(mesh)}")
     more = len(held) - len(ranks)
-    return sheet(
+    return picture_of(
         column(
-            column(title_panel, Words("\n".join(meanings), color=MUTED), gap=0.15),
-            Grid([[whole, Words("\n→", fontsize=18, color=MUTED), grid]]),
-            Words(f"… and {more} more ranks", color=MUTED) if more else None,
+            column(title_panel, TextPanel("\n".join(meanings), color=MUTED), gap=0.15),
+            Grid([[whole, TextPanel("\n→", fontsize=18, color=MUTED), grid]]),
+            TextPanel(f"… and {more} more ranks", color=MUTED) if more else None,
         )
     )
 
 
 def plot_move(tensor: torch.Tensor, moved: Redistribution, note: str, mesh: Mesh) -> Picture:
     size = most_bytes(move.collectives for move in moved.moves)
-    target = moved.moves[0].after.layout
+    layout = moved.moves[0].after.layout
     title = heading(
-        f"{show_layout(moved.layout)} → {show_layout(target)} {_on_a_mesh(mesh)}",
+        f"{show_layout(moved.layout)} → {show_layout(layout)} {_on_a_mesh(mesh)}",
         f"{show_tensor(tensor.dtype, tensor.shape)}; a rank hands {size:,} bytes to collectives.",
     )
     lines = "\n".join(textwrap.fill(line, 100) for line in note.splitlines())
-    return sheet(
-        column(title, move_panel(moved, mesh), Words(lines, color=MUTED) if note else None)
+    return picture_of(
+        column(title, move_panel(moved, mesh), TextPanel(lines, color=MUTED) if note else None)
     )
 
 
@@ -358,8 +362,8 @@ def _layouts(placement: Any, tensor: torch.Tensor, mesh: Mesh) -> list[Layout]:
         sides = split_rule(placement)
     what, layouts = show_tensor(tensor.dtype, tensor.shape), []
     for side in sides:
-        joined = tuple(p for part in parse_pattern(side) for p in part or ())
-        layouts.append(fit_layout(joined, tensor.ndim, mesh, what))
+        layout = tuple(p for part in parse_pattern(side) for p in part or ())
+        layouts.append(fit_layout(layout, tensor.ndim, mesh, what))
     for each in itertools.chain(*layouts):
         if not dtype_allows(tensor.dtype, each) or (
             each.kind == "_NormP" and (to_array(tensor) < 0).any()
@@ -374,9 +378,11 @@ def _pieces(tensor: torch.Tensor, layout: Layout, mesh: Mesh, seed: int) -> list
     """Each rank's piece. The pieces of whole numbers are whole numbers, which are easy to add up."""
     whole = to_array(tensor)
     if whole.dtype.kind == "f" and (whole == np.round(whole)).all():
-        divider = Divider(whole[None], tensor.dtype, [Style(spread=1 / 8)], [1])
+        divider = PartialDivider(whole[None], tensor.dtype, [PartialStyle(spread=1 / 8)], [1])
     else:
-        divider = Divider(whole[None], tensor.dtype, [Style(spread=1 / 2)], [grid_of(whole)])
+        divider = PartialDivider(
+            whole[None], tensor.dtype, [PartialStyle(spread=1 / 2)], [grid_of(whole)]
+        )
     with np.errstate(all="ignore"):
         stacks = divider.split(layout, mesh, np.random.default_rng(seed))
     return [to_tensor(stack[0], tensor) for stack in stacks]

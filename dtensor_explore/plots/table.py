@@ -28,14 +28,14 @@ from .canvas import (
     Grid,
     Panel,
     Picture,
-    Words,
+    TextPanel,
     clipped,
     column,
     heading,
-    sheet,
+    picture_of,
     write,
 )
-from .case import flow_panel, legend
+from .case import call_panel, legend
 
 _COLOURS = dict(
     zip(VERDICTS, ("#c5221f", "#f6b73c", "#2f7fc1", "#cfe3f7", "#f3f3f3", "#b9b9b9"), strict=True)
@@ -117,17 +117,19 @@ def plot_verdicts(frame: pd.DataFrame) -> Picture:
     drawn = rows[rows["source"].isin(sources)].groupby(["source", "output"])["severity"].min()
     cells = {key: VERDICTS[gravest] for key, gravest in drawn.items()}
     grid: list[list[Panel | None]] = [
-        [None, Words("output", weight="bold")],
-        [Words("source", weight="bold"), _Labels(outputs, upright=True)],
+        [None, TextPanel("output", weight="bold")],
+        [TextPanel("source", weight="bold"), _Labels(outputs, upright=True)],
         [_Labels(sources), _Cells([[cells.get((s, o), "") for o in outputs] for s in sources])],
     ]
     counts = frame["verdict"].value_counts()
     legend: list[list[Panel]] = [
-        [_Cells([[v]]), Words(f"{v} ({counts.get(v, 0):,} rows)")] for v in VERDICTS
+        [_Cells([[v]]), TextPanel(f"{v} ({counts.get(v, 0):,} rows)")] for v in VERDICTS
     ]
     title = heading(ops[0] if len(ops) == 1 else f"{len(ops):,} ops")
     body = Grid([[Grid(grid, (0.3, 0.25)), Grid(legend, (0.3, 0.15))]], (1.5, 0))
-    return sheet(column(title, body, Words("\n".join(notes), color=MUTED) if notes else None))
+    return picture_of(
+        column(title, body, TextPanel("\n".join(notes), color=MUTED) if notes else None)
+    )
 
 
 _OUTCOME_COLOURS = {
@@ -172,17 +174,17 @@ def plot_classes(frame: pd.DataFrame) -> Picture:
     sections: list[Panel] = []
     for (op, mesh), rows in shown.groupby(["op", "mesh"], sort=False, observed=True):
         lines: list[list[Panel]] = [
-            [Words(name, color=MUTED) for name in ("outcome", "cases", "when", "smallest")]
+            [TextPanel(name, color=MUTED) for name in ("outcome", "cases", "when", "smallest")]
         ]
         for row in rows.itertuples():
             outcome = f"{row.outcome}\nneedlessly" if row.false_negative else row.outcome
             is_fault = row.outcome in ("wrong", "diverges")
             lines.append(
                 [
-                    Words(outcome, weight="bold", color=ALARM if is_fault else INK),
+                    TextPanel(outcome, weight="bold", color=ALARM if is_fault else INK),
                     _Bar(row.outcome, row.false_negative, row.cases, rows["cases"].max()),
-                    Words(textwrap.fill(row.when, 58)),
-                    Words(row.example.replace(" = ", "\n= "), color=MUTED),
+                    TextPanel(textwrap.fill(row.when, 58)),
+                    TextPanel(row.example.replace(" = ", "\n= "), color=MUTED),
                 ]
             )
         title = heading(f"{op} on a mesh of {mesh}")
@@ -197,7 +199,9 @@ def plot_classes(frame: pd.DataFrame) -> Picture:
         )
     if len(shown) < len(frame):
         notes.append(f"{len(frame) - len(shown):,} more classes are not drawn.")
-    return sheet(column(*sections, Words("\n".join(notes), color=MUTED) if notes else None, gap=1))
+    return picture_of(
+        column(*sections, TextPanel("\n".join(notes), color=MUTED) if notes else None, gap=1)
+    )
 
 
 _BAR = 11  # units: the longest bar
@@ -229,7 +233,7 @@ def _is_partial_rule(case: CaseData) -> bool:
     return case.row.valid is not None and set(source) != {R} and any(p.is_partial for p in placed)
 
 
-def _funnel(cases: Sequence[CaseData], total: int) -> Panel:
+def _trials_panel(cases: Sequence[CaseData], total: int) -> Panel:
     """A bar for each trial that removes some of these rules, which all pass the naive one."""
     many_ops = len({case.sample_info.sample.name for case in cases}) > 1
     removed: dict[str, list[str]] = defaultdict(list)
@@ -240,14 +244,14 @@ def _funnel(cases: Sequence[CaseData], total: int) -> Panel:
     trials = [trial.name for sample in samples for trial in trials_for(sample)]
     names = [name for name in dict.fromkeys([*trials, *removed]) if name not in ("", NAIVE.name)]
     left = most = len(cases)
-    note = Words(f"look valid, of {total:,} partial rules tried", color=MUTED)
-    rows: list[list[Panel]] = [[Words(f"{NAIVE.name} (naive)"), _TrialBar(left, 0, most), note]]
+    note = TextPanel(f"look valid, of {total:,} partial rules tried", color=MUTED)
+    rows: list[list[Panel]] = [[TextPanel(f"{NAIVE.name} (naive)"), _TrialBar(left, 0, most), note]]
     for removes_some, group in itertools.groupby(names, lambda name: name in removed):
         run = list(group)
         if not removes_some:
             label = run[0] if len(run) == 1 else f"{len(run)} more trials"
             rows.append(
-                [Words(label), _TrialBar(left, 0, most), Words("none removed", color=MUTED)]
+                [TextPanel(label), _TrialBar(left, 0, most), TextPanel("none removed", color=MUTED)]
             )
             continue
         for name in run:
@@ -257,19 +261,21 @@ def _funnel(cases: Sequence[CaseData], total: int) -> Panel:
             if len(rules) > _MOST_NAMED:
                 lines.append(f"   and {len(rules) - _MOST_NAMED:,} more")
             bar = _TrialBar(left, len(removed[name]), most)
-            rows.append([Words(name), bar, Words("\n".join(lines), color=ALARM)])
+            rows.append([TextPanel(name), bar, TextPanel("\n".join(lines), color=ALARM)])
     proved = sum(case.row.proved for case in cases)
-    note = Words(f"{left - proved:,} more are only unrefuted" if left > proved else "", color=MUTED)
+    note = TextPanel(
+        f"{left - proved:,} more are only unrefuted" if left > proved else "", color=MUTED
+    )
     if left:
-        rows.append([Words("proved", weight="bold"), _TrialBar(proved, 0, most), note])
+        rows.append([TextPanel("proved", weight="bold"), _TrialBar(proved, 0, most), note])
     return Grid(rows, (0.7, 0.35))
 
 
-def _appeal(case: CaseData) -> tuple[bool, bool, bool, float]:
+def _teaching_order(case: CaseData) -> tuple[bool, bool, bool, float]:
     """Lowest for the rule that teaches best: a sum that seems to pass through, on a small tensor."""
     size = max(tensor.numel() for tensor in case.sample_info.sample.tensors)
-    output = case.row.output[0]
-    passes_through = output in case.source_result.source and any(p.is_partial for p in output)
+    layout = case.row.output[0]
+    passes_through = layout in case.source_result.source and any(p.is_partial for p in layout)
     return (
         case.row.verdict != "incorrect",
         not passes_through,
@@ -278,19 +284,19 @@ def _appeal(case: CaseData) -> tuple[bool, bool, bool, float]:
     )
 
 
-def _comparison(case: CaseData) -> Panel:
+def _naive_beside_refuting_panel(case: CaseData) -> Panel:
     """One false rule on the split that lets it pass, and on the one that exposes it."""
     flows = naive_and_refuting(case)
     titles = ("An equal split lets it pass", f'"{case.row.refuted_by}" exposes it')
     sides = [
-        column(Words(title, weight="bold", fontsize=10), flow_panel(flow))
+        column(TextPanel(title, weight="bold", fontsize=10), call_panel(flow))
         for title, flow in zip(titles, flows, strict=True)
     ]
     side_by_side = Grid([sides], (2.5, 0))
     return column(
         heading(f"{case.sample_info.sample.name}: {case.rule}"),
         side_by_side if side_by_side.size[0] <= WIDEST + 4 else column(*sides, gap=1.2),
-        Words(legend(flows[1]), color=MUTED, fontsize=8),
+        TextPanel(legend(flows[1]), color=MUTED, fontsize=8),
     )
 
 
@@ -307,7 +313,10 @@ def plot_denoising(
         exposed = [case for case in asked if case.row.refuted_by not in ("", NAIVE.name)]
         if not exposed:
             fates = {True: "holds", False: "fails even on an equal split", None: "was not tested"}
-            why = " or ".join(sorted({fates[c.row.valid] for c in asked})) or "is not in the table"
+            why = (
+                " or ".join(sorted({fates[case.row.valid] for case in asked}))
+                or "is not in the table"
+            )
             raise ExploreError(
                 f"The rule {rule!r} {why}. Leave rule out to see one that is exposed."
             )
@@ -318,5 +327,5 @@ def plot_denoising(
         f"{len(plausible):,} partial rules look valid under an equal split; {survivors:,} survive "
         "every trial and the solver. A rule counts once for each sample.",
     )
-    example = _comparison(min(exposed, key=_appeal)) if exposed else None
-    return sheet(column(column(title, _funnel(plausible, len(tried))), example, gap=1.4))
+    example = _naive_beside_refuting_panel(min(exposed, key=_teaching_order)) if exposed else None
+    return picture_of(column(column(title, _trials_panel(plausible, len(tried))), example, gap=1.4))

@@ -36,23 +36,23 @@ class BeyondSimulation(BaseException):
 
 def most_bytes(ranks: Iterable[Sequence[Collective]]) -> int:
     """What the busiest rank hands to its collectives."""
-    return max(sum(each.sent_bytes for each in own) for own in ranks)
+    return max(sum(collective.sent_bytes for collective in collectives) for collectives in ranks)
 
 
 @dataclass(eq=False)
-class Ticket:
+class PendingCollective:
     """One rank's part in one collective, send or receive."""
 
     announced: Announced
     sent: Any
-    deliver: Callable[["Meeting"], Any] | None = None
+    deliver: Callable[["CollectiveInputs"], Any] | None = None
     done: bool = False
     error: Exception | None = None
     peer: int | None = None  # the group rank that a send came from
 
 
 @dataclass
-class Meeting:
+class CollectiveInputs:
     """What all the ranks of a group have handed to one collective."""
 
     sent: list[Any]  # by rank in the group
@@ -79,7 +79,7 @@ def _reduce(parts: Sequence[torch.Tensor], op: str) -> torch.Tensor:
     return total.to(dtype)
 
 
-def _finish_collective(tickets: Sequence[Ticket], meeting: Meeting) -> None:
+def _finish_collective(tickets: Sequence[PendingCollective], meeting: CollectiveInputs) -> None:
     with unwatched(), torch.inference_mode():
         for ticket in tickets:
             try:
@@ -90,7 +90,7 @@ def _finish_collective(tickets: Sequence[Ticket], meeting: Meeting) -> None:
             ticket.done, ticket.sent, ticket.deliver = True, None, None
 
 
-class Wires:
+class Transport:
     """What the ranks have handed to each other in one run, for as long as it is needed."""
 
     def __init__(self) -> None:
@@ -99,20 +99,22 @@ class Wires:
     def clear(self) -> None:
         self.matcher = CollectiveMatcher()
         self.log: defaultdict[int, list[Collective]] = defaultdict(list)  # by rank
-        self._waiting: dict[int, Ticket] = {}  # by the id of its announcement
+        self._waiting: dict[int, PendingCollective] = {}  # by the id of its announcement
 
-    def start(self, ticket: Ticket) -> None:
+    def start(self, ticket: PendingCollective) -> None:
         """Once the last rank has come, each one gets its result."""
         rank, call = ticket.announced[:2]
         self.log[rank].append(call)
         self._waiting[id(ticket.announced)] = ticket
-        tickets = [self._waiting.pop(id(each)) for each in self.matcher.add(ticket.announced)]
+        tickets = [
+            self._waiting.pop(id(announced)) for announced in self.matcher.add(ticket.announced)
+        ]
         if self.matcher.mismatch:
             for each in tickets:
                 each.done, each.error = True, RuntimeError(self.matcher.mismatch)
         elif tickets:
             tickets[-1].peer = call.members.index(tickets[0].announced.rank)
-            _finish_collective(tickets, Meeting([each.sent for each in tickets]))
+            _finish_collective(tickets, CollectiveInputs([ticket.sent for ticket in tickets]))
 
     def unanswered(self) -> list[Announced]:
         """What was started and never met its other side."""
@@ -128,7 +130,7 @@ _MOST_POLLS = 10_000
 class Work(_WorkBase):
     """The handle of a collective that has started. Waiting on it lets the other ranks run."""
 
-    def __init__(self, group: "Group", tickets: Sequence[Ticket], result: Tree) -> None:
+    def __init__(self, group: "Group", tickets: Sequence[PendingCollective], result: Tree) -> None:
         super().__init__()
         self._me, self._tickets, self._result = group.me, tickets, result
         self._unwaited, self._polls = group.unwaited, 0
@@ -195,15 +197,15 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _filler(
-    into: torch.Tensor, values: Callable[[Meeting], torch.Tensor]
-) -> Callable[[Meeting], Any]:
+    into: torch.Tensor, values: Callable[[CollectiveInputs], torch.Tensor]
+) -> Callable[[CollectiveInputs], Any]:
     plain = _plain(into)
     return lambda meeting: plain.data.copy_(values(meeting).reshape(plain.shape))
 
 
 def _fill_each(
-    slots: Sequence[torch.Tensor], values: Callable[[Meeting], Sequence[torch.Tensor]]
-) -> Callable[[Meeting], Any]:
+    slots: Sequence[torch.Tensor], values: Callable[[CollectiveInputs], Sequence[torch.Tensor]]
+) -> Callable[[CollectiveInputs], Any]:
     plain = list(map(_plain, slots))
     return lambda meeting: [
         slot.data.copy_(part.reshape(slot.shape))
@@ -228,7 +230,12 @@ class Group(_GroupBase):
     """One rank's side of a process group. Torch calls its methods by name."""
 
     def __init__(
-        self, name: str, me: Rank, members: tuple[int, ...], wires: Wires, unwaited: dict[int, Work]
+        self,
+        name: str,
+        me: Rank,
+        members: tuple[int, ...],
+        wires: Transport,
+        unwaited: dict[int, Work],
     ) -> None:
         """Groups of one name and the same members, one on each rank, talk to each other."""
         super().__init__(members.index(me.number), len(members))
@@ -249,9 +256,11 @@ class Group(_GroupBase):
         return "simulated"  # told "gloo", DDP's logger looks for the C++ object
 
     def _get_backend(self, device: object) -> Any:
-        return hooks.Imitation(supports_coalescing=False)
+        return hooks.PartialStandIn(supports_coalescing=False)
 
-    def _start(self, name: str, signature: str, sent: Any, deliver: Any, **details: Any) -> Ticket:
+    def _start(
+        self, name: str, signature: str, sent: Any, deliver: Any, **details: Any
+    ) -> PendingCollective:
         """`details` are further fields of the `Collective`."""
         if getattr(current, "rank", None) is not self.me:  # it would wait with another's turn
             raise BeyondSimulation(
@@ -260,7 +269,7 @@ class Group(_GroupBase):
             )
         size = sum(tensor.nbytes for tensor in tensors_in(sent))
         call = Collective(name, signature, self._name, self.members, size, **details)
-        ticket = Ticket(Announced(self.me.number, call), sent, deliver)
+        ticket = PendingCollective(Announced(self.me.number, call), sent, deliver)
         self._wires.start(ticket)
         return ticket
 
@@ -272,7 +281,7 @@ class Group(_GroupBase):
         opts: CollectiveOptions,
         part: Any,
         detail: str = "",
-    ) -> Ticket:
+    ) -> PendingCollective:
         op = _reduction(opts)
         deliver = None if into is None else _filler(into, lambda meeting: part(meeting.reduced(op)))
         return self._start(name, f"({op}){detail}{_sized(tensor)}", _copy(tensor), deliver)
@@ -310,7 +319,7 @@ class Group(_GroupBase):
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter(self, outputs: Tree, inputs: Tree, opts: CollectiveOptions = None) -> Work:
-        def ticket(output: torch.Tensor, parts: Sequence[torch.Tensor]) -> Ticket:
+        def ticket(output: torch.Tensor, parts: Sequence[torch.Tensor]) -> PendingCollective:
             sizes = [part.numel() for part in parts]
             joined = torch.cat([_plain(p).reshape(-1) for p in parts])
             return self._reducing(
@@ -349,7 +358,7 @@ class Group(_GroupBase):
 
     def _gathering(
         self, tensor: torch.Tensor, opts: CollectiveOptions, deliver: Callable[[], Any]
-    ) -> Ticket:
+    ) -> PendingCollective:
         detail = f" to rank {self.members[_root(opts)]}{_sized(tensor)}"
         return self._start(
             "gather", detail, _copy(tensor), deliver() if self._index == _root(opts) else None
@@ -449,5 +458,5 @@ class Group(_GroupBase):
     alltoall_base = all_to_all_single
 
 
-def _joined(meeting: Meeting) -> torch.Tensor:
+def _joined(meeting: CollectiveInputs) -> torch.Tensor:
     return torch.cat([part.reshape(-1) for part in meeting.sent])

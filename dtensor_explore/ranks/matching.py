@@ -99,14 +99,14 @@ class CollectiveMatcher:
         if self.mismatch:
             return
         sides = []
-        for each in sorted((one, other), key=lambda each: each.rank):
-            sides.append(f"rank {each.rank} calls {each}")
+        for announced in sorted((one, other), key=lambda each: each.rank):
+            sides.append(f"rank {announced.rank} calls {announced}")
             if one.call.tag != other.call.tag:
-                sides[-1] += f" with tag {each.call.tag}"
-            if each.call.bytes_to_each:
+                sides[-1] += f" with tag {announced.call.tag}"
+            if announced.call.bytes_to_each:
                 sides[-1] += (
-                    f" to send {list(each.call.bytes_to_each)} bytes and get "
-                    f"{list(each.call.bytes_from_each)}"
+                    f" to send {list(announced.call.bytes_to_each)} bytes and get "
+                    f"{list(announced.call.bytes_from_each)}"
                 )
         self.mismatch = f"the ranks make collectives that do not match: {', but '.join(sides)}"
 

@@ -28,12 +28,12 @@ from ..torchapi.convert import (
     spec_of,
 )
 from ..torchapi.modes import Mode, ModeBesideCompiler, in_backward, is_symbolic
-from ..torchapi.sandbox import Setting, quietly, sandbox, under_loss_parallel
+from ..torchapi.sandbox import Setting, sandbox, under_loss_parallel, with_python_warnings
 from ..torchapi.schemas import Overload
 from ..torchapi.trees import Args, Kwargs, Tree, numbers_in, tensors_in
 from .collectives import BeyondSimulation
 from .matching import Collective
-from .world import Member, World, open_world
+from .world import SimulatedRank, World, open_world
 
 
 class Move(NamedTuple):
@@ -53,16 +53,16 @@ class Step:
     backward: bool
     outputs: list[LocalPiece] | None = None  # None if it did not finish
     fused: bool = False  # loss_parallel has one backward call do the work of the next too
-    numbers: list[Any] = field(default_factory=list)  # what a call without outputs returns
+    returned_numbers: list[Any] = field(default_factory=list)  # what a call without outputs returns
     collectives: list[Collective] = field(default_factory=list)
     # Its inputs and outputs. Tensors are numbered in the order of first sight.
-    given: list[int] = field(default_factory=list)
-    made: list[int] = field(default_factory=list)
+    input_ids: list[int] = field(default_factory=list)
+    output_ids: list[int] = field(default_factory=list)
     # The rest is kept only in a detailed run.
     moves: dict[int, Move] = field(default_factory=dict)  # by input
     local_calls: list[Call] = field(default_factory=list)  # what it runs on local tensors
     # Its inputs, and views of those.
-    afterwards: dict[int, LocalPiece] = field(default_factory=dict)
+    pieces_afterwards: dict[int, LocalPiece] = field(default_factory=dict)
 
 
 @dataclass
@@ -82,18 +82,20 @@ class RankReport:
     error_site: str = ""  # the line behind that, in DTensor or in the user's rule
     rule_site: str = ""  # the line of the user's own rule, if that raised the error
     stranded: str = ""  # the collective in which it waits forever
-    our_limit: bool = False  # whether the error comes from what simulated ranks lack
+    is_beyond_simulation: bool = False  # whether the error comes from what simulated ranks lack
 
 
 class ObservedRun(NamedTuple):
     """One run, on all the ranks."""
 
     reports: list[RankReport]
-    clash: str  # how the ranks' collectives failed to match, if they did
+    collective_mismatch: str  # how the ranks' collectives failed to match, if they did
 
     @property
     def unfinished(self) -> bool:
-        return bool(self.clash) or any(r.error or r.stranded for r in self.reports)
+        return bool(self.collective_mismatch) or any(
+            report.error or report.stranded for report in self.reports
+        )
 
 
 _Result = TypeVar("_Result")
@@ -106,12 +108,12 @@ class ObserveOptions(NamedTuple):
 
     steps: bool = False  # note each aten call on DTensors
     detailed: bool = False  # and keep its values, its local calls and what it writes
-    cold: bool = False  # first empty DTensor's caches, which belong to each rank's thread
+    clears_caches: bool = False  # first empty DTensor's caches, which belong to each rank's thread
     replicate_plain: bool = False  # treat tensors from outside the call as replicated
-    guarded: bool = False  # check calls that could crash the process
+    checks_kernels: bool = False  # check calls that could crash the process
     compiles: bool = False  # let torch.compile work, with a cache for each rank
     # An op, and the output of an offered rule to use in place of DTensor's pick.
-    prefer: tuple[Any, tuple[Layout | None, ...]] | None = None
+    preferred_rule: tuple[Any, tuple[Layout | None, ...]] | None = None
     settings: Sequence[Setting] = ()  # of which each rank gets its own values
 
 
@@ -132,7 +134,11 @@ class RankObserver:
     """Watches one rank during one run, and is what the job hands its tensors to."""
 
     def __init__(
-        self, member: Member, log: list[Collective], device_type: str, options: ObserveOptions
+        self,
+        member: SimulatedRank,
+        log: list[Collective],
+        device_type: str,
+        options: ObserveOptions,
     ) -> None:
         self.report = RankReport()
         self.rank = member.rank.number
@@ -142,27 +148,27 @@ class RankObserver:
         self.watching = True  # until the job turns to checks of our own
         self._inputs: list[torch.Tensor] = []
         self._step: tuple[Step, list[torch.Tensor]] | None = None
-        self._seen: dict[int, tuple[int, weakref.ref[torch.Tensor]]] = {}  # numbers, by `id`
+        self._ids: dict[int, tuple[int, weakref.ref[torch.Tensor]]] = {}  # numbers, by `id`
         self._roots: list[int] = []  # for each tensor's number, that of the one it is a view of
 
-    def wrap(self, local: torch.Tensor, layout: Layout, like: torch.Tensor) -> torch.Tensor:
+    def make_dtensor(self, local: torch.Tensor, layout: Layout, like: torch.Tensor) -> torch.Tensor:
         """As `distribute_tensor` makes it: a contiguous piece under the global strides."""
         local = local.detach().clone(memory_format=torch.contiguous_format)
         return from_piece(local, self.mesh, layout, like)
 
-    def begin(self, inputs: list[torch.Tensor], source: Sequence[Layout]) -> None:
+    def record_inputs(self, inputs: list[torch.Tensor], source: Sequence[Layout]) -> None:
         self._inputs = inputs
-        self.report.inputs = [self.hold(tensor) for tensor in inputs]
-        self.report.input_ids = list(map(self._number, inputs))
+        self.report.inputs = [self.local_piece(tensor) for tensor in inputs]
+        self.report.input_ids = list(map(self._tensor_id, inputs))
         self.report.target = list(source)
 
     @errors_are_ours
-    def hold(self, tensor: torch.Tensor, copy: bool = False) -> LocalPiece:
+    def local_piece(self, tensor: torch.Tensor, copy: bool = False) -> LocalPiece:
         self.masked = self.masked or (is_dtensor(tensor) and bool(masks_of(spec_of(tensor))))
         return local_piece_of(tensor, self.mesh, copy or self.options.detailed)
 
-    def deliver(self, group: str, tensors: Sequence[torch.Tensor | None]) -> None:
-        self.report.results[group] = [t if t is None else self.hold(t) for t in tensors]
+    def record_results(self, group: str, tensors: Sequence[torch.Tensor | None]) -> None:
+        self.report.results[group] = [t if t is None else self.local_piece(t) for t in tensors]
 
     def stop_watching(self) -> None:
         if self.watching:
@@ -178,15 +184,15 @@ class RankObserver:
             self.report.moved = True
         if is_symbolic(local):
             return move()
-        target = our_layout(after)
+        layout = our_layout(after)
         if after.mesh is not self.mesh:
-            target = self._piece(local, after).layout
+            layout = self._piece(local, after).layout
         owners = self._inputs_holding(local)
         for record, i in owners:
-            record.target[i] = target
+            record.target[i] = layout
         own_step = None
         if self._step is None and self.options.detailed:  # the code asks for it, and no aten call
-            own_step = Step(None, [self._piece(local, before)], [target], in_backward())
+            own_step = Step(None, [self._piece(local, before)], [layout], in_backward())
             self.report.steps.append(own_step)
         sent_before = len(self.log)
         result = move()
@@ -217,22 +223,22 @@ class RankObserver:
     def _piece(self, local: torch.Tensor, spec: DTensorSpec) -> LocalPiece:
         return local_piece_of_spec(local, spec, self.mesh, self.options.detailed)
 
-    def _number(self, tensor: torch.Tensor, root: int | None = None) -> int:
+    def _tensor_id(self, tensor: torch.Tensor, root: int | None = None) -> int:
         """The tensor's number. `root` is that of the tensor which it is a view of."""
-        known = self._seen.get(id(tensor))
+        known = self._ids.get(id(tensor))
         if known is None or known[1]() is not tensor:
-            known = self._seen[id(tensor)] = (len(self._roots), weakref.ref(tensor))
+            known = self._ids[id(tensor)] = (len(self._roots), weakref.ref(tensor))
             self._roots.append(known[0] if root is None else self._roots[root])
         return known[0]
 
     @errors_are_ours
     def open_step(self, op: Overload, args: Args, kwargs: Kwargs) -> Step:
         tensors = tensors_in((args, kwargs))
-        inputs = [self.hold(t) for t in tensors]
+        inputs = [self.local_piece(t) for t in tensors]
         call = Call.of(op, args, kwargs).function
-        step = Step(call, inputs, [held.layout for held in inputs], in_backward())
+        step = Step(call, inputs, [piece.layout for piece in inputs], in_backward())
         step.fused = step.backward and under_loss_parallel(op)
-        step.given = list(map(self._number, tensors))
+        step.input_ids = list(map(self._tensor_id, tensors))
         self.report.steps.append(step)
         self._step = (step, tensors)
         return step
@@ -240,18 +246,18 @@ class RankObserver:
     @errors_are_ours
     def close_step(self, step: Step, op: Overload, result: Tree) -> None:
         made = tensors_in(result)
-        step.outputs = [self.hold(tensor) for tensor in made]
-        step.numbers = [] if made else numbers_in(result)
-        root = step.given[0] if schemas.is_view(op) else None
-        step.made = [self._number(tensor, root) for tensor in made]
+        step.outputs = [self.local_piece(tensor) for tensor in made]
+        step.returned_numbers = [] if made else numbers_in(result)
+        root = step.input_ids[0] if schemas.is_view(op) else None
+        step.output_ids = [self._tensor_id(tensor, root) for tensor in made]
         if not self.options.detailed:
             return
         writes = any(parameter.written for parameter in schemas.parameters(op))
-        roots = {self._roots[number] for number in step.given} if writes else ()
-        for number, ref in self._seen.values():
+        roots = {self._roots[number] for number in step.input_ids} if writes else ()
+        for number, ref in self._ids.values():
             tensor = ref()
-            if tensor is not None and (number in step.given or self._roots[number] in roots):
-                step.afterwards[number] = self.hold(tensor)
+            if tensor is not None and (number in step.input_ids or self._roots[number] in roots):
+                step.pieces_afterwards[number] = self.local_piece(tensor)
 
     def step(self, op: Overload, args: Args, kwargs: Kwargs) -> Any:
         step = self.open_step(op, args, kwargs)
@@ -304,12 +310,12 @@ def observe(
     """Run the job on every rank, and collect what each did."""
     observers: dict[int, RankObserver] = {}
 
-    def perform(member: Member) -> None:
+    def perform(member: SimulatedRank) -> None:
         number = member.rank.number
         observer = observers[number] = errors_are_ours(RankObserver)(
             member, world.wires.log[number], device_type, options
         )
-        if options.cold:
+        if options.clears_caches:
             hooks.clear_caches()
         hooks.replicate_plain_tensors(options.replicate_plain)
         failed, member.observer = True, observer
@@ -318,8 +324,8 @@ def observe(
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 stack.enter_context(compiling())
                 # This mode comes first, so that those above it see DTensors.
-                if options.guarded and not options.compiles:
-                    stack.enter_context(kernels.Guarded(isolate=True))
+                if options.checks_kernels and not options.compiles:
+                    stack.enter_context(kernels.CheckedKernels(isolate=True))
                 if options.steps or options.detailed:
                     stack.enter_context(_Steps(observer))
                 job(observer)
@@ -327,15 +333,24 @@ def observe(
         finally:
             member.observer = None
             observer.stop_watching()
-            if failed or observer.masked or options.prefer:  # a mask lives in the cached placement
+            if (
+                failed or observer.masked or options.preferred_rule
+            ):  # a mask lives in the cached placement
                 hooks.clear_caches()
 
     with (
-        hooks.selecting(hooks.rule_picker(*options.prefer)) if options.prefer else nullcontext(),
+        hooks.strategy_selection_patch(hooks.rule_picker(*options.preferred_rule))
+        if options.preferred_rule
+        else nullcontext(),
         compiler.for_one_run() if options.compiles else nullcontext(nullcontext) as compiling,
     ):
-        ranks = world.run(lambda member: quietly(lambda: perform(member)), options.settings)
-    reports = [observers[r.number].report if r.number in observers else RankReport() for r in ranks]
+        ranks = world.run(
+            lambda member: with_python_warnings(lambda: perform(member)), options.settings
+        )
+    reports = [
+        observers[rank.number].report if rank.number in observers else RankReport()
+        for rank in ranks
+    ]
     for rank, report in zip(ranks, reports, strict=True):
         report.stranded, error, rank.error = rank.stranded, rank.error, None
         if isinstance(error, (KeyboardInterrupt, SystemExit)):
@@ -343,8 +358,10 @@ def observe(
         if error is not None and not rank.stranded:
             _note_error(report, error)
     clash = world.wires.matcher.mismatch
-    if not clash and not any(r.error or r.stranded for r in reports):
-        left = [f"rank {each.rank} starts {each}" for each in world.wires.unanswered()]
+    if not clash and not any(report.error or report.stranded for report in reports):
+        left = [
+            f"rank {announced.rank} starts {announced}" for announced in world.wires.unanswered()
+        ]
         if left:
             clash = f"{' and '.join(left[:4])}, which no other rank answers"
     return ObservedRun(reports, clash)
@@ -354,9 +371,11 @@ def _note_error(report: RankReport, error: BaseException) -> None:
     report.error = str(error) if isinstance(error, BeyondSimulation) else describe(error)
     report.rule_site = sites.in_users_rule(error)
     report.error_site = report.rule_site or sites.of_error(error)
-    lacks_attribute = isinstance(error, AttributeError) and isinstance(error.obj, hooks.Imitation)
+    lacks_attribute = isinstance(error, AttributeError) and isinstance(
+        error.obj, hooks.PartialStandIn
+    )
     lacks_collective = isinstance(error, RuntimeError) and _NO_SUCH_COLLECTIVE.match(str(error))
-    report.our_limit = bool(
+    report.is_beyond_simulation = bool(
         isinstance(error, BeyondSimulation) or lacks_attribute or lacks_collective
     )
 
@@ -368,18 +387,20 @@ def simulate_redistribution(
 
     def through(*stops: Layout) -> ObservedRun:
         def job(observer: RankObserver) -> None:
-            tensor = observer.wrap(pieces[observer.rank], layout, whole.detach().contiguous())
-            observer.begin([tensor], [layout])
+            tensor = observer.make_dtensor(
+                pieces[observer.rank], layout, whole.detach().contiguous()
+            )
+            observer.record_inputs([tensor], [layout])
             for stop in stops:
                 tensor = hooks.redistribute(tensor, stop)
-            observer.deliver("after", [tensor])
+            observer.record_results("after", [tensor])
 
         return observe(world, job, whole.device.type, ObserveOptions())
 
     move, remarks = f"{show_layout(layout)} to {show_layout(target)}", []
     with sandbox(), open_world(Topology(mesh)) as world:
-        seen = through(target)
-        if seen.unfinished:
+        observed = through(target)
+        if observed.unfinished:
             stop = tuple(
                 R if new.is_partial and new != old else new
                 for old, new in zip(layout, target, strict=True)
@@ -387,36 +408,46 @@ def simulate_redistribution(
             remarks.append(
                 f"DTensor has no direct way from {move}; this goes through {show_layout(stop)}."
             )
-            seen = through(stop, target)
-        if seen.unfinished:
-            raise ExploreError(f"DTensor cannot redistribute {move}: {how_it_ended(seen)[1]}")
+            observed = through(stop, target)
+        if observed.unfinished:
+            raise ExploreError(f"DTensor cannot redistribute {move}: {how_it_ended(observed)[1]}")
         moves = [
-            Move(held, r.collectives) for r in seen.reports for held in r.results["after"] if held
+            Move(piece, report.collectives)
+            for report in observed.reports
+            for piece in report.results["after"]
+            if piece
         ]
-        before = [report.inputs[0] for report in seen.reports]
-        found = compare_move(before, [move.after for move in moves], mesh)
-        if found.differs:
-            remarks.append(f"DTensor gets this move wrong: {found.text}.")
+        before = [report.inputs[0] for report in observed.reports]
+        comparison = compare_move(before, [move.after for move in moves], mesh)
+        if comparison.differs:
+            remarks.append(f"DTensor gets this move wrong: {comparison.text}.")
     return moves, "\n".join(remarks)
 
 
-def how_it_ended(seen: ObservedRun, who: str = "DTensor") -> tuple[str, str]:
+def how_it_ended(observed: ObservedRun, who: str = "DTensor") -> tuple[str, str]:
     """For a run that some rank did not finish: its outcome, and the reason."""
-    reports = seen.reports
-    if seen.clash:  # first, as its error may surface in our own code, which waits for a tensor
-        return "diverges", seen.clash
+    reports = observed.reports
+    if (
+        observed.collective_mismatch
+    ):  # first, as its error may surface in our own code, which waits for a tensor
+        return "diverges", observed.collective_mismatch
     for report in reports:
-        if report.our_limit:
+        if report.is_beyond_simulation:
             return "skipped", f"the simulated ranks cannot run this: {report.error}"
     if all(report.error for report in reports):
         # One error everywhere is a refusal. Different ones mean that the ranks have parted ways.
-        first, *others = dict.fromkeys(re.sub("0x[0-9a-f]+", "0x", r.error) for r in reports)
+        first, *others = dict.fromkeys(
+            re.sub("0x[0-9a-f]+", "0x", report.error) for report in reports
+        )
         if others:
             return "diverges", f"every rank raises, but not alike: {first}, against {others[0]}"
         return "raises", f"{who} raises {first}"
     for rank, report in enumerate(reports):
         if report.error:
-            other = next((f"waits in {r.stranded}" for r in reports if r.stranded), "carries on")
+            other = next(
+                (f"waits in {report.stranded}" for report in reports if report.stranded),
+                "carries on",
+            )
             return "diverges", f"while another rank {other}, rank {rank} raises {report.error}"
     return "diverges", _who_waits(reports)
 

@@ -88,7 +88,9 @@ class Scheduler:
         start = me.number + 1 if me else 0
         waiting = (*self.ranks[start:], *self.ranks[:start])
         try:
-            rank = next((r for r in waiting if r.job and (self.abandoned or r.ready())), None)
+            rank = next(
+                (rank for rank in waiting if rank.job and (self.abandoned or rank.ready())), None
+            )
             if self._settings:
                 if me and me.job:
                     me.state = read_all(self._settings)
@@ -122,7 +124,7 @@ class Scheduler:
                 self.abandoned = True
                 self._drive()
         except BaseException:
-            with interrupts.deferred():
+            with interrupts.uninterruptible():
                 self.close()
             raise
         finally:

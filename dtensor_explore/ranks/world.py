@@ -15,11 +15,11 @@ from ..torchapi import hooks
 from ..torchapi.convert import DTensorSpec, device_mesh, has_groups, mark_mesh, with_costs_of
 from ..torchapi.private import expecting_known_api
 from ..torchapi.sandbox import Setting
-from .collectives import Group, Wires, Work
+from .collectives import Group, Transport, Work
 from .scheduler import Rank, Scheduler, current
 
 
-class Member:
+class SimulatedRank:
     """One rank's side of torch.distributed: its groups and its view of the mesh."""
 
     def __init__(self, world: "World", rank: Rank) -> None:
@@ -62,7 +62,7 @@ class Member:
             self._made_meshes.clear()
         return self._meshes[device_type]
 
-    def tidy(self) -> None:
+    def finish_job(self) -> None:
         """On the rank's thread, at the end of its job."""
         while self.unwaited:
             self.unwaited.popitem()[1].release()
@@ -80,8 +80,8 @@ class World:
 
     def __init__(self, topology: Topology, stack: ExitStack) -> None:
         self.topology, self.mesh, self._stack = topology, topology.mesh, stack
-        self.wires = Wires()
-        self.members: list[Member] = []
+        self.wires = Transport()
+        self.members: list[SimulatedRank] = []
         self._scheduler: Scheduler | None = None
         self._runs = 0
 
@@ -90,14 +90,16 @@ class World:
             self._stack.enter_context(patch)
         scheduler = Scheduler(math.prod(self.mesh))
         for rank in scheduler.ranks:
-            self.members.append(Member(self, rank))
+            self.members.append(SimulatedRank(self, rank))
             self._stack.callback(self.members[-1].table.close)
         self._stack.callback(scheduler.close)
         return scheduler
 
-    def run(self, job: Callable[[Member], Any], settings: Sequence[Setting] = ()) -> list[Rank]:
+    def run(
+        self, job: Callable[[SimulatedRank], Any], settings: Sequence[Setting] = ()
+    ) -> list[Rank]:
         if self._scheduler is None:
-            with expecting_known_api(), interrupts.deferred():
+            with expecting_known_api(), interrupts.uninterruptible():
                 self._scheduler = self._start()
         self.wires.clear()
         self._runs += 1
@@ -108,14 +110,14 @@ class World:
             try:
                 job(member)
             finally:
-                member.tidy()
+                member.finish_job()
 
         with with_costs_of(self.topology):
             self._scheduler.run(perform, settings)
         return self._scheduler.ranks
 
 
-def _member() -> Member | None:
+def _member() -> SimulatedRank | None:
     return getattr(current, "member", None)
 
 

@@ -22,7 +22,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..calls.call import Program, Ref, TorchCall, dotted_name, is_name, literal, name_of, variable
+from ..calls.call import (
+    Program,
+    Ref,
+    TorchCall,
+    dotted_name,
+    is_name,
+    literal,
+    name_of,
+    variable_name,
+)
 from ..calls.copies import overlaps, storage_span
 from ..errors import ExploreError
 from ..placements.notation import Layout, Placement
@@ -117,7 +126,7 @@ def function_source(program: Program, inputs: int, name: str, checked: bool = Fa
     ]
     returned = literal(list(program.outputs), inputs)
     for call in program.calls:
-        names = [variable(ref, inputs) if ref else "_" for ref in call.results]
+        names = [variable_name(ref, inputs) if ref else "_" for ref in call.results]
         expression = _expression(call, inputs)
         if call.read is not None:
             lines += [_read_again(expression, call, inputs)] if checked else []
@@ -133,13 +142,13 @@ def function_source(program: Program, inputs: int, name: str, checked: bool = Fa
 
 
 def placements_literal(layout: Layout) -> str:
-    def one(p: Placement) -> str:
+    def one(placement: Placement) -> str:
         return {
             "R": "Replicate()",
-            "S": f"Shard({p.dim})",
-            "_S": f"_StridedShard({p.dim}, split_factor={int(p.factor)})",
-            "_NormP": f"_NormPartial({p.factor:g})",
-        }.get(p.kind, f'Partial("{p.op}")')
+            "S": f"Shard({placement.dim})",
+            "_S": f"_StridedShard({placement.dim}, split_factor={int(placement.factor)})",
+            "_NormP": f"_NormPartial({placement.factor:g})",
+        }.get(placement.kind, f'Partial("{placement.op}")')
 
     return f"[{', '.join(map(one, layout))}]"
 

@@ -12,22 +12,22 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..calls.call import Call, Program, Transcript, comment, dotted_name, literal
+from ..calls.call import Call, Program, Transcript, as_comment, dotted_name, literal
 from ..calls.facts import is_inexact
-from ..calls.kernels import STAND_IN, Guarded, UnsafeCall
+from ..calls.kernels import STAND_IN, CheckedKernels, UnsafeCall
 from ..calls.sample import Sample
 from ..compare.arrays import bulk_magnitude, tolerances_literal
 from ..engine.case_replay import CaseReplay, replay_of
 from ..engine.real_run import cotangent
 from ..engine.records import GATHERED, OUTPUT, SAME_DRAWS, WRITTEN, CaseData, StrideMismatch
 from ..engine.reproduction import (
-    Aim,
+    ReproGoal,
     RunData,
-    aim_for_row,
-    aim_for_test,
     can_register_rule,
     data_for_pieces,
     data_for_run,
+    goal_for_row,
+    goal_for_test,
 )
 from ..errors import ExploreError, Refused, attempt, describe
 from ..placements.notation import Layout, Layouts, Mesh, Placement, R, Topology
@@ -51,14 +51,14 @@ def inputs_literal(tensors: Sequence[torch.Tensor], autograd: Sequence[str]) -> 
 def _local_source(replay: CaseReplay, pieces: Sequence[torch.Tensor], rank: int, name: str) -> str:
     """What this rank calls, found by watching it: sizes and masks differ from rank to rank."""
     sample, function = replay.sample, replay.local_function(rank)
-    if function is sample.program and not sample.traits.guarded:
+    if function is sample.program and not sample.traits.has_unsafe_kernel:
         return function_source(sample.program, len(pieces), name)
     inputs = sample.prepare([piece.detach() for piece in pieces])
     transcript = Transcript(inputs)
     note = ""
     unsafe = False
     try:
-        with Guarded():
+        with CheckedKernels():
             result = sample.call(inputs, functools.partial(transcript.watch, function))
         outputs = sample.outputs_of(result, inputs)
     except Exception as error:
@@ -88,7 +88,7 @@ def definitions(replay: CaseReplay, trial_data: TrialData) -> tuple[list[str], l
     return sources, calls
 
 
-def _joined(parts: list[str], placement: Placement, sizes: list[int]) -> str:
+def _joining_expression(parts: list[str], placement: Placement, sizes: list[int]) -> str:
     listed = f"[{', '.join(parts)}]"
     if placement.kind == "R":
         return parts[0]
@@ -108,25 +108,25 @@ def _joined(parts: list[str], placement: Placement, sizes: list[int]) -> str:
     return f"({total} / {len(parts)})" if placement.op == "avg" else total
 
 
-def _assembled(k: int, shape: tuple[int, ...], layout: Layout, mesh: Mesh) -> str:
+def _assembling_lines(k: int, shape: tuple[int, ...], layout: Layout, mesh: Mesh) -> str:
     parts = [f"local[{rank}][{k}]" for rank in range(int(np.prod(mesh)))]
     for level in reversed(range(len(mesh))):
         placement, count = layout[level], mesh[level]
         held = local_shapes(shape, layout[: level + 1], mesh[: level + 1]) or ()
         sizes = [s[placement.dim] if placement.is_shard else 0 for s in held]
         parts = [
-            _joined(parts[i : i + count], placement, sizes[i : i + count])
+            _joining_expression(parts[i : i + count], placement, sizes[i : i + count])
             for i in range(0, len(parts), count)
         ]
     return parts[0]
 
 
-def _opening(replay: CaseReplay, trial_data: TrialData) -> list[str]:
+def _opening_lines(replay: CaseReplay, trial_data: TrialData) -> list[str]:
     arguments = ", ".join(inputs_literal(trial_data.tensors, replay.sample.autograd))
     return [f"expected = op({arguments})"]
 
 
-def _closeness(replay: CaseReplay, trial_data: TrialData, k: int) -> str:
+def _tolerances_for_output(replay: CaseReplay, trial_data: TrialData, k: int) -> str:
     want, eps = trial_data.expected[k].array, replay.sample.traits.eps
     if trial_data.trial.in_float32:
         eps = torch.finfo(torch.float32).eps
@@ -140,14 +140,17 @@ def _closeness(replay: CaseReplay, trial_data: TrialData, k: int) -> str:
 
 def in_one_process(replay: CaseReplay, trial_data: TrialData, calls: list[str]) -> list[str]:
     mesh, output = replay.mesh, replay.row.output
-    lines = [*_opening(replay, trial_data), "local = ["]
+    lines = [*_opening_lines(replay, trial_data), "local = ["]
     lines += [textwrap.indent(f"{call},  # rank {rank}", "    ") for rank, call in enumerate(calls)]
     lines += [
         "]",
         f"assert all(len(outputs) == len(expected) == {len(output)} for outputs in local)",
     ]
     for k, (layout, expected) in enumerate(zip(output, trial_data.expected, strict=False)):
-        shape, close = expected.array.shape, f"{_closeness(replay, trial_data, k)}, equal_nan=True"
+        shape, close = (
+            expected.array.shape,
+            f"{_tolerances_for_output(replay, trial_data, k)}, equal_nan=True",
+        )
         wanted = local_shapes(shape, layout, mesh)
         lines.append(f"shapes = [tuple(outputs[{k}].shape) for outputs in local]")
         lines.append(
@@ -157,7 +160,7 @@ def in_one_process(replay: CaseReplay, trial_data: TrialData, calls: list[str]) 
             break
         for a, b in replica_pairs(layout, mesh):
             lines.append(f"torch.testing.assert_close(local[{b}][{k}], local[{a}][{k}], {close})")
-        lines.append(f"combined = {_assembled(k, shape, layout, mesh)}")
+        lines.append(f"combined = {_assembling_lines(k, shape, layout, mesh)}")
         lines.append(f"torch.testing.assert_close(combined, expected[{k}], {close})")
     return lines
 
@@ -166,7 +169,7 @@ FORMS = ("cell", "torchrun", "pytest", "upstream")
 _LONGEST_REASON = 150
 
 
-class Written(NamedTuple):
+class ReproBlocks(NamedTuple):
     """Top-level blocks of code, and what the header should say of their data."""
 
     blocks: list[str]
@@ -181,7 +184,7 @@ def repro(case: CaseData, form: str, shrunk: bool = True) -> Code:
     if case.row.verdict == "untested":
         reason = case.row.reason
         raise ExploreError(f"This row is untested, so there is nothing to reproduce: {reason}.")
-    aim = aim_for_test(case) if form == "upstream" else aim_for_row(case)
+    aim = goal_for_test(case) if form == "upstream" else goal_for_row(case)
     with replay_of(case):
         replay = CaseReplay(case, aim.fault)
         if form == "upstream":
@@ -198,16 +201,18 @@ def block(heading: str, lines: Sequence[str]) -> str:
     return heading + "\n" + textwrap.indent("\n".join(lines), "    ") + "\n"
 
 
-def _on_plain_pieces(case: CaseData, replay: CaseReplay, form: str, shrunk: bool) -> Written:
+def _on_plain_pieces(case: CaseData, replay: CaseReplay, form: str, shrunk: bool) -> ReproBlocks:
     """It needs no ranks, so under torchrun each process makes the whole check."""
     small, trial_data, note = data_for_pieces(replay, shrunk)
     blocks, calls = definitions(small, trial_data)
-    return Written(
+    return ReproBlocks(
         [*blocks, _last_block(case, form, in_one_process(small, trial_data, calls))], note
     )
 
 
-def _on_dtensor(case: CaseData, replay: CaseReplay, aim: Aim, form: str, shrunk: bool) -> Written:
+def _on_dtensor(
+    case: CaseData, replay: CaseReplay, aim: ReproGoal, form: str, shrunk: bool
+) -> ReproBlocks:
     data = data_for_run(replay, aim, shrunk)
     lines = CheckLines(case, data, of_strides=aim.strides is not None)
     body = lines.strides(aim.strides) if aim.strides else lines.compared()
@@ -221,13 +226,15 @@ def _on_dtensor(case: CaseData, replay: CaseReplay, aim: Aim, form: str, shrunk:
     topology, device = case.sample_info.options.topology, data.sample.tensors[0].device.type
     if form == "torchrun":
         blocks.append(under_torchrun(topology, device))
-        return Written(blocks, note, data.reason, bool(rule))
+        return ReproBlocks(blocks, note, data.reason, bool(rule))
     may_hang = case.source_result.dispatch in ("diverges", "raises")
     main, start = forked_ranks(topology, device, may_hang)
-    return Written([*blocks, main, _last_block(case, form, start)], note, data.reason, bool(rule))
+    return ReproBlocks(
+        [*blocks, main, _last_block(case, form, start)], note, data.reason, bool(rule)
+    )
 
 
-def _upstream_test(case: CaseData, replay: CaseReplay, aim: Aim, shrunk: bool) -> Written:
+def _upstream_test(case: CaseData, replay: CaseReplay, aim: ReproGoal, shrunk: bool) -> ReproBlocks:
     """It fails for an incorrect or a missing rule, and passes once that is mended or added."""
     missing = case.row.verdict == "missing" and not aim.fault
     is_another_rows_fault = aim.fails and case.row.verdict not in ("incorrect", "missing")
@@ -253,8 +260,10 @@ def _upstream_test(case: CaseData, replay: CaseReplay, aim: Aim, shrunk: bool) -
         ),
     ]
     if is_another_rows_fault:
-        return Written(blocks, f"On this source: {case.source_result.reason}. {data.note}".strip())
-    return Written(blocks, data.note, data.reason)
+        return ReproBlocks(
+            blocks, f"On this source: {case.source_result.reason}. {data.note}".strip()
+        )
+    return ReproBlocks(blocks, data.note, data.reason)
 
 
 def _test_name(case: CaseData) -> str:
@@ -307,7 +316,7 @@ def _users_functions(sample: Sample) -> list[str]:
     return blocks
 
 
-def _what_was_seen(case: CaseData, aim: Aim) -> str:
+def _what_was_seen(case: CaseData, aim: ReproGoal) -> str:
     if aim.strides:
         return aim.strides.text
     if aim.real:
@@ -315,7 +324,7 @@ def _what_was_seen(case: CaseData, aim: Aim) -> str:
     return f'the trial "{case.row.refuted_by}" refutes the rule' if case.row.refuted_by else ""
 
 
-def _prerequisites(case: CaseData, aim: Aim, written: Written) -> list[str]:
+def _prerequisites(case: CaseData, aim: ReproGoal, written: ReproBlocks) -> list[str]:
     """What the reader must do or know before the code will show it."""
     sample_info, lines = case.sample_info, []
     custom = custom_names(sample_info.sample.program)
@@ -333,7 +342,7 @@ def _prerequisites(case: CaseData, aim: Aim, written: Written) -> list[str]:
     return lines
 
 
-def _header(case: CaseData, form: str, aim: Aim, written: Written) -> str:
+def _header(case: CaseData, form: str, aim: ReproGoal, written: ReproBlocks) -> str:
     sample_info = case.sample_info
     sample = case.sample_info.sample
     seen = _what_was_seen(case, aim)
@@ -356,7 +365,7 @@ def _header(case: CaseData, form: str, aim: Aim, written: Written) -> str:
         *_prerequisites(case, aim, written),
     ]
     # Python reads "coding:" in the first two lines as a declaration.
-    return re.sub(r"coding([:=])", r"coding \1", "\n".join(map(comment, lines)))
+    return re.sub(r"coding([:=])", r"coding \1", "\n".join(map(as_comment, lines)))
 
 
 _PROPAGATOR = "DTensor._op_dispatcher.sharding_propagator"
@@ -417,7 +426,7 @@ def rule_on_trial(case: CaseData) -> list[str]:
         )
     )
     lines = [f"register_sharding({op})(lambda *args, **kwargs: [{', '.join(rules)}])"]
-    if any(each.displaces == "single_dim" for each in case.sample_info.overrides):
+    if any(override.displaces == "single_dim" for override in case.sample_info.overrides):
         lines.append(_without_single_dim_rule(op))
     return lines
 
@@ -430,25 +439,25 @@ def whole_rules_on_trial(case: CaseData) -> list[str]:
     """Lines that register all that was on trial for the call's ops, as the user wrote it. It raises
     if that cannot be written down."""
     lines = []
-    for each in case.sample_info.overrides:
-        if each.op not in case.sample_info.sample.traits.ops:
+    for override in case.sample_info.overrides:
+        if override.op not in case.sample_info.sample.traits.ops:
             continue
-        op = dotted_name(f"torch.ops.{each.op}")
-        if callable(each.given):
-            lines.append(user_code([each.given], "rule_on_trial"))
+        op = dotted_name(f"torch.ops.{override.op}")
+        if callable(override.users_rule):
+            lines.append(user_code([override.users_rule], "rule_on_trial"))
             rule = "rule_on_trial()[0]"
         else:
-            listed = [(given.outputs, given.inputs) for given in each.given]
+            listed = [(given.outputs, given.inputs) for given in override.users_rule]
             listed.insert(0, ([R] * len(listed[0][0]), [R] * len(listed[0][1])))
             pairs = [f"({placements_literal(a)}, {placements_literal(b)})" for a, b in listed]
             rule = f"lambda *args, **kwargs: [{', '.join(pairs)}]"
-        if each.single_dim:
-            lines.append(f"register_single_dim_strategy({op}, {each.schema_info})({rule})")
+        if override.single_dim:
+            lines.append(f"register_single_dim_strategy({op}, {override.schema_info})({rule})")
             continue
         lines.append(f"register_sharding({op})({rule})")
-        if each.schema_info is not None:
-            lines.append(f"{_PROPAGATOR}.op_to_schema_info[{op}] = {each.schema_info}")
-        if each.displaces == "single_dim":
+        if override.schema_info is not None:
+            lines.append(f"{_PROPAGATOR}.op_to_schema_info[{op}] = {override.schema_info}")
+        if override.displaces == "single_dim":
             lines.append(_without_single_dim_rule(op))
     return lines
 
@@ -488,7 +497,7 @@ class CheckLines:
         kind = data.fault.kind if data.fault else ""
         # One aten call with one result reads best where it is used, and needs no function.
         self.is_inline = (
-            self._sample.single
+            self._sample.is_one_aten_call
             and not (of_strides or self._where == WRITTEN)
             and not (
                 self._differentiated and (self._sample.mutated or kind in ("shape", "missing"))
@@ -531,10 +540,12 @@ class CheckLines:
 
     def _earlier_call(self, source: Layouts) -> list[str]:
         given = []
-        for i, (was, now) in enumerate(zip(source, self._case.source_result.source, strict=True)):
+        for i, (layout, now) in enumerate(
+            zip(source, self._case.source_result.source, strict=True)
+        ):
             # Not `clone`, which may change the placement and with it the cache key.
             same = f"copy.deepcopy(d{i})" if self._sample.mutated else f"d{i}"
-            given.append(same if was == now else f"distribute_tensor(x{i}, mesh)")
+            given.append(same if layout == now else f"distribute_tensor(x{i}, mesh)")
         return [f"earlier_call({', '.join(given)})  # it leaves its rule in DTensor's cache"]
 
     def _distributed_call(self, context: str = "") -> list[str]:
@@ -570,7 +581,9 @@ class CheckLines:
     def _assertions(self, got: str, want: str) -> list[str]:
         """Only as many as the fault needs, unless some results may be no DTensors."""
         fault, tolerances = self._data.fault, self._tolerances()
-        if not (self._sample.single and self._where in (OUTPUT, GATHERED, WRITTEN, "forward")):
+        if not (
+            self._sample.is_one_aten_call and self._where in (OUTPUT, GATHERED, WRITTEN, "forward")
+        ):
             return [f"assert_same({got}, {want}, {tolerances})"]
         lines = []
         if fault is None or fault.kind == "shape":  # gathering pieces of a wrong shape can hang

@@ -20,8 +20,8 @@ from ..calls import kernels
 from ..calls.call import Call, name_of, refs_in
 from ..calls.copies import is_dense, same_values, snapshot
 from ..calls.facts import facts_of, names_dims
-from ..calls.sample import Sample, as_aten_call, capture, refused_sample, show_arguments
-from ..calls.trace import Trace, record
+from ..calls.sample import Sample, as_aten_call, capture_sample, refused_sample, show_arguments
+from ..calls.trace import Trace, record_trace
 from ..errors import ExploreError, Refused, attempt, describe
 from ..progress import Progress
 from ..torchapi import opinfo, schemas
@@ -84,7 +84,7 @@ class NamedOp:
             return infos, False
         infos = _in_place_infos(self.name)
         if not infos and self.operator is None:
-            raise _unknown(self.name)
+            raise _unknown_name_error(self.name)
         return infos, bool(infos)
 
     @functools.cached_property
@@ -174,7 +174,7 @@ def infos_for_stem(stem: str) -> tuple[list[OpInfo], bool]:
     return in_place or _by_stem().get(stem) or _by_stem().get(bare, []), bool(in_place)
 
 
-def _unknown(name: str) -> ExploreError:
+def _unknown_name_error(name: str) -> ExploreError:
     plain = tidy_name(name)
     operator = schemas.find_operator(plain.rpartition(".")[0])
     if operator is not None:
@@ -250,10 +250,10 @@ def _calls_of_info(info: OpInfo, device: str, dtype: Dtype, in_place: bool) -> I
 def _opinfo_calls(
     infos: Sequence[OpInfo], device: str, dtype: Dtype, in_place: bool = False
 ) -> list[Call]:
-    found = [call for info in infos for call in _calls_of_info(info, device, dtype, in_place)]
-    if infos and not found:
+    calls = [call for info in infos for call in _calls_of_info(info, device, dtype, in_place)]
+    if infos and not calls:
         return [Call.of(None, name=infos[0].name, problem="OpInfo has no samples for it")]
-    return found
+    return calls
 
 
 def _operator_calls(operator: Any, device: str, dtype: Dtype) -> list[Call]:
@@ -306,29 +306,29 @@ def _calls_reaching(ops: Iterable[Overload]) -> list[OpInfo]:
 
 def derived_calls(op: Overload, device: str, dtype: Dtype) -> list[Call]:
     """Calls of an overload that OpInfo's samples do not reach. Each says where it comes from."""
-    found = _made_by_torch(op, device, dtype, False)
-    can_guess = not facts_of(op).trusting and not kernels.meaning_of(op)
+    calls = _made_by_torch(op, device, dtype, False)
+    can_guess = not facts_of(op).trusts_its_caller and not kernels.stand_in_for(op)
     for search in (False, True):  # a search of all of OpInfo is slow, so it comes last
         for sibling in relatives_of(op):
-            found = found or adapt_calls(op, _made_by_torch(sibling, device, dtype, search))
+            calls = calls or adapt_calls(op, _made_by_torch(sibling, device, dtype, search))
         if can_guess and (search or schemas.has_tag(op, "pointwise")):
-            found = found or calls_from_schema(op, device, dtype)
-    return found
+            calls = calls or calls_from_schema(op, device, dtype)
+    return calls
 
 
 @functools.lru_cache(maxsize=64)
 def _made_by_torch(op: Overload, device: str, dtype: Dtype, search: bool) -> list[Call]:
     """Calls of this very overload that torch's own code makes."""
     stem = schemas.stem(op)
-    if op.namespace != "aten" or schemas.writes_out(op) or kernels.meaning_of(op):
+    if op.namespace != "aten" or schemas.writes_out(op) or kernels.stand_in_for(op):
         return []
-    found = _from_optimizers(op, device)
-    if not found:
+    calls = _from_optimizers(op, device)
+    if not calls:
         infos, in_place = (_calls_reaching([op]), False) if search else infos_for_stem(stem)
-        found = _calls_inside(_opinfo_calls(infos, device, dtype, in_place), op)
-    if not found and "_backward" in stem and not search:
-        found = _from_autograd(op, device, dtype)
-    return found
+        calls = _calls_inside(_opinfo_calls(infos, device, dtype, in_place), op)
+    if not calls and "_backward" in stem and not search:
+        calls = _from_autograd(op, device, dtype)
+    return calls
 
 
 def _calls_inside(calls: Sequence[Call], op: Overload) -> list[Call]:
@@ -354,8 +354,8 @@ def _from_autograd(op: Overload, device: str, dtype: Dtype) -> list[Call]:
     stem = re.sub("(_dense)?_backward.*", "", schemas.stem(op))
     packets = filter(None, (NamedOp(name).operator for name in (stem, f"{stem}_forward")))
     forward = [each for packet in packets for each in schemas.overloads_of(packet)]
-    found = from_infos(infos_for_stem(stem)[0]) or from_infos(_calls_reaching(forward))
-    return [call.with_tensors(dict(enumerate(t.detach() for t in call.tensors))) for call in found]
+    calls = from_infos(infos_for_stem(stem)[0]) or from_infos(_calls_reaching(forward))
+    return [call.with_tensors(dict(enumerate(t.detach() for t in call.tensors))) for call in calls]
 
 
 def _forward_and_backward(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -401,8 +401,8 @@ def sample_of(call: Call) -> Sample:
         why = call.problem or "sparse, nested and quantized tensors have no placements"
         return refused_sample(call.name, text, call.tensors, why)
     try:
-        sample = capture(call.function, call.tensors, name=call.name, args=text)
-        if sample.single:
+        sample = capture_sample(call.function, call.tensors, name=call.name, args=text)
+        if sample.is_one_aten_call:
             return as_aten_call(sample)
         return sample if sample.traits.untestable else _without_wrapper(sample)
     except Exception as error:
@@ -429,7 +429,7 @@ def aten_calls(call: Call) -> tuple[list[Call], str]:
     trace = Trace()
     tensors = list(map(snapshot, call.tensors))
     try:
-        record(lambda: call(tensors), tensors, trace, copy_arguments=True)
+        record_trace(lambda: call(tensors), tensors, trace, copy_arguments=True)
     except Exception as error:
         return trace.calls, f"the op rejects it: {describe(error)}"
     return trace.calls, ""
@@ -457,15 +457,15 @@ def _features(call: Call) -> set[Any]:
     """What sets a call apart from others: its ranks, odd sizes and arguments."""
     tensors = list(filter(is_dense, call.tensors))
     found: set[Any] = {call.callee, tuple(t.ndim for t in tensors)}
-    for i, t in enumerate(tensors):
-        found |= {(i, "unit", 1 in t.shape), (i, "odd", any(n % 2 for n in t.shape))}
+    for i, tensor in enumerate(tensors):
+        found |= {(i, "unit", 1 in tensor.shape), (i, "odd", any(n % 2 for n in tensor.shape))}
     for key, value in [*enumerate(call.args), *call.kwargs.items()]:
         if not refs_in(value):
             found.add((key, repr([v for v in leaves(value) if not callable(v)])[:40]))
     return found
 
 
-def _weight(call: Call) -> float:
+def _preference_for(call: Call) -> float:
     """Empty and large calls are the last resort, and those of single elements show little."""
     sizes = [t.numel() for t in call.tensors if is_dense(t)]
     if not sizes or not all(0 < size <= LARGE for size in sizes):
@@ -476,7 +476,7 @@ def _weight(call: Call) -> float:
 def most_varied_calls(calls: Sequence[Call], count: int) -> list[int]:
     """The positions of `count` calls that differ the most in ranks, sizes and arguments,
     the most telling first."""
-    features, weights = list(map(_features, calls)), list(map(_weight, calls))
+    features, weights = list(map(_features, calls)), list(map(_preference_for, calls))
     seen: Counter[Any] = Counter()
     waiting, chosen = list(range(len(calls))), []
     for _ in range(min(count, _MOST_RANKED, len(calls))):
@@ -546,19 +546,20 @@ def adapt_calls(op: Overload, calls: Sequence[Call]) -> list[Call]:
 
 def calls_from_schema(op: Overload, device: str, dtype: torch.dtype | None) -> list[Call]:
     """Calls from the schema alone, for an op whose kernel checks its arguments."""
-    found: list[Call] = []
+    calls: list[Call] = []
     for each in [dtype] if dtype else [torch.float32, torch.int64]:
         for shape in ((4, 6), (5, 2, 3)):
             scattered = torch.arange(torch.Size(shape).numel(), device=device) * 7 % 11
             like = (scattered // 2 + 1).reshape(shape).to(each)
             length = int(_is_foreach(op))
             named = {
-                p.name: _convert_argument(_guess(p, like), p, length, like) for p in _inputs(op)
+                p.name: _convert_argument(_guessed_argument(p, like), p, length, like)
+                for p in _inputs(op)
             }
-            found += filter(None, [_if_accepted(op, named, [like], "schema")])
-        if found:
+            calls += filter(None, [_if_accepted(op, named, [like], "schema")])
+        if calls:
             break
-    return found
+    return calls
 
 
 def _is_foreach(op: Overload) -> bool:
@@ -571,13 +572,13 @@ def _inputs(op: Overload) -> list[Parameter]:
 
 def _adapt_call(op: Overload, call: Call, list_length: int) -> Call | None:
     """Arguments go over by name, then those that are left in their order. The rest are guessed."""
-    theirs = call.named
+    theirs = call.arguments_with_tensors
     like = tensors_in(theirs)[0]
-    own = _inputs(op)
-    stood_in = kernels.meaning_of(op) is not None
-    spare = [name for name in theirs if name not in {p.name for p in own} and not stood_in]
+    parameters = _inputs(op)
+    stood_in = kernels.stand_in_for(op) is not None
+    spare = [name for name in theirs if name not in {p.name for p in parameters} and not stood_in]
     named = {}
-    for parameter in own:
+    for parameter in parameters:
         name = _RENAMED_ARGUMENTS.get(parameter.name, parameter.name)
         if name in theirs:
             value = theirs[name]
@@ -586,15 +587,15 @@ def _adapt_call(op: Overload, call: Call, list_length: int) -> Call | None:
         elif stood_in and parameter.type == "Tensor":
             value = torch.zeros((), dtype=torch.int64)  # state that only the GPU's kernel reads
         else:
-            value = _guess(parameter, like)
+            value = _guessed_argument(parameter, like)
         if value is None and not parameter.type.startswith("Optional") and not stood_in:
-            value = _guess(parameter, like)
+            value = _guessed_argument(parameter, like)
         named[parameter.name] = _convert_argument(value, parameter, list_length, like)
     made_by = kernels.STAND_IN if stood_in else f"sibling {call.op}"
     return _if_accepted(op, named, tensors_in(call.result) or [like], made_by)
 
 
-def _guess(parameter: Parameter, like: torch.Tensor) -> Any:
+def _guessed_argument(parameter: Parameter, like: torch.Tensor) -> Any:
     """A value for an argument that the relative lacks."""
     kind = parameter.real_type
     if parameter.default is not schemas.REQUIRED:
@@ -640,7 +641,7 @@ def _if_accepted(
     args, kwargs = replace(schemas.from_names(op, named), torch.Tensor, torch.clone)
     tensors = tensors_in((args, kwargs))
     if isinstance(
-        attempt(record, lambda: op(*args, **kwargs), tensors, Trace(strict=True)), Refused
+        attempt(record_trace, lambda: op(*args, **kwargs), tensors, Trace(strict=True)), Refused
     ):
         return None
     named |= {p.name: torch.zeros_like(kwargs[p.name]) for p in outs}

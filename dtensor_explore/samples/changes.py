@@ -17,7 +17,7 @@ import torch
 from ..calls import kernels
 from ..calls.call import Call, refs_in
 from ..calls.facts import is_inexact, names_a_choice, names_dims
-from ..calls.sample import Sample, show_arguments, some_results
+from ..calls.sample import Sample, show_arguments, with_only_results
 from ..errors import Refused, attempt
 from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
@@ -135,34 +135,38 @@ def changed_sample(call: Call, fit_out: bool = True) -> Sample | Refused:
     if not call.tensors:
         return Refused("it takes no tensor")
     function: Any = None if call.callee is None else call.function
-    if parent.single and call.callee is parent.op and not parent.program.returns_last_result:
-        function = some_results(function, parent.output_slots)
+    if (
+        parent.is_one_aten_call
+        and call.callee is parent.op
+        and not parent.program.returns_last_result
+    ):
+        function = with_only_results(function, parent.output_slots)
     # Under one more mode, torch.compile would leave its function as it is.
-    with nullcontext() if parent.traits.compiles else kernels.Guarded(made_up=True):
-        made = attempt(parent.with_tensors, call.tensors, function)
-    if isinstance(made, Refused) or made.traits.untestable:
-        return made
+    with nullcontext() if parent.traits.compiles else kernels.CheckedKernels(made_up=True):
+        sample = attempt(parent.with_tensors, call.tensors, function)
+    if isinstance(sample, Refused) or sample.traits.untestable:
+        return sample
     # Torch resizes an `out=` tensor that does not fit, but has deprecated that.
     fitted = {}
-    for k, i in made.traits.overwritten:
-        shape = made.traits.outputs[k].shape
+    for k, i in sample.traits.out_arguments:
+        shape = sample.traits.outputs[k].shape
         if shape != call.tensors[i].shape:
             fitted[i] = tensor_of_shape(call.tensors[i], shape, "data", random.Random(0))
     if fitted and fit_out:
         return changed_sample(call.with_tensors(fitted), fit_out=False)
     if fitted:
         return Refused("out= does not fit")
-    if call.callee is None or made.single:
-        return made
-    return dataclasses.replace(made, args=show_arguments(call.args, call.kwargs))
+    if call.callee is None or sample.is_one_aten_call:
+        return sample
+    return dataclasses.replace(sample, args=show_arguments(call.args, call.kwargs))
 
 
 def testable_sample(call: Call) -> Sample | Refused:
     """As `changed_sample`, but a call whose result cannot be compared is refused too."""
-    made = changed_sample(call)
-    if made and made.traits.untestable:
-        return Refused(made.traits.untestable)
-    return made
+    sample = changed_sample(call)
+    if sample and sample.traits.untestable:
+        return Refused(sample.traits.untestable)
+    return sample
 
 
 Rng = random.Random
@@ -205,20 +209,20 @@ def changes_of(call: Call, seed: int, long_dims: bool = False) -> list[Change]:
     changes: list[Change] = []
 
     def offer(kind: str, subject: Hashable, function: Callable[..., Call], *args: Any) -> None:
-        changes.append(Change(kind, subject, lambda own: function(own, Rng(seed), *args)))
+        changes.append(Change(kind, subject, lambda call: function(call, Rng(seed), *args)))
 
     everyone = range(len(call.tensors))
     if is_resizable(call):
         sizes = sorted({n for shape in call.shapes for n in shape})
         for size in sizes:
             for new, follow in itertools.product(_sizes_for(call, size, long_dims), (True, False)):
-                offer("size", size, _resized, size, new, follow)
-            offer("empty", size, _resized, size, 0, True)
+                offer("size", size, _with_size, size, new, follow)
+            offer("empty", size, _with_size, size, 0, True)
         longest = [i for i in everyone if call.tensors[i].ndim == call.ndim]
         for which, edit in itertools.product((everyone, longest), _RANK_EDITS):
             offer("rank", None, _with_rank_changed, which, edit)
         for size, i in itertools.product(sizes, everyone):
-            offer("rank", None, _squeezed, size, i)
+            offer("rank", None, _with_dim_squeezed, size, i)
         for back, step in itertools.product(range(1, call.ndim + 1), (0, 1, -1)):
             offer("rank", None, _with_dim_changed, everyone, back, step)
         if len(everyone) > 1:
@@ -231,13 +235,15 @@ def changes_of(call: Call, seed: int, long_dims: bool = False) -> list[Change]:
                     offer("shape", i, _with_batch_dim, i, j)
                     for ndim in range(call.tensors[j].ndim + 1):
                         for one in range(-1, ndim):
-                            offer("shape", i, _broadcast, i, j, ndim, one)
+                            offer("shape", i, _with_broadcast_shape, i, j, ndim, one)
         for which, dtype in _other_dtypes(call):
             offer("dtype", None, _in_dtype, which, dtype)
     for which in (everyone, *([i] for i in everyone)):
         offer("memory", None, _with_storage, which, _strided)
     offer("memory", None, _with_storage, everyone, _with_gaps)
-    offer("memory", None, _with_storage, [i for i in everyone if call.roles[i] == "data"], _tied)
+    offer(
+        "memory", None, _with_storage, [i for i in everyone if call.roles[i] == "data"], _with_ties
+    )
     for parameter in call.parameters:
         for n in range(len(_values_for(parameter, call, Rng(seed)))):
             offer("argument", parameter.name, _with_value, parameter, n)
@@ -256,7 +262,7 @@ def _sizes_for(call: Call, size: int, long_dims: bool) -> list[int]:
     return list(dict.fromkeys([1, *even[:2], *odd[:2], *multiples, *long]))
 
 
-def _resized(call: Call, rng: Rng, size: int, new: int, follow: bool) -> Call:
+def _with_size(call: Call, rng: Rng, size: int, new: int, follow: bool) -> Call:
     return resize_call(call, {size: new}, rng, follow)
 
 
@@ -273,7 +279,7 @@ def _with_rank_changed(
     )
 
 
-def _squeezed(call: Call, rng: Rng, size: int, i: int) -> Call:
+def _with_dim_squeezed(call: Call, rng: Rng, size: int, i: int) -> Call:
     """One size becomes 1 everywhere, and tensor `i` does without that dim."""
     shapes = [[1 if n == size else n for n in shape] for shape in call.shapes]
     shapes[i] = [n for n in call.shapes[i] if n != size]
@@ -288,7 +294,7 @@ def _with_dim_changed(call: Call, rng: Rng, which: Sequence[int], back: int, ste
     return with_shapes(call, shapes, rng)
 
 
-def _broadcast(call: Call, rng: Rng, i: int, j: int, ndim: int, one: int) -> Call:
+def _with_broadcast_shape(call: Call, rng: Rng, i: int, j: int, ndim: int, one: int) -> Call:
     """Tensor `i` takes the last `ndim` sizes of tensor `j`, but for a 1 at position `one`."""
     shapes = call.shapes
     last = shapes[j][-ndim:] if ndim else []
@@ -322,7 +328,7 @@ def _with_storage(
     return call.with_tensors({i: store(call.tensors[i], rng) for i in which})
 
 
-def _tied(tensor: torch.Tensor, rng: Rng) -> torch.Tensor:
+def _with_ties(tensor: torch.Tensor, rng: Rng) -> torch.Tensor:
     if tensor.numel() <= 2:
         return tensor
     return tensor.flatten()[rng.choices(range(2), k=tensor.numel())].reshape(tensor.shape)
@@ -341,7 +347,7 @@ def _with_value(call: Call, rng: Rng, parameter: Parameter, n: int) -> Call:
     return with_arguments(call, {parameter.name: values[0]}) if values else call
 
 
-def batched(call: Call) -> Call:
+def batched_call(call: Call) -> Call:
     """Four copies of each tensor along a new dim. Pivots and the like still fit their data."""
     return call.with_tensors({i: torch.stack([t] * 4) for i, t in enumerate(call.tensors)})
 
@@ -459,7 +465,7 @@ def edge_arguments(call: Call) -> Iterator[Call]:
         yield from (call.with_arguments({name: each}) for each in values)
 
 
-def other_kinds(call: Call, rng: Rng) -> Iterator[Call]:
+def calls_of_other_kinds(call: Call, rng: Rng) -> Iterator[Call]:
     """Calls that may need other rules: with the defaults, with each flag, mode and dim, and with
     a tensor more or fewer."""
     defaults = {p.name: p.default for p in call.parameters if p.default is not schemas.REQUIRED}

@@ -69,7 +69,9 @@ class SmallCalls:
             if self._count_combinations(n) > MOST_COMBINATIONS:
                 yield from self._pairs(n)
                 continue
-            for picks in itertools.product(*([None, *own] for own in self._valid_choices(n))):
+            for picks in itertools.product(
+                *([None, *changes] for changes in self._valid_choices(n))
+            ):
                 yield from filter(None, [self.accept(_changed(call, filter(None, picks)))])
 
     @property
@@ -79,9 +81,9 @@ class SmallCalls:
     def one_change(self, call: Call, kinds: Sequence[str] = ()) -> Iterator[Sample]:
         """The calls that differ from this one in one choice, taking the choices in turn."""
         streams = []
-        for own in self._by_choice(call):
-            if not kinds or own[0].kind in kinds:
-                calls = (change.apply(call) for change in self.rng.sample(own, len(own)))
+        for changes in self._by_choice(call):
+            if not kinds or changes[0].kind in kinds:
+                calls = (change.apply(call) for change in self.rng.sample(changes, len(changes)))
                 streams.append(filter(None, map(self.accept, calls)))
         self.rng.shuffle(streams)
         return round_robin(streams)
@@ -98,9 +100,9 @@ class SmallCalls:
         if n not in self._choices:
             call, self._choices[n] = self._seeds[n], []
             seen = {_key_with_ties(call)}
-            for own in self._by_choice(call):
+            for changes in self._by_choice(call):
                 valid = []
-                for change in own if own[0].kind != "empty" else ():
+                for change in changes if changes[0].kind != "empty" else ():
                     changed = change.apply(call)
                     if _key_with_ties(changed) not in seen and self._would_accept(changed):
                         seen.add(_key_with_ties(changed))
@@ -109,7 +111,7 @@ class SmallCalls:
         return self._choices[n]
 
     def _count_combinations(self, n: int) -> int:
-        return math.prod(len(own) + 1 for own in self._valid_choices(n))
+        return math.prod(len(changes) + 1 for changes in self._valid_choices(n))
 
     def _pairs(self, n: int) -> Iterator[Sample]:
         """Each pair of changes that the op takes together, with several pairs in one call."""
@@ -132,23 +134,23 @@ class SmallCalls:
             for count in range(len(picked), 1, -1):
                 own = sorted(picked[:count])
                 call = _changed(self._seeds[n], [changes[k] for k in own])
-                made = self.accept(call)
+                sample = self.accept(call)
                 if self._is_valid.get(_key_with_ties(call)):
                     waiting -= set(itertools.combinations(own, 2))
-                    yield from filter(None, [made])
+                    yield from filter(None, [sample])
                     break
 
     def _at_random(self, call: Call) -> Iterator[Sample]:
         """Combinations of changes. It ends when new and valid calls have become rare."""
-        choices = [own for own in self._by_choice(call) if own[0].kind != "empty"]
+        choices = [changes for changes in self._by_choice(call) if changes[0].kind != "empty"]
         misses = 0
         while misses < _TRIES:
             count = min(len(choices), self.rng.randint(2, _MOST_CHANGES))
             picked = sorted(self.rng.sample(range(len(choices)), count))
-            made = self.accept(_changed(call, [self.rng.choice(choices[k]) for k in picked]))
-            misses = 0 if made else misses + 1
-            if made:
-                yield made
+            sample = self.accept(_changed(call, [self.rng.choice(choices[k]) for k in picked]))
+            misses = 0 if sample else misses + 1
+            if sample:
+                yield sample
 
     def _would_accept(self, call: Call) -> bool:
         known = self._is_valid.get(_key_with_ties(call))
@@ -159,27 +161,29 @@ class SmallCalls:
         key = _key_with_ties(call)
         if key in self._is_valid:
             return None
-        made = self._sample_of(call)
-        self._is_valid[key] = made is not None
-        if made and call.shapes != [list(t.shape) for t in made.tensors]:  # `out=` was made to fit
-            return self.accept(call.with_tensors(dict(enumerate(made.tensors))))
-        return made
+        sample = self._sample_of(call)
+        self._is_valid[key] = sample is not None
+        if sample and call.shapes != [
+            list(t.shape) for t in sample.tensors
+        ]:  # `out=` was made to fit
+            return self.accept(call.with_tensors(dict(enumerate(sample.tensors))))
+        return sample
 
     def _sample_of(self, call: Call) -> Sample | None:
         if not call.tensors or call.ndim > _MOST_DIMS or _misleads_a_kernel(call):
             return None
-        made = changed_sample(call)
-        if isinstance(made, Refused):
-            self.refusals[:] = [made.why]
+        sample = changed_sample(call)
+        if isinstance(sample, Refused):
+            self.refusals[:] = [sample.why]
             return None
-        sizes = _output_sizes(made)
-        if made.traits.untestable:
-            self.refusals[:] = [made.traits.untestable]
-            is_empty = not any(sizes) or not all(t.numel() for t in made.tensors)
-            return made if self._random_too and not is_empty else None
+        sizes = _output_sizes(sample)
+        if sample.traits.untestable:
+            self.refusals[:] = [sample.traits.untestable]
+            is_empty = not any(sizes) or not all(t.numel() for t in sample.tensors)
+            return sample if self._random_too and not is_empty else None
         assert call.parent is not None
         limit = max(4 * MOST_ELEMENTS, sum(_output_sizes(call.parent)))
-        return made if len(sizes) <= _MOST_OUTPUTS and sum(sizes) <= limit else None
+        return sample if len(sizes) <= _MOST_OUTPUTS and sum(sizes) <= limit else None
 
 
 def _changed(call: Call, changes: Iterable[Change]) -> Call:
@@ -214,7 +218,7 @@ def _misleads_a_kernel(call: Call) -> bool:
     """A backward kernel trusts autograd to keep a gradient in its saved tensor's shape, so it is
     no sign of a valid call that it takes two shapes where the sample has one."""
     parent = call.parent
-    if not (parent and parent.single) or min(len(parent.tensors), len(call.tensors)) < 2:
+    if not (parent and parent.is_one_aten_call) or min(len(parent.tensors), len(call.tensors)) < 2:
         return False
     facts = facts_of(parent.op)
     was_equal = parent.tensors[0].shape == parent.tensors[1].shape

@@ -21,7 +21,7 @@ from ..torchapi import schemas
 from ..torchapi.schemas import Parameter
 from ..torchapi.trees import leaves
 from .learner import Answers, Guard, Predicate, ask, best_guard, bits_of
-from .probe import Neighbours, Probe, Rule
+from .probe import NearbyCalls, Probe, Rule
 from .vocabulary import Point, Vocabulary, code_predicate, variable
 
 _MOST_CANDIDATES = 100  # clauses that are weighed for one rule at one point
@@ -132,7 +132,7 @@ class Examples:
                 outcomes.good |= (holds is True) << n
                 outcomes.bad |= (holds is False) << n
 
-    def only_just_outside(self, clause: Clause, guard: Guard, predicate: Predicate) -> int:
+    def near_misses(self, clause: Clause, guard: Guard, predicate: Predicate) -> int:
         """The points that one predicate of a guard shuts out, and no other."""
         others = tuple(each for each in guard if each is not predicate)
         return self.passing(clause, [others])[0] & ~self.answers(predicate).true
@@ -155,14 +155,14 @@ class Examples:
         rules = self._outcomes[clause].rules
         return {(self.points[n].probe, rule) for n, rule in rules.items() if passing >> n & 1}
 
-    def guard_through(self, clause: Clause, n: int, wanted: int) -> tuple[Guard, int] | None:
+    def best_guard_for(self, clause: Clause, n: int, wanted: int) -> tuple[Guard, int] | None:
         """The best guard that point `n` passes, with all the points that pass it."""
         outcomes, point = self.outcomes(clause), self.points[n]
         if not outcomes.bad:
             return (), outcomes.asked
         predicates = list(clause.predicates(self.vocabulary))
         for predicate, outside in self.vocabulary.boundaries(point.probe):
-            beyond = [self.answers(each).true for each in outside]
+            beyond = [self.answers(predicate).true for predicate in outside]
             if all(each & outcomes.bad and not each & outcomes.good for each in beyond):
                 predicates.append(predicate)
 
@@ -212,7 +212,10 @@ _Clause = TypeVar("_Clause", bound=Clause)
 
 
 def find_guards(
-    required: dict[_Clause, list[int]], examples: Examples, neighbours: Neighbours[Any], varied: int
+    required: dict[_Clause, list[int]],
+    examples: Examples,
+    neighbours: NearbyCalls[Any],
+    varied: int,
 ) -> dict[_Clause, list[Guard]]:
     """For each clause, guards of which its required points pass one each, as far as there are any.
 
@@ -220,7 +223,9 @@ def find_guards(
     new calls, `varied` at random and others made against it, have neither refuted nor widened it.
     """
     examples.judge(dict.fromkeys(required, EVERY_POINT))
-    guards = {clause: _fit(clause, points, examples) for clause, points in required.items()}
+    guards = {
+        clause: _guards_covering(clause, points, examples) for clause, points in required.items()
+    }
     admitted = dict.fromkeys(required, 0)  # the points that an unproven guard has newly let in
     most_calls = len(examples.probes) + _MOST_CALLS
     for round_ in range(1, _ROUNDS + 1):
@@ -252,7 +257,7 @@ def _worth_judging(clause: Clause, guards: Sequence[Guard], examples: Examples) 
     """The points that pass, which may refute a guard, and some just outside, which may widen it."""
     unjudged = examples.outcomes(clause).unjudged
     points = examples.passing(clause, guards)[0]
-    outside = [examples.only_just_outside(clause, g, p) for g in guards for p in g]
+    outside = [examples.near_misses(clause, g, p) for g in guards for p in g]
     for region in outside if guards else [EVERY_POINT]:
         numbers = [n for n, _ in examples.at(region & unjudged)]
         # The first are those of the calls that were aimed at the guard.
@@ -271,7 +276,7 @@ def _improve_guards(
         hopeful = outcomes.good | outcomes.unjudged
         if not (refuting or hopeful & ~passing):
             return guards
-        new = _fit(clause, required, examples)
+        new = _guards_covering(clause, required, examples)
         inside = examples.passing(clause, new)[0]
         is_wider = (inside & hopeful).bit_count() > (passing & hopeful).bit_count()
         if not (refuting or is_wider):
@@ -293,7 +298,7 @@ def _has_enough_evidence(clause: Clause, guard: Guard, examples: Examples) -> bo
 
     inside = examples.passing(clause, [guard])[0] & outcomes.good
     for predicate in guard:
-        outside = examples.only_just_outside(clause, guard, predicate)
+        outside = examples.near_misses(clause, guard, predicate)
         held, failed = calls(outside & outcomes.good), calls(outside & outcomes.bad)
         # A choice of dims is let off where the very calls that fail hold for their other dims.
         failing = {point.probe for _, point in examples.at(outside & outcomes.bad)}
@@ -304,7 +309,7 @@ def _has_enough_evidence(clause: Clause, guard: Guard, examples: Examples) -> bo
     return examples.shapes_at(inside) >= min(_FEWEST_SHAPES, examples.shapes_at(EVERY_POINT))
 
 
-def _fit(clause: Clause, required: Sequence[int], examples: Examples) -> list[Guard]:
+def _guards_covering(clause: Clause, required: Sequence[int], examples: Examples) -> list[Guard]:
     """A guard for the first required point, one for the next that it leaves out, and no more."""
     outcomes = examples.outcomes(clause)
     guards: list[Guard] = []
@@ -312,7 +317,7 @@ def _fit(clause: Clause, required: Sequence[int], examples: Examples) -> list[Gu
     for n in required:
         if covered >> n & 1 or len(guards) == 2 or failures == 2:
             continue
-        found = examples.guard_through(clause, n, (outcomes.good | outcomes.unjudged) & ~covered)
+        found = examples.best_guard_for(clause, n, (outcomes.good | outcomes.unjudged) & ~covered)
         if found is None:
             failures += 1
             continue
@@ -323,7 +328,7 @@ def _fit(clause: Clause, required: Sequence[int], examples: Examples) -> list[Gu
     left = outcomes.good & ~covered
     if len(guards) == 1 and clause.loops and left.bit_count() > _MUCH * outcomes.good.bit_count():
         # Other dims may need less, as a batch dim needs no even shards where channels do.
-        found = examples.guard_through(clause, next(examples.at(left))[0], left)
+        found = examples.best_guard_for(clause, next(examples.at(left))[0], left)
         if found and len(found[0]) == 1:
             guards.append(found[0])
     return guards
@@ -335,13 +340,13 @@ def _calls_against_guards(
     required: Sequence[int],
     admitted: int,
     examples: Examples,
-    neighbours: Neighbours[Any],
+    neighbours: NearbyCalls[Any],
 ) -> list[Probe]:
     """Calls around one that each guard lets pass, and between that and those that it only just
     shuts out. A clause without a guard gets calls around its first point, which may show one."""
     outcomes = examples.outcomes(clause)
     newcomers = [point.probe for _, point in examples.at(admitted & outcomes.good)]
-    found = neighbours.around(newcomers[0]) if newcomers else []
+    found = neighbours.one_change_away(newcomers[0]) if newcomers else []
     for guard in guards or [()]:
         passing = examples.passing(clause, [guard])[0] & outcomes.good
         numbers = [n for n in required if passing >> n & 1] or [n for n, _ in examples.at(passing)]
@@ -354,7 +359,9 @@ def _calls_against_guards(
             for placement in layout
             if placement.is_shard
         }
-        found += neighbours.around(failing_probe) + neighbours.other_sizes(failing_probe, sizes)
+        found += neighbours.one_change_away(failing_probe) + neighbours.other_sizes(
+            failing_probe, sizes
+        )
         # Where shards must fit an argument, it takes another value and another size to tell.
         alike = [p.probe for _, p in examples.at(passing) if p.probe.shapes == failing_probe.shapes]
         steps = [
@@ -364,10 +371,10 @@ def _calls_against_guards(
             for probe in sorted(dict.fromkeys(steps), key=_largest_int)[:2]:
                 found += neighbours.other_sizes(probe, sizes)
         for predicate in guard:
-            near_misses = examples.only_just_outside(clause, guard, predicate) & outcomes.bad
+            near_misses = examples.near_misses(clause, guard, predicate) & outcomes.bad
             failing = list(dict.fromkeys(point.probe for _, point in examples.at(near_misses)))
             for probe in dict.fromkeys(failing[:1] + failing[-1:]):
-                found += neighbours.between(failing_probe, probe)
+                found += neighbours.mixtures_of(failing_probe, probe)
     return found
 
 
@@ -377,7 +384,7 @@ def _largest_int(probe: Probe) -> int:
     return max((n for n in numbers if type(n) is int), default=0)
 
 
-class Phrase(NamedTuple):
+class PlacementCode(NamedTuple):
     """One way to write the placement of a tensor, or of each tensor in a list."""
 
     code: str  # as an item of a list; it is starred for a list of tensors
@@ -388,8 +395,8 @@ class Phrase(NamedTuple):
 class DraftClause:
     """One `rules.append(...)` of a draft, without its guard."""
 
-    inputs: tuple[Phrase, ...]  # for each parameter that holds tensors
-    outputs: tuple[Phrase, ...]  # for each output, or one for a whole list of them
+    inputs: tuple[PlacementCode, ...]  # for each parameter that holds tensors
+    outputs: tuple[PlacementCode, ...]  # for each output, or one for a whole list of them
 
     @functools.cached_property
     def code(self) -> tuple[str, str]:
@@ -413,43 +420,43 @@ class DraftClause:
         key = (tuple(filter(None, inputs)), tuple(outputs))
         known = point.scope.setdefault("__rules__", {})  # many clauses give one call the same rule
         if key not in known:
-            known[key] = _checked(point.probe, *key)
+            known[key] = _rule_if_well_formed(point.probe, *key)
         return known[key]
 
     def predicates(self, vocabulary: Vocabulary) -> list[Predicate]:
         return vocabulary.predicates(("d",) if self.loops else ())
 
     def size_predicates(self, vocabulary: Vocabulary) -> list[Predicate]:
-        found = []
+        predicates = []
         for size in dict.fromkeys(phrase.size for phrase in self.inputs if phrase.size):
-            found.append(code_predicate(f"{size} % world_size == 0", "even shards", 1))
-            found.append(code_predicate(f"fills_ranks({size})", "no shard is empty", 1.2))
+            predicates.append(code_predicate(f"{size} % world_size == 0", "even shards", 1))
+            predicates.append(code_predicate(f"fills_ranks({size})", "no shard is empty", 1.2))
             for parameter in filter(is_quantity, vocabulary.plain):
                 if parameter.type == "int":
                     code = f"{size} % (world_size * {variable(parameter.name)}) == 0"
-                    found.append(code_predicate(code, "shards fit the argument", 2))
-        return found if vocabulary.sees_mesh else []
+                    predicates.append(code_predicate(code, "shards fit the argument", 2))
+        return predicates if vocabulary.sees_mesh else []
 
 
-def _checked(
-    probe: Probe, inputs: Sequence[Placement], outputs: Sequence[Placement]
+def _rule_if_well_formed(
+    probe: Probe, layout: Sequence[Placement], outputs: Sequence[Placement]
 ) -> Rule | None:
     sample = probe.sample
     metas = sample.traits.outputs
     outputs = list(outputs) * (len(metas) // len(outputs))
     shapes = [*probe.shapes, *(meta.shape for meta in metas)]
-    for placement, shape in zip([*inputs, *outputs], shapes, strict=True):
+    for placement, shape in zip([*layout, *outputs], shapes, strict=True):
         if placement.is_shard and not 0 <= placement.dim < len(shape):
             return MALFORMED
-    for placement, tensor in zip(inputs, sample.tensors, strict=True):
+    for placement, tensor in zip(layout, sample.tensors, strict=True):
         too_short = placement.is_shard and tensor.shape[placement.dim] < probe.mesh[0]
         if too_short or not dtype_allows(tensor.dtype, placement):
             return None  # DTensor passes over such a rule
     if not all(dtype_allows(meta.dtype, p) for meta, p in zip(metas, outputs, strict=True)):
         return MALFORMED
-    if set(inputs) == {R}:  # the replicated rule is there already, and needs no rival
+    if set(layout) == {R}:  # the replicated rule is there already, and needs no rival
         return None if set(outputs) == {R} else MALFORMED
-    rule = Rule(tuple((p,) for p in inputs), tuple((p,) for p in outputs))
+    rule = Rule(tuple((p,) for p in layout), tuple((p,) for p in outputs))
     return MALFORMED if splits_keyword_tensor(probe, rule.source) else rule
 
 
@@ -482,7 +489,9 @@ def _dims(vocabulary: Vocabulary, tensor: str) -> list[str]:
     return list(dict.fromkeys(dims))
 
 
-def _phrases(vocabulary: Vocabulary, parameter: Parameter | None, like: Placement) -> list[Phrase]:
+def _placement_codes(
+    vocabulary: Vocabulary, parameter: Parameter | None, like: Placement
+) -> list[PlacementCode]:
     """Ways to write a parameter's placement, or an output's, that may give the placement `like`."""
     name = variable(parameter.name) if parameter else ""
     is_list = parameter is not None and "List" in parameter.type
@@ -492,21 +501,21 @@ def _phrases(vocabulary: Vocabulary, parameter: Parameter | None, like: Placemen
         for dim in _dims(vocabulary, tensor):
             size = f"{name}[0].shape[{dim}]" if is_list else f"{name}.shape[{dim}]"
             usable = parameter and not (is_list and "t." in dim)
-            phrases.append(Phrase(f"Shard({dim})", size if usable else ""))
+            phrases.append(PlacementCode(f"Shard({dim})", size if usable else ""))
     else:
-        phrases.append(Phrase(f'Partial("{like.op}")' if like.is_partial else "Replicate()"))
+        phrases.append(PlacementCode(f'Partial("{like.op}")' if like.is_partial else "Replicate()"))
     if parameter and not vocabulary.has_one_tensor and not like.is_partial:
-        phrases.insert(1, Phrase(f"broadcast({tensor}, d)", "extents[d]"))
-        phrases[8:8] = [Phrase(f"from_end({tensor}, {i})") for i in (-1, -2)]
+        phrases.insert(1, PlacementCode(f"broadcast({tensor}, d)", "extents[d]"))
+        phrases[8:8] = [PlacementCode(f"from_end({tensor}, {i})") for i in (-1, -2)]
     if parameter is None:
         return phrases
     # A tensor that is not given gets None, which DTensor passes over.
     prefix = f"{tensor} and " if vocabulary.may_be_absent(parameter) else ""
     template = f"*[{prefix}{{}} for t in {name}]" if is_list else f"{prefix}{{}}"
-    return [Phrase(vocabulary.unshadowed(template.format(p.code)), p.size) for p in phrases]
+    return [PlacementCode(vocabulary.unshadowed(template.format(p.code)), p.size) for p in phrases]
 
 
-def _values(examples: Examples, code: str, loops: bool) -> int:
+def _value_signature(examples: Examples, code: str, loops: bool) -> int:
     """Equal for two expressions that have the same value at every point so far."""
     key = (code, loops, len(examples.points))
     if key not in examples.digests:
@@ -528,13 +537,15 @@ def _candidates(examples: Examples, point: Point, rule: Rule) -> dict[DraftClaus
     for parameter, placements in slots:
         # For a tensor that this call lacks, any of the rule's placements may be the right one.
         likes = dict.fromkeys(placements or [R, *(layout[0] for layout in rule.source)])
-        phrases = dict.fromkeys(p for like in likes for p in _phrases(vocabulary, parameter, like))
+        phrases = dict.fromkeys(
+            p for like in likes for p in _placement_codes(vocabulary, parameter, like)
+        )
         # Phrases that agree on every call so far are as good as the first of them.
-        fitting: dict[int, tuple[float, Phrase]] = {}
+        fitting: dict[int, tuple[float, PlacementCode]] = {}
         for place, phrase in enumerate(phrases):
             code = f"tuple(filter(None, [{phrase.code}]))"
             if point.evaluate(code) == tuple(placements):
-                values = _values(examples, code, point.d is not None)
+                values = _value_signature(examples, code, point.d is not None)
                 fitting.setdefault(values, (math.log1p(place) / 4, phrase))
         options.append(list(fitting.values())[: 5 if len(slots) < 6 else 2])
     found = {}
@@ -592,14 +603,16 @@ def _best_clause(
             continue
         offers = {(point.probe, outcomes.rules[m]): m for m, point in examples.at(outcomes.good)}
         new = sum(1 << m for offer, m in offers.items() if offer not in covered)
-        if clause.loops and len({own for own, _ in offers}) == len(offers):
+        if clause.loops and len({probe for probe, _ in offers}) == len(offers):
             oddness += 2  # a loop that never gives two rules reads badly
         if new.bit_count() - oddness <= best_score:
             continue
-        found = examples.guard_through(clause, n, new | 1 << n)
+        found = examples.best_guard_for(clause, n, new | 1 << n)
         if found:
             guard, passing = found
-            score = (new & passing).bit_count() - oddness - sum(each.cost for each in guard)
+            score = (
+                (new & passing).bit_count() - oddness - sum(predicate.cost for predicate in guard)
+            )
         else:  # the last resort, since more calls may yet show a guard
             passing = outcomes.good
             score = -_NO_GUARD - oddness + new.bit_count() / len(examples.points)

@@ -25,11 +25,11 @@ from ..samples.catalog import sample_of
 from ..samples.changes import call_of, is_quantity, python_call_of
 from ..table.case import cases_of
 from ..table.summary import rules
-from ..torchapi.sandbox import quietly, sandbox
+from ..torchapi.sandbox import sandbox, with_python_warnings
 from ..torchapi.trees import leaves
 from .clauses import Examples, find_guards
 from .learner import Predicate, in_words
-from .probe import Neighbours, Probe, Rule
+from .probe import NearbyCalls, Probe, Rule
 from .vocabulary import Point, Vocabulary, label
 
 _MOST_SAMPLES = 50  # that are rechecked without being asked for
@@ -69,8 +69,8 @@ class FixedClause:
     @functools.cached_property
     def _own_predicates(self) -> list[Predicate]:
         """Those that need the shards' sizes or the sample, which no draft can speak of."""
-        source, own = self.rule.source, self.own
-        found = [
+        source, probe = self.rule.source, self.own
+        predicates = [
             Predicate("no shard is empty", lambda p: 0 not in leaves(self._sizes(p, source)), 0.8),
             Predicate("even shards", lambda p: self._are_even(p, source), 1),
             Predicate(
@@ -84,18 +84,18 @@ class FixedClause:
                 lambda p: all(t.is_contiguous() for t in p.probe.call.tensors),
                 3,
             ),
-            Predicate("the sample's mesh", lambda p: p.probe.mesh == own.mesh, 4),
+            Predicate("the sample's mesh", lambda p: p.probe.mesh == probe.mesh, 4),
             Predicate(
-                "the sample's arguments", lambda p: p.probe.sample.args == own.sample.args, 6
+                "the sample's arguments", lambda p: p.probe.sample.args == probe.sample.args, 6
             ),
         ]
-        for parameter in filter(is_quantity, own.call.plain_parameters):
-            if any(type(n) is int and n > 1 for n in leaves(own.call.arguments[parameter.name])):
+        for parameter in filter(is_quantity, probe.call.plain_parameters):
+            if any(type(n) is int and n > 1 for n in leaves(probe.call.arguments[parameter.name])):
                 words = f"each shard's size is a multiple of {label(parameter)}"
-                found.append(
+                predicates.append(
                     Predicate(words, functools.partial(self._fit_steps, parameter.name), 1.5)
                 )
-        return found
+        return predicates
 
     def _sizes(self, point: Point, layouts: Layouts) -> list[list[int]]:
         """For each sharded dim of the inputs, and then of the outputs, its size on each rank."""
@@ -141,18 +141,18 @@ def conditions_of(sample_info: SampleInfo, rules: Sequence[Rule]) -> dict[Rule, 
     call, seed = call_to_vary(sample_info), sample_info.options.seed + 1
     found: dict[Rule, Condition] = {}
     for other in reversed(range(seed, seed + _OTHER_SEEDS)):
-        own = Probe(call, sample_info.sample, sample_info.mesh, other)
-        own.judge(rules)
+        probe = Probe(call, sample_info.sample, sample_info.mesh, other)
+        probe.judge(rules)
         for rule in rules:
-            if own.holds(rule) is False:
+            if probe.holds(rule) is False:
                 found[rule] = Condition("it is false: other data of the same call refute it")
-            elif own.holds(rule) is None:
+            elif probe.holds(rule) is None:
                 found.setdefault(rule, Condition("not rechecked: too few trials decided it"))
-    clauses = [FixedClause(rule, own) for rule in rules if rule not in found]
+    clauses = [FixedClause(rule, probe) for rule in rules if rule not in found]
     if not clauses:
         return found
-    neighbours = Neighbours([own], seed)
-    taught = [own, *neighbours.other_kinds(own), *neighbours.other_ranks(own)]
+    neighbours = NearbyCalls([probe], seed)
+    taught = [probe, *neighbours.other_kinds(probe), *neighbours.other_ranks(probe)]
     examples = Examples(Vocabulary(taught), taught)
     guards = find_guards({clause: [0] for clause in clauses}, examples, neighbours, _VARIED_CALLS)
     for clause in clauses:
@@ -176,7 +176,7 @@ def _meets(
     clause: FixedClause, guard: Sequence[Predicate], vocabulary: Vocabulary, probe: Probe
 ) -> bool:
     point = Point(probe, None, vocabulary.scope(probe))
-    return clause.rule_at(point) is not None and all(each.test(point) for each in guard)
+    return clause.rule_at(point) is not None and all(predicate.test(point) for predicate in guard)
 
 
 def _recheck(cases: Sequence[CaseData]) -> dict[Rule, str]:
@@ -203,7 +203,7 @@ def conditions(cases: Sequence[CaseData], recheck: bool | None) -> list[str]:
                 try:
                     with sandbox():
                         _known.setdefault(sample_info, {}).update(
-                            quietly(functools.partial(_recheck, own))
+                            with_python_warnings(functools.partial(_recheck, own))
                         )
                 except ExploreError as error:
                     unknown[sample_info] = f"not rechecked: {error}"

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from ..calls import kernels
-from ..calls.call import comment, literal, refs_in
+from ..calls.call import as_comment, literal, refs_in
 from ..calls.sample import Sample, as_aten_call
 from ..engine.records import VARIED, CaseData
 from ..errors import ExploreError, describe
@@ -29,18 +29,18 @@ from ..samples.changes import (
 from ..text import Code
 from ..torchapi import registry, schemas
 from ..torchapi.imports import imports_for, names_in, with_what_it_needs
-from ..torchapi.sandbox import quietly, sandbox
+from ..torchapi.sandbox import sandbox, with_python_warnings
 from ..torchapi.schemas import Overload
 from ..torchapi.trees import leaves
 from . import source
 from .clauses import DraftClause, Examples, choose_clauses, find_guards, splits_keyword_tensor
 from .learner import Guard
-from .probe import DraftProbe, Neighbours, Offer, Probe, Rule, run_in_dtensor, uses_rare_placement
+from .probe import DraftProbe, NearbyCalls, Offer, Probe, Rule, run_in_dtensor, uses_rare_placement
 from .try_rule import require_usable, try_rule
 from .vocabulary import Vocabulary, arguments_scope, variable
 
 
-class When:
+class AuthorsGuard:
     """A Python expression in the arguments of one op. Only calls that meet it get rules."""
 
     def __init__(self, text: object, op: schemas.Overload, sees_mesh: bool) -> None:
@@ -192,7 +192,7 @@ def einsum_lines(probe: Probe, rules: Collection[Rule]) -> list[str]:
     count = len(probe.shapes)
     if count < 2 or len(rows) > 8:
         return []
-    for row in sorted(rows, key=lambda row: [(p == R, p.dim) for p in row]):
+    for row in sorted(rows, key=lambda layout: [(p == R, p.dim) for p in layout]):
         if not all(p.is_shard or p == partial("sum") for p in row[count:]):
             return []
         letter = next(free if all(p.is_shard for p in row[count:]) else summed)
@@ -218,10 +218,10 @@ def seeds_of(samples: Sequence[DraftProbe]) -> list[DraftProbe]:
     distinct: dict[Any, DraftProbe] = {}
     for probe in samples:
         distinct.setdefault((probe.shapes, probe.sample.args), probe)
-    ranked = sorted(distinct.values(), key=lambda probe: -probe.sample.long_dims)
+    ranked = sorted(distinct.values(), key=lambda probe: -probe.sample.shardable_dims)
     seeds, kinds = [], set()
     for probe in ranked[:_MOST_SEEDS]:
-        kind = _kind(probe)
+        kind = _kind_of_call(probe)
         is_large = max(map(math.prod, probe.shapes)) > _MOST_ELEMENTS
         is_odd = any(n % 2 and n > 1 for shape in probe.shapes for n in shape)
         even = _with_even_sizes(probe) if is_large or (is_odd and kind not in kinds) else []
@@ -233,7 +233,7 @@ def seeds_of(samples: Sequence[DraftProbe]) -> list[DraftProbe]:
     return seeds
 
 
-def _kind(probe: DraftProbe) -> str:
+def _kind_of_call(probe: DraftProbe) -> str:
     """Equal for calls that differ only in sizes above 1 and in numbers other than 0."""
     call = probe.call
     numbers = list(filter(is_quantity, call.plain_parameters))
@@ -258,25 +258,29 @@ def with_sizes(probe: DraftProbe, choices: Sequence[dict[int, int]]) -> list[Dra
     if is_resizable(probe.call):
         for new in choices:
             sample = testable_sample(resize_call(probe.call, new, random.Random(0), follow=True))
-            if sample and sample.single and max(t.numel() for t in sample.tensors) < MOST_ELEMENTS:
+            if (
+                sample
+                and sample.is_one_aten_call
+                and max(t.numel() for t in sample.tensors) < MOST_ELEMENTS
+            ):
                 return [DraftProbe(call_of(sample), sample, probe.mesh)]
     return []
 
 
 def other_kinds(
-    seeds: Sequence[DraftProbe], neighbours: Neighbours[DraftProbe], when: When | None
+    seeds: Sequence[DraftProbe], neighbours: NearbyCalls[DraftProbe], when: AuthorsGuard | None
 ) -> list[DraftProbe]:
     """Calls that the samples may lack, such as the one with the default arguments."""
-    found = neighbours.other_kinds(seeds[0])
-    resizable = [probe for probe in (seeds[0], *found, *seeds) if is_resizable(probe.call)]
+    probes = neighbours.other_kinds(seeds[0])
+    resizable = [probe for probe in (seeds[0], *probes, *seeds) if is_resizable(probe.call)]
     for probe in seeds:
-        found += [] if is_resizable(probe.call) else neighbours.other_ranks(probe)
+        probes += [] if is_resizable(probe.call) else neighbours.other_ranks(probe)
     for probe in resizable[:1]:
-        found += neighbours.other_kinds(probe) + neighbours.other_ranks(probe)
+        probes += neighbours.other_kinds(probe) + neighbours.other_ranks(probe)
         if when:
             edges = map(probe.call.with_arguments, when.boundary_arguments(probe))
-            found += neighbours.accepted(edges, probe.mesh)
-    return found
+            probes += neighbours.valid_probes(edges, probe.mesh)
+    return probes
 
 
 def wanted_rules(
@@ -290,7 +294,7 @@ def wanted_rules(
     scalars = seeds[0].shapes.count(())
     full = [p for p in kinds if p.shapes.count(()) <= scalars and 1 not in leaves(p.shapes)]
     probes = [probe for probe in (*seeds, *full) if not probe.sample.traits.untestable]
-    by_kind = {(_kind(probe), admits(probe)): probe for probe in reversed(probes)}
+    by_kind = {(_kind_of_call(probe), admits(probe)): probe for probe in reversed(probes)}
     typical = [probe for probe in probes if probe in by_kind.values()]
     has_rule = registry.path_of(seeds[0].sample.op) != "none"
     valid: dict[Probe, list[Rule]] = {}
@@ -306,11 +310,15 @@ def wanted_rules(
     wanted: list[Offer] = []
     for probe in filter(admits, probes):
         rules = [rule for rule in valid[probe] if rule.reduce_ops <= asked_for]
-        rules += [r for r in today.get(probe, ()) if partials is None or r.reduce_ops <= asked_for]
+        rules += [
+            rule
+            for rule in today.get(probe, ())
+            if partials is None or rule.reduce_ops <= asked_for
+        ]
         usable = [
-            r
-            for r in rules
-            if not (uses_rare_placement(r) or splits_keyword_tensor(probe, r.source))
+            rule
+            for rule in rules
+            if not (uses_rare_placement(rule) or splits_keyword_tensor(probe, rule.source))
         ]
         trivial = probe.trivial_rules(usable)
         wanted += [(probe, rule) for rule in dict.fromkeys(usable) if rule not in trivial]
@@ -345,9 +353,9 @@ def draft(table: Sequence[CaseData], form: str, when: str | None, partials: obje
     with sandbox():
         by_op: dict[Overload, list[Sample]] = {}
         for sample in samples:
-            if sample.single:
+            if sample.is_one_aten_call:
                 by_op.setdefault(sample.op, []).append(sample)
-        chains = [sample for sample in samples if not sample.single and sample.traits.ops]
+        chains = [sample for sample in samples if not sample.is_one_aten_call and sample.traits.ops]
         inner = ", ".join(dict.fromkeys(str(op) for sample in chains for op in sample.traits.ops))
         if not by_op:
             why = f"its calls are made of several ops. Explore one of them: {inner}"
@@ -362,13 +370,15 @@ def draft(table: Sequence[CaseData], form: str, when: str | None, partials: obje
                 if why:
                     refusals.append(why)
                 else:
-                    parts.append(quietly(functools.partial(_draft_op, op, own, request)))
+                    parts.append(
+                        with_python_warnings(functools.partial(_draft_op, op, own, request))
+                    )
                 progress.advance(1)
     if not parts:
         raise ExploreError(refusals[0])
     if chains:
         refusals.append(f"Not drafted: {len(chains)} sample(s) that turn into {inner}.")
-    return Code(with_what_it_needs([*parts, *(f"{comment(why)}\n" for why in refusals)]))
+    return Code(with_what_it_needs([*parts, *(f"{as_comment(why)}\n" for why in refusals)]))
 
 
 def _reduce_ops(partials: object) -> list[str] | None:
@@ -387,7 +397,7 @@ def _why_no_draft(op: Overload, samples: Sequence[Sample]) -> str:
         return f"DTensor applies the rule of {op} to one tensor at a time: draft the plain op."
     if set(schemas.return_types(op)) != {"Tensor"} and not schemas.returns_list(op):
         return f"{op} returns neither tensors nor a list of them, which a draft needs."
-    kernels.provide([op])
+    kernels.provide_stand_ins([op])
     reasons = [_why_unusable(as_aten_call(sample, every_output=True)) for sample in samples]
     return f"{op} gets no draft, as {reasons[0]}." if all(reasons) else ""
 
@@ -407,16 +417,20 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
     """From one op's samples to its strategy, with the header and the lines that register it."""
     require_usable(op)
     single_dim = request.single_dim and not schemas.returns_list(op)
-    when = None if request.when is None else When(request.when, op, sees_mesh=not single_dim)
+    when = (
+        None if request.when is None else AuthorsGuard(request.when, op, sees_mesh=not single_dim)
+    )
     table = [as_aten_call(sample, every_output=True) for sample in table]
-    samples = [DraftProbe(call_of(each), each, (2,)) for each in table if not _why_unusable(each)]
+    samples = [
+        DraftProbe(call_of(sample), sample, (2,)) for sample in table if not _why_unusable(sample)
+    ]
 
     def admits(probe: Probe) -> bool:
-        is_usable = probe.sample.single and _has_every_output(probe.sample)
+        is_usable = probe.sample.is_one_aten_call and _has_every_output(probe.sample)
         return is_usable and (when is None or when.admits(probe))
 
     seeds = seeds_of(samples)
-    neighbours = Neighbours(seeds[:8], 0, admits)
+    neighbours = NearbyCalls(seeds[:8], 0, admits)
     kinds = other_kinds(seeds, neighbours, when)
     wanted, today = wanted_rules(seeds, kinds, request.partials, admits)
     taught = [*filter(admits, seeds), *kinds, *neighbours.varied(_VARIED_TO_LEARN_FROM)]
@@ -455,7 +469,7 @@ def _draft_op(op: Overload, table: Sequence[Sample], request: Request) -> str:
     lines += einsum_lines(seeds[0], [rule for probe, rule in offers if probe is seeds[0]])
     if single_dim != request.single_dim:
         lines.append("Not every torch takes a list of outputs in single-dim form.")
-    comments = map(comment, dict.fromkeys(lines))
+    comments = map(as_comment, dict.fromkeys(lines))
     return "\n".join([*comments, source.registration(op, code, single_dim)])
 
 
@@ -463,7 +477,7 @@ def _guarded_clauses(
     wanted: Sequence[Offer],
     examples: Examples,
     other_samples: Sequence[Probe],
-    neighbours: Neighbours[DraftProbe],
+    neighbours: NearbyCalls[DraftProbe],
 ) -> Clauses:
     for points in choose_clauses(wanted, examples).values():
         # Only other ranks show whether a clause should count dims from the left or broadcast.
@@ -479,16 +493,23 @@ def _offers(clauses: Clauses, examples: Examples) -> set[Offer]:
 
 def _without_needless_guards(clauses: Clauses, examples: Examples) -> Clauses:
     """Guards were widened one by one, so some may now give nothing that the others do not."""
-    offers = {(c, g): examples.offers(c, [g]) for c, guards in clauses.items() for g in guards}
+    offers = {
+        (draft_clause, g): examples.offers(draft_clause, [g])
+        for draft_clause, guards in clauses.items()
+        for g in guards
+    }
     for key in sorted(offers, key=lambda key: len(offers[key])):
         own = offers.pop(key)
         if not own <= set().union(*offers.values()):
             offers[key] = own
-    kept = {c: [g for g in guards if (c, g) in offers] for c, guards in clauses.items()}
+    kept = {
+        draft_clause: [g for g in guards if (draft_clause, g) in offers]
+        for draft_clause, guards in clauses.items()
+    }
     return {clause: guards for clause, guards in kept.items() if guards}
 
 
-def _early_returns(examples: Examples, when: When | None) -> list[tuple[str, str]]:
+def _early_returns(examples: Examples, when: AuthorsGuard | None) -> list[tuple[str, str]]:
     """The kinds of call that get only the replicated rule, as conditions with their reasons."""
     vocabulary, probes = examples.vocabulary, examples.probes
     varied = [probe for probe in probes if is_resizable(probe.call)]
@@ -531,7 +552,7 @@ def _lost_on_2x2(
 ) -> list[Offer]:
     """The true rules that DTensor claims for the first call on that mesh, and the draft does not."""
     sources = dict.fromkeys(
-        [((R,),) * len(first.shapes), *(r.source for r in today.get(first, ()))]
+        [((R,),) * len(first.shapes), *(rule.source for rule in today.get(first, ()))]
     )
     pairs = itertools.islice(itertools.product(sources, repeat=2), 1, _SOURCES_ON_2X2)
     nested = [tuple(a + b for a, b in zip(*pair, strict=True)) for pair in pairs]
@@ -591,7 +612,7 @@ def _samples_without_a_clause(
     by_reason: dict[str, list[str]] = {}
     for sample in table:
         if _why_unusable(sample):
-            by_reason.setdefault(_why_unusable(sample), []).append(f"({sample.given})")
+            by_reason.setdefault(_why_unusable(sample), []).append(f"({sample.arguments_text})")
     for probe in samples:
         if probe not in accounted and probe.sharded_sources():
             reason = (

@@ -82,8 +82,8 @@ def best_guard(
     """
     # Of the predicates that part these examples alike, only the cheapest can be in the best guard.
     distinct: dict[tuple[int, int], Answers] = {}
-    for each in sorted(answers, key=lambda each: each.predicate.cost):
-        distinct.setdefault((each.true & among, each.undefined & among), each)
+    for answer in sorted(answers, key=lambda each: each.predicate.cost):
+        distinct.setdefault((answer.true & among, answer.undefined & among), answer)
     usable = sorted(distinct.values(), key=lambda each: -(each.true & wanted).bit_count())
     price = max(1, wanted.bit_count() * _PRICE)
     best: tuple[Guard, int] | None = None
@@ -103,15 +103,15 @@ def best_guard(
             # Some predicate must shut out each bad example. One that many let pass leaves the
             # fewest to try.
             hardest = passing & bad
-            for each in options:
-                if hardest & each.true:
-                    hardest &= each.true
+            for answer in options:
+                if hardest & answer.true:
+                    hardest &= answer.true
             hardest = _lowest_bit(hardest)
             others = list(options)
-            for each in options:
-                if not hardest & each.true:
-                    others.remove(each)
-                    extend([*chosen, each], passing & each.true, others)
+            for answer in options:
+                if not hardest & answer.true:
+                    others.remove(answer)
+                    extend([*chosen, answer], passing & answer.true, others)
 
     extend([], among, usable)
     return best
@@ -122,7 +122,7 @@ def _lowest_bit(examples: int) -> int:
 
 
 def _cost(chosen: Sequence[Answers]) -> float:
-    return sum(each.predicate.cost for each in chosen)
+    return sum(answer.predicate.cost for answer in chosen)
 
 
 def _in_safe_order(
@@ -130,15 +130,15 @@ def _in_safe_order(
 ) -> list[Answers] | None:
     """The predicates in an order in which each can be asked of all that pass those before it.
     It may take one more, as `n > 0` takes `n is not None`."""
-    waiting = sorted(chosen, key=lambda each: each.predicate.cost)
+    waiting = sorted(chosen, key=lambda answer: answer.predicate.cost)
     ordered = []
     while waiting:
-        ready = [each for each in waiting if not among & each.undefined]
+        ready = [answer for answer in waiting if not among & answer.undefined]
         if ready:
             waiting.remove(ready[0])
         else:
             unsafe = among & waiting[0].undefined
-            for each in sorted(spare, key=lambda each: each.predicate.cost):
+            for each in sorted(spare, key=lambda answer: answer.predicate.cost):
                 keeps_the_passing = not passing & ~each.true
                 shuts_out_the_unsafe = not unsafe & each.true
                 can_be_asked = not among & each.undefined
@@ -168,7 +168,7 @@ def classify(
         answers.append(Answers(predicate, true))
         if predicate.opposite:
             answers.append(Answers(_negated(predicate), everything & ~true))
-    answers.sort(key=lambda each: each.predicate.cost)
+    answers.sort(key=lambda answer: answer.predicate.cost)
 
     leaves = _Tree(answers, list(by_label.values())).leaves(everything) if rows else []
     classes = []
@@ -178,7 +178,7 @@ def classify(
             members = sorted(itertools.chain(*inside))
             guard = _description(group, everything, answers)
             classes.append(ExampleClass(label, members, guard, exact=not group & ~labelled))
-    return sorted(classes, key=lambda each: -len(each.members))
+    return sorted(classes, key=lambda example_class: -len(example_class.members))
 
 
 def _negated(predicate: Predicate) -> Predicate:
@@ -225,8 +225,8 @@ class _Tree:
         if not self._disorder(rows):
             return []
         costs: dict[int, float] = {}
-        for each in self._answers:
-            costs.setdefault(rows & each.true, each.predicate.cost)
+        for answer in self._answers:
+            costs.setdefault(rows & answer.true, answer.predicate.cost)
         splits = []
         for part, cost in costs.items():
             rest = rows & ~part
@@ -240,9 +240,9 @@ class _Tree:
 def _closure(rows: int, answers: Sequence[Answers]) -> int:
     """The rows of which everything is true that is true of all of these."""
     closure = -1
-    for each in answers:
-        if not rows & ~each.true:
-            closure &= each.true
+    for answer in answers:
+        if not rows & ~answer.true:
+            closure &= answer.true
     return closure
 
 
@@ -260,7 +260,7 @@ def _merged(leaves: list[int], labelled: int, answers: Sequence[Answers]) -> lis
 
 def _description(rows: int, everything: int, answers: Sequence[Answers]) -> Guard:
     """The cheapest short guard that holds for exactly these rows, or else a long one."""
-    true_of_all = [each for each in answers if not rows & ~each.true]
+    true_of_all = [answer for answer in answers if not rows & ~answer.true]
     found = best_guard(true_of_all, rows, everything & ~rows, everything, longest=4)
     if found:
         return found[0]
@@ -268,4 +268,4 @@ def _description(rows: int, everything: int, answers: Sequence[Answers]) -> Guar
         others = [other for other in true_of_all if other is not each]
         if _closure(rows, others) & everything == rows:
             true_of_all = others
-    return tuple(each.predicate for each in true_of_all)
+    return tuple(answer.predicate for answer in true_of_all)

@@ -77,7 +77,7 @@ class Probe:
 
     def __str__(self) -> str:
         mesh = "" if self.mesh == (2,) else f" on {show_mesh(self.mesh)} ranks"
-        return f"({self.sample.given}){mesh}"
+        return f"({self.sample.arguments_text}){mesh}"
 
     def _truth(self) -> GroundTruth:
         if self._kept:
@@ -133,7 +133,9 @@ class DraftProbe(Probe):
     def _judged_sample(self) -> Sample:
         """For one aten call, ground truth fits arguments such as squeeze's dims to each rank.
         DTensor does not do that for a draft, so the call is judged as a function is."""
-        return dataclasses.replace(self.sample, single=False, function=self.sample.program)
+        return dataclasses.replace(
+            self.sample, is_one_aten_call=False, function=self.sample.program
+        )
 
     def valid_rules(self, sources: Sequence[Layouts]) -> list[Rule]:
         """The true rules from these sources, but for those that a plainer one implies."""
@@ -142,18 +144,18 @@ class DraftProbe(Probe):
         new = {source: every for source in sources if source not in self._searched}
         if new:
             self._searched.update(self._truth().judge(new))
-        found = []
+        rules = []
         for source in sources:
             judgement = self._searched[source]
             # An output that is replicated may be a partial too, if it is all zero.
-            plainest = [[(R,)] if (R,) in kept else kept for kept in judgement.standing]
+            plainest = [[(R,)] if (R,) in kept else kept for kept in judgement.valid_layouts]
             if schemas.returns_list(self.sample.op):  # a strategy gives them all one placement
                 outputs = [(layout,) * len(metas) for layout in plainest[0]]
             else:
                 outputs = list(itertools.islice(itertools.product(*plainest), _MOST_OUTPUTS))
-            found += [Rule(source, output) for output in outputs]
-        self.judge(found)
-        return [rule for rule in found if self.holds(rule)]
+            rules += [Rule(source, output) for output in outputs]
+        self.judge(rules)
+        return [rule for rule in rules if self.holds(rule)]
 
     def sharded_sources(self) -> list[Layouts]:
         """The sources of shards and replicas that could have a rule: dims that are
@@ -200,7 +202,7 @@ class DraftProbe(Probe):
         for source in sources:
             if all(rule.source != source for rule in offered):  # one answer may serve for many
                 offered |= {
-                    Rule(*claims.as_rule(each, source)): None for each in claims.offers(source)
+                    Rule(*claims.as_rule(offer, source)): None for offer in claims.offers(source)
                 }
         rules = [
             rule
@@ -234,7 +236,7 @@ _MOST_OF_A_KIND = 24  # calls with other arguments around one call
 _Probe = TypeVar("_Probe", bound=Probe)
 
 
-class Neighbours(Generic[_Probe]):
+class NearbyCalls(Generic[_Probe]):
     """Makes probes near some calls of one op. It gives no call twice on one mesh."""
 
     def __init__(
@@ -268,7 +270,9 @@ class Neighbours(Generic[_Probe]):
         samples = self._small_calls.every(seeds=1)
         return list(filter(self._admits, map(self._probe, samples, self._meshes)))
 
-    def accepted(self, calls: Iterable[Call], mesh: Mesh, most: int | None = None) -> list[_Probe]:
+    def valid_probes(
+        self, calls: Iterable[Call], mesh: Mesh, most: int | None = None
+    ) -> list[_Probe]:
         """The guesses that are valid calls, and new."""
         samples = filter(None, map(self._small_calls.accept, calls))
         probes = filter(self._admits, (self._probe(sample, mesh) for sample in samples))
@@ -276,15 +280,15 @@ class Neighbours(Generic[_Probe]):
 
     def other_kinds(self, probe: Probe) -> list[_Probe]:
         """The call with its defaults, and with other flags, modes, dims and optional tensors."""
-        kinds = changes.other_kinds(probe.call, self._small_calls.rng)
-        return self.accepted(kinds, probe.mesh, _MOST_OF_A_KIND)
+        kinds = changes.calls_of_other_kinds(probe.call, self._small_calls.rng)
+        return self.valid_probes(kinds, probe.mesh, _MOST_OF_A_KIND)
 
     def other_ranks(self, probe: Probe) -> list[_Probe]:
         """The call with dims or tensors more or fewer, and with single dims that broadcast."""
         if not self._is_first(probe, "ranks"):
             return []
         if not is_resizable(probe.call):
-            return self.accepted([changes.batched(probe.call)], probe.mesh)
+            return self.valid_probes([changes.batched_call(probe.call)], probe.mesh)
         return self._one_change(probe, ["rank", "shape"], 3 * _MOST_OF_A_KIND)
 
     def _one_change(self, probe: Probe, kinds: Sequence[str], most: int) -> list[_Probe]:
@@ -292,12 +296,12 @@ class Neighbours(Generic[_Probe]):
         probes = filter(self._admits, (self._probe(sample, probe.mesh) for sample in samples))
         return list(itertools.islice(probes, most))
 
-    def around(self, probe: Probe) -> list[_Probe]:
+    def one_change_away(self, probe: Probe) -> list[_Probe]:
         """The call with one thing changed: a rank, an argument, its strides or a dtype."""
         call, mesh = probe.call, probe.mesh
         found = self.other_ranks(probe)
         if self._is_first(probe, "arguments"):
-            found += self.accepted(changes.edge_arguments(call), mesh, 2 * _MOST_OF_A_KIND)
+            found += self.valid_probes(changes.edge_arguments(call), mesh, 2 * _MOST_OF_A_KIND)
             found += self._one_change(probe, ["argument"], _MOST_OF_A_KIND)
             found += self._one_change(probe, ["memory", "dtype"], _MOST_OF_A_KIND)
         return found
@@ -311,7 +315,7 @@ class Neighbours(Generic[_Probe]):
                 found += self._ladder(probe.call, size)
         return found
 
-    def between(self, passing: Probe, failing: Probe) -> list[_Probe]:
+    def mixtures_of(self, passing: Probe, failing: Probe) -> list[_Probe]:
         """Calls that have some of each of two. They show which difference makes a rule fail, so
         that no guard shuts the failure out by chance."""
         good, bad = passing.call, failing.call
@@ -328,8 +332,8 @@ class Neighbours(Generic[_Probe]):
         sizes = {n for shape in failing.shapes for n in shape}
         even = resize_call(bad, {n: n * ranks for n in sizes if n > 1}, rng, follow=True)
         no_ones = resize_call(bad, {1: 2 * ranks}, rng, follow=True)
-        found += self.accepted([even, no_ones], failing.mesh)
-        return found + self.accepted(mixed, passing.mesh)
+        found += self.valid_probes([even, no_ones], failing.mesh)
+        return found + self.valid_probes(mixed, passing.mesh)
 
     def _is_first(self, probe: Probe, change: int | str) -> bool:
         is_first = (probe, change) not in self._done
@@ -340,7 +344,9 @@ class Neighbours(Generic[_Probe]):
         for i, new in itertools.product(range(len(call.tensors)), (size - 2, size + 2)):
             shapes = call.shapes
             shapes[i] = [max(2, new) if n == size else n for n in shapes[i]]
-            yield from self.accepted([with_shapes(call, shapes, self._small_calls.rng)], self._mesh)
+            yield from self.valid_probes(
+                [with_shapes(call, shapes, self._small_calls.rng)], self._mesh
+            )
         for new, ranks in {size + 1: [2], size + 2: [2], **_LADDER}.items():
             sample = call.parent if new == size else self._resized(call, {size: new})
             if sample:

@@ -186,29 +186,33 @@ def _wrapped(line: str) -> list[str]:
 def _signature(op: Overload) -> tuple[str, list[str]]:
     """Parameters with the schema's defaults, which the dispatcher leaves out; and renamings."""
     parts, renamed = [], []
-    for p in schemas.parameters(op):
-        if p.keyword_only and "*" not in parts:
+    for parameter in schemas.parameters(op):
+        if parameter.keyword_only and "*" not in parts:
             parts.append("*")
-        name = p.name if p.keyword_only else variable(p.name)
-        parts.append(name if p.default is schemas.REQUIRED else f"{name}={literal(p.default)}")
-        if name != variable(p.name):
-            renamed.append(f"{variable(p.name)} = {name}")
+        name = parameter.name if parameter.keyword_only else variable(parameter.name)
+        parts.append(
+            name
+            if parameter.default is schemas.REQUIRED
+            else f"{name}={literal(parameter.default)}"
+        )
+        if name != variable(parameter.name):
+            renamed.append(f"{variable(parameter.name)} = {name}")
     return ", ".join(parts), renamed
 
 
 def _unpacking(op: Overload, used: set[str]) -> list[str]:
     """Lines that name the arguments which a single-dim rule reads."""
     lines = []
-    for i, p in enumerate(schemas.parameters(op)):
-        default = literal(None if p.default is schemas.REQUIRED else p.default)
-        if p.keyword_only:
-            value = f"kwargs_schema.get({p.name!r}, {default})"
-        elif p.default is schemas.REQUIRED:
+    for i, parameter in enumerate(schemas.parameters(op)):
+        default = literal(None if parameter.default is schemas.REQUIRED else parameter.default)
+        if parameter.keyword_only:
+            value = f"kwargs_schema.get({parameter.name!r}, {default})"
+        elif parameter.default is schemas.REQUIRED:
             value = f"args_schema[{i}]"
         else:
             value = f"args_schema[{i}] if len(args_schema) > {i} else {default}"
-        if variable(p.name) in used:
-            lines.append(f"{variable(p.name)} = {value}")
+        if variable(parameter.name) in used:
+            lines.append(f"{variable(parameter.name)} = {value}")
     return lines
 
 

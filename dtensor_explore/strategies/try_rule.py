@@ -104,7 +104,8 @@ def _is_single_dim(rule: Callable[..., Any], op: Overload) -> bool:
     own = schemas.parameters(op)
     # `register_sharding` would not pass three arguments to a function that needs them all.
     too_many = sum(p.default is schemas.REQUIRED for p in own) < 3 and all(
-        p.default is p.empty and p.name not in (each.name for each in own) for p in parameters
+        p.default is p.empty and p.name not in (parameter.name for parameter in own)
+        for p in parameters
     )
     return bool(by_name) or too_many or len(own) < 3
 

@@ -38,7 +38,10 @@ class Case(CaseData):
         """The whole input tensors."""
         if not self.source_result.source or self.row.verdict == "untested":
             return list(
-                map(snapshot, self.sample_info.sample.tensors[: self.sample_info.sample.placed])
+                map(
+                    snapshot,
+                    self.sample_info.sample.tensors[: self.sample_info.sample.placed_count],
+                )
             )
         with replay_of(self) as replay:
             return list(map(snapshot, replay.split_inputs.tensors[: len(self.source)]))
@@ -137,7 +140,7 @@ def _object_array(items: Sequence[Any]) -> np.ndarray[Any, Any]:
 
 def table_of(rows: Sequence[CaseData]) -> pd.DataFrame:
     """`explore`'s table. What the rows of one source share is read once for them all."""
-    cases = [Case(each.sample_info, each.source_result, each.row) for each in rows]
+    cases = [Case(case.sample_info, case.source_result, case.row) for case in rows]
     source_of_row, firsts = [], cases[:1]
     for case in cases:
         if case.source_result is not firsts[-1].source_result:

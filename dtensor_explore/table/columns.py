@@ -19,7 +19,7 @@ class Column(NamedTuple):
 
 def _gradients(case: CaseData) -> str:
     """As `source` is written, with "-" for an input that gets none."""
-    layouts = case.source_result.run.gradients[: case.sample_info.sample.placed]
+    layouts = case.source_result.run.gradients[: case.sample_info.sample.placed_count]
     return ", ".join("-" if layout is None else show_layout(layout) for layout in layouts)
 
 

@@ -188,7 +188,7 @@ def diff_summary(changes: pd.DataFrame) -> Markdown:
 
 def _call(case: Case) -> str:
     sample = case.sample_info.sample
-    return code_span(f"{sample.name}({sample.given})", 120)
+    return code_span(f"{sample.name}({sample.arguments_text})", 120)
 
 
 def _cause_line(cause: Cause) -> str:

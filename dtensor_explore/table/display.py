@@ -32,7 +32,7 @@ class Line(NamedTuple):
 
 def _call(case: CaseData) -> str:
     sample = case.sample_info.sample
-    return shorten(" ".join(f"{sample.name}({sample.given})".split()), _LONGEST_NOTE)
+    return shorten(" ".join(f"{sample.name}({sample.arguments_text})".split()), _LONGEST_NOTE)
 
 
 def _outcome(case: CaseData) -> dict[str, str]:
@@ -107,7 +107,7 @@ def _class_change_line(row: pd.Series) -> Line:
     return Line(f"{row['op']} on a mesh of {row['mesh']}", cells, f"when {row['when']}")
 
 
-class Kind(NamedTuple):
+class TableKind(NamedTuple):
     """One kind of table, which is known by its columns."""
 
     noun: str
@@ -118,22 +118,22 @@ class Kind(NamedTuple):
 
 
 _KINDS = [
-    Kind(
+    TableKind(
         "rows",
         "verdict",
         _row_line,
         "op shapes args source output rule valid claimed target dispatch verdict reason case",
         " ".join(COLUMNS),
     ),
-    Kind(
+    TableKind(
         "rules",
         "verdict",
         _rule_line,
         "op rule source output verdict holds samples case",
         "claimed_in proved_in condition saves",
     ),
-    Kind("faults", "kind", _fault_line, "op kind site rule ops rows case reason", "op_names"),
-    Kind(
+    TableKind("faults", "kind", _fault_line, "op kind site rule ops rows case reason", "op_names"),
+    TableKind(
         "changes",
         "change",
         _change_line,
@@ -141,21 +141,21 @@ _KINDS = [
         "dispatch_before dispatch_after",
         "sample_id shapes args mesh output result_before result_after reason",
     ),
-    Kind(
+    TableKind(
         "steps",
         "status",
         _step_line,
         "op source target result local_call collectives status first_wrong reason phase",
         "comm_bytes",
     ),
-    Kind(
+    TableKind(
         "classes",
         "outcome",
         _class_line,
         "op mesh when outcome false_negative cases ran example",
         "case members",
     ),
-    Kind(
+    TableKind(
         "changes",
         "change",
         _class_change_line,
@@ -165,7 +165,7 @@ _KINDS = [
 ]
 
 
-def _kind_of(frame: pd.DataFrame) -> Kind | None:
+def _kind_of(frame: pd.DataFrame) -> TableKind | None:
     """None where pandas should print the table, as it is no longer in one of our forms."""
     if not frame.columns.is_unique:
         return None
@@ -183,7 +183,7 @@ def _notable_positions(frame: pd.DataFrame) -> list[int]:
     codes, sample_infos = pd.factorize(
         np.fromiter((c.sample_info for c in frame["case"]), object, len(frame))
     )
-    richness = np.array([sample_info.sample.long_dims for sample_info in sample_infos])[codes]
+    richness = np.array([sample_info.sample.shardable_dims for sample_info in sample_infos])[codes]
     ranked = pd.DataFrame({"severity": severity, "poverty": -richness, "rule": frame["rule"].array})
     ranked = ranked.sort_values(["severity", "poverty"], kind="stable")
     is_repeat = ranked.duplicated(["severity", "rule"])
@@ -195,7 +195,7 @@ def _notable_positions(frame: pd.DataFrame) -> list[int]:
     return sorted(chosen)
 
 
-def _shown(frame: pd.DataFrame, kind: Kind) -> tuple[list[Line], str]:
+def _shown(frame: pd.DataFrame, kind: TableKind) -> tuple[list[Line], str]:
     """The lines to show, with each row's index as its first cell, and the footer."""
     most = pd.get_option("display.max_rows") or len(frame)
     positions, which = list(range(len(frame))), ""
@@ -254,7 +254,7 @@ def _is_in_our_order(frame: pd.DataFrame) -> bool:
     return bool(((steps > 0) | restarts).all() and blocks <= source_results)
 
 
-def _counts(frame: pd.DataFrame, kind: Kind) -> str:
+def _counts(frame: pd.DataFrame, kind: TableKind) -> str:
     counts = frame[kind.counted].value_counts(sort=False)
     if kind.counted == "verdict":
         counts = counts.reindex(VERDICTS).dropna().astype(int)
@@ -276,7 +276,9 @@ def _as_text(lines: list[Line], footer: str, width: int) -> str:
     """A row that is too wide goes on in a second line, between two cells."""
     if not lines:
         return textwrap.fill(footer, width)
-    sizes = {name: max(len(name), *(len(x.cells[name]) for x in lines)) for name in lines[0].cells}
+    sizes = {
+        name: max(len(name), *(len(line.cells[name]) for line in lines)) for name in lines[0].cells
+    }
     indent = " " * (sizes[""] + 2)
 
     def laid_out(cells: dict[str, str]) -> str:
@@ -344,8 +346,8 @@ class Table(pd.DataFrame):
 
     def _constructor_from_mgr(self, mgr: object, axes: object) -> "Table":
         """Without it, pandas 2.2.0 gives a DeprecationWarning for each table that it derives."""
-        made: Table = Table._from_mgr(mgr, axes=axes)
-        return made
+        table: Table = Table._from_mgr(mgr, axes=axes)
+        return table
 
     def __repr__(self) -> str:
         kind = _kind_of(self)

@@ -21,7 +21,8 @@ from ..truth.trial_data import SplitInputs
 
 FORMAT = 4
 # The tags are part of the file format, so they stay as they are when a class is renamed. Fields are
-# saved under their names: one that is renamed or removed needs an entry in migrations.py.
+# saved under their names: one that is renamed needs an entry in `_SAVED_NAMES`, and one that is removed
+# needs one in migrations.py.
 RECORDS: dict[str, Any] = {
     "Study": SampleInfo,
     "Finding": SourceResult,
@@ -38,6 +39,8 @@ RECORDS: dict[str, Any] = {
     "Traits": Traits,
 }
 _TAGS = {kind: tag for tag, kind in RECORDS.items()}
+_SAVED_NAMES = {"is_one_aten_call": "single", "is_users_mistake": "users", "rule_function": "home"}
+_FIELD_NAMES = {saved: name for name, saved in _SAVED_NAMES.items()}
 # These fields hold code or the user's own objects, which are neither saved nor read.
 _LIVE_ONLY = ("function", "parallel", "known", "outside", "overrides")
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
@@ -118,7 +121,7 @@ def _saved_fields(record: Any) -> dict[str, Any]:
         value = getattr(record, field.name)
         is_default = omit_defaults and type(value) is type(field.default) and value == field.default
         if field.name not in _LIVE_ONLY and not is_default:
-            saved[field.name] = value
+            saved[_SAVED_NAMES.get(field.name, field.name)] = value
     if isinstance(record, Sample) and not (record.known_traits and record.known_traits.untestable):
         del saved["known_traits"]
     return saved
@@ -127,6 +130,7 @@ def _saved_fields(record: Any) -> dict[str, Any]:
 def make_record(tag: str, fields: dict[str, Any]) -> Any:
     if tag not in RECORDS or any(name in _LIVE_ONLY for name in fields):
         raise ValueError(f"unknown value {tag!r}")
+    fields = {_FIELD_NAMES.get(name, name): value for name, value in fields.items()}
     unknown = fields.keys() - {field.name for field in dataclasses.fields(RECORDS[tag])}
     if unknown:
         raise ExploreError(

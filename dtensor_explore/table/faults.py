@@ -59,7 +59,7 @@ def causes(frame: pd.DataFrame) -> list[Cause]:
         if fault:
             faulty.append((case, fault))
     stops_on_full_shards = {
-        fault.home or fault.site or case.sample_info.sample.name
+        fault.rule_function or fault.site or case.sample_info.sample.name
         for case, fault in faulty
         if fault.kind in _STOPS and not fault.empty_shard
     }
@@ -68,7 +68,7 @@ def causes(frame: pd.DataFrame) -> list[Cause]:
     found = []
     marks = [_cause_keys(case, fault, stops_on_full_shards, false_alone) for case, fault in faulty]
     for group in _groups_sharing_a_key(marks):
-        members = sorted((faulty[i] for i in group), key=lambda pair: _complexity(*pair))
+        members = sorted((faulty[i] for i in group), key=lambda pair: _plainness_order(*pair))
         found.append(Cause([case for case, _ in members], members[0][1]))
     return found
 
@@ -80,7 +80,14 @@ def _fault_of(case: Case) -> Fault | None:
     claim = case.source_result.claim
     pattern = pattern_of(case.source_result.source, case.row.output)
     op = case.sample_info.sample.name
-    return Fault("false rule", "output", claim.site, op=op, home=claim.home, pattern=pattern)
+    return Fault(
+        "false rule",
+        "output",
+        claim.site,
+        op=op,
+        rule_function=claim.rule_function,
+        pattern=pattern,
+    )
 
 
 def _cause_keys(
@@ -95,25 +102,29 @@ def _cause_keys(
         return [SAME_DRAWS]
     if (
         case.sample_info.rules_are_listed
-        and case.sample_info.sample.single
+        and case.sample_info.sample.is_one_aten_call
         and not fault.in_backward
     ):
-        return [(site, min(_used_rules(case), key=lambda rule: rule not in false_alone))]
+        return [(site, min(_used_rules(case), key=lambda layout: layout not in false_alone))]
     # What only an empty shard brings about is a cause of its own.
     stops = fault.kind in _STOPS
-    only_empty = stops and fault.empty_shard and (fault.home or site) not in stops_on_full_shards
+    only_empty = (
+        stops and fault.empty_shard and (fault.rule_function or site) not in stops_on_full_shards
+    )
     # A factory of rules is the site of many ops, each of which may be wrong for its own reason.
-    marks: list[Hashable] = [(site, only_empty, fault.op if fault.site == fault.home else "")]
+    marks: list[Hashable] = [
+        (site, only_empty, fault.op if fault.site == fault.rule_function else "")
+    ]
     if claim.path == "handler" and not fault.in_backward:  # one function does it all
         marks.append((claim.site, only_empty, ""))
-    if fault.home and (only_empty or not stops or claim.path != "decomposition"):
+    if fault.rule_function and (only_empty or not stops or claim.path != "decomposition"):
         if stops:
             way = ("stops", "")
         elif fault.kind in ("values", "false rule", "replicas"):
             way = ("values", fault.pattern)
         else:
             way = (fault.kind, "")
-        marks.append((fault.home, only_empty, *way, fault.where == WRITTEN))
+        marks.append((fault.rule_function, only_empty, *way, fault.where == WRITTEN))
     return marks
 
 
@@ -141,12 +152,12 @@ def _groups_sharing_a_key(marks: Sequence[list[Hashable]]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _complexity(case: Case, fault: Fault) -> tuple[int, ...]:
+def _plainness_order(case: Case, fault: Fault) -> tuple[int, ...]:
     """Lowest for the case that shows its cause most plainly."""
     sample, source_result = case.sample_info.sample, case.source_result
     return (
         case.run_fault is None,
-        not sample.single or fault.op not in ("", sample.name),
+        not sample.is_one_aten_call or fault.op not in ("", sample.name),
         len(case.sample_info.mesh),
         source_result.moved,
         fault.empty_shard,

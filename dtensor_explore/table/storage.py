@@ -74,7 +74,8 @@ def to_bytes(frame: pd.DataFrame, extra_header: dict[str, Any] | None = None) ->
             {sample_info.torch_version for sample_info in sample_infos} or {str(torch.__version__)}
         ),
         "options": [
-            options.as_dict() for options in dict.fromkeys(s.options for s in sample_infos)
+            options.as_dict()
+            for options in dict.fromkeys(sample_info.options for sample_info in sample_infos)
         ],
         **(extra_header or {}),
     }

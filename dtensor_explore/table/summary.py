@@ -89,7 +89,7 @@ def summary(frame: pd.DataFrame) -> Markdown:
     untested = Counter(frame.loc[(frame["verdict"] == "untested").to_numpy(), "reason"])
     reasons = [f"{n:,} row(s): {code_span(reason)}" for reason, n in untested.most_common()]
     lines += bullets("Untested:", reasons, 4)
-    lines += bullets("Left out:", [code_span(note) for note in left_out(sample_infos)], 4)
+    lines += bullets("Left out:", [code_span(note) for note in budget_notes(sample_infos)], 4)
     return Markdown("\n".join(lines))
 
 
@@ -172,7 +172,7 @@ def _sources(cases: Sequence[Case], outcome: str, words: str) -> list[str]:
             refused and case.source_result.dispatch == "skipped"
         ):
             sample = case.sample_info.sample
-            reasons = by_call.setdefault(f"{sample.name}({sample.given})", {})
+            reasons = by_call.setdefault(f"{sample.name}({sample.arguments_text})", {})
             reasons[show(case.source)] = case.source_result.reason
     items = []
     for call, reasons in by_call.items():
@@ -184,7 +184,7 @@ def _sources(cases: Sequence[Case], outcome: str, words: str) -> list[str]:
     return bullets(f"{sum(map(len, by_call.values())):,} source(s) {words}:", items, 8)
 
 
-def left_out(sample_infos: Iterable[SampleInfo], only_unasked: bool = False) -> list[str]:
+def budget_notes(sample_infos: Iterable[SampleInfo], only_unasked: bool = False) -> list[str]:
     """What the budget cut, for each op, and how to ask for it.
 
     `only_unasked` leaves out the cuts that the user's own `max_samples` or `max_sources` made.

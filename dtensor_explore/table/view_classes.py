@@ -27,7 +27,7 @@ def is_diff(frame: pd.DataFrame) -> bool:
     return "outcome_before" in frame
 
 
-def checked(frame: pd.DataFrame) -> pd.DataFrame:
+def checked_classes(frame: pd.DataFrame) -> pd.DataFrame:
     """The table with a fresh index, if all of its rows are classes."""
     columns = ["op", "mesh", "outcome", "false_negative", "cases", "ran", "example", "members"]
     require(frame, *columns)
@@ -37,7 +37,7 @@ def checked(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def summary(frame: pd.DataFrame) -> Markdown:
-    frame = checked(frame)
+    frame = checked_classes(frame)
     if frame.empty:
         return Markdown("The table has no rows.")
     versions = ", ".join(dict.fromkeys(case.sample_info.torch_version for case in cases_of(frame)))
@@ -78,7 +78,7 @@ def summary(frame: pd.DataFrame) -> Markdown:
 def _classes_by_case(frame: pd.DataFrame) -> dict[tuple[str, str, str], Any]:
     return {
         (row.op, row.mesh, member): row
-        for row in checked(frame).itertuples()
+        for row in checked_classes(frame).itertuples()
         for member in row.members.split("\n")
     }
 

@@ -168,7 +168,7 @@ def wait_for_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return ready
 
 
-def local_part(dtensor: Any) -> torch.Tensor:
+def waited_local(dtensor: Any) -> torch.Tensor:
     return wait_for_tensor(dtensor._local_tensor)
 
 

@@ -31,7 +31,7 @@ class _WorldOfThisThread:
         setattr(self.pick(), name, value)
 
 
-class Imitation(SimpleNamespace):
+class PartialStandIn(SimpleNamespace):
     """Stands in for one of torch's objects on a simulated rank, with only some of its attributes."""
 
 
@@ -41,7 +41,7 @@ class GroupTable:
     def __init__(self) -> None:
         tables = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
         more = ("pg_coalesce_state", "tags_to_pg", "pg_flight_recorder_hooks")
-        self.world = Imitation(**{name: {} for name in (*tables, *more)})
+        self.world = PartialStandIn(**{name: {} for name in (*tables, *more)})
         self.world.default_pg, self.world.group_count = None, 0
 
     def add(self, group: Any) -> None:
@@ -114,7 +114,7 @@ def redistribution_patches(around: Callable[..., Any]) -> list[Patch]:
     return [patched(home, "redistribute_local_tensor", redistribute) for home in homes]
 
 
-def selecting(select: Callable[..., Any]) -> Patch:
+def strategy_selection_patch(select: Callable[..., Any]) -> Patch:
     """`select(strategy, schema)` chooses among the offers, or gives None for DTensor's choice."""
 
     def choose(strategy: Any, schema: OpSchema | None = None) -> Any:

@@ -28,7 +28,7 @@ class Override:
     single_dim: bool  # whether that is in torch's single-dim form, or in register_sharding's
     schema_info: Any = None  # the RuntimeSchemaInfo that the user gave
     site: str = ""  # of the user's function, or of the call of try_rule
-    given: Any = None  # the rule as the user wrote it
+    users_rule: Any = None  # the rule as the user wrote it
     displaces: str = ""  # the path that DTensor took for the op before
 
 
@@ -157,9 +157,9 @@ def ignored_registration(op: Overload) -> str:
     return ""
 
 
-def passed_over(op: Overload) -> str:
+def other_overloads_warning(op: Overload) -> str:
     """A warning if a rule is on trial for other overloads of this op, but not for this one."""
-    tried = [each.op for each in active if each.op.overloadpacket is op.overloadpacket]
+    tried = [override.op for override in active if override.op.overloadpacket is op.overloadpacket]
     if not tried or op in tried:
         return ""
     return (
@@ -225,7 +225,7 @@ class Offer(NamedTuple):
     cost: float | None = None  # DTensor's own, of getting the source there
 
 
-class Answer(NamedTuple):
+class PropagationAnswer(NamedTuple):
     """What DTensor's propagation says about one source."""
 
     picked: Offer | None  # None if it raises `error`
@@ -264,7 +264,7 @@ class Propagation:
             args, kwargs = replace(self._call, torch.Tensor, lambda _: next(specs))
             return private.OpSchema(self._op, args, kwargs, schema_info=schema_info(self._op))
 
-    def ask(self, source: Layouts) -> Answer:
+    def ask(self, source: Layouts) -> PropagationAnswer:
         schema = self.cache_key(source)
         weighed: list[Any] = []
         chosen: list[Any] = []
@@ -282,12 +282,12 @@ class Propagation:
             # As in the dispatcher, autograd is off; with it on, decompositions trace other ops.
             with (
                 private.below_autograd(),
-                hooks.selecting(listen),
+                hooks.strategy_selection_patch(listen),
                 with_costs_of(self._topology),
             ):
                 sharding = private.propagate(schema)
         except Exception as error:
-            return Answer(None, error=error)
+            return PropagationAnswer(None, error=error)
         with expecting_known_api():
             moved = sharding.redistribute_schema if sharding.needs_redistribute else None
             # Not `args_spec`, which skips the lists of a schema that has no `schema_info`.
@@ -301,7 +301,9 @@ class Propagation:
             pairs = zip(offers, weighed, strict=True)
             behind_the_pick = next((o for o, w in pairs if w is chosen[-1]), None)
             metas = [spec.tensor_meta for spec in leaves(sharding.output_spec) if spec]
-            return Answer(picked, offers, None, behind_the_pick, [m.shape for m in metas if m])
+            return PropagationAnswer(
+                picked, offers, None, behind_the_pick, [m.shape for m in metas if m]
+            )
 
     def _offer(self, each: Any, source: Layouts) -> Offer:
         known = self._offered.get(id(each.input_specs))

@@ -163,7 +163,7 @@ _lock = threading.RLock()  # the patches are process-wide
 _open: list[ExitStack] = []  # the clean-ups of the sandbox that is open
 
 
-def quietly(function: Callable[[], _Result]) -> _Result:
+def with_python_warnings(function: Callable[[], _Result]) -> _Result:
     """Run it so that kernels' warnings become Python's, which a sandbox ignores.
 
     Torch prints them unless one of its own bindings is on this thread's stack, as `apply_` is here.
@@ -211,7 +211,7 @@ def sandbox() -> Iterator[None]:
         with interrupts.reraising_interrupts(), interrupts.UninterruptibleExitStack() as stack:
             private.resolve()
             start_autograd()
-            with interrupts.deferred():
+            with interrupts.uninterruptible():
                 stack.callback(_open.clear)
                 _open.append(stack)
                 _set_up(stack)

@@ -51,7 +51,7 @@ class Site(NamedTuple):
     """Where to look for the cause of a fault. Each is written as path:line."""
 
     line: str = ""  # the line itself, such as the one that lists the op
-    home: str = ""  # the function that makes the rule, which may serve many ops
+    function: str = ""  # the function that makes the rule, which may serve many ops
 
 
 def _only(line: str) -> Site:
@@ -176,7 +176,9 @@ def in_users_rule(error: BaseException) -> str:
     places = [place for place in places if not place[0].co_filename.startswith((_IN_TORCH, _OURS))]
     if not places:
         return ""
-    on_trial = [each.given for each in registry.active if callable(each.given)]
+    on_trial = [
+        override.users_rule for override in registry.active if callable(override.users_rule)
+    ]
     rules = set(map(_code_of, [*on_trial, *registry.users_rules()]))
     return next((_at(code.co_filename, line) for code, line in places if code in rules), "")
 

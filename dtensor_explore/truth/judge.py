@@ -44,9 +44,9 @@ from .trials import (
     THREE_ROUNDS,
     Trial,
     in_float32,
-    keeping,
     trial_named,
     trials,
+    with_own_inputs,
 )
 
 
@@ -89,12 +89,12 @@ class LocalCalls:
     def __init__(self, sample: Sample, mesh: Mesh) -> None:
         self._sample, self._mesh = sample, mesh
         self._plain: Function = (
-            sample.program if sample.single else sample.function or sample.program
+            sample.program if sample.is_one_aten_call else sample.function or sample.program
         )
         unchanged = self._plain
         self._plans: dict[Layout, Hashable] = {}
         self._resize = self._resizer() if sample.traits.ends_in_sizes else None
-        if sample.single:
+        if sample.is_one_aten_call:
             stem = schemas.stem(sample.op)
             names = {parameter.name for parameter in schemas.parameters(sample.op)}
             if facts_of(sample.op).squeezes:
@@ -103,20 +103,20 @@ class LocalCalls:
                 self._plain = self._with_own_extents
         self.is_rewritten = self._plain is not unchanged  # even where there is no plan
 
-    def plan(self, output: Layout) -> Hashable:
+    def plan(self, layout: Layout) -> Hashable:
         """What the ranks must be told for this output: a mask, their sizes, or None for nothing.
         Candidate outputs with equal plans share their local calls."""
-        if output not in self._plans:
+        if layout not in self._plans:
             one_output = len(self._sample.traits.outputs) == 1
-            self._plans[output] = self._new_plan(output) if one_output else None
-        return self._plans[output]
+            self._plans[layout] = self._new_plan(layout) if one_output else None
+        return self._plans[layout]
 
-    def _new_plan(self, output: Layout) -> Hashable:
-        if any(placement.kind == "MaskP" for placement in output):
-            return ("mask", tuple(k for k, p in enumerate(output) if p.kind == "MaskP"))
-        if self._resize is None or not any(placement.is_shard for placement in output):
+    def _new_plan(self, layout: Layout) -> Hashable:
+        if any(placement.kind == "MaskP" for placement in layout):
+            return ("mask", tuple(k for k, p in enumerate(layout) if p.kind == "MaskP"))
+        if self._resize is None or not any(placement.is_shard for placement in layout):
             return None
-        shapes = local_shapes(self._sample.traits.outputs[0].shape, output, self._mesh)
+        shapes = local_shapes(self._sample.traits.outputs[0].shape, layout, self._mesh)
         return shapes and ("sizes", shapes)
 
     def function(self, source: Layouts, plan: Any, rank: int) -> Function:
@@ -132,7 +132,7 @@ class LocalCalls:
         pieces = [trial_data.by_rank(source) for trial_data in trials]
         known: dict[Hashable, list[Tensors]] = {}
         if plan is None:
-            known[tuple(map(id, trials[0].tensors))] = [each.outputs for each in trials]
+            known[tuple(map(id, trials[0].tensors))] = [trial_data.outputs for trial_data in trials]
         by_rank, failure = [], None
         for rank, first_pieces in enumerate(pieces[0]):
             key = tuple(map(id, first_pieces)) if plan is None else rank
@@ -187,7 +187,7 @@ class LocalCalls:
         if not sample.program.returns_last_result:
             return None
         call = sample.program.calls[-1]
-        if sample.single:
+        if sample.is_one_aten_call:
             name = size_parameter(sample.op, call.args, call.kwargs, shape)
             return lambda sizes: self._named(**{name: sizes})
         for spelled in (call.args[1:], *call.args[1:2]):  # x.reshape(2, 3), x.reshape((2, 3))
@@ -212,8 +212,8 @@ class LocalCalls:
     def _argument(self, name: str, tensors: Tensors) -> torch.Tensor:
         call = self._sample.program.calls[0]
         ref = schemas.named_arguments(call.function, call.args, call.kwargs)[name]
-        found: torch.Tensor = tensors[ref.number]
-        return found
+        tensor: torch.Tensor = tensors[ref.number]
+        return tensor
 
     def _with_own_extents(self, tensors: Tensors) -> Any:
         """Group norm is told the sizes of its input."""
@@ -264,12 +264,12 @@ def output_indices(sample: Sample) -> Array | None:
     return made[0].detach().cpu().numpy().astype(int)
 
 
-def strided_output(sample: Sample, indices: Array, source: Layout, mesh: Mesh) -> Layout | None:
+def strided_output(sample: Sample, indices: Array, layout: Layout, mesh: Mesh) -> Layout | None:
     """The output layout with an `_S` that needs no data to move, unless a plain one does."""
-    if not any(placement.is_shard for placement in source):
+    if not any(placement.is_shard for placement in layout):
         return None
     first = next(
-        layouts_needing_no_move(index_array(sample.tensors[0].shape), indices, source, mesh), None
+        layouts_needing_no_move(index_array(sample.tensors[0].shape), indices, layout, mesh), None
     )
     return first if first and any(placement.kind == "_S" for placement in first) else None
 
@@ -290,7 +290,9 @@ class Refutation(NamedTuple):
 class Judgement:
     """What the trials found for one source. The first three have an entry for each output."""
 
-    standing: Sequence[Sequence[Layout]]  # the layouts that held in enough trials, and never fell
+    valid_layouts: Sequence[
+        Sequence[Layout]
+    ]  # the layouts that held in enough trials, and never fell
     refuted: Sequence[Mapping[Layout, Refutation]]
     undecided: Sequence[Mapping[Layout, str]]  # why neither can be said
     untested: str = ""  # why the source was not put to the trials at all
@@ -304,17 +306,25 @@ class Judgement:
         if len(output) == 1:
             return self.refuted[0].get(output[0])
         pairs = zip(self.refuted, output, strict=True)
-        found = [fallen[layout] for fallen, layout in pairs if layout in fallen]
-        return min(found, key=lambda r: (r.order, r.failure.kind, r.failure.text), default=None)
+        refutations = [fallen[layout] for fallen, layout in pairs if layout in fallen]
+        return min(
+            refutations,
+            key=lambda refutation: (
+                refutation.order,
+                refutation.failure.kind,
+                refutation.failure.text,
+            ),
+            default=None,
+        )
 
     def holds(self, output: Layouts) -> bool:
-        return all(layout in kept for layout, kept in zip(output, self.standing, strict=False))
+        return all(layout in kept for layout, kept in zip(output, self.valid_layouts, strict=False))
 
     def is_proved(self, output: Layouts) -> bool:
         return all(self.solved.get(pair) for pair in enumerate(output))
 
     def after_solving(self, k: int, layout: Layout, answer: bool | Refutation) -> "Judgement":
-        standing, refuted = list(self.standing), list(self.refuted)
+        standing, refuted = list(self.valid_layouts), list(self.refuted)
         if isinstance(answer, Refutation):
             standing[k] = [other for other in standing[k] if other != layout]
             refuted[k] = {**refuted[k], layout: answer}
@@ -330,22 +340,29 @@ class Judgement:
                 return undecided[layout]
         return ""
 
-    def doubting(self, other: "Judgement", why: str) -> "Judgement":
+    def undecided_where_refuted(self, other: "Judgement", why: str) -> "Judgement":
         """This judgement, with the layouts undecided whose values the other one refutes."""
         standing, undecided = [], []
-        for k, layouts in enumerate(self.standing):
+        for k, layouts in enumerate(self.valid_layouts):
             fallen = other.refuted[k]
-            doubted = [x for x in layouts if x in fallen and fallen[x].failure.kind != "raises"]
+            doubted = [
+                layout
+                for layout in layouts
+                if layout in fallen and fallen[layout].failure.kind != "raises"
+            ]
             standing.append([layout for layout in layouts if layout not in doubted])
             undecided.append({**self.undecided[k], **dict.fromkeys(doubted, why)})
         return Judgement(standing, self.refuted, undecided)
 
     def covers(self, output: Layouts) -> bool:
         """Whether this output was put to the trials."""
-        if len(output) != len(self.standing):
+        if len(output) != len(self.valid_layouts):
             return False
-        known = zip(output, self.standing, self.refuted, self.undecided, strict=True)
-        return all(x in held or x in fallen or x in open for x, held, fallen, open in known)
+        known = zip(output, self.valid_layouts, self.refuted, self.undecided, strict=True)
+        return all(
+            layout in held or layout in fallen or layout in open
+            for layout, held, fallen, open in known
+        )
 
 
 class Tally:
@@ -367,7 +384,7 @@ class Tally:
         standing: list[list[Layout]] = []
         undecided: list[dict[Layout, str]] = []
         for k, layouts in enumerate(self.standing):
-            reasons = {x: self._why_undecided(k, x, why_no_result) for x in layouts}
+            reasons = {layout: self._why_undecided(k, layout, why_no_result) for layout in layouts}
             standing.append([layout for layout, why in reasons.items() if not why])
             undecided.append({layout: why for layout, why in reasons.items() if why})
         return Judgement(standing, self.refuted, undecided)
@@ -418,13 +435,15 @@ class SourceTrials:
         """Count the rows in which output `k` has this layout, up to the first in which it has not."""
         for at in self._rows_in_doubt(start, results, k, layout):
             trial_data = self._stack.trial_data(start + at)
-            found = trial_data.compare(self._source, k, results.pieces(at, k), layout)
-            if found.differs:
-                return self._refutation(start + at, found)
-            if found.agrees:
+            comparison = trial_data.compare(self._source, k, results.pieces(at, k), layout)
+            if comparison.differs:
+                return self._refutation(start + at, comparison)
+            if comparison.agrees:
                 self._tally.agreed[k, layout] += int(self._stack.informative[start + at])
-            elif found.kind != NON_FINITE:  # data outside the op's domain say nothing either way
-                self._tally.open.setdefault((k, layout), []).append(found.text)
+            elif (
+                comparison.kind != NON_FINITE
+            ):  # data outside the op's domain say nothing either way
+                self._tally.open.setdefault((k, layout), []).append(comparison.text)
         if results.failure is not None:
             return self._refutation(start + results.count, results.failure)
         return None
@@ -446,10 +465,10 @@ class SourceTrials:
         self._tally.agreed[k, layout] += int(np.count_nonzero(agreeing))
         return list(screened.may_differ.nonzero()[0])
 
-    def _refutation(self, row: int, found: Comparison) -> Refutation:
-        if found.gaps is not None:  # as large as the output, and not worth keeping
-            found = difference(found.kind, found.text)
-        return Refutation(self._first_order + row, self._stack.rows[row].trial.name, found)
+    def _refutation(self, row: int, comparison: Comparison) -> Refutation:
+        if comparison.gaps is not None:  # as large as the output, and not worth keeping
+            comparison = difference(comparison.kind, comparison.text)
+        return Refutation(self._first_order + row, self._stack.rows[row].trial.name, comparison)
 
 
 _FEW_ELEMENTS = 8  # in a tensor this small, one trial sees few orderings and signs
@@ -469,7 +488,7 @@ def trials_for(sample: Sample) -> list[Trial]:
     if any(op.namespace != "aten" for op in sample.traits.ops) or sample.program.reads_values:
         found += FROM_THE_SAMPLE
     for kept in _masks(sample):
-        found += [keeping(trial, kept) for trial in plain if trial is not OWN_VALUES]
+        found += [with_own_inputs(trial, kept) for trial in plain if trial is not OWN_VALUES]
     if any(is_half(tensor.dtype) for tensor in sample.tensors):
         found += list(map(in_float32, found))
     return found
@@ -477,7 +496,7 @@ def trials_for(sample: Sample) -> list[Trial]:
 
 def _masks(sample: Sample) -> list[tuple[int, ...]]:
     """The inputs that may be masks held as numbers: each by itself, and all of them together."""
-    if len(sample.tensors) < 2 or (sample.single and sample.op.namespace == "aten"):
+    if len(sample.tensors) < 2 or (sample.is_one_aten_call and sample.op.namespace == "aten"):
         return []
     masks = []
     for i, (tensor, role) in enumerate(zip(sample.tensors, sample.traits.roles, strict=True)):
@@ -513,10 +532,10 @@ class GroundTruth:
 
     def _gives_the_same(self, outputs: Tensors) -> bool:
         """Whether these outputs, of a wider version of the call, are the sample's but for rounding."""
-        own = self._stack([OWN_VALUES], ())
-        if not own.rows:
+        stack = self._stack([OWN_VALUES], ())
+        if not stack.rows:
             return False
-        for expected, output in zip(own.trial_data(0).expected, outputs, strict=True):
+        for expected, output in zip(stack.trial_data(0).expected, outputs, strict=True):
             if output.shape != expected.tensor.shape:
                 return False
             if compare_arrays(to_array(output.to(expected.dtype)), expected).differs:
@@ -556,7 +575,7 @@ class GroundTruth:
                 group = candidate
         return self._stack(group, norm_inputs(source)).trial_data_of(trial_named(trial))
 
-    def unsafe(self, source: Layouts) -> str:
+    def why_no_pieces(self, source: Layouts) -> str:
         """Why no pieces can be made for this source, or ""."""
         for i, (role, layout) in enumerate(zip(self.sample.traits.roles, source, strict=True)):
             dtype = self.sample.tensors[i].dtype
@@ -578,7 +597,7 @@ class GroundTruth:
         judgements = {}
         by_norms: dict[tuple[int, ...], dict[Layouts, Tally]] = {}
         for source, outputs in candidates.items():
-            why = self.unsafe(source)
+            why = self.why_no_pieces(source)
             if why:
                 judgements[source] = Judgement(outputs, [{} for _ in outputs], [], why)
             else:
@@ -609,7 +628,9 @@ class GroundTruth:
         run of DTensor could confirm what shows without the casts, so such a rule is undecided."""
         wide = without_half_precision(self.sample)
         standing = {
-            s: j.standing for s, j in judgements.items() if all(j.standing) and not j.untested
+            s: j.valid_layouts
+            for s, j in judgements.items()
+            if all(j.valid_layouts) and not j.untested
         }
         if wide is None or not standing:
             return {}
@@ -619,7 +640,10 @@ class GroundTruth:
         chosen = [trial for trial in self._chosen if not trial.in_float32]
         again = GroundTruth(wide, self.mesh, self._seed, chosen).judge(standing)
         why = "rounding in half precision hides that it is false without the call's own casts"
-        return {source: judgements[source].doubting(again[source], why) for source in standing}
+        return {
+            source: judgements[source].undecided_where_refuted(again[source], why)
+            for source in standing
+        }
 
     def refute(self, trial_data: TrialData, source: Layouts, output: Layouts) -> Comparison | None:
         """How one rule fails on one trial's data, if it does."""
@@ -629,12 +653,14 @@ class GroundTruth:
         results = self.calls.results([trial_data], source, self.calls.plan(output[0]))
         if results.failure is not None:
             return results.failure
-        found = [
+        comparisons = [
             trial_data.compare(source, k, results.pieces(0, k), layout)
             for k, layout in enumerate(output)
         ]
-        differing = [comparison for comparison in found if comparison.differs]
-        return min(differing, key=lambda each: (each.kind, each.text), default=None)
+        differing = [comparison for comparison in comparisons if comparison.differs]
+        return min(
+            differing, key=lambda comparison: (comparison.kind, comparison.text), default=None
+        )
 
 
 def as_candidates(rules: Iterable[tuple[Layouts, Layouts]]) -> dict[Layouts, list[list[Layout]]]:

@@ -73,7 +73,7 @@ class Prover:
             or sample.outside
             or traits.compiles
             or traits.casts_to_half
-            or traits.doubted
+            or traits.fails_kernel_check
         ):
             return False
         whole = ((R,) * len(self._mesh),) * len(sample.tensors)
@@ -84,7 +84,7 @@ class Prover:
                 arrays = [self._input(i, layout)[0] for i, layout in enumerate(whole)]
                 if trial_data and outputs:
                     values = _values_of(arrays, trial_data.tensors)
-                    if not attempt(self._gives, outputs, values, trial_data.outputs):
+                    if not attempt(self._terms_give_outputs, outputs, values, trial_data.outputs):
                         return False
         return bool(outputs)
 
@@ -103,7 +103,7 @@ class Prover:
             for rank, at in enumerate(coordinates(self._mesh)):
                 part = tuple(n for n, p in zip(at, layout, strict=True) if p.is_partial)
                 pieces.append(split(self._variables(i, part), shards, self._mesh)[rank])
-            self._inputs[i, layout] = self._wholes(pieces, layout, tensor.dtype)[0], pieces
+            self._inputs[i, layout] = self._full_terms(pieces, layout, tensor.dtype)[0], pieces
         return self._inputs[i, layout]
 
     def _new_variables(self, i: int, part: tuple[int, ...]) -> Array:
@@ -116,10 +116,18 @@ class Prover:
         names = [self._terms.variable((i, n, part), sort) for n in range(tensor.numel())]
         return np.array(names, np.int64).reshape(tensor.shape)
 
-    def _wholes(self, pieces: Sequence[Array], layout: Layout, dtype: torch.dtype) -> list[Array]:
+    def _full_terms(
+        self, pieces: Sequence[Array], layout: Layout, dtype: torch.dtype
+    ) -> list[Array]:
         """The tensor that each group of replicas holds."""
-        t = self._terms
-        reducers = {"sum": t.add, "avg": t.mean, "max": t.max, "min": t.min, "product": t.mul}
+        terms = self._terms
+        reducers = {
+            "sum": terms.add,
+            "avg": terms.mean,
+            "max": terms.max,
+            "min": terms.min,
+            "product": terms.mul,
+        }
 
         def joined(parts: Sequence[Array], placement: Placement) -> Array:
             if not placement.is_partial:
@@ -149,12 +157,12 @@ class Prover:
         if key not in self._outputs:
             call = functools.partial(self._sample.run, function=function)
             outputs = Symbolic(self._terms).run(call, tensors, arrays)
-            if not self._gives(outputs, values, call(tensors)):
+            if not self._terms_give_outputs(outputs, values, call(tensors)):
                 raise NotModelledError("the model of the call does not give what the call gives")
             self._outputs[key] = outputs
         return self._outputs[key]
 
-    def _gives(self, outputs: Sequence[Array], values: Values, real: Tensors) -> bool:
+    def _terms_give_outputs(self, outputs: Sequence[Array], values: Values, real: Tensors) -> bool:
         for array, tensor in zip(outputs, real, strict=True):
             computed = np.array(self._terms.evaluate(array.ravel().tolist(), values))
             if array.shape != tensor.shape or not model_agrees(
@@ -181,12 +189,12 @@ class Prover:
         plan = calls.plan(layout)
         pieces = []
         for rank, tensors in enumerate(self._data(source).by_rank(source)):
-            arrays = [self._input(i, own)[1][rank] for i, own in enumerate(source)]
+            arrays = [self._input(i, layout)[1][rank] for i, layout in enumerate(source)]
             own_plan = "whole" if plan is None and not calls.is_rewritten else (plan, plan and rank)
             pieces.append(
                 self._run(calls.function(source, plan, rank), own_plan, arrays, tensors, values)[k]
             )
-        for got in self._wholes(pieces, layout, self._sample.traits.outputs[k].dtype):
+        for got in self._full_terms(pieces, layout, self._sample.traits.outputs[k].dtype):
             if got.shape != want.shape:
                 raise NotModelledError("the pieces do not make up the whole")
             yield from zip(got.ravel().tolist(), want.ravel().tolist(), strict=True)
@@ -197,12 +205,12 @@ class Prover:
         ]
         for got, want in open_pairs[:_MOST_QUESTIONS]:
             for values in find_differences(self._terms, got, want):
-                refutation = self._confirmed(source, k, layout, values)
+                refutation = self._confirmed_refutation(source, k, layout, values)
                 if refutation:
                     return refutation
         return len(open_pairs) <= _MOST_QUESTIONS
 
-    def _confirmed(
+    def _confirmed_refutation(
         self, source: Layouts, k: int, layout: Layout, values: Values
     ) -> Refutation | None:
         """The solver's values are exact and often on an edge, so floats on either side are tried."""
@@ -215,17 +223,17 @@ class Prover:
                 continue
             trial_data = attempt(TrialData.of, self._sample, self._mesh, split_inputs)
             if not trial_data or not all(
-                np.isfinite(each.array).all() for each in trial_data.expected
+                np.isfinite(expected.array).all() for expected in trial_data.expected
             ):
                 continue
             results = self._truth.calls.results(
                 [trial_data], source, self._truth.calls.plan(layout)
             )
             if results.count and all(np.isfinite(piece).all() for piece in results.pieces(0, k)):
-                found = trial_data.compare(source, k, results.pieces(0, k), layout)
-                if found.differs:
+                comparison = trial_data.compare(source, k, results.pieces(0, k), layout)
+                if comparison.differs:
                     return Refutation(
-                        math.inf, SOLVER.name, found._replace(gaps=None), split_inputs
+                        math.inf, SOLVER.name, comparison._replace(gaps=None), split_inputs
                     )
         return None
 

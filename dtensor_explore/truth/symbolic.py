@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..calls.call import READS, Call, refs_in
+from ..calls.call import VALUE_READS, Call, refs_in
 from ..calls.copies import is_dense, keep_strides
 from ..calls.facts import facts_of, is_inexact
 from ..errors import Refused, attempt
@@ -33,17 +33,19 @@ Model = Callable[..., Term]  # gets the Terms, and a term or None for each of th
 _MOST_PRODUCTS = 5000
 
 
-def _neg(t: Terms, a: Term) -> Term:
-    return t.sub(ZERO, a)
+def _neg(terms: Terms, a: Term) -> Term:
+    return terms.sub(ZERO, a)
 
 
-def _clamp(t: Terms, a: Term, low: Term | None, high: Term | None) -> Term:
-    a = a if low is None else t.max(a, low)
-    return a if high is None else t.min(a, high)
+def _clamp(terms: Terms, a: Term, low: Term | None, high: Term | None) -> Term:
+    a = a if low is None else terms.max(a, low)
+    return a if high is None else terms.min(a, high)
 
 
-def trunc(t: Terms, a: Term) -> Term:
-    return t.where(t.less(a, ZERO), _neg(t, t.floor(_neg(t, a))), t.floor(a))
+def trunc(terms: Terms, a: Term) -> Term:
+    return terms.where(
+        terms.less(a, ZERO), _neg(terms, terms.floor(_neg(terms, a))), terms.floor(a)
+    )
 
 
 _POINTWISE: dict[str, Model] = {
@@ -66,13 +68,13 @@ _POINTWISE: dict[str, Model] = {
     "masked_fill": lambda t, a, mask, value: t.where(mask, value, a),
     "lt": Terms.less,
     "gt": lambda t, a, b: t.less(b, a),
-    "le": lambda t, a, b: t.negation(t.less(b, a)),
-    "ge": lambda t, a, b: t.negation(t.less(a, b)),
+    "le": lambda t, a, b: t.logical_not(t.less(b, a)),
+    "ge": lambda t, a, b: t.logical_not(t.less(a, b)),
     "eq": Terms.equal,
-    "ne": lambda t, a, b: t.negation(t.equal(a, b)),
-    "logical_not": Terms.negation,
-    "logical_and": lambda t, a, b: t.min(t.truth(a), t.truth(b)),
-    "logical_or": lambda t, a, b: t.max(t.truth(a), t.truth(b)),
+    "ne": lambda t, a, b: t.logical_not(t.equal(a, b)),
+    "logical_not": Terms.logical_not,
+    "logical_and": lambda t, a, b: t.min(t.is_nonzero(a), t.is_nonzero(b)),
+    "logical_or": lambda t, a, b: t.max(t.is_nonzero(a), t.is_nonzero(b)),
 }
 _REDUCTIONS: dict[str, Model] = {
     "sum": Terms.add,
@@ -80,8 +82,8 @@ _REDUCTIONS: dict[str, Model] = {
     "prod": Terms.mul,
     **dict.fromkeys(("amax", "max"), Terms.max),
     **dict.fromkeys(("amin", "min"), Terms.min),
-    "any": lambda t, *line: t.max(ZERO, *map(t.truth, line)),
-    "all": lambda t, *line: t.min(t.one, *map(t.truth, line)),
+    "any": lambda t, *line: t.max(ZERO, *map(t.is_nonzero, line)),
+    "all": lambda t, *line: t.min(t.one, *map(t.is_nonzero, line)),
 }
 _RUNNING = {"cumsum": "sum", "cumprod": "prod", "cummax": "max", "cummin": "min"}
 # Functions that keep their direction over all the reals.
@@ -164,7 +166,7 @@ def _dims_of(call: Call) -> list[int]:
 
 
 def exact_model(
-    t: Terms, call: Call, arrays: Sequence[Array], results: Sequence[torch.Tensor]
+    terms: Terms, call: Call, arrays: Sequence[Array], results: Sequence[torch.Tensor]
 ) -> list[Array] | None:
     """The terms of each result; None for an op that is in no table. `arrays` are its tensors'."""
     stem = schemas.stem(call.op)
@@ -173,38 +175,43 @@ def exact_model(
         rows, columns = arrays
         rows = rows[None] if rows.ndim == 1 else rows
         columns = columns[None] if columns.ndim == 1 else columns.swapaxes(-1, -2)
-        products = elementwise(t.mul, rows[..., :, None, :], columns[..., None, :, :])
+        products = elementwise(terms.mul, rows[..., :, None, :], columns[..., None, :, :])
         return [
-            np.array([t.add(*line) for line in _by_line(products, [products.ndim - 1]).tolist()])
+            np.array(
+                [terms.add(*line) for line in _by_line(products, [products.ndim - 1]).tolist()]
+            )
         ]
     if stem == "convolution" and not named["transposed"]:
-        return [_convolution(t, named)]
+        return [_convolution(terms, named)]
     if (
         stem == "pow"
         and type(named.get("exponent")) in (int, float)
         and named["exponent"] in (1, 2, 3)
     ):
-        return [elementwise(lambda a: t.mul(*[a] * int(named["exponent"])), arrays[0])]
+        return [elementwise(lambda a: terms.mul(*[a] * int(named["exponent"])), arrays[0])]
     is_integer_division = stem == "div" and not results[0].is_floating_point()
     if stem in _POINTWISE and not named.pop("rounding_mode", None) and not is_integer_division:
         given = [
-            v if v is None or isinstance(v, np.ndarray) else t.constant(v) for v in named.values()
+            v if v is None or isinstance(v, np.ndarray) else terms.constant(v)
+            for v in named.values()
         ]
-        return [elementwise(functools.partial(_POINTWISE[stem], t), *given)]
+        return [elementwise(functools.partial(_POINTWISE[stem], terms), *given)]
     if len(arrays) > 1 or (stem not in _REDUCTIONS and stem not in _RUNNING):
         return None
     dims = _dims_of(call)
     reduce = _REDUCTIONS[_RUNNING.get(stem, stem)]
     lines = _by_line(arrays[0], dims).tolist()
     if stem in _RUNNING:
-        running = [list(itertools.accumulate(line, functools.partial(reduce, t))) for line in lines]
+        running = [
+            list(itertools.accumulate(line, functools.partial(reduce, terms))) for line in lines
+        ]
         values = _from_lines(np.array(running, np.int64), dims, arrays[0].shape)
     else:
-        values = np.array([reduce(t, *line) for line in lines], np.int64)
-    return [values, *_opaque(t, call, arrays, results, dims)[1:]] if results[1:] else [values]
+        values = np.array([reduce(terms, *line) for line in lines], np.int64)
+    return [values, *_opaque(terms, call, arrays, results, dims)[1:]] if results[1:] else [values]
 
 
-def _convolution(t: Terms, named: Kwargs) -> Array:
+def _convolution(terms: Terms, named: Kwargs) -> Array:
     image, weight, bias = named["input"], named["weight"], named["bias"]
     count = image.ndim - 2
     stride, padding, dilation = (
@@ -222,29 +229,29 @@ def _convolution(t: Terms, named: Kwargs) -> Array:
         lines = _by_line(
             windows[:, first : first + len(kernel)], [1, *range(2 + count, windows.ndim)]
         )
-        products = elementwise(t.mul, lines, kernel.ravel()).tolist()
-        sums = [t.add(ZERO if bias is None else int(bias[k]), *line) for line in products]
+        products = elementwise(terms.mul, lines, kernel.ravel()).tolist()
+        sums = [terms.add(ZERO if bias is None else int(bias[k]), *line) for line in products]
         channels.append(np.array(sums, np.int64).reshape(len(image), -1))
     return np.stack(channels, 1)
 
 
 def opaque_model(
-    t: Terms, call: Call, arrays: Sequence[Array], results: Sequence[torch.Tensor]
+    terms: Terms, call: Call, arrays: Sequence[Array], results: Sequence[torch.Tensor]
 ) -> list[Array] | None:
     """For an op of which we know only which elements go into which; None if not even that."""
     stem, ndim = schemas.stem(call.op), call.tensors[0].ndim
     if is_pointwise(call.op):
-        return _opaque(t, call, np.broadcast_arrays(*arrays), results, [])
+        return _opaque(terms, call, np.broadcast_arrays(*arrays), results, [])
     on_images = _ON_IMAGES.fullmatch(stem)
     if len(arrays) == 1 and _ALONG_DIMS.fullmatch(stem):
-        return _opaque(t, call, arrays, results, _dims_of(call))
+        return _opaque(terms, call, arrays, results, _dims_of(call))
     if len(arrays) == 1 and on_images:
-        return _opaque(t, call, arrays, results, range(ndim - int(on_images[1]), ndim))
+        return _opaque(terms, call, arrays, results, range(ndim - int(on_images[1]), ndim))
     batch = arrays[0].shape[:-2]
     if _ON_MATRICES.fullmatch(stem) and all(
         a.shape[: len(batch)] == batch and a.ndim <= ndim for a in arrays
     ):
-        return _opaque(t, call, arrays, results, range(len(batch), ndim))
+        return _opaque(terms, call, arrays, results, range(len(batch), ndim))
     return None
 
 
@@ -257,7 +264,7 @@ def has_opaque_model(op: schemas.Overload) -> bool:
 
 
 def _opaque(
-    t: Terms,
+    terms: Terms,
     call: Call,
     arrays: Sequence[Array],
     results: Sequence[torch.Tensor],
@@ -286,24 +293,29 @@ def _opaque(
         made = function(tensors)
         return [
             value
-            for each in ([made] if isinstance(made, torch.Tensor) else made)
-            for value in to_array(each).ravel().tolist()
+            for tensor in ([made] if isinstance(made, torch.Tensor) else made)
+            for value in to_array(tensor).ravel().tolist()
         ]
 
     key = repr((call.op, call.args, call.kwargs, shapes, dtypes))
     stem = schemas.stem(call.op)
     lines = np.concatenate(list(map(_by_line, arrays, own_dims)), 1)
     if not dims and len(results) == 1:
-        t.functions[key] = Function(stem, lambda *values: compute(*values)[0], _SLOPES.get(stem, 0))
-        return [np.array([t.node("call", tuple(line), key) for line in lines.tolist()], np.int64)]
-    t.functions[key] = Function(stem, compute)
-    calls = [t.node("call", tuple(line), key) for line in lines.tolist()]
+        terms.functions[key] = Function(
+            stem, lambda *values: compute(*values)[0], _SLOPES.get(stem, 0)
+        )
+        return [
+            np.array([terms.node("call", tuple(line), key) for line in lines.tolist()], np.int64)
+        ]
+    terms.functions[key] = Function(stem, compute)
+    calls = [terms.node("call", tuple(line), key) for line in lines.tolist()]
     made = []
     start = 0
     for result in results:
         size = result.numel() // max(1, len(calls))
         items = np.array(
-            [[t.node("item", (each,), start + n) for n in range(size)] for each in calls], np.int64
+            [[terms.node("item", (each,), start + n) for n in range(size)] for each in calls],
+            np.int64,
         )
         keeps_its_dims = result.ndim == arrays[0].ndim and result.numel()
         made.append(_from_lines(items, dims, result.shape) if keeps_its_dims else items)
@@ -311,7 +323,7 @@ def _opaque(
     return made
 
 
-def looked_up(t: Terms, call: Call, arrays: Sequence[Array], result: torch.Tensor) -> Array:
+def lookup_model(terms: Terms, call: Call, arrays: Sequence[Array], result: torch.Tensor) -> Array:
     """For `gather`, `index_select` and `embedding` with indices that are not known."""
     stem, (table, index) = schemas.stem(call.op), arrays
     if stem not in ("gather", "index_select", "embedding") or not table.ndim or not table.size:
@@ -327,7 +339,7 @@ def looked_up(t: Terms, call: Call, arrays: Sequence[Array], result: torch.Tenso
     def pick(at: Term, *values: Term) -> Term:
         found = values[-1]
         for n, value in enumerate(values[:-1]):
-            found = t.where(t.equal(at, t.constant(n)), value, found)
+            found = terms.where(terms.equal(at, terms.constant(n)), value, found)
         return found
 
     return elementwise(pick, index, *choices).reshape(result.shape)
@@ -348,7 +360,12 @@ class _NoReading(TorchFunctionMode):
         kwargs: Kwargs | None = None,
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name in READS or name in ("data_ptr", "__dlpack__", "untyped_storage", "__contains__"):
+        if name in VALUE_READS or name in (
+            "data_ptr",
+            "__dlpack__",
+            "untyped_storage",
+            "__contains__",
+        ):
             raise NotModelledError(f"the call reads values with {name}")
         return func(*args, **(kwargs or {}))
 
@@ -445,7 +462,7 @@ class Symbolic(Mode):
             or "foreach" in stem
         ):
             raise NotModelledError(f"{call.op} writes to its arguments")
-        args, kwargs = call.given
+        args, kwargs = call.args_and_kwargs
         with self:
             made = packet(*args, **kwargs).to(target.dtype)
         self._write(target, self._read(made), is_new=False)
@@ -453,11 +470,11 @@ class Symbolic(Mode):
 
     def _new_results(self, call: Call) -> Any:
         op = call.op
-        t = self._terms
+        terms = self._terms
         stem = schemas.stem(call.op)
-        args, kwargs = call.given
+        args, kwargs = call.args_and_kwargs
         if op.namespace not in ("aten", "prims"):
-            return self._inside(schemas.python_kernel(op, "cpu"), call)
+            return self._follow_inner_calls(schemas.python_kernel(op, "cpu"), call)
         arrays = list(map(self._read, call.tensors))
         result = op(*args, **kwargs)
         results = tensors_in(result)
@@ -475,17 +492,17 @@ class Symbolic(Mode):
                 self._cast(np.broadcast_to(arrays[-1], result.shape), source.dtype, result.dtype)
             ]
         elif MOVES.fullmatch(stem):
-            made = self._moved(call, arrays, results)
+            made = self._terms_of_data_move(call, arrays, results)
         elif is_plain and not self._casts_to_integers(call):  # narrow integers wrap
-            made = exact_model(t, call, arrays, results)
+            made = exact_model(terms, call, arrays, results)
         decomposition = schemas.decomposition_of(op)
         if made is None and decomposition and is_plain and not has_opaque_model(op):
             if not is_pointwise(op):
-                return self._inside(decomposition, call)
-            decomposed = attempt(self._inside, decomposition, call)
+                return self._follow_inner_calls(decomposition, call)
+            decomposed = attempt(self._follow_inner_calls, decomposition, call)
             if not isinstance(decomposed, Refused):
                 return decomposed
-        made = made or opaque_model(t, call, arrays, results)
+        made = made or opaque_model(terms, call, arrays, results)
         if made is None and schemas.is_composite(op):  # a decomposition may call one
             with self:
                 return op.decompose(*args, **kwargs)
@@ -493,7 +510,8 @@ class Symbolic(Mode):
             raise NotModelledError(f"there is no model of {op}")
         for tensor, array in zip(results, made, strict=True):
             self._write(
-                tensor, elementwise(t.truth, array) if tensor.dtype == torch.bool else array
+                tensor,
+                elementwise(terms.is_nonzero, array) if tensor.dtype == torch.bool else array,
             )
         return result
 
@@ -503,14 +521,14 @@ class Symbolic(Mode):
             return False
         return torch.promote_types(call.tensors[0].dtype, dtype) != dtype
 
-    def _inside(self, function: Callable[..., Any] | None, call: Call) -> Any:
+    def _follow_inner_calls(self, function: Callable[..., Any] | None, call: Call) -> Any:
         """Follow a decomposition, or the Python kernel of a custom op."""
         if function is None or self._depth > _MOST_DEPTH:
             raise NotModelledError(f"there is no model of {call.op}")
         self._depth += 1
         try:
             with _NoReading(), self:
-                result = function(*call.given[0], **call.given[1])
+                result = function(*call.args_and_kwargs[0], **call.args_and_kwargs[1])
         finally:
             self._depth -= 1
         if result is NotImplemented:
@@ -528,7 +546,7 @@ class Symbolic(Mode):
             raise NotModelledError(f"a cast from {source} to {target} can wrap")
         return array
 
-    def _moved(
+    def _terms_of_data_move(
         self, call: Call, arrays: Sequence[Array], results: Sequence[torch.Tensor]
     ) -> list[Array]:
         """The op runs on the terms' numbers, and on the real values of its indices."""
@@ -540,9 +558,9 @@ class Symbolic(Mode):
         if any(index and self._is_symbolic(tensor) for tensor, index in pairs):
             if is_index != [False, True]:
                 raise NotModelledError(f"{call.op} has indices that are not known")
-            return [looked_up(self._terms, call, arrays, results[0])]
+            return [lookup_model(self._terms, call, arrays, results[0])]
         numbers = [
             tensor if index else keep_strides(torch.from_numpy(array).double(), tensor)
             for (tensor, index), array in zip(pairs, arrays, strict=True)
         ]
-        return [each.long().numpy() for each in tensors_in(call(numbers))]
+        return [tensor.long().numpy() for tensor in tensors_in(call(numbers))]

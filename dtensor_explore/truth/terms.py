@@ -159,13 +159,13 @@ class Terms:
     def equal(self, a: Term, b: Term) -> Term:
         return self.node("=", (a, b))
 
-    def negation(self, a: Term) -> Term:
+    def logical_not(self, a: Term) -> Term:
         return self.equal(a, ZERO)
 
-    def truth(self, a: Term) -> Term:
+    def is_nonzero(self, a: Term) -> Term:
         node = self.nodes[a]
         is_answer = node[0] in ("<", "=") or node[-1] == "bool" or a in (ZERO, self.one)
-        return a if is_answer else self.negation(self.negation(a))
+        return a if is_answer else self.logical_not(self.logical_not(a))
 
     def where(self, condition: Term, a: Term, b: Term) -> Term:
         value = self.value_of(condition)

@@ -21,7 +21,7 @@ from ..compare.noise import Results
 from ..compare.pieces import Reference, Summands, compare_pieces, largest_summands
 from ..errors import Refused, attempt
 from ..placements.notation import Layout, Layouts, Mesh, replicated, show_layout
-from ..placements.pieces import Array, Divider, to_array, to_tensor, wide_dtype
+from ..placements.pieces import Array, PartialDivider, to_array, to_tensor, wide_dtype
 from ..torchapi.trees import replace
 from .trials import Domain, Rng, Trial, trial_named
 
@@ -263,7 +263,7 @@ class _Splits:
 
     def __init__(self, maker: TrialDataMaker, rows: list[_Row]) -> None:
         self._maker, self._rows, self._mesh = maker, rows, maker.mesh
-        self._dividers: dict[int, Divider] = {}
+        self._dividers: dict[int, PartialDivider] = {}
         self._pieces: dict[tuple[int, Layout], list[list[torch.Tensor]]] = {}
 
     def _by_row(self, i: int, layout: Layout) -> list[list[torch.Tensor]]:
@@ -284,11 +284,11 @@ class _Splits:
             self._pieces[i, layout] = self._by_row(i, layout)
         return self._pieces[i, layout][number]
 
-    def _divider(self, i: int) -> Divider:
+    def _divider(self, i: int) -> PartialDivider:
         if i in self._dividers:
             return self._dividers[i]
         rows, domain = self._rows, self._maker.domain
-        divider = Divider(
+        divider = PartialDivider(
             to_array(torch.stack([row.tensors[i] for row in rows])),
             rows[0].tensors[i].dtype,
             [row.trial.style for row in rows],

@@ -11,10 +11,10 @@ import torch
 
 from ..calls.sample import Sample
 from ..errors import Refused, attempt
-from ..placements.pieces import REACH, Array, Shape, Style, grid_of, to_array, to_tensor
+from ..placements.pieces import REACH, Array, PartialStyle, Shape, grid_of, to_array, to_tensor
 
-_MIXED = Style()
-_ZERO_LOSERS = Style(zero_losers=True)
+_MIXED = PartialStyle()
+_ZERO_LOSERS = PartialStyle(zero_losers=True)
 
 Rng = np.random.Generator
 Steps = Callable[[Rng, Shape], Array]  # data in units of the trial's grid
@@ -33,7 +33,7 @@ def _signed(rng: Rng, shape: Shape) -> Array:
     return steps + (steps >= 0)
 
 
-def _whole(rng: Rng, shape: Shape) -> Array:
+def _multiples_of_four(rng: Rng, shape: Shape) -> Array:
     """Multiples of four steps, which halve and quarter on the grid."""
     steps = _between(-REACH // 4, REACH // 4 - 1)(rng, shape)
     return (steps + (steps >= 0)) * 4
@@ -43,14 +43,14 @@ def _mostly_zero(rng: Rng, shape: Shape) -> Array:
     return np.asarray(_signed(rng, shape) * (rng.random(shape) < 0.5))
 
 
-def _spot(rng: Rng, shape: Shape) -> Array:
+def _one_nonzero(rng: Rng, shape: Shape) -> Array:
     noise = np.asarray(rng.random(shape))
     return np.asarray(noise == noise.max())
 
 
 def _large_but_one(rng: Rng, shape: Shape) -> Array:
     """One zero, and the rest too far from zero for a piece one step away to reach it."""
-    return np.asarray(_between(4, REACH)(rng, shape) * ~_spot(rng, shape))
+    return np.asarray(_between(4, REACH)(rng, shape) * ~_one_nonzero(rng, shape))
 
 
 def at_least_one(rng: Rng, shape: Shape, share: float) -> Array:
@@ -86,7 +86,7 @@ class Trial:
     name: str
     steps: Steps = _signed
     grid: float = 0.25  # a power of two, so that sums are exact
-    style: Style = _MIXED
+    style: PartialStyle = _MIXED
     first_scale: float = 1  # of the first input against the others
     zeroed: str = ""  # "first" or "others": the inputs that are all zero
     special: str = ""  # names data that `Domain` makes in place of `steps`
@@ -101,40 +101,40 @@ class Trial:
 
 
 NON_FINITE = ("NaN", "inf", "-inf")
-NAIVE = Trial("equal split", _whole, style=Style("equal", "all"))
+NAIVE = Trial("equal split", _multiples_of_four, style=PartialStyle("equal", "all"))
 OWN_VALUES = Trial("sample values", special="own")
 SOLVER = Trial("solver")  # it only names the data that a solver has found
 FRESH = Trial("changing ownership")
 REPEATED_INDICES = Trial("repeated indices", special="indices")
 _NAMED = (
     NAIVE,
-    Trial("unequal split", _whole, style=Style("unequal", "first")),
-    Trial("mixed signs", style=Style(owner="last")),
+    Trial("unequal split", _multiples_of_four, style=PartialStyle("unequal", "first")),
+    Trial("mixed signs", style=PartialStyle(owner="last")),
     FRESH,
     Trial("negated data", lambda rng, shape: -_signed(rng, shape), data_of=FRESH.name),
     Trial("all positive", _positive),
     Trial("all negative", _negative),
-    Trial("ties", _between(-1, 2), 1, Style(spread=1 / 16)),
+    Trial("ties", _between(-1, 2), 1, PartialStyle(spread=1 / 16)),
     Trial("zeros", _mostly_zero, style=_ZERO_LOSERS),
     Trial("all zero", _between(0, 0)),
     Trial("zero first input", zeroed="first", style=_ZERO_LOSERS),
-    Trial("zero pieces", _between(0, 0), style=Style("equal", "all")),
-    Trial("one positive", lambda rng, shape: _positive(rng, shape) * _spot(rng, shape)),
-    Trial("one negative", lambda rng, shape: -_positive(rng, shape) * _spot(rng, shape)),
-    Trial("one zero", lambda rng, shape: _positive(rng, shape) * ~_spot(rng, shape)),
-    Trial("one zero, in no other piece", _large_but_one, style=Style(spread=1 / REACH)),
+    Trial("zero pieces", _between(0, 0), style=PartialStyle("equal", "all")),
+    Trial("one positive", lambda rng, shape: _positive(rng, shape) * _one_nonzero(rng, shape)),
+    Trial("one negative", lambda rng, shape: -_positive(rng, shape) * _one_nonzero(rng, shape)),
+    Trial("one zero", lambda rng, shape: _positive(rng, shape) * ~_one_nonzero(rng, shape)),
+    Trial("one zero, in no other piece", _large_but_one, style=PartialStyle(spread=1 / REACH)),
     Trial("ramp", _ramp),
     REPEATED_INDICES,
-    Trial("mostly ones", _mostly_one, style=Style(spread=1 / 16)),
-    Trial("rounding edges", _between(-7, 7), 0.5, Style(spread=1 / 8)),
-    Trial("below one", _between(1, REACH - 1), 1 / REACH, Style(spread=1 / 4)),
+    Trial("mostly ones", _mostly_one, style=PartialStyle(spread=1 / 16)),
+    Trial("rounding edges", _between(-7, 7), 0.5, PartialStyle(spread=1 / 8)),
+    Trial("below one", _between(1, REACH - 1), 1 / REACH, PartialStyle(spread=1 / 4)),
     Trial("tiny values", grid=2.0**-13),
     Trial("large values", grid=4),
     Trial("huge values", grid=512),
     Trial("large first input", grid=1 / 16, first_scale=128),
     Trial("small first input", grid=2, first_scale=1 / 128),
-    Trial("far apart", style=Style(spread=64)),
-    Trial("at the arguments", special="arguments", style=Style(spread=1 / 8)),
+    Trial("far apart", style=PartialStyle(spread=64)),
+    Trial("at the arguments", special="arguments", style=PartialStyle(spread=1 / 8)),
     Trial("near the arguments", special="near"),
     Trial("integer limits", special="limits"),
     *(Trial(f"one {name}", special=name) for name in NON_FINITE),
@@ -170,7 +170,12 @@ _FOR_FEW_ELEMENTS = [
         for zeroed in ("first", "others")
     ),
     *(
-        Trial(f"{side} the arguments", steps, style=Style(landmark_losers=True), special="beside")
+        Trial(
+            f"{side} the arguments",
+            steps,
+            style=PartialStyle(landmark_losers=True),
+            special="beside",
+        )
         for side, steps in (("above", _positive), ("below", _negative))
     ),
 ]
@@ -203,7 +208,9 @@ def trials(extra: int, few_elements: bool = True) -> list[Trial]:
 
 # Small whole numbers, for counterexamples that people read.
 SIMPLE = [
-    Trial(f"small integers {i}", _between(-reach, reach), 1, Style(spread=(reach + 1) / REACH))
+    Trial(
+        f"small integers {i}", _between(-reach, reach), 1, PartialStyle(spread=(reach + 1) / REACH)
+    )
     for i, reach in enumerate((1, 2, 2, 3, 3, 4, 9))
 ]
 
@@ -217,7 +224,7 @@ def in_float32(trial: Trial) -> Trial:
 
 
 @functools.cache
-def keeping(trial: Trial, kept: tuple[int, ...]) -> Trial:
+def with_own_inputs(trial: Trial, kept: tuple[int, ...]) -> Trial:
     """The trial, with the sample's own values in these inputs. Other values in a mask, times its
     fill, would drown out everything else."""
     name = f"{trial.name}, keeping input {' and '.join(map(str, kept))}"
@@ -235,7 +242,11 @@ def trial_named(name: str) -> Trial:
     if name.endswith(", in float32"):
         return in_float32(trial_named(name.removesuffix(", in float32")))
     plain, _, kept = name.partition(", keeping input ")
-    return keeping(_PLAIN[plain], tuple(map(int, kept.split(" and ")))) if kept else _PLAIN[plain]
+    return (
+        with_own_inputs(_PLAIN[plain], tuple(map(int, kept.split(" and "))))
+        if kept
+        else _PLAIN[plain]
+    )
 
 
 Data = list[tuple[Array, float]]  # for each input, its values and their grid
@@ -278,7 +289,7 @@ class Domain:
     def __init__(self, sample: Sample) -> None:
         self._sample = sample
         self._own = [to_array(tensor) for tensor in sample.tensors]
-        self._roles = (*sample.traits.roles[: sample.placed], *["fixed"] * len(sample.state))
+        self._roles = (*sample.traits.roles[: sample.placed_count], *["fixed"] * len(sample.state))
         self._has_index = not {"index", "unchecked"}.isdisjoint(self._roles)
 
     @functools.cached_property
@@ -313,7 +324,7 @@ class Domain:
 
     def bounds(self, i: int) -> tuple[int, int] | None:
         """Where the pieces of an index must stay."""
-        if self._roles[i] in ("data", "sorted") or i >= self._sample.placed:
+        if self._roles[i] in ("data", "sorted") or i >= self._sample.placed_count:
             return None
         pool = self._index_pools[i]
         return min(0, int(pool.min())), int(pool.max())
@@ -322,13 +333,17 @@ class Domain:
     def _index_pools(self) -> dict[int, Array]:
         """The values that each index may take."""
         pools = {}
-        for i, role in enumerate(self._roles[: self._sample.placed]):
+        for i, role in enumerate(self._roles[: self._sample.placed_count]):
             if role not in ("data", "sorted"):
-                size = self._probe(i) if role == "index" else int(self._own[i].max(initial=0)) + 1
+                size = (
+                    self._size_indexed_by(i)
+                    if role == "index"
+                    else int(self._own[i].max(initial=0)) + 1
+                )
                 pools[i] = np.union1d(np.arange(min(size, 4096)), self._own[i])
         return pools
 
-    def _probe(self, i: int) -> int:
+    def _size_indexed_by(self, i: int) -> int:
         """The size of what an index points into, found by asking the op, which checks it."""
         tensors = list(self._sample.tensors)
         known = int(self._own[i].max(initial=0)) + 1
@@ -350,25 +365,25 @@ class Domain:
             return
         if trial.zeroed == "first" and len(self._own) == 1:
             return
-        if trial.aims_at_arguments and not (traits.scalars or traits.ignored):
+        if trial.aims_at_arguments and not (traits.scalars or traits.ignored_indices):
             return
         if trial.special == "indices" and not self._has_index:
             return
         if trial.special == "limits" and not self._integer_range:
             return
-        fresh = [self._fresh(i, trial, rng) for i in range(len(self._own))]
+        fresh = [self._new_values(i, trial, rng) for i in range(len(self._own))]
         yield fresh
         if trial.special in NON_FINITE:
             return
         free = [i for i, role in enumerate(self._roles) if role == "data"]
-        for tame in (_made_positive, _below_one, _definite):
+        for tame in (_made_positive, _below_one, _positive_definite):
             yield [tame(*item) if i in free else item for i, item in enumerate(fresh)]
         own = self._own_data
         for changed in (free, *([i] for i in np.roll(free, -int(rng.random() * len(free))))):
             yield [fresh[i] if i in changed else item for i, item in enumerate(own)]
         yield own
 
-    def _fresh(self, i: int, trial: Trial, rng: Rng) -> tuple[Array, float]:
+    def _new_values(self, i: int, trial: Trial, rng: Rng) -> tuple[Array, float]:
         """The trial's values for input `i`, and the step of which they are multiples."""
         own, role, dtype = self._own[i], self._roles[i], self._sample.tensors[i].dtype
         is_fixed = role == "fixed" or (role == "sorted" and "fixed" in self._roles)
@@ -404,13 +419,13 @@ class Domain:
         if trial.special in ("half", "largest", "smallest", "commonest"):
             values = _with_own_values(trial.special, rng, values, own)
         elif trial.special:
-            values = self._special(trial, rng, values, dtype)
+            values = self._with_special_values(trial, rng, values, dtype)
         if role == "sorted" and own.ndim:
             values = np.sort(values, -1)
         return values.astype(own.dtype, copy=False), grid
 
     def _index(self, i: int, trial: Trial, rng: Rng) -> Array:
-        shape, ignored = self._own[i].shape, self._sample.traits.ignored
+        shape, ignored = self._own[i].shape, self._sample.traits.ignored_indices
         pool = self._index_pools[i]
         if ignored and len(pool) > 1:  # a trial whose only index is ignored would test nothing
             pool = pool[pool != ignored[0]]
@@ -421,7 +436,9 @@ class Domain:
         share = 0.3 if trial.special == "near" else 0
         return np.where(at_least_one(rng, shape, share), ignored[0], picked)
 
-    def _special(self, trial: Trial, rng: Rng, values: Array, dtype: torch.dtype) -> Array:
+    def _with_special_values(
+        self, trial: Trial, rng: Rng, values: Array, dtype: torch.dtype
+    ) -> Array:
         """The values, with NaN, inf or the call's own arguments put in where the trial asks."""
         inexact = dtype.is_floating_point or dtype.is_complex
         if trial.special in NON_FINITE and dtype.is_floating_point:
@@ -457,7 +474,7 @@ def _below_one(values: Array, grid: float) -> tuple[Array, float]:
     return np.asarray(steps / REACH, values.dtype), 1 / REACH
 
 
-def _definite(values: Array, grid: float) -> tuple[Array, float]:
+def _positive_definite(values: Array, grid: float) -> tuple[Array, float]:
     """Square matrices become Hermitian with a dominant diagonal, so positive definite."""
     if values.dtype.kind not in "fc" or values.ndim < 2 or values.shape[-1] != values.shape[-2]:
         return values, grid

@@ -301,7 +301,9 @@ class ViewCase:
     output_shape: Shape
     groups: dict[int, DimGroup]  # by input dim
     free_output: Layout | None  # a layout that is right with no move, if there is one
-    lines_up: bool  # whether some layout asks of each rank only elements that it holds
+    needs_only_own_elements: (
+        bool  # whether some layout asks of each rank only elements that it holds
+    )
     usual_spelling: ViewCall | None = None  # if `call` is that call with negative numbers
 
     @property
@@ -333,12 +335,12 @@ class ViewTruth:
         self.groups = dim_groups(self.input, self.output)
 
     def _local_results(
-        self, source: Layout, output: Layout, mesh: Mesh
+        self, layout: Layout, output: Layout, mesh: Mesh
     ) -> Iterator[tuple[Array, Array]]:
         """For each rank, what the op makes of its piece, and its piece of the output."""
         call = self._call
         wanted = split(self.output, output, mesh)
-        for piece, own in zip(split(self.input, source, mesh), wanted, strict=True):
+        for piece, own in zip(split(self.input, layout, mesh), wanted, strict=True):
             if call.size_argument is not None:  # a rank is told the sizes of its own piece
                 first = call.args[0] if call.size_argument else 0  # unflatten names only some
                 sizes = own.shape[first : first + len(call.args[-1])]
@@ -362,10 +364,10 @@ class ViewTruth:
         except RuntimeError:  # the sizes do not suit a piece
             return False
 
-    def output_without_a_move(self, source: Layout, mesh: Mesh) -> Layout | None:
+    def output_without_a_move(self, layout: Layout, mesh: Mesh) -> Layout | None:
         """An output layout that is right as the ranks' pieces stand, a plain one if possible."""
-        for output in layouts_needing_no_move(self.input, self.output, source, mesh):
-            if self.holds(source, output, mesh, shapes_too=True):
+        for output in layouts_needing_no_move(self.input, self.output, layout, mesh):
+            if self.holds(layout, output, mesh, shapes_too=True):
                 return output
         return None
 
@@ -456,9 +458,9 @@ def sharded_dims(case: ViewCase) -> list[ShardedDim]:
     ]
 
 
-def _is_expanded(d: ShardedDim) -> bool:
-    grows = math.prod(d.case.output_shape) > math.prod(d.case.call.shape)
-    return grows and d.size_from_the_end > d.size
+def _is_expanded(sharded: ShardedDim) -> bool:
+    grows = math.prod(sharded.case.output_shape) > math.prod(sharded.case.call.shape)
+    return grows and sharded.size_from_the_end > sharded.size
 
 
 def _has_plain_output(case: ViewCase) -> bool:
@@ -470,7 +472,7 @@ def _shard_order(case: ViewCase) -> list[int]:
 
 
 def _shares_a_group(case: ViewCase) -> bool:
-    groups = [d.group for d in sharded_dims(case) if d.is_merged]
+    groups = [sharded.group for sharded in sharded_dims(case) if sharded.is_merged]
     return len(set(groups)) < len(groups)
 
 
@@ -517,7 +519,7 @@ _OF_A_CASE: dict[tuple[str, str, float], Callable[[ViewCase], bool]] = {
         "each rank holds all of some shard of the output",
         "each shard of the output needs another rank's data",
         1.5,
-    ): (lambda c: c.lines_up),
+    ): (lambda c: c.needs_only_own_elements),
     ("each shard is one slice of the output", "the shards are not slices of the output", 1.7): (
         _has_plain_output
     ),
@@ -561,29 +563,37 @@ _OF_SEVERAL_MESH_DIMS: dict[tuple[str, str, float], Callable[[ViewCase], bool]] 
 
 def predicates_for(mesh: Mesh) -> list[Predicate]:
     """All the questions that can be asked of the cases on this mesh."""
-    found = []
+    predicates = []
     for (yes, no, cost), test in _OF_A_SHARDED_DIM.items():
         if len(mesh) == 1:
             words, opposite = f"the sharded dim {yes}", f"the sharded dim {no}"
         else:
             words, opposite = f"a sharded dim {yes}", f"no sharded dim {yes}"
-        found.append(Predicate(words, _of_any_sharded_dim(test), cost, opposite))
+        predicates.append(Predicate(words, _of_any_sharded_dim(test), cost, opposite))
     of_a_case = _OF_A_CASE if len(mesh) == 1 else _OF_A_CASE | _OF_SEVERAL_MESH_DIMS
-    return found + [Predicate(yes, test, cost, no) for (yes, no, cost), test in of_a_case.items()]
+    return predicates + [
+        Predicate(yes, test, cost, no) for (yes, no, cost), test in of_a_case.items()
+    ]
 
 
 def _of_any_sharded_dim(test: Callable[[ShardedDim], bool]) -> Callable[[ViewCase], bool]:
     return lambda case: any(map(test, sharded_dims(case)))
 
 
-def in_words(found: ExampleClass, members: Sequence[ViewCase]) -> str:
+def in_words(example_class: ExampleClass, members: Sequence[ViewCase]) -> str:
     """The class's guard as one phrase, which names the sharded dim once."""
-    guard = sorted(found.guard, key=lambda predicate: not predicate.words.startswith(_SUBJECT))
+    guard = sorted(
+        example_class.guard, key=lambda predicate: not predicate.words.startswith(_SUBJECT)
+    )
     # Other words may imply this, but nobody would guess it from them.
-    for twice in (each for each in predicates_for(members[0].mesh) if each.words == SHARDED_TWICE):
+    for twice in (
+        predicate
+        for predicate in predicates_for(members[0].mesh)
+        if predicate.words == SHARDED_TWICE
+    ):
         if all(map(twice.test, members)):
-            guard = [twice, *(each for each in guard if each.words != SHARDED_TWICE)]
-    first, named, rest = found._replace(guard=tuple(guard)).words.partition(_SUBJECT)
+            guard = [twice, *(predicate for predicate in guard if predicate.words != SHARDED_TWICE)]
+    first, named, rest = example_class._replace(guard=tuple(guard)).words.partition(_SUBJECT)
     return first + named + rest.replace(_SUBJECT, "")
 
 

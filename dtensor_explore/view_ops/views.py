@@ -10,7 +10,7 @@ import torch
 
 from ..calls import user
 from ..calls.sample import Sample
-from ..calls.trace import Trace, record
+from ..calls.trace import Trace, record_trace
 from ..engine.options import WORK_PER_OPINFO_SAMPLE, Options, checked_mesh
 from ..engine.pipeline import explore_samples
 from ..engine.real_run import RealRun
@@ -66,25 +66,25 @@ class Claimed(NamedTuple):
     refuses: bool = False
 
 
-def _numbered(call: ViewCall) -> torch.Tensor:
+def _index_tensor(call: ViewCall) -> torch.Tensor:
     return torch.from_numpy(index_array(call.shape)).float()
 
 
 def _claims(call: ViewCall, sources: Sequence[Layout], mesh: Mesh) -> list[Claimed]:
-    tensor = _numbered(call)
+    tensor = _index_tensor(call)
     op, args = call.op, (tensor, *call.listed_args)
     kwargs: dict[str, Any] = {}
     if schemas.is_composite(op):  # DTensor sees only what it turns into
-        inner = record(lambda: op(*args), [tensor], Trace()).calls
+        inner = record_trace(lambda: op(*args), [tensor], Trace()).calls
         if len(inner) != 1:
             return [Claimed()] * len(sources)
-        op, (args, kwargs) = inner[0].op, inner[0].given
+        op, (args, kwargs) = inner[0].op, inner[0].args_and_kwargs
     if registry.path_of(op) == "handler":
         return [Claimed()] * len(sources)
     propagation, claims = Propagation(op, args, kwargs, Topology(mesh)), []
     with without_fake_tensors():
-        for source in sources:
-            answer = propagation.ask((source,))
+        for layout in sources:
+            answer = propagation.ask((layout,))
             if answer.picked:
                 claims.append(Claimed(answer.picked.inputs[0], answer.picked.outputs[0]))
             else:  # an exception in the user's own rule is a fault, and no refusal
@@ -94,18 +94,18 @@ def _claims(call: ViewCall, sources: Sequence[Layout], mesh: Mesh) -> list[Claim
     return claims
 
 
-def _predicted(claim: Claimed, source: Layout, truth: ViewTruth, mesh: Mesh) -> str:
+def _predicted_outcome(claim: Claimed, layout: Layout, truth: ViewTruth, mesh: Mesh) -> str:
     if claim.refuses:
         return "refuses"
     if not (claim.target and claim.result and truth.holds(claim.target, claim.result, mesh)):
         return UNKNOWN  # only a run can tell whether DTensor makes up for a false claim
-    return "passes" if claim.target == source else "gathers"
+    return "passes" if claim.target == layout else "gathers"
 
 
-def case_of(call: ViewCall, truth: ViewTruth, source: Layout, mesh: Mesh) -> ViewCase:
-    free = truth.output_without_a_move(source, mesh)
-    lines_up = bool(free) or any(layouts_needing_no_move(truth.input, truth.output, source, mesh))
-    return ViewCase(call, source, mesh, truth.output.shape, truth.groups, free, lines_up)
+def case_of(call: ViewCall, truth: ViewTruth, layout: Layout, mesh: Mesh) -> ViewCase:
+    free = truth.output_without_a_move(layout, mesh)
+    lines_up = bool(free) or any(layouts_needing_no_move(truth.input, truth.output, layout, mesh))
+    return ViewCase(call, layout, mesh, truth.output.shape, truth.groups, free, lines_up)
 
 
 def predict(call: ViewCall, mesh: Mesh) -> Iterator[tuple[ViewCase, str]]:
@@ -119,15 +119,17 @@ def predict(call: ViewCall, mesh: Mesh) -> Iterator[tuple[ViewCase, str]]:
     claims = _claims(call, sources, mesh)
     respelled = call.respelled()
     other_claims = claims if respelled == call else _claims(respelled, sources, mesh)
-    for source, claim, other in zip(sources, claims, other_claims, strict=True):
-        case = case_of(call, truth, source, mesh)
-        yield case, _predicted(claim, source, truth, mesh)
+    for layout, claim, other in zip(sources, claims, other_claims, strict=True):
+        case = case_of(call, truth, layout, mesh)
+        yield case, _predicted_outcome(claim, layout, truth, mesh)
         if other != claim:
-            yield case.respelled(), _predicted(other, source, truth, mesh)
+            yield case.respelled(), _predicted_outcome(other, layout, truth, mesh)
 
 
 def _sample(call: ViewCall) -> Sample:
-    return user.from_call(call.op, (_numbered(call), *call.listed_args), {}, "cpu", None, False)[0]
+    return user.sample_from_call(
+        call.op, (_index_tensor(call), *call.listed_args), {}, "cpu", None, False
+    )[0]
 
 
 def run_case(case: ViewCase, world: World) -> str:
@@ -189,9 +191,13 @@ def find_classes(
             seen.update(_run_some(group, predicted[group[0]], world, advance))
 
     # A run may have added a case in another spelling that the claims had added already.
-    cases = sorted({str(case): case for case in predicted | seen}.values(), key=lambda c: c.size)
-    found = classify(predicates, cases, [_label(c, predicted.get(c), seen.get(c)) for c in cases])
-    examples = explore_cases([cases[each.members[0]] for each in found])
+    cases = sorted(
+        {str(case): case for case in predicted | seen}.values(), key=lambda case: case.size
+    )
+    found = classify(
+        predicates, cases, [_label(case, predicted.get(case), seen.get(case)) for case in cases]
+    )
+    examples = explore_cases([cases[example_class.members[0]] for example_class in found])
     classes = []
     for each, rows in zip(found, examples, strict=True):
         outcome, needless, _ = each.label
@@ -248,13 +254,13 @@ def _label(case: ViewCase, predicted: str | None, seen: str | None) -> tuple[str
     return outcome, needless, is_fault
 
 
-def _example_row(rows: Sequence[CaseData], free_output: Layout | None) -> CaseData:
+def _example_row(rows: Sequence[CaseData], layout: Layout | None) -> CaseData:
     """A fault's row; else the rule that would spare the move; else the one that DTensor picks."""
     return min(
         rows,
         key=lambda case: (
             case.row.verdict != "incorrect",
-            case.row.output != (free_output,),
+            case.row.output != (layout,),
             case.row.output != case.source_result.result,
             case.row.output != case.source_result.source,
         ),
@@ -309,20 +315,20 @@ def _meshes(mesh: Any) -> list[Mesh]:
 def _table_of(classes: Sequence[ViewClass]) -> pd.DataFrame:
     """For each op and mesh the gravest outcome comes first, and then the largest class."""
     rows = []
-    for each in classes:
-        smallest, example = each.members[0], each.example
+    for view_class in classes:
+        smallest, example = view_class.members[0], view_class.example
         rows.append(
             {
                 "op": str(smallest.call.op),
                 "mesh": show_mesh(smallest.mesh),
-                "when": each.when,
-                "outcome": each.outcome,
-                "false_negative": each.false_negative,
-                "cases": len(each.members),
+                "when": view_class.when,
+                "outcome": view_class.outcome,
+                "false_negative": view_class.false_negative,
+                "cases": len(view_class.members),
                 "case": Case(example.sample_info, example.source_result, example.row),
-                "ran": each.ran,
+                "ran": view_class.ran,
                 "example": str(smallest),
-                "members": "\n".join(map(str, each.members)),
+                "members": "\n".join(map(str, view_class.members)),
             }
         )
     tables = list(dict.fromkeys((row["op"], row["mesh"]) for row in rows))
@@ -350,7 +356,7 @@ def lookup(frame: pd.DataFrame, shape: object, args: Args, source: object) -> pd
     given = tuple(tuple(arg) if isinstance(arg, (list, tuple)) else arg for arg in args)
     positions, refusals = [], []
     with sandbox():
-        for _, rows in view_classes.checked(frame).groupby(
+        for _, rows in view_classes.checked_classes(frame).groupby(
             ["op", "mesh"], sort=False, observed=True
         ):
             call = ViewCall(schemas.find_operator(rows["op"].iloc[0]), tuple(shape), given)

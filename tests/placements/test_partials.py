@@ -5,7 +5,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dtensor_explore.calls.sample import capture
+from dtensor_explore.calls.sample import capture_sample
 from dtensor_explore.placements.notation import R, dtype_allows, partial
 from dtensor_explore.truth.judge import GroundTruth
 from dtensor_explore.truth.trials import trials
@@ -38,7 +38,7 @@ def test_pieces_add_up_to_their_input(dtype, scale, mesh, op, trial, seed, data)
     size = getattr(limits, scale, 1.0)
     tensor = (noise(3, 4, seed=seed, dtype=torch.float64).clamp(-1, 1) * size).to(dtype)
     layout = (partial(op), *(data.draw(st.sampled_from([R, partial(op)])) for _ in mesh[1:]))
-    sample = capture(lambda tensors: tensors[0].clone(), [tensor])
+    sample = capture_sample(lambda tensors: tensors[0].clone(), [tensor])
     draw = GroundTruth(sample, mesh, seed).trial_data(trial, (layout,))
     assume(draw)
     pieces = draw.pieces(0, layout)

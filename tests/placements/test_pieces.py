@@ -9,7 +9,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import dtensor_explore as dx
 from dtensor_explore.placements import notation, pieces
 from dtensor_explore.placements.notation import Placement, parse_pattern, placements_for, show
-from dtensor_explore.placements.pieces import Divider, Style, grid_of
+from dtensor_explore.placements.pieces import PartialDivider, PartialStyle, grid_of
 
 from ..helpers import values
 
@@ -49,7 +49,12 @@ def test_shards_are_the_ones_that_torch_makes(size, ranks, factor):
 
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.int64, torch.int8]
-STYLES = [Style(), Style("equal", "all"), Style("unequal", "first"), Style(spread=64)]
+STYLES = [
+    PartialStyle(),
+    PartialStyle("equal", "all"),
+    PartialStyle("unequal", "first"),
+    PartialStyle(spread=64),
+]
 
 
 @given(
@@ -66,7 +71,7 @@ def test_pieces_add_back_up_exactly(shape, mesh, dtype, style, on_grid, data):
     options = placements_for(len(shape), dtype) + [Placement("_S", 0, factor=2)] * bool(shape)
     layout = tuple(data.draw(st.sampled_from(options)) for _ in mesh)
     whole = pieces.to_array(tensor)
-    divider = Divider(whole[None], dtype, [style], [grid_of(whole)])
+    divider = PartialDivider(whole[None], dtype, [style], [grid_of(whole)])
     stacks = divider.split(layout, mesh, np.random.default_rng(0))
     held = [pieces.to_tensor(stack[0], tensor) for stack in stacks]
     assert tuple(t.shape for t in held) == pieces.local_shapes(tuple(shape), layout, mesh)
