@@ -7,7 +7,6 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
 
@@ -135,7 +134,9 @@ def _print_fault(cause: Cause, is_new: bool) -> None:
     print(f"  {cause.reason}\n  {len(cause.cases)} row(s) of {', '.join(cause.op_names)}")
 
 
-def _print_rules(rows: pd.DataFrame, verdict: str, known: set[FaultKey], flags: Any) -> None:
+def _print_rules(
+    rows: pd.DataFrame, verdict: str, known: set[FaultKey], flags: argparse.Namespace
+) -> None:
     """The rules of one op that have this verdict."""
     found = rows[rows["verdict"] == verdict]
     if len(found):
@@ -156,7 +157,7 @@ def _print_rules(rows: pd.DataFrame, verdict: str, known: set[FaultKey], flags: 
                 print(f"        no repro: {error}")
 
 
-def _print_skipped(by_op: dict[str, pd.DataFrame], flags: Any) -> None:
+def _print_skipped(by_op: dict[str, pd.DataFrame], flags: argparse.Namespace) -> None:
     lines, composites = [], False
     for name, rows in by_op.items():
         untested = rows[rows["verdict"] == "untested"]
@@ -182,7 +183,7 @@ def _print_totals(by_op: dict[str, pd.DataFrame]) -> None:
     print("\nSummary, in distinct rules", totals.to_string(), sep="\n")
 
 
-def _print_table(table: pd.DataFrame, known: set[FaultKey], flags: Any) -> None:
+def _print_table(table: pd.DataFrame, known: set[FaultKey], flags: argparse.Namespace) -> None:
     by_op = by_origin(table)
     verdicts = ["incorrect", "missing", "correct"] if flags.verbose else ["incorrect", "missing"]
     for name, rows in by_op.items():
@@ -199,7 +200,7 @@ def _print_table(table: pd.DataFrame, known: set[FaultKey], flags: Any) -> None:
     _print_totals(by_op)
 
 
-def _sweep(flags: Any) -> pd.DataFrame:
+def _sweep(flags: argparse.Namespace) -> pd.DataFrame:
     names = ("add" if flags.op is None else flags.op).split(",")
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # they are printed later
         return sweep(
@@ -224,7 +225,7 @@ def _unchecked(table: pd.DataFrame) -> dict[str, bool]:
     return {name: bool(why_unchecked(rows)) for name, rows in by_origin(table).items()}
 
 
-def _sweep_command(flags: Any) -> int:
+def _sweep_command(flags: argparse.Namespace) -> int:
     if flags.report or flags.report_full:
         _print_registrations(flags.report_full)
         if flags.op is None and not flags.all_registered:

@@ -37,7 +37,7 @@ def explore(
     kwargs: dict[str, Any] | None = None,
     samples: Sequence[Any] | None = None,
     mesh: int | Sequence[int] | Mapping[str, int] = _TWO_RANKS,
-    inputs: Any = None,
+    inputs: object = None,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str = "cpu",
     max_samples: float | None = None,

@@ -51,7 +51,7 @@ from .torchapi.carry import Pickler
 from .torchapi.sandbox import sandbox, with_python_warnings
 
 
-def _outline(value: Any, seen: set[Any]) -> Any:
+def _outline(value: Any, seen: set[object]) -> object:
     """What a function does and names, without the file names that differ between notebook runs."""
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, [_outline(each, seen) for each in value.co_consts]
@@ -412,7 +412,7 @@ def sweep(
     out: str | os.PathLike[str] | None = None,
     timeout: float = 300,
     max_memory: float = 4,
-    setup: Callable[[], Any] | None = None,
+    setup: Callable[[], object] | None = None,
     **options: Any,
 ) -> pd.DataFrame:
     """`explore` for many OpInfo ops, each in a worker process, as one table.

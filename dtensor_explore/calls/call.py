@@ -85,7 +85,7 @@ def literal(value: object, inputs: int = 0) -> str:
     )
 
 
-def is_name(text: Any) -> bool:
+def is_name(text: object) -> bool:
     return isinstance(text, str) and text.isidentifier() and not keyword.iskeyword(text)
 
 
@@ -115,7 +115,7 @@ class TorchCall:
     results: tuple[Ref | None, ...]  # one for each leaf of what it returns
     returns_many: bool = False
     known: Callable[..., Any] | None = None  # saves the look-up, except in a loaded program
-    read: Any = None  # the values that it handed to Python; later calls hold only for these
+    read: object = None  # the values that it handed to Python; later calls hold only for these
 
     @property
     def function(self) -> Any:
@@ -155,7 +155,7 @@ class Program:
     def reads_values(self) -> bool:
         return any(call.read is not None for call in self.calls)
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Tree:
         if len(self.calls) == 1 and not self.constants and self.returns_last_result:
             return self.calls[0].run(tensors)
         values = dict(enumerate(tensors))
@@ -180,7 +180,7 @@ class Program:
         return [values[ref.number] for ref in self.outputs]
 
 
-def _as_python_value(result: Tree) -> Any:
+def _as_python_value(result: Tree) -> object:
     return result.tolist() if isinstance(result, np.ndarray) else result
 
 
@@ -257,11 +257,11 @@ class ProgramWriter:
                 )
                 return
 
-    def refer(self, tree: Tree) -> Any:
+    def refer(self, tree: Tree) -> Tree:
         return replace(tree, torch.Tensor, self._ref)
 
     def add(
-        self, function: Any, arguments: tuple[Any, Any], result: Tree, read: Any = None
+        self, function: Any, arguments: tuple[Any, Any], result: Tree, read: object = None
     ) -> None:
         """`arguments` is (args, kwargs) after `refer`."""
         results: list[Ref | None] = []
@@ -336,7 +336,7 @@ class Call:
     args: tuple[Any, ...]  # with a Ref in the place of each tensor, as in `kwargs`
     kwargs: dict[str, Any]
     tensors: tuple[torch.Tensor, ...] = ()  # what the Refs stand for
-    result: Any = None  # what it gave, if it comes from a trace
+    result: Tree = None  # what it gave, if it comes from a trace
     name: str = ""  # of the op, for the table
     made_by: str = ""  # where it comes from, if not from the user or straight from OpInfo
     problem: str = ""  # why it is known to be of no use
@@ -358,7 +358,7 @@ class Call:
         args, kwargs = replace(given, torch.Tensor, lambda _: next(refs))
         return cls(callee, args, kwargs, tuple(tensors), **fields)
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Tree:
         args, kwargs = self.filled_with(tensors)
         return self.callee(*args, **kwargs)
 

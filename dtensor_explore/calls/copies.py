@@ -1,7 +1,6 @@
 """Copying tensors exactly, and telling whether two are the same."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -67,7 +66,7 @@ def keep_strides(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     )
 
 
-def widened(tree: Tree, least: torch.dtype = torch.float64) -> Any:
+def widened(tree: Tree, least: torch.dtype = torch.float64) -> Tree:
     """A copy of nested arguments, in which each tensor and dtype has at least that precision."""
     return replace(
         replace(tree, torch.dtype, lambda dtype: wide_dtype(dtype, least)),

@@ -32,7 +32,7 @@ from ..torchapi.modes import Mode, is_symbolic, unwatched
 from ..torchapi.portable import attention, attention_backward, stand_in_kernel
 from ..torchapi.sandbox import lend_cpu_kernel
 from ..torchapi.schemas import Overload
-from ..torchapi.trees import Args, Kwargs, replace, tensors_in
+from ..torchapi.trees import Args, Kwargs, Tree, replace, tensors_in
 from .copies import is_dense
 from .facts import facts_of
 
@@ -82,7 +82,7 @@ def survives_in_child(op: schemas.Overload, args: Args, kwargs: Kwargs) -> bool:
     return bool(answer_of_child(lambda: _saved_outcome(op, args, kwargs)))
 
 
-def call_in_child(op: schemas.Overload, args: Args, kwargs: Kwargs) -> Any:
+def call_in_child(op: schemas.Overload, args: Args, kwargs: Kwargs) -> Tree:
     data = answer_of_child(lambda: _saved_outcome(op, args, kwargs))
     if not data:
         raise UnsafeCall(f"{op} crashes its process")
@@ -241,7 +241,7 @@ class _ShapeAndDtype(NamedTuple):
     dtype: torch.dtype
 
 
-def _hashable_argument(value: object) -> Any:
+def _hashable_argument(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return _ShapeAndDtype(tuple(value.shape), value.dtype)
     return tuple(map(_hashable_argument, value)) if isinstance(value, (list, tuple)) else value
@@ -293,7 +293,7 @@ def _forward_of(op: schemas.Overload) -> schemas.Overload | None:
     return None
 
 
-def _value_for_missing_argument(parameter: schemas.Parameter) -> Any:
+def _value_for_missing_argument(parameter: schemas.Parameter) -> object:
     """For an argument of a forward op that its backward op is not told."""
     if parameter.type == "Optional[Tensor]":
         return None
@@ -332,7 +332,7 @@ def _why_unsafe(op: schemas.Overload, arguments: tuple[tuple[str, Any], ...]) ->
     return ""
 
 
-_survived: dict[Any, bool] = {}
+_survived: dict[object, bool] = {}
 
 
 def _rehearse_in_child(op: schemas.Overload, args: Args, kwargs: Kwargs, key: object) -> None:
@@ -388,13 +388,15 @@ def why_call_is_unsafe(op: schemas.Overload, args: Args, kwargs: Kwargs) -> str:
     return doubt
 
 
-def call_unsafe(op: schemas.Overload, args: Args, kwargs: Kwargs, doubt: str, isolate: bool) -> Any:
+def call_unsafe(
+    op: schemas.Overload, args: Args, kwargs: Kwargs, doubt: str, isolate: bool
+) -> Tree:
     if isolate and hasattr(os, "fork") and all(t.is_cpu for t in tensors_in((args, kwargs))):
         return call_in_child(op, args, kwargs)
     raise UnsafeCall(f"{op} could corrupt memory: {doubt}")
 
 
-def checked_call(op: schemas.Overload, args: Args, kwargs: Kwargs, isolate: bool) -> Any:
+def checked_call(op: schemas.Overload, args: Args, kwargs: Kwargs, isolate: bool) -> Tree:
     """Make the call. One in doubt raises, or with `isolate` is made in a child process."""
     try:
         doubt = why_call_is_unsafe(op, args, kwargs)

@@ -208,7 +208,7 @@ def read_traits(
 
 
 Tensors = Sequence[torch.Tensor]
-Function = Callable[[Tensors], Any]
+Function = Callable[[Tensors], Tree]
 
 _NOTHING = OutsideState()
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
@@ -303,7 +303,7 @@ class Sample:
     def _is_one_builtin_op(self) -> bool:
         return self.is_one_aten_call and self.program.calls[0].name.startswith("torch.ops.aten.")
 
-    def call(self, prepared: Tensors, function: Function | None = None) -> Any:
+    def call(self, prepared: Tensors, function: Function | None = None) -> Tree:
         """What the call returns on plain tensors."""
         if not self.outside:
             return (function or self.function or self.program)(prepared)
@@ -319,7 +319,7 @@ class Sample:
     def outputs_of(self, result: Tree, inputs: Tensors) -> list[torch.Tensor]:
         return _outputs(result, inputs, self.mutated)
 
-    def kernel_checks(self) -> AbstractContextManager[Any]:
+    def kernel_checks(self) -> AbstractContextManager[object]:
         return (
             CheckedKernels(self.traits.fails_kernel_check)
             if self.traits.has_unsafe_kernel

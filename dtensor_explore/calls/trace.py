@@ -19,7 +19,7 @@ from ..torchapi.modes import Mode, unwatched
 from ..torchapi.private import patched
 from ..torchapi.sandbox import Setting, set_write_count
 from ..torchapi.schemas import Overload
-from ..torchapi.trees import Args, Kwargs, leaves, replace, tensors_in
+from ..torchapi.trees import Args, Kwargs, Tree, leaves, replace, tensors_in
 from . import kernels
 from .call import Call
 from .copies import is_dense, same_values, snapshot
@@ -123,7 +123,7 @@ class OutsideWatcher:
         """Sees what no aten call shows: a gradient that is dropped, and an optimizer's step."""
         theirs: Any = torch.Tensor.grad
 
-        def set_grad(tensor: torch.Tensor, grad: Any) -> None:
+        def set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
             self.note_tensor(tensor)
             theirs.__set__(tensor, grad)
 
@@ -167,7 +167,7 @@ class Trace:
     """The aten calls of one run of a function, and what was noticed about them."""
 
     calls: list[Call] = field(default_factory=list)
-    result: Any = None
+    result: Tree = None
     random: str = ""  # the op that drew random numbers
     uninitialised: str = ""  # the op that allocated memory without filling it
     fails_kernel_check: bool = False  # whether a call had to be made in a child process
@@ -273,7 +273,7 @@ def calls_inside(call: Call) -> list[Call]:
 
 
 def record_trace(
-    function: Callable[[], Any],
+    function: Callable[[], Tree],
     inputs: list[torch.Tensor],
     trace: Trace,
     poison: int = 0,

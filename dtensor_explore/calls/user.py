@@ -6,9 +6,11 @@ import functools
 import itertools
 import re
 import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import ExploreError, describe, is_our_bug
 from ..placements.notation import Pattern
@@ -27,7 +29,7 @@ _NEEDS_DTENSORS = re.compile(
 )
 
 
-def _copy_of(module: torch.nn.Module, stand_ins: dict[int, Any]) -> Any:
+def _copy_of(module: torch.nn.Module, stand_ins: Mapping[int, torch.Tensor]) -> torch.nn.Module:
     """Deepcopy refuses the computed tensors that `weight_norm` and its like keep in a module."""
     kept = [value for part in module.modules() for value in vars(part).values()]
     computed = [t for t in kept if isinstance(t, torch.Tensor) and not t.is_leaf]
@@ -41,7 +43,7 @@ class _WithState:
         self._call, self._names = call, names
         self._own = threading.local()  # ranks must not swap parameters in one shared module
 
-    def __call__(self, tensors: Tensors) -> Any:
+    def __call__(self, tensors: Tensors) -> Tree:
         if not hasattr(self._own, "module"):
             self._own.module = _copy_of(self._call.callee, {})
         parameters = dict(zip(self._names, tensors[-len(self._names) :], strict=True))
@@ -52,7 +54,7 @@ class _WithState:
         return Call(call, self._call.args, self._call.kwargs)(tensors)
 
 
-def callable_name(callee: Any) -> str:
+def callable_name(callee: object) -> str:
     if schemas.is_operator(callee):
         return str(callee)
     if isinstance(callee, functools.partial):
@@ -101,7 +103,7 @@ def _check_tensors(name: str, tensors: Tensors) -> None:
         )
 
 
-def mesh_of(tree: Tree) -> Any:
+def mesh_of(tree: Tree) -> DeviceMesh | None:
     """The DeviceMesh that the DTensors among these arguments live on, or None."""
     meshes = {tuple(t.device_mesh.shape): t.device_mesh for t in tensors_in(tree) if is_dtensor(t)}  # type: ignore[attr-defined]
     if len(meshes) > 1:
@@ -111,7 +113,7 @@ def mesh_of(tree: Tree) -> Any:
     return next(iter(meshes.values()), None)
 
 
-def parameters_of(callee: Any) -> dict[str, torch.Tensor]:
+def parameters_of(callee: object) -> dict[str, torch.Tensor]:
     return dict(callee.named_parameters()) if isinstance(callee, torch.nn.Module) else {}
 
 
@@ -213,7 +215,12 @@ def sample_from_call(
 
 
 def sample_with_reference(
-    callee: Any, reference: Any, args: Any, kwargs: dict[str, Any], device: str, backward: bool
+    callee: Callable[..., Tree],
+    reference: Any,
+    args: Args,
+    kwargs: Kwargs,
+    device: str,
+    backward: bool,
 ) -> tuple[Sample, Pattern]:
     """The sample of `reference`, whose real run is that of `callee`."""
     meaning = functools.wraps(reference, updated=())(

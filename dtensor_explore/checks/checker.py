@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.run import get_args_parser
 
 from ..errors import ExploreError, public_function
@@ -28,7 +29,7 @@ from .running import UserProgram, flags_for, run_program
 @public_function
 def check(
     build: Callable[[], torch.nn.Module],
-    parallelize: Callable[[torch.nn.Module, Any], Any],
+    parallelize: Callable[[torch.nn.Module, DeviceMesh], Any],
     *inputs: Any,
     kwargs: Mapping[str, Any] | None = None,
     mesh: int | Sequence[int] | Mapping[str, int] = 2,

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from .on_ranks import (
     shards_with_one_mask,
     train_on_ranks,
 )
-from .plan import Plan, varied_inputs
+from .plan import Plan, PlanChanges, varied_inputs
 from .processes import Launcher, ProcessRun
 from .records import OK, UNCHECKED, WRONG, Compared, Record, find_blame, outcome_of
 from .training import GRADIENT, OUTPUT, START
@@ -30,10 +29,7 @@ _OTHER_INPUTS = "a run with varied inputs, as the given ones repeat themselves"
 
 
 def check_plan(plan: Plan, launcher: Launcher) -> Record:
-    """Compare the plan as it is, and in further runs that settle what that leaves open.
-
-    `changes` holds the fields in which a run's `Plan` differs from the user's.
-    """
+    """Compare the plan as it is, and in further runs that settle what that leaves open."""
     changes = launcher.run_alone(lambda: first_pass(plan), _WHOLE)
     run = train_on_ranks(launcher, dataclasses.replace(plan, **changes))
     logs: list[RankLog] = run.values
@@ -104,7 +100,7 @@ def record_of(run: ProcessRun) -> Record:
 
 
 def _compare_run(
-    launcher: Launcher, plan: Plan, changes: dict[str, Any], run: ProcessRun
+    launcher: Launcher, plan: Plan, changes: PlanChanges, run: ProcessRun
 ) -> tuple[Record, WholeComparison]:
     """Compare a finished run of the ranks with the whole module."""
     plan = dataclasses.replace(plan, **changes)
@@ -168,7 +164,7 @@ def _is_zero_gradient(compared: Compared) -> bool:
     return (compared.key.kind, compared.status) == (GRADIENT, OK) and not compared.largest
 
 
-def _further_run(launcher: Launcher, plan: Plan, changes: dict[str, Any]) -> Record:
+def _further_run(launcher: Launcher, plan: Plan, changes: PlanChanges) -> Record:
     """Run and compare a changed plan. The user's code need not take the change."""
     try:
         run = train_on_ranks(launcher, dataclasses.replace(plan, **changes))

@@ -1,7 +1,7 @@
 """A rank's collectives: reading each off a call of c10d's ops, and where gloo and NCCL differ on it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,7 @@ from ..calls.copies import overlaps, storage_span
 from ..ranks.matching import Collective
 from ..text import quote_site
 from ..torchapi.sites import current_line
-from ..torchapi.trees import Tree, replace, tensors_in
+from ..torchapi.trees import Kwargs, Tree, replace, tensors_in
 
 # From a part of the name of an op of c10d to the name that users know.
 _COLLECTIVE_NAMES = {
@@ -38,7 +38,7 @@ def _split_bytes(tensors: Tree, rows: list[int] | None, count: int) -> tuple[int
     return tuple(tensors.nbytes // max(1, len(tensors)) * each for each in rows)
 
 
-def collective_of(op_name: str, arguments: dict[str, Any], group: dist.ProcessGroup) -> Collective:
+def collective_of(op_name: str, arguments: Kwargs, group: dist.ProcessGroup) -> Collective:
     """`arguments` are those of an op of c10d, by name: first its outputs, then any inputs."""
     name = next(ours for part, ours in _COLLECTIVE_NAMES.items() if part in op_name)
     members = tuple(dist.get_process_group_ranks(group))
@@ -88,7 +88,7 @@ class CollectiveUse(NamedTuple):
     rank: int
     call: Collective
     outputs: list[torch.Tensor]
-    factor: Any  # of a PREMUL_SUM, where we can read it
+    factor: object  # of a PREMUL_SUM, where we can read it
 
 
 class BackendGap(NamedTuple):
@@ -155,7 +155,7 @@ class Announcer:
         self._announce(Collective("new_group", f" of ranks {list(members)}", name, members))
 
     def collective(
-        self, op_name: str, arguments: dict[str, Any], group: dist.ProcessGroup, factor: object
+        self, op_name: str, arguments: Kwargs, group: dist.ProcessGroup, factor: object
     ) -> None:
         call = collective_of(op_name, arguments, group)
         backend = self._backends.get(group.group_name)

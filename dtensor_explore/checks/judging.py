@@ -384,7 +384,7 @@ def _smaller_sizes(sizes: set[int], ranks: int) -> dict[int, int]:
     return new
 
 
-def _common_factors(shape: Sequence[int], target: Any) -> list[int] | None:
+def _common_factors(shape: Sequence[int], target: object) -> list[int] | None:
     """If `target` is another shape of as many elements: the sizes that both are products of."""
     if not isinstance(target, list) or not all(type(size) is int for size in target):
         return None

@@ -3,14 +3,14 @@
 import functools
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..torchapi import gloo
 from ..torchapi.convert import has_dtensor
@@ -145,7 +145,10 @@ def half_precision_on_ranks(logs: Sequence[RankLog]) -> torch.dtype | None:
 
 
 def train_on_ranks(
-    launcher: Launcher, plan: Plan, watch_masks: bool = False, calls_in: Any = ()
+    launcher: Launcher,
+    plan: Plan,
+    watch_masks: bool = False,
+    calls_in: Collection[tuple[str, str]] = (),
 ) -> ProcessRun:
     """Each rank returns a RankLog. DTensor's calls are checked in the (module, phase)s `calls_in`."""
     job = functools.partial(_train, plan, watch_masks, calls_in)
@@ -167,7 +170,7 @@ def parallelize_indices(launcher: Launcher, plan: Plan) -> ProcessRun:
     return launcher.run_ranks(job, plan.world_size)
 
 
-def _start_rank(plan: Plan) -> Any:
+def _start_rank(plan: Plan) -> DeviceMesh:
     dist.init_process_group()
     if plan.device != "cpu":  # all ranks share the device that the module is on
         torch.empty(1, device=plan.device)
@@ -176,7 +179,9 @@ def _start_rank(plan: Plan) -> Any:
     return init_device_mesh(plan.device, plan.topology.mesh, mesh_dim_names=plan.topology.names)
 
 
-def _train(plan: Plan, watch_masks: bool, calls_in: Any, process: RankProcess) -> RankLog:
+def _train(
+    plan: Plan, watch_masks: bool, calls_in: Collection[tuple[str, str]], process: RankProcess
+) -> RankLog:
     step = 0
 
     def moved_on(module: str, phase: str) -> None:

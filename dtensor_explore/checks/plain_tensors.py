@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -399,7 +399,9 @@ class FactorWatcher:
 
     def __init__(self) -> None:
         self.by_step: dict[int, set[Factor]] = {}
-        self._by_storage: Any = weakref.WeakKeyDictionary()  # the factors since the last step
+        self._by_storage = weakref.WeakKeyDictionary[
+            torch.UntypedStorage, set[Factor]
+        ]()  # the factors since the last step
         self._steps = 0  # those of several optimizers count as one, with no backward pass between
         self._follows_backward = False
         self._follows_a_norm = False
@@ -519,7 +521,7 @@ class WaitWatcher:
 
     def __init__(self) -> None:
         self.early_uses: dict[str, str] = {}  # in words, by the name of the collective's op
-        self._pending: Any = weakref.WeakKeyDictionary()  # lists of `_Pending`, by storage
+        self._pending = weakref.WeakKeyDictionary[torch.UntypedStorage, list[_Pending]]()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -617,7 +619,7 @@ class ShardWatcher:
                 "a shard. Gather that first, or for a fused layer, shard each of its parts by itself",
             )
 
-    def _note_result(self, dtensor: Any) -> None:
+    def _note_result(self, dtensor: DTensor) -> None:
         local, last = raw_local(dtensor), dtensor.ndim - 1
         is_sharded = last > 0 and Shard(last) in dtensor.placements
         if is_sharded and storage_of(local) is not None and local.size(-1) < dtensor.size(-1):

@@ -4,12 +4,14 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..calls.copies import is_dense, same_values
@@ -27,19 +29,22 @@ MAX_INPUT_ELEMENTS = 2**24
 MAX_STEPS = 100
 
 
+PlanChanges = dict[str, Any]  # the fields in which one run's `Plan` differs from the user's
+
+
 @dataclass(frozen=True)
 class Plan:
     """A module, the way to parallelise it, and the way to train it."""
 
     build: Callable[[], nn.Module]
-    parallelize: Callable[[nn.Module, Any], Any]
+    parallelize: Callable[[nn.Module, DeviceMesh], Any]
     inputs: tuple[tuple[Any, ...], dict[str, Any]]  # the positional and the keyword ones, whole
     topology: Topology
     split: tuple[int, ...]  # the mesh dims that cut the batch
     loss: Callable[..., Any] | None
-    context: Callable[[], Any] | None
+    context: Callable[[], AbstractContextManager[object]] | None
     step: Callable[..., Any] | None
-    optimizer: Callable[[Any], Any] | None
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None
     steps: int
 
     # What building the module showed.
@@ -99,7 +104,7 @@ class Plan:
         return module
 
 
-def checked_topology(mesh: Any) -> Topology:
+def checked_topology(mesh: object) -> Topology:
     topology = Topology(parse_mesh(mesh), parse_mesh_names(mesh))
     if math.prod(topology.mesh) > MAX_PROCESSES:
         raise ExploreError(
@@ -114,7 +119,7 @@ def checked_plan(
     parallelize: Any,
     inputs: Sequence[Any],
     kwargs: Any,
-    mesh: Any,
+    mesh: object,
     split: object,
     steps: object,
     **functions: Any,
@@ -236,7 +241,7 @@ def _built_within_limit(plan: Plan) -> nn.Module:
     )
     counted, total = set(), 0
 
-    def count(module: nn.Module, name: str, parameter: Any) -> None:
+    def count(module: nn.Module, name: str, parameter: torch.Tensor | None) -> None:
         """Stops a large model before its memory is filled."""
         nonlocal total
         if parameter is None or nn.parameter.is_lazy(parameter) or (module, name) in counted:

@@ -36,6 +36,7 @@ from .rank_process import (
     LAUNCHER,
     Activity,
     Died,
+    Job,
     Noted,
     Raised,
     RankProcess,
@@ -175,7 +176,7 @@ class Launcher:
     on_cpu: bool = True  # False leaves the GPUs visible
     warned: dict[tuple[str, str], Warned] = field(default_factory=dict)
 
-    def run_ranks(self, job: Callable[[RankProcess], Any], world_size: int) -> ProcessRun:
+    def run_ranks(self, job: Job, world_size: int) -> ProcessRun:
         """Run the job on each rank of a world. The job starts the default group itself."""
         return self._run(job, world_size)
 
@@ -198,7 +199,7 @@ class Launcher:
             supervisor.fork(start_ranks, LAUNCHER, None)
             return supervisor.follow()
 
-    def _run(self, job: Callable[[RankProcess], Any], world_size: int | None) -> ProcessRun:
+    def _run(self, job: Job, world_size: int | None) -> ProcessRun:
         with _Supervisor(self) as supervisor:
             for rank in range(world_size or 1):
                 supervisor.fork(job, rank, world_size)
@@ -222,7 +223,7 @@ class _Supervisor(interrupts.UninterruptibleExitStack):
         )
         self.callback(self._end_processes)
 
-    def fork(self, job: Callable[[RankProcess], Any], rank: int, world_size: int | None) -> None:
+    def fork(self, job: Job, rank: int, world_size: int | None) -> None:
         with interrupts.uninterruptible(), warnings.catch_warnings(action="ignore"):
             reader, writer = Pipe(duplex=False)
             self.callback(reader.close)

@@ -37,6 +37,9 @@ _IDLE_LOOKS = 5  # in a row, so that a process which only waits for a core is no
 _IDLE_SHARE = 0.1  # of a core; gloo's own threads use a little while a rank waits
 
 
+Job = Callable[["RankProcess"], Any]  # what a process runs; its result goes to the parent
+
+
 class Returned(NamedTuple):
     """The message that a job is over, with its result."""
 
@@ -146,9 +149,7 @@ class RankProcess:
         while not os.path.exists(finished_path(self.folder)):
             time.sleep(0.005)
 
-    def run_forked(
-        self, job: Callable[["RankProcess"], Any], parent: int, on_cpu: bool
-    ) -> NoReturn:
+    def run_forked(self, job: Job, parent: int, on_cpu: bool) -> NoReturn:
         """Call it right after the fork. It never returns into the code that forked."""
         try:
             self._leave_the_parent()
@@ -160,7 +161,7 @@ class RankProcess:
         finally:
             self._linger(parent)
 
-    def run_job(self, job: Callable[["RankProcess"], Any], parent: int, on_cpu: bool = True) -> Any:
+    def run_job(self, job: Job, parent: int, on_cpu: bool = True) -> Any:
         """The job's value. If it raises, the parent is told, and this does not return.
 
         `torchapi/sites.py` knows this file and this method by name, as where a rank's stack starts.
@@ -252,7 +253,13 @@ class RankProcess:
         os._exit = exit_with_stack  # type: ignore[assignment]
 
     def _show_warning(
-        self, message: object, category: Any, filename: str, lineno: int, *rest: Any, **more: Any
+        self,
+        message: object,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        *rest: object,
+        **more: object,
     ) -> None:
         self.tell_parent(Warned(str(message), category, filename, lineno))
 

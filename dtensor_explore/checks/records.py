@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..placements.notation import Placement
 from ..ranks.matching import Announced
 from .judging import CheckedCall
+from .plan import PlanChanges
 from .training import (
     INPUT,
     INPUT_GRADIENT,
@@ -94,7 +95,7 @@ class Record:
     taken_from: Mapping[str, Any] = field(default_factory=dict)
     ties: Sequence[tuple[str, str]] = ()  # the whole module's pairs of names for one parameter
     untied: Sequence[tuple[str, str]] = ()  # those of them that are two on the ranks
-    changes: Mapping[str, Any] = field(default_factory=dict)  # to the plan, in the run that is told
+    changes: PlanChanges = field(default_factory=dict)  # to the plan, in the run that is told
     keeps_randomness: bool = False  # it is wrong only in the run that kept its random draws
 
     # Only of `run`.

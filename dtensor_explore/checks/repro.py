@@ -4,12 +4,11 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ..calls.call import as_comment, literal
-from ..placements.notation import R
+from ..placements.notation import Placement, R
 from ..repro.source import user_code
 from ..repro.write import block, under_torchrun
 from ..text import Code
@@ -149,7 +148,7 @@ def _training_lines(plan: Plan, record: Record, steps: int, needs_whole: bool) -
     return lines
 
 
-def _cuts(free_placements: Mapping[int | None, Any]) -> dict[int | None, int | str]:
+def _cuts(free_placements: Mapping[int | None, Placement]) -> dict[int | None, int | str]:
     return {dim: p.dim if p.is_shard else p.op for dim, p in free_placements.items() if p != R}
 
 

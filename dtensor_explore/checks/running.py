@@ -17,7 +17,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -138,7 +138,7 @@ def run_watched(
     )
 
 
-def _in_new_threads(modes: Callable[[], Any]) -> Any:
+def _in_new_threads(modes: Callable[[], Any]) -> AbstractContextManager[None]:
     """Torch's modes belong to a thread, so each new one must enter its own."""
     start = threading.Thread.start
 
@@ -174,7 +174,7 @@ class _ResultPickler(cloudpickle.Pickler):
 
     paths: dict[int, str]  # of the DTensors, by id
 
-    def persistent_id(self, value: object) -> Any:
+    def persistent_id(self, value: object) -> str | None:
         if is_dtensor(value) and id(value) not in self.paths:
             raise TypeError("it is a module or a function that holds DTensors")
         return self.paths.get(id(value))
@@ -363,7 +363,7 @@ def _with_whole_tensors(of_ranks: Sequence[RankResult], rank: int) -> Any:
     """What a rank returned. Its DTensors are put together here, as a collective could hang."""
     world: Mesh = (len(of_ranks),)
 
-    def whole(path: str) -> Any:
+    def whole(path: str) -> torch.Tensor | Unassembled:
         own = of_ranks[rank].pieces[path]
         if own is None:
             return Unassembled("this rank holds no values of it")
@@ -378,7 +378,7 @@ def _with_whole_tensors(of_ranks: Sequence[RankResult], rank: int) -> Any:
     class Unpickler(pickle.Unpickler):
         """Reads a rank's result, with the whole tensor in the place of each DTensor."""
 
-        def persistent_load(self, saved: Any) -> Any:
+        def persistent_load(self, saved: str) -> torch.Tensor | Unassembled:
             return whole(saved)
 
     return Unpickler(io.BytesIO(of_ranks[rank].pickled)).load()
@@ -414,7 +414,7 @@ def _compare_with_reference(
         seed_everything(seed_for(0))
         return program.reference(*copy.deepcopy(program.args))
 
-    def tensors_of(result: Tree) -> dict[Any, torch.Tensor]:
+    def tensors_of(result: Tree) -> dict[str, torch.Tensor]:
         return {path: local_values(t).detach() for path, t in named_tensors(result).items()}
 
     wanted = run_reference()

@@ -228,7 +228,7 @@ class Training:
             # A rank whose piece is empty may get no gradient for it, and misses nothing.
             self._note(Key(kind, name), parameter.grad if parameter.numel() else parameter)
 
-    def _note_returned(self, kind: str, returned: Any) -> None:
+    def _note_returned(self, kind: str, returned: Tree) -> None:
         """The root's output, or the loss. The default loss is ours, and so no result."""
         if kind == OUTPUT or self._plan.loss or self._plan.step:
             tensors = portable.named_tensors(returned)

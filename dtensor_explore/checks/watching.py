@@ -24,7 +24,7 @@ from ..calls.call import Call
 from ..calls.copies import is_dense, raw_bytes
 from ..calls.facts import facts_of
 from ..calls.sample import show_arguments, show_tensor
-from ..compare.pieces import local_piece_of, local_piece_of_spec
+from ..compare.pieces import LocalPiece, local_piece_of, local_piece_of_spec
 from ..errors import ExploreError
 from ..placements.notation import Mesh, replicated, show
 from ..placements.pieces import Array
@@ -65,6 +65,7 @@ _MOST_FLOATS = (
 REDISTRIBUTE, FULL_TENSOR = "redistribute", "full_tensor"
 OVER_BUDGET = "it is past the budget of bytes"
 
+Stack = tuple[tuple[str, int], ...]  # the files and lines of the user's frames
 AfterCall = Callable[[Overload, Args, Kwargs, Tree], None]  # hears of each aten call and its result
 
 
@@ -74,7 +75,7 @@ class CallSite(NamedTuple):
     op: str
     ranks: tuple[int, ...]  # of the DTensors' mesh
     mesh: Mesh
-    stack: tuple[tuple[str, int], ...]  # the files and lines of the user's frames
+    stack: Stack
     phase: str
 
 
@@ -193,7 +194,7 @@ class CallWatcher:
         return result
 
     def _count(
-        self, op: str, mesh: DeviceMesh, stack: Any, variant: Variant
+        self, op: str, mesh: DeviceMesh, stack: Stack, variant: Variant
     ) -> tuple[CallsAtSite, Occurrences]:
         phase = "backward" if in_backward() else "forward"
         place = CallSite(op, ranks_of(mesh), tuple(mesh.shape), stack, phase)
@@ -226,7 +227,7 @@ class CallWatcher:
         occurrences.budget = budget
         return True
 
-    def _begin(self, op: Overload, arguments: Tree, stack: Any) -> _Watched | None:
+    def _begin(self, op: Overload, arguments: Tree, stack: Stack) -> _Watched | None:
         """None on a rank that has no part in the call."""
         tensors = tensors_in(arguments)
         meshes = [spec_of(tensor).mesh for tensor in tensors if is_dtensor(tensor)]
@@ -302,8 +303,12 @@ class CallWatcher:
         watched.occurrences.kept.append(watched.number)
 
     def _around_move(
-        self, move: Callable[[], Any], local: torch.Tensor, before: DTensorSpec, after: DTensorSpec
-    ) -> Any:
+        self,
+        move: Callable[[], torch.Tensor],
+        local: torch.Tensor,
+        before: DTensorSpec,
+        after: DTensorSpec,
+    ) -> torch.Tensor:
         """Inside a call, note where an input goes. Any other move is a call of its own."""
         if before.placements == after.placements or torch.compiler.is_compiling():
             return move()
@@ -319,11 +324,11 @@ class CallWatcher:
     def _redistribute(
         self,
         name: str,
-        move: Callable[[], Any],
+        move: Callable[[], torch.Tensor],
         local: torch.Tensor,
         before: DTensorSpec,
         after: DTensorSpec,
-    ) -> Any:
+    ) -> torch.Tensor:
         if is_symbolic(local) or not self._is_wanted() or before.mesh.get_coordinate() is None:
             return move()
         variant = Variant(
@@ -428,7 +433,7 @@ def _from_bytes(raw: Array, dtype: torch.dtype, shape: torch.Size) -> torch.Tens
     return torch.from_numpy(raw).view(dtype).view(shape)
 
 
-def _copy_of_piece(tensor: torch.Tensor, mesh: DeviceMesh) -> Any:
+def _copy_of_piece(tensor: torch.Tensor, mesh: DeviceMesh) -> LocalPiece:
     return local_piece_of(tensor, spec_of(tensor).mesh if is_dtensor(tensor) else mesh, copy=True)
 
 
@@ -436,7 +441,7 @@ def _whole_bytes(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.dtype.itemsize
 
 
-def _signature(value: Any, floats: list[float]) -> Hashable:
+def _signature(value: object, floats: list[float]) -> Hashable:
     """Equal for calls that differ only in their floats, which are added to the list."""
     if isinstance(value, (list, tuple)):
         return tuple([_signature(item, floats) for item in value])
@@ -470,7 +475,7 @@ def _variant_of(arguments: Tree, mesh: Mesh) -> Variant:
     )
 
 
-def _one_for_each_tensor(op: Overload, args: Args, kwargs: Kwargs) -> list[Any]:
+def _one_for_each_tensor(op: Overload, args: Args, kwargs: Kwargs) -> list[tuple[Args, Kwargs]]:
     """An optimizer's op on lists of tensors stands for one call on each of them."""
     if not schemas.stem(op).startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_amp_foreach")):
         return [(args, kwargs)]

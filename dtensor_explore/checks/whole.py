@@ -35,7 +35,7 @@ from .comparing import (
     with_status,
 )
 from .on_ranks import RankLog, half_precision_on_ranks
-from .plan import Plan
+from .plan import Plan, PlanChanges
 from .records import OK, UNCHECKED, WRONG, Compared, Difference
 from .training import (
     AT_MODULES,
@@ -98,7 +98,7 @@ def _whole_training(plan: Plan) -> Training:
     return Training(plan, module, lambda tensor: tensor.detach().to_dense().clone())
 
 
-def first_pass(plan: Plan) -> dict[str, Any]:
+def first_pass(plan: Plan) -> PlanChanges:
     """The fields of the plan that only running the module can tell."""
     training = _whole_training(plan)
     before = _generator_states()

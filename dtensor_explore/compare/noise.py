@@ -98,7 +98,9 @@ def _counts_exactly(
     return not adds_up or all(t.abs().sum() * eps_of(result.dtype) < 1 for t in floats)
 
 
-def _needs_no_rounding(result: torch.Tensor, given: Sequence[torch.Tensor], numbers: Any) -> bool:
+def _needs_no_rounding(
+    result: torch.Tensor, given: Sequence[torch.Tensor], numbers: Sequence[float]
+) -> bool:
     """Whether each element is a whole number, or is one of the call's values but for its sign."""
     sizes = _magnitudes(result)
     sizes = sizes[np.isfinite(sizes)]
@@ -169,7 +171,7 @@ class DisturbRounding(Mode):
 
     def _call(
         self, op: schemas.Overload, args: Args, kwargs: Kwargs, given: Sequence[torch.Tensor]
-    ) -> tuple[Any, dict[int, float]]:
+    ) -> tuple[Tree, dict[int, float]]:
         """The result, and by the `id` of each tensor in it the rounding step that it got."""
         kernel = schemas.python_kernel(op, given[0].device.type)
         if kernel is not None:  # a custom op has casts and constants of its own
@@ -193,7 +195,9 @@ class DisturbRounding(Mode):
             return result, {}
         return result, self._disturb_outputs(op, originals, outputs)
 
-    def _copy_if_written(self, op: schemas.Overload, args: Args, kwargs: Kwargs) -> Any:
+    def _copy_if_written(
+        self, op: schemas.Overload, args: Args, kwargs: Kwargs
+    ) -> Callable[[torch.Tensor], torch.Tensor]:
         written = set(map(id, _written_by(op, args, kwargs)))
         return lambda tensor: tensor.clone() if id(tensor) in written else tensor
 
@@ -205,7 +209,7 @@ class DisturbRounding(Mode):
         is_exact = len(outputs) == 1 and _counts_exactly(op, floats, numbers, outputs[0])
         if is_exact and not _narrows(outputs[0], floats):
             return {}
-        moved_inputs, others = self._call_on_moved_inputs(op, arguments)
+        disturbed_inputs, others = self._call_on_disturbed_inputs(op, arguments)
         rounded: dict[int, float] = {}
         for output, other in zip(outputs, others, strict=False):
             if not _holds_floats(output) or id(output) in rounded or overlaps(output):
@@ -213,7 +217,9 @@ class DisturbRounding(Mode):
             if other.shape != output.shape:  # as for `unique`, which only selects
                 continue
             eps = self._eps(output)
-            if not _narrows(output, floats) and _needs_no_rounding(other, moved_inputs, numbers):
+            if not _narrows(output, floats) and _needs_no_rounding(
+                other, disturbed_inputs, numbers
+            ):
                 continue
             plain = output.to(wide_dtype(output.dtype))
             other = other.to(plain.dtype)
@@ -228,10 +234,10 @@ class DisturbRounding(Mode):
             self.coarsest_eps = max(self.coarsest_eps, eps)
         return rounded
 
-    def _call_on_moved_inputs(
+    def _call_on_disturbed_inputs(
         self, op: schemas.Overload, arguments: Tree
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The moved inputs, and the outputs that they give."""
+        """The disturbed inputs, and the outputs that they give."""
         if op.namespace == "aten":
             try:
                 args, kwargs = replace(arguments, (torch.Tensor, torch.dtype), self._disturbed_wide)
@@ -249,7 +255,7 @@ class DisturbRounding(Mode):
         outputs = [*tensors_in(result), *_written_by(op, args, kwargs)]
         return list(filter(_holds_floats, tensors_in(kept))), outputs
 
-    def _disturbed_wide(self, value: torch.Tensor | torch.dtype) -> Any:
+    def _disturbed_wide(self, value: torch.Tensor | torch.dtype) -> torch.Tensor | torch.dtype:
         if isinstance(value, torch.dtype):
             return wide_dtype(value)
         if not _holds_floats(value):
@@ -346,12 +352,14 @@ class NoiseMeter:
     ) -> None:
         self._run, self._reference, self._coarsest = run, reference, coarsest
         self.probes = probes  # raise it to measure more closely
-        self._done = 0
-        self._disturbed: dict[Hashable, Array] = {}  # roots of sums of squares, as are the tilts
-        self._tilts: dict[Hashable, float] = {}
+        self._probes_made = 0
+        self._changes: dict[
+            Hashable, Array
+        ] = {}  # roots of sums of squares, as are the scale errors
+        self._scale_errors: dict[Hashable, float] = {}
         self._eps: dict[Hashable, float] = {}
         self._unmeasured: dict[Hashable, str] = {}
-        self._rounds = False
+        self._any_op_rounds = False
 
     def noise(self, key: Hashable, probes: int | None = None) -> Noise:
         """The noise of one result, from at least `probes` disturbed runs."""
@@ -360,38 +368,38 @@ class NoiseMeter:
         if key in self._unmeasured:
             moved = np.full(self._reference[key].shape, math.inf)
             return Noise(moved, eps, math.inf, self._unmeasured[key])
-        root = math.sqrt(self._done)
+        root = math.sqrt(self._probes_made)
         return Noise(
-            np.asarray(self._disturbed[key] / root, np.float64), eps, self._tilts[key] / root
+            np.asarray(self._changes[key] / root, np.float64), eps, self._scale_errors[key] / root
         )
 
     def _probe_up_to(self, count: int) -> None:
         # Where the first run rounds nothing, the others would be the same.
-        while self._done < count and (self._rounds or not self._done):
+        while self._probes_made < count and (self._any_op_rounds or not self._probes_made):
             self._probe()
-            self._done += 1
+            self._probes_made += 1
 
     def _probe(self) -> None:
-        mode = DisturbRounding(self._done, self._coarsest)
+        mode = DisturbRounding(self._probes_made, self._coarsest)
         with mode:
             results = attempt(self._run)
         if isinstance(results, Refused):  # as where an op's domain ends at these values
             why = f"within a rounding error of these values, the reference raises {results.why}"
             self._unmeasured = dict.fromkeys(self._reference, why)
-            self._rounds = True
+            self._any_op_rounds = True
             return
-        self._rounds = self._rounds or mode.roundings > 0
+        self._any_op_rounds = self._any_op_rounds or mode.roundings > 0
         for key, plain in self._reference.items():
             disturbed = results.get(key)
             if disturbed is None or disturbed.shape != plain.shape:
                 self._unmeasured[key] = "the result's shape changes with rounding"
                 continue
-            moved, unmoved = to_array(disturbed), to_array(plain)
+            moved, undisturbed = to_array(disturbed), to_array(plain)
             eps = mode.eps_reaching(disturbed)
-            if not eps and distances(moved, unmoved).any():  # by way of NumPy or a list
+            if not eps and distances(moved, undisturbed).any():  # by way of NumPy or a list
                 eps = mode.coarsest_eps
             self._eps[key] = max(self._eps.get(key, 0.0), eps)
-            self._add(key, moved, unmoved)
+            self._add(key, moved, undisturbed)
 
     def _add(self, key: Hashable, disturbed: Array, plain: Array) -> None:
         change = distances(disturbed, plain)
@@ -399,9 +407,9 @@ class NoiseMeter:
             change = np.minimum(change, 1e38, where=np.isfinite(change), out=change)
             change = change.astype(np.float32)  # a model's gradients are large
         with np.errstate(over="ignore"):
-            self._disturbed[key] = np.hypot(self._disturbed.get(key, 0.0), change)
+            self._changes[key] = np.hypot(self._changes.get(key, 0.0), change)
         tilt = scale_error(disturbed, plain) if is_half_precision(self._eps[key]) else 0.0
-        self._tilts[key] = math.hypot(self._tilts.get(key, 0.0), tilt)
+        self._scale_errors[key] = math.hypot(self._scale_errors.get(key, 0.0), tilt)
 
 
 def is_half_precision(eps: float) -> bool:

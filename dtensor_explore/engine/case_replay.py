@@ -7,9 +7,9 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ from ..ranks.observer import Move, ObservedRun, Step
 from ..ranks.world import open_world
 from ..torchapi import registry, schemas
 from ..torchapi.sandbox import loss_parallel, sandbox, under_loss_parallel
+from ..torchapi.trees import Tree
 from ..truth.judge import GroundTruth, as_candidates, output_indices
 from ..truth.trial_data import SplitInputs, TrialData
 from ..truth.trials import NAIVE, OWN_VALUES, SOLVER
@@ -95,7 +96,7 @@ class CaseReplay:
         except Exception as error:
             raise ExploreError(f"{self.sample.name} no longer runs: {describe(error)}") from error
 
-    def local_function(self, rank: int) -> Any:
+    def local_function(self, rank: int) -> Callable[[Sequence[torch.Tensor]], Tree]:
         output = self.row.output
         plan = self.truth.calls.plan(output[0]) if output else None
         return self.truth.calls.function(self.source, plan, rank)

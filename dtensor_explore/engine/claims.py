@@ -1,7 +1,6 @@
 """What DTensor's sharding propagation claims for each source of a sample."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..calls.sample import Sample
 from ..errors import describe
@@ -16,6 +15,7 @@ from ..placements.notation import (
 from ..ranks.observer import Step
 from ..torchapi import registry, schemas, sites
 from ..torchapi.registry import Offer, Propagation, PropagationAnswer
+from ..torchapi.schemas import Overload
 from .records import Claim
 from .users_rules import MalformedRule
 
@@ -79,7 +79,7 @@ class Claims:
         """Free the answers, of which a large table has many."""
         self._answers.clear()
 
-    def cache_key(self, source: Layouts | None = None) -> Any:
+    def cache_key(self, source: Layouts | None = None) -> object:
         """Equal for two calls that DTensor's cache cannot tell apart. By default all is replicated."""
         assert self._propagation is not None
         source = source or (self._whole,) * len(self._sample.tensors)
@@ -99,7 +99,7 @@ class Claims:
 
     def preference_for(
         self, source: Layouts, output: Layouts
-    ) -> tuple[Any, tuple[Layout | None, ...]]:
+    ) -> tuple[Overload, tuple[Layout | None, ...]]:
         """What makes a real run use a rule that DTensor offers but does not pick."""
         offered = (offer.outputs for offer in self.answer(source).weighed)
         return self._sample.op, next((o for o in offered if self._outputs(o) == output), ())

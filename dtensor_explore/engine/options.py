@@ -142,7 +142,7 @@ def _checked_device(device: Any) -> str:
     return name
 
 
-def checked_mesh(mesh: Any) -> tuple[Mesh, tuple[str, ...] | None]:
+def checked_mesh(mesh: object) -> tuple[Mesh, tuple[str, ...] | None]:
     shape = parse_mesh(mesh)
     if len(shape) > MAX_MESH_DIMS:
         raise ExploreError(

@@ -32,6 +32,7 @@ from ..ranks.observer import (
 from ..ranks.world import World
 from ..torchapi.convert import from_piece, full_tensor, is_dtensor, masks_of, spec_of
 from ..torchapi.sandbox import mode_flags, process_settings
+from ..torchapi.schemas import Overload
 from ..torchapi.trees import Tree, in_name_order, numbers_in, tensors_in
 from ..truth.trial_data import TrialData, has_partials
 from .records import (
@@ -198,7 +199,7 @@ class RunOptions(NamedTuple):
     # A call, with its data and its source, whose cached rules this one then meets.
     earlier_call: "tuple[RealRun, TrialData, Layouts] | None" = None
     # An op, and the output of a rule that DTensor offers for it, to use in place of its pick.
-    preferred_rule: tuple[Any, tuple[Layout | None, ...]] | None = None
+    preferred_rule: tuple[Overload, tuple[Layout | None, ...]] | None = None
     detailed: bool = False  # keep every step's values
 
 

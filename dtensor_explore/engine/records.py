@@ -5,9 +5,9 @@ verdict. All of it is immutable, and shared where it can be.
 import functools
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -129,7 +129,7 @@ class SampleInfo:
         return self.options.mesh
 
     @functools.cached_property
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, ...]:
         """Equal for the same call explored again, in any process."""
         sample, digest = self.sample, hashlib.sha1(usedforsecurity=False)
         refused = sample.known_traits is not None and sample.known_traits.untestable

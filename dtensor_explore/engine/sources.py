@@ -4,9 +4,10 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
-from ..calls.sample import Sample, show_tensor
+import torch
+
+from ..calls.sample import OutputMeta, Sample, show_tensor
 from ..errors import ExploreError
 from ..placements.notation import (
     Layout,
@@ -204,8 +205,7 @@ def _fits(source: Layouts, pattern: Pattern) -> bool:
     return all(layout in (None, got) for layout, got in zip(pattern, source, strict=True))
 
 
-def _tensors_allow(tensors: Sequence[Any], layouts: Layouts) -> bool:
-    """`tensors` need only a dtype and a shape."""
+def _tensors_allow(tensors: Sequence[torch.Tensor | OutputMeta], layouts: Layouts) -> bool:
     return all(
         dtype_allows(tensor.dtype, p) and (not p.is_shard or p.dim < len(tensor.shape))
         for tensor, layout in zip(tensors, layouts, strict=True)
@@ -270,7 +270,7 @@ def _sources_with_a_rule(
 def rule_fits_sample(rule: Rule, sample: Sample, mesh: Mesh) -> bool:
     """Whether the rule can be stated for this call at all."""
     source, output = rule
-    metas: list[Any] = [*sample.tensors, *sample.traits.outputs]
+    metas: list[torch.Tensor | OutputMeta] = [*sample.tensors, *sample.traits.outputs]
     return (len(source), len(output), len(source[0])) == (
         len(sample.tensors),
         len(sample.traits.outputs),

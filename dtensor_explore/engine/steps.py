@@ -6,7 +6,7 @@ Each observed call is repeated on plain tensors, and compared with what the rank
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -61,7 +61,7 @@ def why_not_repeatable(call: Call) -> str:
     return "its result is random" if call.arguments.get("dropout_p") else ""
 
 
-def _plain_call(call: Call, tensors: Tensors) -> Any:
+def _plain_call(call: Call, tensors: Tensors) -> Tree:
     args, kwargs = call.filled_with(tensors)
     may_draw = schemas.has_tag(call.op, "nondeterministic_seeded")
     if not may_draw and not facts_of(call.op).allocates:

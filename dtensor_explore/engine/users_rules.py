@@ -10,7 +10,7 @@ from ..placements.notation import Mesh, Placement, R
 from ..torchapi import registry, schemas
 from ..torchapi.convert import is_placement, is_tensor_description, torch_placement
 from ..torchapi.schemas import Overload
-from ..torchapi.trees import leaves
+from ..torchapi.trees import Args, Kwargs, leaves
 
 
 class GivenRule(NamedTuple):
@@ -38,7 +38,7 @@ def fixed_output_count(op: Overload) -> int | None:
     return None if any("List" in kind for kind in types) else len(types)
 
 
-def fit_rule(op: Overload, rule: Any, single_dim: bool, args: Any, kwargs: Any) -> FittedRules:
+def fit_rule(op: Overload, rule: Any, single_dim: bool, args: Args, kwargs: Kwargs) -> FittedRules:
     """`rule` is a function or a list of `GivenRule`, and the arguments are as a rule gets them."""
     inputs = []
     for name, value in schemas.named_arguments(op, args, kwargs).items():

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.collections import PatchCollection
 from matplotlib.figure import Figure
@@ -29,7 +30,7 @@ WIDEST = 40  # units: a wider picture would be shrunk to fit a notebook, and its
 class Picture(Figure):
     """Not known to pyplot, so a notebook shows it once: as the cell's value."""
 
-    locals: list[Any]  # of `place`: the tensor that each rank holds
+    locals: list[torch.Tensor]  # of `place`: the tensor that each rank holds
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()

@@ -320,7 +320,9 @@ if TYPE_CHECKING:
 
 
 @public_function
-def place(tensor: torch.Tensor, placement: Any, mesh: Any = 2, *, seed: int = 0) -> "Picture":
+def place(
+    tensor: torch.Tensor, placement: object, mesh: int | Sequence[int] = 2, *, seed: int = 0
+) -> "Picture":
     """A Figure of the tensor beside what each rank holds; its `.locals` lists those tensors.
 
     `placement` is one for each mesh dim, such as "S(0)", "S(0)P(sum)" or `[Shard(0), Replicate()]`.
@@ -353,9 +355,9 @@ def _check_tensor(tensor: Any) -> None:
         raise ExploreError(f"The tensor is past the size limit of {MAX_ELEMENTS:,} elements.")
 
 
-def _layouts(placement: Any, tensor: torch.Tensor, mesh: Mesh) -> list[Layout]:
+def _layouts(placement: object, tensor: torch.Tensor, mesh: Mesh) -> list[Layout]:
     """The layout that was asked for, and the one after the arrow if there is one."""
-    sides: Sequence[Any] = [placement]
+    sides: Sequence[object] = [placement]
     if isinstance(placement, str) and "*" in placement:
         raise ExploreError(f"place needs definite placements, not the * in {placement!r}.")
     if isinstance(placement, str) and re.search("->|→|=>", placement):

@@ -428,10 +428,10 @@ class Group(_GroupBase):
         work._result = [output]
         return work
 
-    def barrier(self, opts: CollectiveOptions = None, *_: object, **__: Any) -> Work:
+    def barrier(self, opts: CollectiveOptions = None, *_: object, **__: object) -> Work:
         return Work(self, [self._start("barrier", "", [], None)], [])
 
-    def monitored_barrier(self, *_: object, **__: Any) -> None:
+    def monitored_barrier(self, *_: object, **__: object) -> None:
         self.barrier().wait()
 
     def send(self, tensors: Tree, receiver: int, tag: int) -> Work:

@@ -113,7 +113,7 @@ class ObserveOptions(NamedTuple):
     checks_kernels: bool = False  # check calls that could crash the process
     compiles: bool = False  # let torch.compile work, with a cache for each rank
     # An op, and the output of an offered rule to use in place of DTensor's pick.
-    preferred_rule: tuple[Any, tuple[Layout | None, ...]] | None = None
+    preferred_rule: tuple[Overload, tuple[Layout | None, ...]] | None = None
     settings: Sequence[Setting] = ()  # of which each rank gets its own values
 
 
@@ -175,8 +175,12 @@ class RankObserver:
             self.watching, self.report.collectives = False, list(self.log)
 
     def watch_move(
-        self, move: Callable[[], Any], local: torch.Tensor, before: DTensorSpec, after: DTensorSpec
-    ) -> Any:
+        self,
+        move: Callable[[], torch.Tensor],
+        local: torch.Tensor,
+        before: DTensorSpec,
+        after: DTensorSpec,
+    ) -> torch.Tensor:
         """Make one redistribution, between two specs, and note it where it belongs."""
         if before.placements == after.placements or not self.watching:
             return move()

@@ -37,7 +37,7 @@ class Rank:
         self.thread = threading.Thread(target=self._serve, name=f"dx-rank-{number}", daemon=True)
         self.thread.start()
 
-    def assign(self, job: Callable[[int], Any] | None, state: Sequence[Any]) -> None:
+    def assign(self, job: Callable[[int], None] | None, state: Sequence[Any]) -> None:
         self.job, self.state = job, state
         self.ready: Callable[[], bool] = _always
         self.error: BaseException | None = None
@@ -112,7 +112,7 @@ class Scheduler:
                 return
             interrupts.raise_if_pending()
 
-    def run(self, job: Callable[[int], Any], settings: Sequence[Setting] = ()) -> None:
+    def run(self, job: Callable[[int], None], settings: Sequence[Setting] = ()) -> None:
         """Leaves an `error` or `stranded` on each rank that does not finish."""
         self._settings, self.abandoned = settings, False
         outer = read_all(settings)

@@ -28,8 +28,8 @@ class SimulatedRank:
         self.unwaited: dict[int, Work] = {}
         self.observer: Any = None  # the observer's, during a run
         self._made_groups = False  # whether the job has made a group of its own
-        self._made_meshes: list[Any] = []
-        self._meshes: dict[str, Any] = {}
+        self._made_meshes: list[DeviceMesh] = []
+        self._meshes: dict[str, DeviceMesh] = {}
         shape = world.topology.mesh
         numbers = np.arange(math.prod(shape)).reshape(shape)
         at: Any = np.unravel_index(rank.number, shape)
@@ -55,7 +55,7 @@ class SimulatedRank:
         mark_mesh(mesh, self._world.topology, self.rank.number)
         self._made_meshes.append(mesh)
 
-    def mesh(self, device_type: str) -> Any:
+    def mesh(self, device_type: str) -> DeviceMesh:
         if device_type not in self._meshes:
             topology, number = self._world.topology, self.rank.number
             self._meshes[device_type] = device_mesh(topology, device_type, number, self._dim_groups)
@@ -96,7 +96,7 @@ class World:
         return scheduler
 
     def run(
-        self, job: Callable[[SimulatedRank], Any], settings: Sequence[Setting] = ()
+        self, job: Callable[[SimulatedRank], None], settings: Sequence[Setting] = ()
     ) -> list[Rank]:
         if self._scheduler is None:
             with expecting_known_api(), interrupts.uninterruptible():

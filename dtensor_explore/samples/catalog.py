@@ -11,7 +11,7 @@ import functools
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -435,7 +435,7 @@ def aten_calls(call: Call) -> tuple[list[Call], str]:
     return trace.calls, ""
 
 
-def inner_calls(calls: Sequence[Call], ops: Collection[Any] | None = None) -> list[Call]:
+def inner_calls(calls: Sequence[Call], ops: Collection[Overload] | None = None) -> list[Call]:
     """The aten calls inside these calls, each distinct one once; only those of `ops` if given.
     If there are any, a call that raises stays among them, so that the table says why."""
     found: dict[str, Call] = {}
@@ -453,10 +453,10 @@ def inner_calls(calls: Sequence[Call], ops: Collection[Any] | None = None) -> li
     return [*found.values(), *failed.values()] if found else []
 
 
-def _features(call: Call) -> set[Any]:
+def _features(call: Call) -> set[Hashable]:
     """What sets a call apart from others: its ranks, odd sizes and arguments."""
     tensors = list(filter(is_dense, call.tensors))
-    found: set[Any] = {call.callee, tuple(t.ndim for t in tensors)}
+    found: set[Hashable] = {call.callee, tuple(t.ndim for t in tensors)}
     for i, tensor in enumerate(tensors):
         found |= {(i, "unit", 1 in tensor.shape), (i, "odd", any(n % 2 for n in tensor.shape))}
     for key, value in [*enumerate(call.args), *call.kwargs.items()]:
@@ -477,7 +477,7 @@ def most_varied_calls(calls: Sequence[Call], count: int) -> list[int]:
     """The positions of `count` calls that differ the most in ranks, sizes and arguments,
     the most telling first."""
     features, weights = list(map(_features, calls)), list(map(_preference_for, calls))
-    seen: Counter[Any] = Counter()
+    seen: Counter[Hashable] = Counter()
     waiting, chosen = list(range(len(calls))), []
     for _ in range(min(count, _MOST_RANKED, len(calls))):
         best = max(waiting, key=lambda i: weights[i] * sum(0.25 ** seen[f] for f in features[i]))
@@ -595,7 +595,7 @@ def _adapt_call(op: Overload, call: Call, list_length: int) -> Call | None:
     return _if_accepted(op, named, tensors_in(call.result) or [like], made_by)
 
 
-def _guessed_argument(parameter: Parameter, like: torch.Tensor) -> Any:
+def _guessed_argument(parameter: Parameter, like: torch.Tensor) -> object:
     """A value for an argument that the relative lacks."""
     kind = parameter.real_type
     if parameter.default is not schemas.REQUIRED:

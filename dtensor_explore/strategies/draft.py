@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import random
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -215,7 +215,7 @@ _MOST_ELEMENTS = 1000  # of a sample that is searched as it is, and not made sma
 def seeds_of(samples: Sequence[DraftProbe]) -> list[DraftProbe]:
     """The calls whose rules are searched, those with the most dims to shard first: the samples,
     and for each kind of them one with small, even sizes, on which the most rules hold."""
-    distinct: dict[Any, DraftProbe] = {}
+    distinct: dict[Hashable, DraftProbe] = {}
     for probe in samples:
         distinct.setdefault((probe.shapes, probe.sample.args), probe)
     ranked = sorted(distinct.values(), key=lambda probe: -probe.sample.shardable_dims)

@@ -53,7 +53,7 @@ def in_words(guard: Guard) -> str:
     return ", ".join(words) or "always"
 
 
-def bits_of(flags: Iterable[Any]) -> int:
+def bits_of(flags: Iterable[object]) -> int:
     """The set of the positions whose flag is true."""
     packed = np.packbits(np.fromiter(map(bool, flags), dtype=bool), bitorder="little")
     return int.from_bytes(packed.tobytes(), "little")
@@ -67,7 +67,7 @@ class Answers(NamedTuple):
     undefined: int = 0
 
 
-def ask(predicate: Predicate, examples: Sequence[Any]) -> Answers:
+def ask(predicate: Predicate, examples: Sequence[object]) -> Answers:
     values = list(map(predicate.test, examples))
     return Answers(predicate, bits_of(values), bits_of(value is None for value in values))
 
@@ -152,7 +152,7 @@ def _in_safe_order(
 
 
 def classify(
-    predicates: Sequence[Predicate], examples: Sequence[Any], labels: Sequence[Hashable]
+    predicates: Sequence[Predicate], examples: Sequence[object], labels: Sequence[Hashable]
 ) -> list[ExampleClass]:
     """Sort the examples into few classes, each with one label and a short guard, largest first."""
     # Examples that agree in every answer and in their label are one row to the search.

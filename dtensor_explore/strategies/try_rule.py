@@ -121,7 +121,7 @@ def require_usable(op: Overload) -> None:
         raise ExploreError(f"{registry.fake_kernel_advice(op)}.")
 
 
-def _override(op: Overload, rule: object, schema_info: Any, site: str) -> Override:
+def _override(op: Overload, rule: object, schema_info: object, site: str) -> Override:
     require_usable(op)
     single_dim = callable(rule) and _is_single_dim(rule, op)
     if not callable(rule):
@@ -151,7 +151,7 @@ class _Block(ExitStack):
 
 
 @public_function
-def try_rule(op: Any, rule: Any, *, schema_info: Any = None) -> AbstractContextManager[None]:
+def try_rule(op: Any, rule: Any, *, schema_info: object = None) -> AbstractContextManager[None]:
     """Use `rule` in place of DTensor's own inside a `with` block, then restore everything.
 
     Args:

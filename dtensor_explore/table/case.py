@@ -15,6 +15,7 @@ from ..engine.case_replay import replay_of
 from ..engine.records import CaseData
 from ..errors import ExploreError, public_function
 from ..explain import candidates_table, steps_table
+from ..placements.pieces import Array
 from .columns import COLUMNS
 from .display import Table
 
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from ..text import Code, Text
+
+
+Result = torch.Tensor | tuple[torch.Tensor, ...]  # a tuple for a call with several outputs
 
 
 class Case(CaseData):
@@ -47,7 +51,7 @@ class Case(CaseData):
             return list(map(snapshot, replay.split_inputs.tensors[: len(self.source)]))
 
     @property
-    def expected(self) -> Any:
+    def expected(self) -> Result:
         """What the unsplit call gives: a tensor, or a tuple for several outputs."""
         with replay_of(self) as replay:
             return _unpacked([e.tensor for e in replay.trial_data.expected])
@@ -62,7 +66,7 @@ class Case(CaseData):
             ]
 
     @property
-    def local_outputs(self) -> list[Any]:
+    def local_outputs(self) -> list[Result | Exception]:
         """For each rank, its result in the form of `expected`, or the exception that it raises.
         Where the real run is wrong, these are what DTensor's ranks hold."""
         with replay_of(self) as replay:
@@ -125,16 +129,16 @@ class Case(CaseData):
         saved = state[1]
         super().__init__(saved["study"], saved["finding"], saved["row"])
 
-    def __deepcopy__(self, memo: Any) -> "Case":
+    def __deepcopy__(self, memo: object) -> "Case":
         return self  # nothing in it changes
 
 
-def _unpacked(tensors: list[torch.Tensor]) -> Any:
+def _unpacked(tensors: list[torch.Tensor]) -> Result:
     copies = tuple(map(snapshot, tensors))
     return copies[0] if len(copies) == 1 else copies
 
 
-def _object_array(items: Sequence[Any]) -> np.ndarray[Any, Any]:
+def _object_array(items: Sequence[object]) -> Array:
     return np.fromiter(items, dtype=object, count=len(items))
 
 

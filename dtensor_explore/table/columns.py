@@ -1,7 +1,7 @@
 """The columns of `explore`'s table. Tables, filters and files follow this list."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..engine.records import CaseData
 from ..placements.notation import show, show_layout, show_mesh
@@ -10,7 +10,7 @@ from ..placements.notation import show, show_layout, show_mesh
 class Column(NamedTuple):
     """How one column is read off a case."""
 
-    value: Callable[[CaseData], Any]
+    value: Callable[[CaseData], object]
     dtype: str = "object"  # text gets pandas' own string dtype
     by_row: bool = False  # it must be True if the value differs between the rows of one source
     searched: bool = False  # by `filter(text=)` and the widget's search box

@@ -5,7 +5,7 @@ import math
 import re
 import shutil
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -225,7 +225,7 @@ def _shown(frame: pd.DataFrame, kind: TableKind) -> tuple[list[Line], str]:
 
 def _with_dims_merged(lines: list[Line]) -> list[Line]:
     """Rules that differ only in which dim they shard become one line, with S(d)."""
-    groups: dict[Any, list[tuple[str, Line]]] = {}
+    groups: dict[Hashable, list[tuple[str, Line]]] = {}
     for line in lines:
         dims = set(_SHARDED_DIM.findall(line.cells["rule"]))
         if len(dims) != 1:

@@ -57,7 +57,7 @@ class Opaque:
     text: str
 
 
-def _pack_tensor(tensor: torch.Tensor) -> list[Any]:
+def _pack_tensor(tensor: torch.Tensor) -> list[object]:
     if not is_dense(tensor):  # its row is untested, and only names the shape
         shape = () if tensor.is_nested else tensor.shape
         tensor = torch.zeros((), dtype=tensor.dtype).expand(shape)
@@ -66,7 +66,9 @@ def _pack_tensor(tensor: torch.Tensor) -> list[Any]:
     return [tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.requires_grad, data]
 
 
-def _unpack_tensor(dtype: Any, shape: Any, stride: Any, grad: bool, data: str) -> torch.Tensor:
+def _unpack_tensor(
+    dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], grad: bool, data: str
+) -> torch.Tensor:
     raw = bytearray(base64.b64decode(data))
     flat = torch.frombuffer(raw, dtype=dtype).clone() if raw else torch.empty(0, dtype=dtype)
     return flat.as_strided(shape, stride).requires_grad_(grad)
@@ -184,7 +186,7 @@ def decode(text: str, make: MakeRecord = make_record) -> Any:
 def encode_settings(settings: dict[str, Any]) -> str:
     """Plain dicts and lists as JSON, which has no word for an infinite limit."""
 
-    def as_json(number: float) -> Any:
+    def as_json(number: float) -> float | dict[str, str]:
         return number if math.isfinite(number) else {_NOT_FINITE: str(number)}
 
     return json.dumps(replace(settings, float, as_json), allow_nan=False)

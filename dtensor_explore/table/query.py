@@ -1,7 +1,7 @@
 """Questions about a table's rows: which meet some criteria, and whether any checked DTensor at all."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from ..placements.notation import (
     show_mesh,
     split_rule,
 )
+from ..placements.pieces import Array
 from ..samples import catalog
 from ..torchapi.sandbox import sandbox
 from ..torchapi.schemas import is_operator, unwrap_custom_op
@@ -47,7 +48,7 @@ _KINDS: dict[str, Callable[[list[Placement]], bool]] = {
 }
 
 
-def where(column: "pd.Series[Any]", test: Callable[[Any], Any]) -> Mask:
+def where(column: "pd.Series[Any]", test: Callable[[Any], object]) -> Mask:
     """Tests each distinct value once. An absent one counts as "", which a CSV file cannot keep."""
     codes, values = pd.factorize(column)
     absent = [bool(test("")) if (codes < 0).any() else False]
@@ -133,7 +134,7 @@ def _of_rule(frame: pd.DataFrame, wanted: object) -> Mask:
     return sources & where(frame["output"], lambda text: right(parse_layouts(text)))
 
 
-def _cell_test(column: str, wanted: object) -> Callable[[Any], Any]:
+def _cell_test(column: str, wanted: object) -> Callable[[Any], object]:
     """What a value of this column must pass."""
     if column in ("source", "target", "output", "result", "gradients"):
         fits = _fits(wanted)
@@ -225,12 +226,12 @@ def mask(frame: pd.DataFrame, criteria: dict[str, Any]) -> Mask:
     return keep
 
 
-def sample_numbers(cases: Sequence[Case]) -> np.ndarray[Any, Any]:
+def sample_numbers(cases: Sequence[Case]) -> Array:
     """Tells samples apart across concatenated tables, where `sample_id` repeats."""
     codes, sample_infos = pd.factorize(
         np.fromiter((case.sample_info for case in cases), object, len(cases))
     )
-    numbers: dict[Any, int] = {}
+    numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(s.key, len(numbers)) for s in sample_infos], dtype=int)[
         codes
     ]

@@ -19,7 +19,7 @@ _CHANGES = ("broken", "fixed", "lost", "gained", "dispatch", "unmatched")
 _DIFF_COLUMNS = ["change", "op", "mesh", "when", "outcome_before", "outcome_after", "cases"]
 
 
-def is_classes(frame: Any) -> bool:
+def is_classes(frame: object) -> bool:
     return isinstance(frame, pd.DataFrame) and "outcome" in frame and "when" in frame
 
 

@@ -36,6 +36,7 @@ from ..placements.pieces import (
 )
 from ..torchapi import schemas
 from ..torchapi.sandbox import fresh_memory_as_nan
+from ..torchapi.trees import Tree
 from .trial_data import SplitInputs, Stack, TrialData, TrialDataMaker, has_partials, norm_inputs
 from .trials import (
     FROM_THE_SAMPLE,
@@ -215,7 +216,7 @@ class LocalCalls:
         tensor: torch.Tensor = tensors[ref.number]
         return tensor
 
-    def _with_own_extents(self, tensors: Tensors) -> Any:
+    def _with_own_extents(self, tensors: Tensors) -> Tree:
         """Group norm is told the sizes of its input."""
         batch, channels, *rest = self._argument("input", tensors).shape
         return self._ending_in(self._named(N=batch, C=channels, HxW=math.prod(rest)))(tensors)

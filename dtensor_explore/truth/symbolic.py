@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -376,7 +376,7 @@ class Symbolic(Mode):
     def __init__(self, terms: Terms) -> None:
         super().__init__()
         self._terms, self._depth = terms, 0
-        self._shadows: dict[Any, Array] = {}  # by the storage, which this keeps alive
+        self._shadows: dict[Hashable, Array] = {}  # by the storage, which this keeps alive
 
     def run(
         self,

@@ -8,7 +8,7 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ class SplitInputs:
     def widened(self) -> "SplitInputs | None":
         """The same values in the next wider dtypes, or None if there are none."""
 
-        def wider(tensor: torch.Tensor) -> Any:
+        def wider(tensor: torch.Tensor) -> torch.Tensor:
             return widened(tensor, torch.float32 if is_half(tensor.dtype) else torch.float64)
 
         if all(wide_dtype(tensor.dtype) == tensor.dtype for tensor in self.tensors):

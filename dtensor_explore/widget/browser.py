@@ -15,6 +15,7 @@ import traitlets
 
 from ..engine.records import DISPATCHES, SYMBOLS, VERDICTS
 from ..errors import describe
+from ..placements.pieces import Array
 from ..table import query, view_classes
 from ..table.case import Case, cases_of, with_all_columns
 from ..table.columns import COLUMNS
@@ -148,7 +149,7 @@ class Listing:
             keys = lines["severity"]
         return lines.loc[keys.sort_values(ascending=not descending, kind="stable").index]
 
-    def _rows_of_rules(self, rule: "pd.Series[int]", matching: query.Mask) -> Any:
+    def _rows_of_rules(self, rule: "pd.Series[int]", matching: query.Mask) -> Array:
         """The positions of the matching rows, in the order of their rules' lines."""
         place = pd.Index(rule.iloc[self._lines.index]).get_indexer(rule[matching])
         return np.flatnonzero(matching)[np.argsort(place, kind="stable")]
@@ -286,7 +287,11 @@ def _kinds_to_open_on(listing: Listing) -> set[str]:
 
 
 def _controls(listing: Listing) -> list[dict[str, Any]]:
-    """The controls by name, line by line. One that filters is named as its criterion is."""
+    """The controls by name, line by line.
+
+    Those named "show ..." add columns, and "mode" lists rules or rows. Each of the others filters, and
+    is named after its criterion of `df.dx.filter`, or after the verdict that it lets through.
+    """
 
     def values_of(column: str, width: int = 190) -> Any:
         values = sorted(set(listing.rows[column].dropna().unique()) - {""})
