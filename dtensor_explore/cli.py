@@ -54,10 +54,10 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="also check calls of several aten ops, and each of those ops",
     )
-    add("--device", default="cpu")
+    add("--device", default="cpu", help="where to compute (default: cpu)")
     add("--dtype", help="of the samples (default: float32)")
     ranks = parser.add_mutually_exclusive_group()
-    ranks.add_argument("--world-size", type=int, default=2, metavar="N")
+    ranks.add_argument("--world-size", type=int, default=2, metavar="N", help="default: 2")
     ranks.add_argument("--mesh", type=_mesh, help="a mesh shape, such as 2,2")
     add("--max-samples", type=int, metavar="N", help="for each op (default: 32); 0 for all")
     add(
@@ -193,7 +193,7 @@ def _print_table(table: pd.DataFrame, known: set[FaultKey], flags: argparse.Name
             _print_rules(rows, verdict, known, flags)
     _print_skipped(by_op, flags)
     notes = budget_notes(
-        (case.sample_info for case in cases_of(table)), only_unasked=not flags.verbose
+        (case.sample_info for case in cases_of(table)), skip_users_limits=not flags.verbose
     )
     if notes:
         print("\nLeft out", *(f"  {note}" for note in notes), sep="\n")

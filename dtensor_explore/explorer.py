@@ -49,7 +49,7 @@ def explore(
     vary: int | str = 0,
     reference: Callable[..., Any] | None = None,
     devices_per_host: int | None = None,
-    **misplaced: Never,
+    **unknown_options: Never,
 ) -> pd.DataFrame:
     """One row for each sample, source and output placement of `op`.
 
@@ -76,25 +76,28 @@ def explore(
         reference: what `op` means on whole tensors, if it needs DTensors itself.
         devices_per_host: price redistributions as on hosts of this many GPUs.
     """
-    if misplaced:
+    if unknown_options:
         raise ExploreError(
-            f"explore has no option {', '.join(misplaced)}. Keyword arguments for the op go in a "
-            f"dict, as in kwargs={{{next(iter(misplaced))!r}: ...}}."
+            f"explore has no option {', '.join(unknown_options)}. Keyword arguments for the op go in a "
+            f"dict, as in kwargs={{{next(iter(unknown_options))!r}: ...}}."
         )
     op = schemas.unwrap_custom_op(op)
     if not (isinstance(op, str) or callable(op)):
         raise ExploreError(f"op must be a name or a callable, not {type(op).__name__}.")
-    calls = _own_calls(args, kwargs, samples)
-    given = {"inputs": inputs, "dtype": dtype, "device": device, "seed": seed, "vary": vary}
-    limits = {"max_samples": max_samples, "max_sources": max_sources}
+    calls = _users_calls(args, kwargs, samples)
     options = Options.checked(
         mesh=mesh,
         dispatch=dispatch,
         backward=backward,
         prove=prove,
         devices_per_host=devices_per_host,
-        **given,
-        **limits,
+        inputs=inputs,
+        dtype=dtype,
+        device=device,
+        seed=seed,
+        vary=vary,
+        max_samples=max_samples,
+        max_sources=max_sources,
     )
     if reference is not None and not (callable(reference) and callable(op) and calls):
         raise ExploreError(
@@ -108,13 +111,13 @@ def explore(
             cases, notes = with_python_warnings(
                 lambda: _explore_calls(op, reference, calls, options, mesh is _TWO_RANKS)
             )
-    notes += budget_notes((case.sample_info for case in cases), only_unasked=True)
+    notes += budget_notes((case.sample_info for case in cases), skip_users_limits=True)
     for note in dict.fromkeys(notes):
         warnings.warn(note, stacklevel=3)
     return table_of(cases)
 
 
-def _own_calls(args: Args, kwargs: Any, samples: Any) -> list[Call] | None:
+def _users_calls(args: Args, kwargs: Any, samples: Any) -> list[Call] | None:
     if kwargs is not None and not (
         isinstance(kwargs, dict) and all(isinstance(k, str) for k in kwargs)
     ):
@@ -128,14 +131,14 @@ def _own_calls(args: Args, kwargs: Any, samples: Any) -> list[Call] | None:
     calls = []
     for i, each in enumerate(samples):
         if opinfo.is_sample_input(each):
-            own_args, own_kwargs = opinfo.unpack(each)
+            call_args, call_kwargs = opinfo.unpack(each)
         elif isinstance(each, (tuple, list, torch.Tensor)):
-            own_args, own_kwargs = (each,) if isinstance(each, torch.Tensor) else tuple(each), {}
+            call_args, call_kwargs = (each,) if isinstance(each, torch.Tensor) else tuple(each), {}
         else:
             raise ExploreError(
                 f"samples[{i}] is {type(each).__name__}; give a tuple of arguments or a SampleInput."
             )
-        calls.append(Call.of(None, own_args, {**(kwargs or {}), **own_kwargs}))
+        calls.append(Call.of(None, call_args, {**(kwargs or {}), **call_kwargs}))
     if not calls:
         raise ExploreError("samples is empty. Give at least one call, such as [(x, 0)].")
     return calls
@@ -147,14 +150,14 @@ def _explore_calls(
     if options.dtype is not None:
         raise ExploreError("dtype= chooses OpInfo's samples. Convert your own tensors with .to().")
     callee = NamedOp(op).function
-    own_mesh = user.mesh_of([[call.tensors for call in calls], user.parameters_of(callee)])
-    if own_mesh is not None:
-        if not default_mesh and tuple(own_mesh.shape) != options.mesh:
+    arguments_mesh = user.mesh_of([[call.tensors for call in calls], user.parameters_of(callee)])
+    if arguments_mesh is not None:
+        if not default_mesh and tuple(arguments_mesh.shape) != options.mesh:
             raise ExploreError(
-                f"mesh={options.mesh} differs from the mesh {tuple(own_mesh.shape)} of the DTensor "
+                f"mesh={options.mesh} differs from the mesh {tuple(arguments_mesh.shape)} of the DTensor "
                 "arguments: leave mesh out."
             )
-        shape, names = checked_mesh(own_mesh)
+        shape, names = checked_mesh(arguments_mesh)
         options = dataclasses.replace(options, mesh=shape, mesh_names=options.mesh_names or names)
     count = int(min(len(calls), options.max_samples or math.inf))
     requests = own_requests(callee, reference, calls[:count], options)

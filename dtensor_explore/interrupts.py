@@ -19,9 +19,9 @@ from typing import Any
 class _State(threading.local):
     """What the calling thread is doing about interrupts."""
 
-    watching = False  # whether a `reraising_interrupts` block is open
-    seen = False  # whether an interrupt has come inside it
-    deferring = 0  # how many `uninterruptible` blocks are open
+    has_handler = False  # whether a `reraising_interrupts` block is open
+    is_pending = False  # whether an interrupt has come inside it
+    uninterruptible_depth = 0  # how many `uninterruptible` blocks are open
 
 
 _state = _State()
@@ -29,7 +29,7 @@ _state = _State()
 
 def raise_if_pending() -> None:
     """Raise an interrupt that has come, unless an `uninterruptible` block is open."""
-    if _state.seen and not _state.deferring:
+    if _state.is_pending and not _state.uninterruptible_depth:
         raise KeyboardInterrupt
 
 
@@ -54,42 +54,48 @@ def reraising_interrupts() -> Iterator[None]:
     """
     previous = signal.getsignal(signal.SIGINT)
     in_main_thread = threading.current_thread() is threading.main_thread()
-    if _state.watching or not in_main_thread or not callable(previous):
+    if _state.has_handler or not in_main_thread or not callable(previous):
         yield
         raise_if_pending()
         return
-    imports_outside = _import_depth(sys._getframe())  # the caller may be a module that is loading
+    import_depth_at_entry = _import_depth(
+        sys._getframe()
+    )  # the caller may be a module that is loading
 
     def handler(number: int, frame: FrameType | None) -> None:
         try:
             previous(number, frame)
         except KeyboardInterrupt:
-            _state.seen = True
-            if not _state.deferring and _import_depth(frame) <= imports_outside:
+            _state.is_pending = True
+            if not _state.uninterruptible_depth and _import_depth(frame) <= import_depth_at_entry:
                 raise
 
-    depth = _state.deferring
+    depth = _state.uninterruptible_depth
     try:
-        _state.watching = True
+        _state.has_handler = True
         signal.signal(signal.SIGINT, handler)
         yield
     finally:
-        _state.deferring += 1  # no interrupt may cut the restoring short
-        _state.watching = False
+        _state.uninterruptible_depth += 1  # no interrupt may cut the restoring short
+        _state.has_handler = False
         signal.signal(signal.SIGINT, previous)
-        seen, _state.seen, _state.deferring = _state.seen, False, depth
-        if seen:
+        is_pending, _state.is_pending, _state.uninterruptible_depth = (
+            _state.is_pending,
+            False,
+            depth,
+        )
+        if is_pending:
             raise KeyboardInterrupt from None
 
 
 @contextmanager
 def uninterruptible() -> Iterator[None]:
     """Inside `reraising_interrupts`, no interrupt cuts this block short."""
-    _state.deferring += 1
+    _state.uninterruptible_depth += 1
     try:
         yield
     finally:
-        _state.deferring -= 1
+        _state.uninterruptible_depth -= 1
 
 
 class UninterruptibleExitStack(ExitStack):
@@ -110,14 +116,14 @@ def importing() -> Iterator[None]:
 
     They make a million lasting objects, which the garbage collector would scan many times.
     """
-    pause = gc.isenabled() and not gc.get_freeze_count()
+    pauses_gc = gc.isenabled() and not gc.get_freeze_count()
     try:
-        if pause:
+        if pauses_gc:
             gc.disable()
         with reraising_interrupts():
             yield
     finally:
-        if pause:
-            gc.freeze()  # with the next line, this files them as old without a scan
+        if pauses_gc:
+            gc.freeze()  # with the next line, this moves them to the oldest generation unscanned
             gc.unfreeze()
             gc.enable()

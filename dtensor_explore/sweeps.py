@@ -450,7 +450,7 @@ def sweep(
             checkpoint.add(name, data)
             progress.advance(1)
     table = checkpoint.finish(wanted)
-    cuts = budget_notes((case.sample_info for case in cases_of(table)), only_unasked=True)
+    cuts = budget_notes((case.sample_info for case in cases_of(table)), skip_users_limits=True)
     if cuts:
         warnings.warn(
             f"The budget made {len(cuts)} cut(s); df.dx.summary() lists them.", stacklevel=3

@@ -290,7 +290,7 @@ def describe_difference(
         text = "its values differ" if got.dtype.kind not in "fc" else "it differs in inf or NaN"
         return Difference(text, kind="values")
     share = gap / (largest_value(expected.array) or 1)
-    return Difference(f"its values differ by up to {share:.2g} of the largest", kind="values")
+    return Difference(f"its largest error is {share:.2g} times its largest value", kind="values")
 
 
 def _as_shares(

@@ -46,7 +46,7 @@ def tensor_in_words(key: Key) -> str:
     where = _module(key.name) + (f" (call {key.call + 1})" if key.call else "")
     which = f" `{key.path}`" if key.path else ""
     return {
-        INPUT: f"input{which} that {where} is given",
+        INPUT: f"input{which} of {where}",
         OUTPUT: f"output{which} of {where}",
         LOSS: f"loss{which}",
         BUFFER: f"buffer `{key.name}`",
@@ -456,7 +456,7 @@ def _cause_among_slices(plan: Plan, record: Record, first: Compared) -> str:
                 "feature, shard it too, so that a rank uses the entries of its own slice."
             )
     return (
-        f"{text} What works across that dim, as a softmax or a norm does, then sees only the slice. "
+        f"{text} An op along that dim, such as a chunk, a softmax or a norm, sees only the slice. "
         "Gather it first, as ColwiseParallel does with output_layouts=Replicate(), and give the "
         "next RowwiseParallel input_layouts=Replicate()."
     )

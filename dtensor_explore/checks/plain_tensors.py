@@ -22,8 +22,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -205,6 +203,8 @@ def _leaves_behind(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _new_histories(parameters: Sequence[Any], count_before: int) -> list[History]:
+    from torch.distributed.fsdp import FSDPModule  # which only the ranks have imported
+
     if not parameters:
         return []
     modules = _live_modules()
@@ -619,9 +619,9 @@ class ShardWatcher:
                 "a shard. Gather that first, or for a fused layer, shard each of its parts by itself",
             )
 
-    def _note_result(self, dtensor: DTensor) -> None:
+    def _note_result(self, dtensor: Any) -> None:
         local, last = raw_local(dtensor), dtensor.ndim - 1
-        is_sharded = last > 0 and Shard(last) in dtensor.placements
+        is_sharded = last > 0 and any(placement.is_shard(last) for placement in dtensor.placements)
         if is_sharded and storage_of(local) is not None and local.size(-1) < dtensor.size(-1):
             self._extents[storage_of(local)] = local.size(-1) * local.stride(-1)
 

@@ -71,7 +71,7 @@ def _draw(axes: Axes, phase: str, points: Sequence[Compared], blame: Blame | Non
     axes.set(xscale="log", xlim=(_FLOOR / 3, _CEILING * 3), ylim=(len(points) - 0.3, -0.7))
     axes.set_title(phase, fontsize=10, color=INK)
     axes.set_xlabel(
-        "largest difference / largest value (none is drawn at the left edge)",
+        "largest difference / largest value (zero is at the left edge)",
         fontsize=7.5,
         color=MUTED,
     )

@@ -1,4 +1,4 @@
-"""The life of one rank's process: it sets itself apart, runs its job and tells its parent."""
+"""The life of one rank's process: it detaches from its parent, runs its job and tells its parent."""
 
 import faulthandler
 import functools
@@ -33,7 +33,7 @@ from .collectives import Announcer
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 LAUNCHER = -1  # in place of a rank, for the process of torch's launcher
 _WATCH_SECONDS = 0.25
-_IDLE_LOOKS = 5  # in a row, so that a process which only waits for a core is not taken for idle
+_IDLE_POLLS = 5  # in a row, so that a process which only waits for a core is not taken for idle
 _IDLE_SHARE = 0.1  # of a core; gloo's own threads use a little while a rank waits
 
 
@@ -75,7 +75,7 @@ class Raised(NamedTuple):
 
     text: str  # its type and message
     line: str  # the user's line, as path:number
-    position: Any
+    position: Any  # how far the job had got, in its own terms
     traceback: str
     is_refusal: bool  # an ExploreError, which the parent raises again
     by_gloo: bool  # whether a collective refused its arguments
@@ -139,6 +139,7 @@ class RankProcess:
             self.tell_parent(Noted(text))
 
     def give_up(self, why: str) -> None:
+        """Tell the parent why the run cannot go on, and block until it ends this process."""
         self.tell_parent(Noted(why, gives_up=True))
         threading.Event().wait()  # an exception would reach the program's own handlers
 
@@ -152,7 +153,7 @@ class RankProcess:
     def run_forked(self, job: Job, parent: int, on_cpu: bool) -> NoReturn:
         """Call it right after the fork. It never returns into the code that forked."""
         try:
-            self._leave_the_parent()
+            self._reset_after_fork()
             with torch.inference_mode(False), torch.enable_grad():
                 value = self.run_job(job, parent, on_cpu)
             self.tell_parent(Returned(value))
@@ -193,11 +194,12 @@ class RankProcess:
         if is_refusal and line and not error.__cause__:
             text += f" It was asked for{quote_site(line)}."
         frames = traceback.extract_tb(error.__traceback__)
+        # Our interception of c10d's ops hands each on to gloo through `redispatch`.
         by_gloo = frames[-1].filename == gloo.__file__ or frames[-1].name == "redispatch"
         shown = "".join(traceback.format_exception(error))
         return Raised(text, line, self.position, shown, is_refusal, by_gloo)
 
-    def _leave_the_parent(self) -> None:
+    def _reset_after_fork(self) -> None:
         """Drop what a fork inherits, and take what torchrun would give a new process."""
         gc.freeze()  # or the collector would copy every page of the parent's
         gc.set_threshold(20_000)
@@ -267,15 +269,15 @@ class RankProcess:
         """On a thread of its own: report idleness, and end the process if its parent is gone."""
         told = Activity(False)
         used = time.process_time()
-        idle_looks = 0
+        idle_polls = 0
         try:
             while os.getppid() == parent:
                 threading.Event().wait(_WATCH_SECONDS)
                 used_before, used = used, time.process_time()
                 activity = Activity(False)
                 is_idle = used - used_before < _IDLE_SHARE * _WATCH_SECONDS
-                idle_looks = idle_looks + 1 if is_idle else 0
-                if idle_looks >= _IDLE_LOOKS:
+                idle_polls = idle_polls + 1 if is_idle else 0
+                if idle_polls >= _IDLE_POLLS:
                     frames = sys._current_frames()
                     del frames[threading.get_ident()]
                     files = [frame.f_code.co_filename for frame in frames.values()]

@@ -10,7 +10,7 @@ import torch
 from ..calls.call import as_comment, literal
 from ..placements.notation import Placement, R
 from ..repro.source import user_code
-from ..repro.write import block, under_torchrun
+from ..repro.write import block_text, under_torchrun
 from ..text import Code
 from ..torchapi.imports import with_what_it_needs
 from .explaining import headline, tensor_in_words, title_of
@@ -59,7 +59,7 @@ def repro_check(plan: Plan, record: Record) -> Code:
     functions = (plan.build, plan.parallelize, plan.loss, plan.context, plan.step, plan.optimizer)
     blocks = [
         user_code([*functions, plan.inputs]),
-        block("def check(mesh):", body),
+        block_text("def check(mesh):", body),
         under_torchrun(plan.topology, plan.device),
     ]
     return Code("\n".join([*comments, with_what_it_needs(blocks, _HELPERS)]))
@@ -101,12 +101,12 @@ def _training_lines(plan: Plan, record: Record, steps: int, needs_whole: bool) -
     new_module = ["module = build()"]
     new_module += ["cast_half_to_float32(module)"] if plan.in_float32 else []
     new_module += ["fill_zero_parameters(module.parameters())"] if plan.fills_zeros else []
-    lines += ["", block("def new_module():", [*new_module, "return module"])]
+    lines += ["", block_text("def new_module():", [*new_module, "return module"])]
     parallelized = ["before, made = dict(module.named_modules()), parallelize(module, mesh)"]
     if plan.in_float32:
         parallelized += ["if isinstance(made, torch.nn.Module):", "    cast_half_to_float32(made)"]
     parallelized += ["return module if made is None else made, modules_by_whole_name(before, made)"]
-    lines += [block("def parallelized(module):", parallelized)]
+    lines += [block_text("def parallelized(module):", parallelized)]
 
     def train(result: str, module: str, modules: str, on_ranks: bool) -> list[str]:
         parts = plan.batch_parts if on_ranks else 1
@@ -119,7 +119,7 @@ def _training_lines(plan: Plan, record: Record, steps: int, needs_whole: bool) -
             passes = f"passes_of_step(step, {'mesh' if on_ranks else None})"
         call = f"{result} = train({module}, {modules}, own, passes, optimizer, {steps})"
         if plan.without_randomness:
-            call = block("with WithoutRandomness():", ["seed_everything(0)", call]).rstrip()
+            call = block_text("with WithoutRandomness():", ["seed_everything(0)", call]).rstrip()
         return [f"own = {own}", f"passes = {passes}", call]
 
     whole = train("want", "whole", "dict(whole.named_modules())", False) if needs_whole else []
@@ -144,7 +144,7 @@ def _training_lines(plan: Plan, record: Record, steps: int, needs_whole: bool) -
             "fill_with_indices(indexed)",
         ]
         traced += ['indices = named_state(parallelized(indexed)[1], "parameters")']
-        lines.append(block("with InFloat32():", traced).rstrip())
+        lines.append(block_text("with InFloat32():", traced).rstrip())
     return lines
 
 
@@ -164,7 +164,9 @@ def _assertion_lines(record: Record, compared: Compared) -> list[str]:
         got = f'got.get(({compared.key.kind!r}, name, ""))'
         check = f"assert_elements_close({key}, {got}, indices[name], want[{key}], {match.offset}, {atol})"
         return [
-            block(f"for name in sorted(indices.keys() & {set(match.holders)}):", [check]).rstrip()
+            block_text(
+                f"for name in sorted(indices.keys() & {set(match.holders)}):", [check]
+            ).rstrip()
         ]
     given = (
         f"got.get({key}), mesh, {list(compared.ranks)}, {literal(_cuts(compared.free_placements))}"

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from ..calls.call import Call
 from ..calls.copies import is_dense, raw_bytes
@@ -42,7 +41,7 @@ from ..torchapi.convert import (
     storage_of,
 )
 from ..torchapi.modes import ModeBesideCompiler, in_backward, is_symbolic, unwatched
-from ..torchapi.private import patched
+from ..torchapi.private import patched, private
 from ..torchapi.sandbox import under_loss_parallel
 from ..torchapi.schemas import Overload
 from ..torchapi.sites import current_line, users_stack
@@ -144,10 +143,10 @@ class CallWatcher:
     @contextmanager
     def watching_moves(self) -> Iterator[None]:
         """For the whole process. Each thread whose calls are to be watched also enters a `mode()`."""
-        original = DTensor.full_tensor
+        original = private.DTensor.full_tensor
 
         @functools.wraps(original)
-        def full_tensor(dtensor: DTensor, **kwargs: Any) -> torch.Tensor:
+        def full_tensor(dtensor: Any, **kwargs: Any) -> torch.Tensor:
             # Nothing moves if it is replicated, yet the program takes its own piece for the whole.
             if not torch.compiler.is_compiling() and all(
                 p.is_replicate() for p in dtensor.placements
@@ -160,7 +159,7 @@ class CallWatcher:
         with ExitStack() as stack:
             for patch in hooks.redistribution_patches(self._around_move):
                 stack.enter_context(patch)
-            stack.enter_context(patched(DTensor, "full_tensor", full_tensor))
+            stack.enter_context(patched(private.DTensor, "full_tensor", full_tensor))
             yield
 
     def mode(self, after_call: AfterCall = lambda *_: None) -> "_Mode":

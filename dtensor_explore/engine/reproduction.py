@@ -118,7 +118,7 @@ _SHRUNK = "The data here are simpler."
 class ReproGoal(NamedTuple):
     """What one repro is to show."""
 
-    real: bool  # whether it runs DTensor, and not the op on plain pieces
+    runs_dtensor: bool  # and not the op on plain pieces
     fails: bool  # whether its last assertion fails
     fault: Fault | None = None  # the fault of the real run that it shows
     strides: StrideMismatch | None = None  # or the mismatch of strides
@@ -164,17 +164,19 @@ def goal_for_row(case: CaseData) -> ReproGoal:
     ):
         # Where the repro cannot register the rule, plain pieces show that it is false.
         return ReproGoal(
-            real=can_register_rule(case),
+            runs_dtensor=can_register_rule(case),
             fails=True,
             fault=fault if can_register_rule(case) else None,
         )
     if fault:
-        return ReproGoal(real=True, fails=True, fault=fault)
+        return ReproGoal(runs_dtensor=True, fails=True, fault=fault)
     picked = row.output == source_result.result
     if picked and not is_false and source_result.run.stride_mismatch:
-        return ReproGoal(real=True, fails=True, strides=source_result.run.stride_mismatch)
+        return ReproGoal(runs_dtensor=True, fails=True, strides=source_result.run.stride_mismatch)
     # A false rule can be correct only through DTensor's extra work.
-    return ReproGoal(real=picked and row.verdict == "correct" and not row.valid, fails=is_false)
+    return ReproGoal(
+        runs_dtensor=picked and row.verdict == "correct" and not row.valid, fails=is_false
+    )
 
 
 def goal_for_test(case: CaseData) -> ReproGoal:
@@ -182,13 +184,15 @@ def goal_for_test(case: CaseData) -> ReproGoal:
     fault = _fault_to_show(case)
     goes_wrong = case.source_result.dispatch in ("wrong", "diverges", "raises")
     if case.row.verdict == "missing":
-        return ReproGoal(real=True, fails=True, fault=fault)
+        return ReproGoal(runs_dtensor=True, fails=True, fault=fault)
     if case.row.verdict == "incorrect" and not fault:
         raise ExploreError(
             "DTensor offers this false rule but picks another here, so no call of it goes wrong. "
             "repro() shows on plain pieces that the rule is false."
         )
-    return ReproGoal(real=True, fails=goes_wrong, fault=fault or case.source_result.run.fault)
+    return ReproGoal(
+        runs_dtensor=True, fails=goes_wrong, fault=fault or case.source_result.run.fault
+    )
 
 
 class RunData(NamedTuple):
@@ -205,8 +209,8 @@ class RunData(NamedTuple):
     reason: str  # why the run fails on these data, if they are not the row's
 
 
-def data_for_run(replay: CaseReplay, aim: ReproGoal, may_shrink: bool) -> RunData:
-    sample, split_inputs, fault, note = replay.sample, replay.split_inputs, aim.fault, ""
+def data_for_run(replay: CaseReplay, goal: ReproGoal, may_shrink: bool) -> RunData:
+    sample, split_inputs, fault, note = replay.sample, replay.split_inputs, goal.fault, ""
     reason = ""
     outputs: tuple[OutputMeta, ...] = ()
     eps = coarsest_eps((tensor.dtype for tensor in split_inputs.tensors), default=1e-16)
@@ -214,10 +218,10 @@ def data_for_run(replay: CaseReplay, aim: ReproGoal, may_shrink: bool) -> RunDat
     kind, is_replicated = fault and fault.kind, set(replay.row.output[0]) == {R}
     if sample.is_random and not (kind == SAME_DRAWS or (kind == "replicas" and is_replicated)):
         raise ExploreError("The op is random, so no plain call gives a result to compare with.")
-    needs_source = not aim.strides and _needs_source(replay)
+    needs_source = not goal.strides and _needs_source(replay)
     try:
         small, trial_data = replay, replay.trial_data
-        if may_shrink and not aim.strides and not needs_source:
+        if may_shrink and not goal.strides and not needs_source:
             small, trial_data = shrink(replay)
         eps, outputs = max(eps, small.sample.traits.eps), small.sample.traits.outputs
         scale = bulk_magnitude(expected.array for expected in trial_data.expected) or scale

@@ -73,7 +73,9 @@ def _local_source(replay: CaseReplay, pieces: Sequence[torch.Tensor], rank: int,
     return source.removesuffix("return []\n") + f"{note}\n" if note else source
 
 
-def definitions(replay: CaseReplay, trial_data: TrialData) -> tuple[list[str], list[str]]:
+def _functions_for_plain_pieces(
+    replay: CaseReplay, trial_data: TrialData
+) -> tuple[list[str], list[str]]:
     """The functions that the check needs, and the call that each rank makes."""
     sample = replay.sample
     whole = function_source(sample.program_for(trial_data.tensors), len(sample.tensors), "op")
@@ -132,9 +134,15 @@ def _tolerances_for_output(replay: CaseReplay, trial_data: TrialData, k: int) ->
         eps = torch.finfo(torch.float32).eps
     if want.dtype.kind not in "fc":
         return "rtol=0, atol=0"
-    if replay.row.valid:  # the result may be what is left when larger values cancel
-        met = [to_array(piece) for pieces in trial_data.by_rank(replay.source) for piece in pieces]
-        return tolerances_literal(eps, max(bulk_magnitude([want]), bulk_magnitude(met) / 16), None)
+    if replay.row.valid:
+        # The result may be what is left when larger values cancel, so their size counts too. It
+        # is divided by 16, the factor by which `tolerances_literal` widens a true rule's tolerance.
+        input_pieces = [
+            to_array(piece) for pieces in trial_data.by_rank(replay.source) for piece in pieces
+        ]
+        return tolerances_literal(
+            eps, max(bulk_magnitude([want]), bulk_magnitude(input_pieces) / 16), None
+        )
     return tolerances_literal(eps, bulk_magnitude([want]), replay.refutation(trial_data))
 
 
@@ -184,45 +192,48 @@ def repro(case: CaseData, form: str, shrunk: bool = True) -> Code:
     if case.row.verdict == "untested":
         reason = case.row.reason
         raise ExploreError(f"This row is untested, so there is nothing to reproduce: {reason}.")
-    aim = goal_for_test(case) if form == "upstream" else goal_for_row(case)
+    goal = goal_for_test(case) if form == "upstream" else goal_for_row(case)
     with replay_of(case):
-        replay = CaseReplay(case, aim.fault)
+        replay = CaseReplay(case, goal.fault)
         if form == "upstream":
-            written = _upstream_test(case, replay, aim, shrunk)
-        elif aim.real:
-            written = _on_dtensor(case, replay, aim, form, shrunk)
+            written = _upstream_test(case, replay, goal, shrunk)
+        elif goal.runs_dtensor:
+            written = _on_dtensor(case, replay, goal, form, shrunk)
         else:
             written = _on_plain_pieces(case, replay, form, shrunk)
     code = re.sub(r"\n{3,}", "\n\n", with_what_it_needs(written.blocks))
-    return Code(f"{_header(case, form, aim, written)}\n{code}")
+    return Code(f"{_header(case, form, goal, written)}\n{code}")
 
 
-def block(heading: str, lines: Sequence[str]) -> str:
+def block_text(heading: str, lines: Sequence[str]) -> str:
     return heading + "\n" + textwrap.indent("\n".join(lines), "    ") + "\n"
 
 
 def _on_plain_pieces(case: CaseData, replay: CaseReplay, form: str, shrunk: bool) -> ReproBlocks:
     """It needs no ranks, so under torchrun each process makes the whole check."""
     small, trial_data, note = data_for_pieces(replay, shrunk)
-    blocks, calls = definitions(small, trial_data)
+    blocks, calls = _functions_for_plain_pieces(small, trial_data)
     return ReproBlocks(
         [*blocks, _last_block(case, form, in_one_process(small, trial_data, calls))], note
     )
 
 
 def _on_dtensor(
-    case: CaseData, replay: CaseReplay, aim: ReproGoal, form: str, shrunk: bool
+    case: CaseData, replay: CaseReplay, goal: ReproGoal, form: str, shrunk: bool
 ) -> ReproBlocks:
-    data = data_for_run(replay, aim, shrunk)
-    lines = CheckLines(case, data, of_strides=aim.strides is not None)
-    body = lines.strides(aim.strides) if aim.strides else lines.compared()
+    data = data_for_run(replay, goal, shrunk)
+    lines = CheckLines(case, data, of_strides=goal.strides is not None)
+    body = lines.strides(goal.strides) if goal.strides else lines.compared()
     if can_register_rule(case):
-        rule: list[str] | Refused = rule_on_trial(case)
+        rule: list[str] | Refused = lines_registering_row_rule(case)
     else:
-        rule = attempt(whole_rules_on_trial, case)
+        rule = attempt(lines_registering_users_rules, case)
     note = f"{data.note} {rule.why}".strip() if isinstance(rule, Refused) else data.note
     body = (rule or []) + body
-    blocks = [*_definitions(case, data, lines.is_inline), block("def check(mesh):", body)]
+    blocks = [
+        *_functions_for_dtensor(case, data, lines.is_inline),
+        block_text("def check(mesh):", body),
+    ]
     topology, device = case.sample_info.options.topology, data.sample.tensors[0].device.type
     if form == "torchrun":
         blocks.append(under_torchrun(topology, device))
@@ -234,14 +245,16 @@ def _on_dtensor(
     )
 
 
-def _upstream_test(case: CaseData, replay: CaseReplay, aim: ReproGoal, shrunk: bool) -> ReproBlocks:
+def _upstream_test(
+    case: CaseData, replay: CaseReplay, goal: ReproGoal, shrunk: bool
+) -> ReproBlocks:
     """It fails for an incorrect or a missing rule, and passes once that is mended or added."""
-    missing = case.row.verdict == "missing" and not aim.fault
-    is_another_rows_fault = aim.fails and case.row.verdict not in ("incorrect", "missing")
-    data = data_for_run(replay, aim, shrunk and not is_another_rows_fault)
+    missing = case.row.verdict == "missing" and not goal.fault
+    is_another_rows_fault = goal.fails and case.row.verdict not in ("incorrect", "missing")
+    data = data_for_run(replay, goal, shrunk and not is_another_rows_fault)
     mesh = mesh_literal(case.sample_info.options.topology, "self.device_type")
     check = CheckLines(case, data)
-    lines = [f"mesh = {mesh}", *_definitions(case, data, check.is_inline)]
+    lines = [f"mesh = {mesh}", *_functions_for_dtensor(case, data, check.is_inline)]
     lines += check.compared("CommDebugMode() as collectives" if missing else "")
     if missing:
         wanted = ", ".join(map(placements_literal, case.row.output))
@@ -249,12 +262,14 @@ def _upstream_test(case: CaseData, replay: CaseReplay, aim: ReproGoal, shrunk: b
         lines.append("self.assertEqual(collectives.get_total_counts(), 0)")
         lines.append(f"self.assertEqual([list(each.placements) for each in {results}], [{wanted}])")
     members = [
-        block("@property\ndef world_size(self):", [f"return {math.prod(case.sample_info.mesh)}"]),
-        block(f"@with_comms\ndef {_test_name(case)}(self):", lines),
+        block_text(
+            "@property\ndef world_size(self):", [f"return {math.prod(case.sample_info.mesh)}"]
+        ),
+        block_text(f"@with_comms\ndef {_test_name(case)}(self):", lines),
     ]
     blocks = [
-        block("class DTensorReproTest(DTensorTestBase):", members).rstrip() + "\n",
-        block(
+        block_text("class DTensorReproTest(DTensorTestBase):", members).rstrip() + "\n",
+        block_text(
             'if __name__ == "__main__" and "__file__" in globals():  # not in a cell',
             ["run_tests()"],
         ),
@@ -274,11 +289,11 @@ def _test_name(case: CaseData) -> str:
 def _last_block(case: CaseData, form: str, lines: Sequence[str]) -> str:
     """What starts the check. `lines` do so in one process."""
     if form == "pytest":
-        return block(f"def {_test_name(case)}():", lines)
+        return block_text(f"def {_test_name(case)}():", lines)
     return "\n".join(lines) + "\n"
 
 
-def _definitions(case: CaseData, data: RunData, is_inline: bool) -> list[str]:
+def _functions_for_dtensor(case: CaseData, data: RunData, is_inline: bool) -> list[str]:
     """The functions that a check on DTensor calls."""
     count, earlier = len(data.sample.tensors), case.source_result.run.earlier
     if data.program is None:
@@ -312,27 +327,27 @@ def _users_functions(sample: Sample) -> list[str]:
         if call.kwargs:
             given.append(f"**{literal(call.kwargs, count)}")
         result = f"return tensors_of(user_code()[{n}]({', '.join(given)})){written}"
-        blocks.append(block(f"def {name}({parameters}):", [result]))
+        blocks.append(block_text(f"def {name}({parameters}):", [result]))
     return blocks
 
 
-def _what_was_seen(case: CaseData, aim: ReproGoal) -> str:
-    if aim.strides:
-        return aim.strides.text
-    if aim.real:
+def _what_was_seen(case: CaseData, goal: ReproGoal) -> str:
+    if goal.strides:
+        return goal.strides.text
+    if goal.runs_dtensor:
         return case.row.reason
     return f'the trial "{case.row.refuted_by}" refutes the rule' if case.row.refuted_by else ""
 
 
-def _prerequisites(case: CaseData, aim: ReproGoal, written: ReproBlocks) -> list[str]:
+def _prerequisites(case: CaseData, goal: ReproGoal, written: ReproBlocks) -> list[str]:
     """What the reader must do or know before the code will show it."""
     sample_info, lines = case.sample_info, []
     custom = custom_names(sample_info.sample.program)
     if custom:
         lines.append(f"Run the definition of {', '.join(custom)} first.")
-    if aim.real and sample_info.own_rule and not written.has_the_rule:
+    if goal.runs_dtensor and sample_info.own_rule and not written.has_the_rule:
         lines.append("Register the sharding rule that was in use first, too.")
-    if aim.real and sample_info.options.devices_per_host:
+    if goal.runs_dtensor and sample_info.options.devices_per_host:
         devices = sample_info.options.devices_per_host
         lines.append(f"DTensor picked its rule for hosts of {devices} devices.")
     if sample_info.made_by == STAND_IN:
@@ -342,10 +357,10 @@ def _prerequisites(case: CaseData, aim: ReproGoal, written: ReproBlocks) -> list
     return lines
 
 
-def _header(case: CaseData, form: str, aim: ReproGoal, written: ReproBlocks) -> str:
+def _header(case: CaseData, form: str, goal: ReproGoal, written: ReproBlocks) -> str:
     sample_info = case.sample_info
     sample = case.sample_info.sample
-    seen = _what_was_seen(case, aim)
+    seen = _what_was_seen(case, goal)
     how_to_run = {
         "upstream": ["Save this as test_repro.py, and run it with: python test_repro.py"],
         "torchrun": [
@@ -353,16 +368,16 @@ def _header(case: CaseData, form: str, aim: ReproGoal, written: ReproBlocks) -> 
             f"torchrun --standalone --nproc-per-node {math.prod(sample_info.mesh)} repro.py"
         ],
     }
-    runs = "real DTensor" if aim.real else "the op on plain pieces"
+    runs = "real DTensor" if goal.runs_dtensor else "the op on plain pieces"
     claim = f"{case.rule} is {case.row.verdict} for {sample.name}"
     seen, note = (written.reason or seen).removeprefix("in the real run, "), written.note
     seen = shorten(seen.rstrip("."), _LONGEST_REASON * (3 if case.source_result.run.earlier else 1))
     lines = [
         *how_to_run.get(form, []),
         f"Seen with torch {sample_info.torch_version}. This runs {runs}; the check "
-        f"{'fails' if aim.fails else 'passes'}.",
+        f"{'fails' if goal.fails else 'passes'}.",
         f"{claim}: {seen}. {note}".replace("….", "…") if seen else f"{claim}. {note}",
-        *_prerequisites(case, aim, written),
+        *_prerequisites(case, goal, written),
     ]
     # Python reads "coding:" in the first two lines as a declaration.
     return re.sub(r"coding([:=])", r"coding \1", "\n".join(map(as_comment, lines)))
@@ -393,28 +408,28 @@ def forked_ranks(topology: Topology, device: str, may_hang: bool) -> tuple[str, 
     count = math.prod(topology.mesh)
     arguments = ['f"file://{folder}/store"', "rank=rank", f"world_size={count}"]
     each = _on_gloo(topology, device, arguments + [_TIMEOUT] * may_hang)
-    main = indented_block("def main(rank, folder)", ["torch.set_num_threads(1)", *each])
+    main = block_lines("def main(rank, folder)", ["torch.set_num_threads(1)", *each])
     start = f'torch.multiprocessing.start_processes(main, (folder,), {count}, start_method="fork")'
-    lines = indented_block("try", [start])
-    lines += indented_block(
+    lines = block_lines("try", [start])
+    lines += block_lines(
         "except torch.multiprocessing.ProcessRaisedException as error",
         ["raise AssertionError(error) from None"],
     )
-    return "\n".join(main) + "\n", indented_block(
+    return "\n".join(main) + "\n", block_lines(
         "with tempfile.TemporaryDirectory() as folder", lines
     )
 
 
 def under_torchrun(topology: Topology, device: str) -> str:
     lines = [*_on_gloo(topology, device, [_TIMEOUT]), "torch.distributed.destroy_process_group()"]
-    return "\n".join(indented_block('if __name__ == "__main__"', lines)) + "\n"
+    return "\n".join(block_lines('if __name__ == "__main__"', lines)) + "\n"
 
 
-def indented_block(heading: str, lines: Sequence[str]) -> list[str]:
+def block_lines(heading: str, lines: Sequence[str]) -> list[str]:
     return [f"{heading}:", *(textwrap.indent(line, "    ") for line in lines)]
 
 
-def rule_on_trial(case: CaseData) -> list[str]:
+def lines_registering_row_rule(case: CaseData) -> list[str]:
     """Lines that register just the rule that the row is about, for the one op of its call."""
     sample, source = case.sample_info.sample, case.rule_inputs
     inputs = [source[slot] for slot in sample.slots]
@@ -432,10 +447,10 @@ def rule_on_trial(case: CaseData) -> list[str]:
 
 
 def _without_single_dim_rule(op: str) -> str:
-    return f"{_PROPAGATOR}.op_single_dim_strategy_funcs.pop({op}, None)  # or it would win"
+    return f"{_PROPAGATOR}.op_single_dim_strategy_funcs.pop({op}, None)  # it takes precedence"
 
 
-def whole_rules_on_trial(case: CaseData) -> list[str]:
+def lines_registering_users_rules(case: CaseData) -> list[str]:
     """Lines that register all that was on trial for the call's ops, as the user wrote it. It raises
     if that cannot be written down."""
     lines = []
@@ -495,16 +510,18 @@ class CheckLines:
         self._autograd = data.sample.autograd or ("",) * len(self._positions)
         self._where = data.fault.where if data.fault else OUTPUT
         kind = data.fault.kind if data.fault else ""
-        # One aten call with one result reads best where it is used, and needs no function.
-        self.is_inline = (
+        program = self._sample.program
+        has_one_result = (
             self._sample.is_one_aten_call
-            and not (of_strides or self._where == WRITTEN)
-            and not (
-                self._differentiated and (self._sample.mutated or kind in ("shape", "missing"))
-            )
-            and not (self._differentiated and not data.outputs)
-            and self._sample.program.returns_last_result
-            and not self._sample.program.calls[0].returns_many
+            and program.returns_last_result
+            and not program.calls[0].returns_many
+        )
+        gradients_need_a_function = bool(self._differentiated) and bool(
+            self._sample.mutated or kind in ("shape", "missing") or not data.outputs
+        )
+        # One aten call with one result reads best where it is used, and needs no function.
+        self.is_inline = has_one_result and not (
+            of_strides or self._where == WRITTEN or gradients_need_a_function
         )
 
     def inputs(self) -> list[str]:
@@ -552,14 +569,14 @@ class CheckLines:
         sample, run = self._sample, self._case.source_result.run
         lines = [f"got = {self._call('parallel_op' if sample.has_reference else 'op', 'd')}"]
         if context:
-            lines = indented_block(f"with {context}", lines)
+            lines = block_lines(f"with {context}", lines)
         if run.earlier is not None:
             lines[:0] = self._earlier_call(run.earlier_source or self._case.source_result.source)
         lines += self._gradients("got", "d")
         if self._case.sample_info.loss_parallel:
-            lines = indented_block("with loss_parallel()", lines)
+            lines = block_lines("with loss_parallel()", lines)
         if sample.program.constants and not sample.has_reference:
-            lines = indented_block("with implicit_replication()", lines)
+            lines = block_lines("with implicit_replication()", lines)
         return lines
 
     def compared(self, context: str = "") -> list[str]:
@@ -576,7 +593,7 @@ class CheckLines:
         if self.is_inline:
             return lines + self._assertions("got", "want")
         loop = "for ours, theirs in zip(got, want, strict=True)"
-        return lines + indented_block(loop, self._assertions("ours", "theirs"))
+        return lines + block_lines(loop, self._assertions("ours", "theirs"))
 
     def _assertions(self, got: str, want: str) -> list[str]:
         """Only as many as the fault needs, unless some results may be no DTensors."""
@@ -608,7 +625,7 @@ class CheckLines:
             grad = f"torch.autograd.grad({output}, [{inputs}], weight, materialize_grads=True)"
             lines.append(f"{name} = {grad}")
         if self._case.sample_info.loss_parallel:
-            lines[-1:] = indented_block("with loss_parallel()", lines[-1:])
+            lines[-1:] = block_lines("with loss_parallel()", lines[-1:])
         close = f"[t.full_tensor() for t in got], want, {self._tolerances()}, equal_nan=True"
         return [*lines, f"torch.testing.assert_close({close})"]
 
@@ -639,7 +656,7 @@ class CheckLines:
         if mismatch.where != "input":
             call = self._distributed_call()
             lines += (
-                indented_block("with KeepResults(seen)", call) if mismatch.where == "step" else call
+                block_lines("with KeepResults(seen)", call) if mismatch.where == "step" else call
             )
             lines.append("seen += got")
         return [*lines, "for tensor in seen:", "    assert_strides(tensor)"]

@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..calls import kernels
 from ..calls.call import as_comment, literal, refs_in
@@ -542,9 +542,7 @@ def _early_returns(examples: Examples, when: AuthorsGuard | None) -> list[tuple[
 
 
 def _try_draft(op: Overload, code: str) -> AbstractContextManager[None]:
-    names: dict[str, Any] = {}
-    exec(f"{imports_for(code)}\n{code}", names)
-    return try_rule(op, names[source.function_name(op)], schema_info=registry.full_schema_info(op))
+    return try_rule(op, f"{imports_for(code)}\n{code}")
 
 
 def _lost_on_2x2(

@@ -1,15 +1,18 @@
 """`try_rule`: one rule in place of DTensor's, for the length of a block."""
 
+import ast
 import inspect
+import linecache
 import math
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from ..calls.call import name_of
 from ..engine.users_rules import GivenRule, fit_rule, fixed_output_count
-from ..errors import ExploreError, public_function
+from ..errors import ExploreError, describe, public_function
 from ..placements.notation import parse_pattern, split_rule
 from ..samples import catalog
 from ..samples.catalog import NamedOp
@@ -69,6 +72,24 @@ def _read_rules(texts: Sequence[str]) -> list[GivenRule]:
             )
         rules.append(GivenRule(text, outputs, inputs))
     return rules
+
+
+def _function_in_draft(draft: str) -> Any:
+    """The last function that the text defines, without the decorator and the lines that register it."""
+    try:
+        statements = ast.parse(draft).body
+    except SyntaxError as error:
+        raise ExploreError(f"The draft is no valid Python: {describe(error)}") from error
+    kept = [s for s in statements if isinstance(s, (ast.Import, ast.ImportFrom, ast.FunctionDef))]
+    function = [s for s in kept if isinstance(s, ast.FunctionDef)][-1]
+    function.decorator_list = []
+    text = "\n".join(map(ast.unparse, kept)) + "\n"
+    # Sites and repros quote a rule's source, which they look for in this cache.
+    filename = f"<draft {zlib.crc32(text.encode()):08x}>"
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    names: dict[str, Any] = {"__name__": "draft"}
+    exec(compile(text, filename, "exec"), names)
+    return names[function.name]
 
 
 def _wrong_count(op: Overload, rules: Sequence[GivenRule]) -> str:
@@ -158,11 +179,15 @@ def try_rule(op: Any, rule: Any, *, schema_info: object = None) -> AbstractConte
         op: an overload, a packet, a torch function, a name, or a `torch.library.custom_op`.
         rule: strings such as ["S(0), R -> S(0)"], with tensors in the order of the aten op; or a
             function in `register_sharding`'s form; or one in torch's single-dim form,
-            `(op, args_schema, kwargs_schema)`. The all-replicated rule is added if it is missing.
+            `(op, args_schema, kwargs_schema)`; or the text that `df.dx.draft()` gives. The
+            all-replicated rule is added if it is missing.
             Where a function would behave otherwise once it is registered, `explore` warns.
         schema_info: the `RuntimeSchemaInfo` that makes DTensor's cache key. By default a function
             gets the key that registering it would give, so a gap in that key shows in the table.
     """
+    is_draft = isinstance(rule, str) and bool(re.search("^def ", rule, re.MULTILINE))
+    if is_draft:
+        rule = _function_in_draft(rule)
     if not callable(rule):
         if not isinstance(rule, (str, list, tuple)):
             raise ExploreError(f"rule must be a list of strings or a function, not {rule!r}.")
@@ -175,4 +200,9 @@ def try_rule(op: Any, rule: Any, *, schema_info: object = None) -> AbstractConte
         if all(_wrong_count(each, rule) for each in ops):
             raise ExploreError(_wrong_count(ops[0], rule))
         ops = [each for each in ops if not _wrong_count(each, rule)]
-    return _Block([_override(each, rule, schema_info, site) for each in ops])
+    overrides = []
+    for overload in ops:
+        # A draft's last lines, which are not run, would give it a key with every argument.
+        default = registry.full_schema_info(overload) if is_draft else None
+        overrides.append(_override(overload, rule, schema_info or default, site))
+    return _Block(overrides)

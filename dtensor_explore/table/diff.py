@@ -149,7 +149,7 @@ def _changes(rows: pd.DataFrame) -> dict[str, "pd.Series[bool]"]:
     return found
 
 
-_MOST_LINES = {"broken": 4, "fixed": 2, "gained": 2, "lost": 2, "moved": 1}  # in this order
+_MOST_LINES = {"broken": 4, "fixed": 2, "gained": 2, "lost": 2, "other": 1}  # in this order
 
 
 def diff_summary(changes: pd.DataFrame) -> Markdown:
@@ -173,14 +173,20 @@ def diff_summary(changes: pd.DataFrame) -> Markdown:
     counts["broken"] += len(found)
     listed = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     heading = f"Changes, by cause: {listed}." if listed else "No row that was compared has changed."
+    new_faults = changes[is_unmatched & (changes["verdict_after"] == "incorrect")]
+    if len(new_faults):
+        heading += (
+            f" **{len(new_faults):,} source(s) that only the second table has are incorrect.**"
+        )
     lines = list(map(_cause_line, found[: _MOST_LINES["broken"]]))
     if found[len(lines) :]:
         lines[-1] += f". And {len(found) - len(lines):,} more, which faults() lists"
     lines += [line for kind, own in groups.items() for line in _lines(kind, own)]
     if is_unmatched.any():
         lines.append(f"- {is_unmatched.sum():,} source(s) were tested in only one of the tables.")
-        faulty = (changes.loc[is_unmatched, "verdict_after"] == "incorrect").sum()
-        lines[-1] += f" **{faulty:,} of them are incorrect** in the second." if faulty else ""
+    if len(new_faults):
+        case = new_faults["case"].iloc[0]
+        lines[-1] += f" Among the incorrect ones is {code_span(case.rule)} in {_call(case)}."
     if changes.attrs.get("caveat"):
         lines.append(f"- {code_span(changes.attrs['caveat'])}")
     return Markdown("\n".join([heading, "", *lines]).strip())
@@ -214,9 +220,12 @@ def _headline(row: Any) -> tuple[str, str]:
     if before in ("raises", "diverges") and after == "ok":
         return "fixed", f"the run no longer {before}"
     if before != after and "skipped" not in (before, after):
-        return "moved", f"the run was `{before}`, and is `{after}`"
-    old, new = row.target_before or "nowhere", row.target_after or "nowhere"
-    return "moved", f"{code_span(row.source)} goes to {code_span(new)}, not {code_span(old)}"
+        return "other", f"the run was `{before}`, and is `{after}`"
+    old, new = row.target_before or "nothing", row.target_after or "nothing"
+    return (
+        "other",
+        f"{code_span(row.source)} now runs as {code_span(new)}, and ran as {code_span(old)}",
+    )
 
 
 def _used_rule(row: Any, target: str, result: str) -> str:
@@ -237,7 +246,7 @@ def _lines(kind: str, by_cause: dict[tuple[str, str], list[Any]]) -> list[str]:
         lines.append(f"- **{kind}**: {words}, in {len(rows):,} row(s), such as {call}{why}")
     rest = [words for (_, words), _ in ranked[len(lines) :]]
     if rest:
-        named = f": {'; '.join(rest)}" if len(rest) <= 4 and kind != "moved" else ""
+        named = f": {'; '.join(rest)}" if len(rest) <= 4 and kind != "other" else ""
         lines[-1] += f". And {len(rest):,} more{named}"
     return lines
 

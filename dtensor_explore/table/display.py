@@ -204,7 +204,7 @@ def _shown(frame: pd.DataFrame, kind: TableKind) -> tuple[list[Line], str]:
         which = f" The first {len(positions)} are shown."
         if kind.noun == "rows" and _is_in_our_order(frame):
             positions = _notable_positions(frame)
-            which = f" The {len(positions)} most telling are shown."
+            which = f" {len(positions)} are shown, faults and missing rules first."
     elif kind.noun == "rows" and len(frame) > _SHOWN_ROWS and pd.get_option("display.max_rows"):
         telling = np.flatnonzero(frame["verdict"] != "invalid").tolist()
         if 0 < len(telling) < len(frame) and _is_in_our_order(frame):
@@ -261,7 +261,7 @@ def _counts(frame: pd.DataFrame, kind: TableKind) -> str:
     listed = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     caveat = frame.attrs.get("caveat", "")
     if frame.empty:
-        return str(caveat or f"The table has no {kind.noun}.")
+        return str(caveat or f"This selection holds no {kind.noun}.")
     return f"{kind.noun.capitalize()}: {len(frame):,} ({listed}). {caveat}".strip()
 
 

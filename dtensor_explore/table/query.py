@@ -1,7 +1,7 @@
 """Questions about a table's rows: which meet some criteria, and whether any checked DTensor at all."""
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -206,16 +206,7 @@ def _alternatives(key: str, wanted: Any) -> list[Any]:
 
 def mask(frame: pd.DataFrame, criteria: dict[str, Any]) -> Mask:
     """Rows that meet every criterion. A list means any of its values, and None means anything."""
-    # Where tables of different formats are stacked, a later column has gaps, which the cases fill.
-    gaps = [
-        n
-        for n in criteria
-        if n in COLUMNS
-        and n in frame
-        and COLUMNS[n].dtype == "bool"
-        and frame[[n]].isna().any(axis=None)
-    ]
-    rows = with_all_columns(frame.drop(columns=gaps) if has_cases(frame) else frame)
+    rows = _with_gaps_filled(with_all_columns(frame), criteria)
     keep = np.ones(len(rows), dtype=bool)
     for key, wanted in criteria.items():
         if wanted is not None:
@@ -224,6 +215,21 @@ def mask(frame: pd.DataFrame, criteria: dict[str, Any]) -> Mask:
                 found |= _matches(rows, key, each)
             keep &= found
     return keep
+
+
+def _with_gaps_filled(frame: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
+    """Where tables of different formats are stacked, a later column has gaps, which the cases fill."""
+    later = list(COLUMNS)[list(COLUMNS).index("case") + 1 :]
+    for name in names:
+        if name not in later or list(frame.columns).count(name) != 1 or not has_cases(frame):
+            continue
+        gaps = frame[name].isna().to_numpy()
+        cases = frame["case"].to_numpy()[gaps]
+        if len(cases) and all(isinstance(case, Case) for case in cases):
+            values = frame[name].to_numpy(object, copy=True)
+            values[gaps] = [COLUMNS[name].value(case) for case in cases]
+            frame = frame.assign(**{name: values})
+    return frame
 
 
 def sample_numbers(cases: Sequence[Case]) -> Array:

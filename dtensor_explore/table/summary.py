@@ -20,15 +20,16 @@ COUNTS = ("holds", "claimed_in", "samples", "proved_in")
 def by_rule(frame: pd.DataFrame) -> pd.DataFrame:
     """For each row, what the whole table says of its op and rule, with a fresh index.
 
-    `rule` numbers the rules, `severity` is the position in VERDICTS of the row's own verdict and
-    `worst` that of the rule's gravest. The columns of COUNTS count samples.
+    `rule` numbers the rules, `severity` is the position in VERDICTS of the row's own verdict, so
+    lower is graver, and `worst` is that of the rule's gravest. The columns of COUNTS count samples.
     """
     require(frame, "op", "rule", "valid", "claimed", "verdict")
     ops = pd.factorize(frame["op"])[0]
-    (rules, distinct) = pd.factorize(frame["rule"])
+    rule_ids, distinct = pd.factorize(frame["rule"])
+    op_and_rule_ids = ops * (len(distinct) + 1) + rule_ids  # one number for each pair
     rows = pd.DataFrame(
         {
-            "rule": pd.factorize(ops * (len(distinct) + 1) + rules)[0],
+            "rule": pd.factorize(op_and_rule_ids)[0],
             "sample": sample_numbers(cases_of(frame)),
             "severity": pd.Index(VERDICTS).get_indexer(frame["verdict"].astype(object)),
             "valid": frame["valid"].fillna(False).to_numpy(bool),
@@ -54,6 +55,7 @@ def worst_rows(grouped: pd.DataFrame) -> pd.DataFrame:
 
 
 def rules(frame: pd.DataFrame) -> pd.DataFrame:
+    """A row for each op and rule. `df.dx.rules()` adds the conditions of the missing ones."""
     require(frame, "source", "output")
     chosen = worst_rows(by_rule(frame))
     rows = frame.iloc[chosen.index].reset_index(drop=True)
@@ -166,7 +168,7 @@ def _sources(cases: Sequence[Case], outcome: str, words: str) -> list[str]:
     """The sources whose run ends in this way, call by call, with the first one's reason."""
     by_call: dict[str, dict[str, str]] = {}
     for case in cases:
-        # Even without a run.
+        # Propagation can refuse a source that was never run.
         refused = outcome == "raises" and bool(case.source_result.claim.refusal)
         if case.source_result.dispatch == outcome or (
             refused and case.source_result.dispatch == "skipped"
@@ -184,10 +186,10 @@ def _sources(cases: Sequence[Case], outcome: str, words: str) -> list[str]:
     return bullets(f"{sum(map(len, by_call.values())):,} source(s) {words}:", items, 8)
 
 
-def budget_notes(sample_infos: Iterable[SampleInfo], only_unasked: bool = False) -> list[str]:
+def budget_notes(sample_infos: Iterable[SampleInfo], skip_users_limits: bool = False) -> list[str]:
     """What the budget cut, for each op, and how to ask for it.
 
-    `only_unasked` leaves out the cuts that the user's own `max_samples` or `max_sources` made.
+    `skip_users_limits` leaves out the cuts that the user's own `max_samples` or `max_sources` made.
     """
     by_origin: dict[str, list[SampleInfo]] = {}
     for sample_info in dict.fromkeys(sample_infos):
@@ -196,17 +198,17 @@ def budget_notes(sample_infos: Iterable[SampleInfo], only_unasked: bool = False)
     for origin, own in by_origin.items():
         options = own[0].options
         taken, total = own[0].samples
-        if taken < total and not (only_unasked and options.max_samples):
+        if taken < total and not (skip_users_limits and options.max_samples):
             notes.append(
                 f"{origin}: left out {total - taken:,} of {total:,} samples; "
                 f"max_samples={total} explores them all."
             )
-        cut = {
-            sample_info.key: sample_info.sources
-            for sample_info in own
-            if sample_info.sources[0] < sample_info.sources[1]
-        }
-        if cut and not (only_unasked and options.max_sources):
+        cut = {}
+        for sample_info in own:
+            explored, existing = sample_info.sources
+            if explored < existing:
+                cut[sample_info.key] = (explored, existing)
+        if cut and not (skip_users_limits and options.max_sources):
             taken, total = map(sum, zip(*cut.values(), strict=True))
             notes.append(
                 f"{origin}: left out {total - taken:,} of {total:,} sources in "

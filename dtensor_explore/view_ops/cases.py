@@ -483,7 +483,7 @@ _OF_A_SHARDED_DIM: dict[tuple[str, str, float], Callable[[ShardedDim], bool]] = 
     ("is flattened with other dims", "is not flattened with other dims", 1): lambda d: d.is_merged,
     ("becomes several dims", "does not become several dims", 1): lambda d: d.is_split,
     ("is expanded", "is not expanded", 1): _is_expanded,
-    ("has size 1 and is dropped", "is not dropped", 1.1): lambda d: d.is_dropped,
+    ("has size 1 and is squeezed away", "is not squeezed away", 1.1): lambda d: d.is_dropped,
     (
         "becomes several dims whose first has uneven shards",
         "does not become several dims whose first has uneven shards",
@@ -516,13 +516,15 @@ _OF_A_CASE: dict[tuple[str, str, float], Callable[[ViewCase], bool]] = {
     ("an argument is negative", "no argument is negative", 1): lambda c: bool(c.usual_spelling),
     ("the shape stays", "the shape changes", 1.2): lambda c: c.output_shape == c.call.shape,
     (
-        "each rank holds all of some shard of the output",
+        "each rank already has the elements of one shard of the output",
         "each shard of the output needs another rank's data",
         1.5,
     ): (lambda c: c.needs_only_own_elements),
-    ("each shard is one slice of the output", "the shards are not slices of the output", 1.7): (
-        _has_plain_output
-    ),
+    (
+        "the output can be a plain Shard with no move",
+        "no plain Shard fits the output without a move",
+        1.7,
+    ): (_has_plain_output),
     ("an output dim has size 1", "no output dim has size 1", 1.9): lambda c: 1 in c.output_shape,
     ("an input dim has size 1", "no input dim has size 1", 1.9): lambda c: 1 in c.call.shape,
     ("the output is a scalar", "the output is no scalar", 2): lambda c: not c.output_shape,

@@ -220,4 +220,4 @@ def test_varied_tables_show_what_a_change_breaks():
     changes = dx.diff(before, after)
     faults = changes[changes["verdict_after"] == "incorrect"]["change"].value_counts()
     assert faults["broken"] > 0.8 * (after["verdict"] == "incorrect").sum() > 6
-    assert "of them are incorrect" in changes.dx.summary()
+    assert "only the second table has are incorrect" in changes.dx.summary()

@@ -187,3 +187,14 @@ def test_a_draft_refuses_a_keyword_tensor_that_dtensor_would_leave_in_pieces(reg
     assert set(found.loc[found["source"].str.endswith(", R"), "dispatch"]) == {"ok"}
     assert set(found.loc[~found["source"].str.endswith(", R"), "dispatch"]) == {"raises"}
     assert found["reason"].str.contains("replicate `weight`").any()
+
+
+def test_a_draft_can_be_tried_and_leaves_no_rule_behind():
+    x = torch.randn(4, 6, 6, generator=torch.Generator().manual_seed(0))
+    before = dx.explore(torch.diagonal, x, 0, 1, 2, inputs="S(0)")
+    with dx.try_rule(torch.diagonal, before.dx.draft()):
+        after = dx.explore(torch.diagonal, x, 0, 1, 2, inputs="S(0)")
+    assert after.dx.filter(rule="S(0) -> S(0)")["verdict"].item() == "correct"
+    assert after["site"].iloc[0].startswith("<draft")
+    again = dx.explore(torch.diagonal, x, 0, 1, 2, inputs="S(0)")
+    assert again["site"].tolist() == before["site"].tolist()

@@ -50,7 +50,7 @@ def test_the_summary_groups_by_rule_with_the_smallest_call():
         after = dx.explore(torch.cumsum, samples=samples)
     lines = dx.diff(before, after).dx.summary().splitlines()[2:]
     kinds = [line.split("**")[1] for line in lines]
-    assert list(dict.fromkeys(kinds)) == ["broken", "fixed", "gained", "lost", "moved"]
+    assert list(dict.fromkeys(kinds)) == ["broken", "fixed", "gained", "lost", "other"]
     assert kinds.count("broken") == 1
     assert "`S(0) -> S(0)`" in lines[0]
     assert "(f32[4,6], dim=0)" in lines[0]

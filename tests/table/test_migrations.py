@@ -91,3 +91,10 @@ def test_the_infinities_of_format_3_are_read():
     table = opened("format-3-infinite.parquet")
     assert table.attrs["options"][0]["max_sources"] == math.inf
     assert "-torch.inf" in table.iloc[0].case.repro()
+
+
+@pytest.mark.parametrize("criterion", [{"mesh": "2"}, {"proved": False}])
+def test_a_filter_finds_the_old_rows_of_a_stacked_table(criterion):
+    tables = [opened("format-1.pickle.gz"), opened("format-4.parquet")]
+    apart = [len(table.dx.filter(**criterion)) for table in tables]
+    assert all(apart) and len(pd.concat(tables).dx.filter(**criterion)) == sum(apart)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import dtensor_explore as dx
+from dtensor_explore.table.encoding import FORMAT
 
 from ..helpers import labelled, python, row, values
 
@@ -39,7 +40,7 @@ def saved(table, tmp_path):
 def test_a_round_trip(table, saved):
     loaded = dx.load(saved)
     pd.testing.assert_frame_equal(loaded, table)
-    assert (loaded.attrs["format"], loaded.attrs["torch"]) == (4, [torch.__version__])
+    assert (loaded.attrs["format"], loaded.attrs["torch"]) == (FORMAT, [torch.__version__])
     assert [options["mesh"] for options in loaded.attrs["options"]][:2] == [[2], [2, 2]]
     assert loaded.dx.summary() == table.dx.summary()
     for before, after in zip(table["case"][::9], loaded["case"][::9], strict=True):
