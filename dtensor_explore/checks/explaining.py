@@ -1,6 +1,7 @@
 """A record in words. Each sentence says only what the record holds."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -141,6 +142,8 @@ def _wrong_calls(record: Record) -> list[str]:
 def _wrong_call(call: CheckedCall) -> str:
     what = f"{call.op}{quote_site(call.line)}"
     reason = call.outcome.reason.rstrip(".")
+    if call.row["phase"].iloc[0] == "backward":
+        what = f"{call.op}, in the backward pass{quote_site(call.line)},"
     if call.outcome.is_users_mistake:
         return f"The pieces in {what} are not what their placements say: {reason}."
     text = f"DTensor's own {what} differs from the same call on whole tensors: {reason}."
@@ -164,6 +167,7 @@ def explain_run(title: str, record: Record) -> str:
     if record.reason:
         return _paragraphs(headline(title, record), _why_unfinished(record))
     wrong = [compared for compared in record.compared if compared.status == WRONG]
+    wrong.sort(key=lambda item: -math.inf if math.isnan(item.error) else -item.error)
     differences = [
         f"On rank {compared.ranks[0]}, the {tensor_in_words(compared.key)} is wrong: "
         f"{compared.difference.text}."

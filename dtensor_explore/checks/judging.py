@@ -208,7 +208,7 @@ def _judge_step(place: CallSite, steps: Sequence[Step]) -> Outcome:
             if why:
                 return Outcome("wrong", f"input {i} {why}", "replicas", is_users_mistake=True)
     if call and len({step.call and step.call.key for step in steps}) > 1:
-        return _where_ranks_disagree(place, steps, "the ranks pass it different arguments")
+        return _where_ranks_disagree(place, steps, _how_arguments_differ(place, steps))
     for i, pieces in enumerate(by_input):
         if (
             call
@@ -270,6 +270,19 @@ def _how_replicas_differ(place: CallSite, pieces: Sequence[LocalPiece]) -> str:
         return ""
     gap = f" by up to {comparison.gap:.3g}" if math.isfinite(comparison.gap) else ""
     return f"is placed {show_layout(pieces[0].layout)}, but its replicas differ{gap}"
+
+
+def _how_arguments_differ(place: CallSite, steps: Sequence[Step]) -> str:
+    why = "the ranks pass it different arguments"
+    first, *others = (step.call.arguments if step.call else {} for step in steps)
+    for rank, arguments in zip(place.ranks[1:], others, strict=True):
+        for name, value in arguments.items():
+            if repr(value) != repr(first.get(name)):
+                return (
+                    f"{why} (`{name}` is {first.get(name)!r:.40} on rank {place.ranks[0]} and "
+                    f"{value!r:.40} on rank {rank}, as with a learning rate or a norm of their own)"
+                )
+    return why
 
 
 def _where_ranks_disagree(place: CallSite, steps: Sequence[Step], why: str) -> Outcome:

@@ -55,6 +55,7 @@ class History:
     line: str  # of its first step, or of its first backward pass
     coordinate: tuple[int, ...]  # on its mesh, for a DTensor whose mesh leaves some ranks out
     is_unwrapped: bool  # DDP or FSDP keeps other parameters of the program in step, but not it
+    requires_grad: bool
     steps: int = 0  # of an optimizer
     writes: int = 0  # autograd's count of writes to it, after the latest step
     gets_gradients: bool = False  # at some step
@@ -219,7 +220,9 @@ def _new_histories(parameters: Sequence[Any], count_before: int) -> list[History
         is_unwrapped = (
             bool(wrappers) and isinstance(parameter, nn.Parameter) and id(parameter) not in wrapped
         )
-        histories.append(History(name, line, tuple(coordinate or ()), is_unwrapped))
+        histories.append(
+            History(name, line, tuple(coordinate or ()), is_unwrapped, parameter.requires_grad)
+        )
         _note_values(parameter, histories[-1], 0)
     return histories
 
@@ -272,18 +275,27 @@ def _names_in_modules(
     return names
 
 
+def untrained_parameters(by_rank: Sequence[ParameterLog]) -> dict[str, str]:
+    """By name, what to say of each parameter that an optimizer holds in vain."""
+    reasons = {}
+    stepped = [history for log in by_rank for history in log.stepped]
+    trained = {history.name for history in stepped if history.gets_gradients}
+    for history in stepped:
+        if history.name not in trained and history.requires_grad:
+            advice = "Unless it is meant to be unused, look for a detach() or a collective after it"
+            if history.name.startswith(_UNNAMED):
+                advice = "It is in no module. Make the optimizer after parallelising the model"
+            reasons[history.name] = (
+                f"it has no gradient on any rank in any step{quote_site(history.line)}. {advice}"
+            )
+    return reasons
+
+
 def parted_parameters(
     by_rank: Sequence[ParameterLog], ranks_exchange_tensors: bool
 ) -> dict[str, str]:
     """By name, how the ranks' copies of each parameter are out of step."""
     parted: dict[str, str] = {}
-    for log in by_rank:
-        for history in log.stepped:
-            if history.name.startswith(_UNNAMED) and not history.gets_gradients:
-                parted[history.name] = (
-                    f"the optimizer's step{quote_site(history.line)} is for parameters that get no "
-                    "gradient and are in no module. Make the optimizer after parallelising the model"
-                )
     for ranks, ours, theirs in _pairs_of_copies([log.stepped for log in by_rank]):
         how = _how_starts_differ(ours, theirs, ranks_exchange_tensors)
         how = how + quote_site(ours.line) if how else _how_steps_differ(ours, theirs)
@@ -512,15 +524,15 @@ class _Pending(NamedTuple):
     line: str
 
 
-class WaitWatcher:
-    """Notes the uses of a collective's result that come before any wait.
+class CollectiveWatcher:
+    """Notes the program's own collectives that cut a gradient off, or are not waited for.
 
-    Whether those see the old values or the new is a matter of timing, so a run that computes the
-    right numbers proves nothing. Any wait counts for all collectives, as it does on NCCL's stream.
+    Whether an early use sees the old values or the new is a matter of timing, so a run that computes
+    the right numbers proves nothing. Any wait counts for all collectives, as on NCCL's stream.
     """
 
     def __init__(self) -> None:
-        self.early_uses: dict[str, str] = {}  # in words, by the name of the collective's op
+        self.misuses: dict[str, str] = {}  # in words, by the name of the collective's op
         self._pending = weakref.WeakKeyDictionary[torch.UntypedStorage, list[_Pending]]()
 
     @contextmanager
@@ -542,6 +554,7 @@ class WaitWatcher:
     def note_call(self, op: Overload, args: Args, kwargs: Kwargs) -> None:
         if op.namespace == "c10d":
             if schemas.stem(op) != "send" and _is_called_by_the_program():
+                self._note_lost_gradient(op, args)
                 for tensor in tensors_in(args[0]):
                     if storage_of(tensor) is not None:
                         pending = _Pending(_span(tensor), str(op), current_line())
@@ -550,13 +563,24 @@ class WaitWatcher:
             for tensor in tensors_in((args, kwargs)):
                 self._note_use(tensor)
 
+    def _note_lost_gradient(self, op: Overload, args: Args) -> None:
+        """Autograd does not follow a collective from its input, the second argument, to its output."""
+        is_out_of_place = re.search("gather|alltoall|scatter", schemas.stem(op))
+        inputs = tensors_in(args[1]) if is_out_of_place and torch.is_grad_enabled() else []
+        if any(tensor.grad_fn is not None and tensor.numel() > 1 for tensor in inputs):
+            self.misuses.setdefault(
+                str(op),
+                f"the collective{quote_site(current_line())} passes no gradient back to its input, "
+                "which needs one. Use that of torch.distributed.nn.functional, or detach() the input",
+            )
+
     def _note_use(self, tensor: torch.Tensor) -> None:
         storage = storage_of(tensor)
         if storage is not None:
             for span, op, line in self._pending.get(storage, ()):
                 used = _span(raw_local(tensor) if is_dtensor(tensor) else tensor)
                 if max(span.start, used.start) < min(span.stop, used.stop):
-                    self.early_uses.setdefault(
+                    self.misuses.setdefault(
                         op,
                         f"the result of the collective{quote_site(line)} is used"
                         f"{quote_site(current_line())} before any wait(), so its values depend on timing",

@@ -52,21 +52,22 @@ from .comparing import with_comparison, with_status
 from .judging import CheckedCall, judge_calls
 from .pieces import Pieces, PieceWriter, SavedPiece
 from .plain_tensors import (
+    CollectiveWatcher,
     FactorsByStep,
     FactorWatcher,
     ParameterLog,
     ParameterWatcher,
     ShardWatcher,
-    WaitWatcher,
     factors_that_differ,
     parted_in_checkpoints,
     parted_parameters,
+    untrained_parameters,
 )
 from .portable import named_leaves, named_tensors, seed_everything
 from .processes import Launcher
 from .rank_process import LOOPBACK, Died, RankProcess, Returned, Started, pipe_path, seed_for
 from .records import OK, UNCHECKED, WRONG, Compared, Record, outcome_of
-from .training import CALL, PARAMETER, RESULT, SAVED, Key, local_values
+from .training import CALL, GRADIENT, PARAMETER, RESULT, SAVED, Key, local_values
 from .watching import CallWatcher
 
 _BYTES_OF_METRICS = 32  # a collective up to this size is taken for a loss or a count to log
@@ -80,7 +81,7 @@ class RankResult(NamedTuple):
     calls: list[CheckedCall]
     parameters: ParameterLog
     factors: FactorsByStep
-    early_uses: dict[str, str]  # of the results of asynchronous collectives
+    misuses: dict[str, str]  # of collectives
     shard_uses: dict[str, str]  # of local tensors, as if they were full ones
 
 
@@ -91,14 +92,14 @@ def run_watched(
     calls = CallWatcher(process)
     parameters = ParameterWatcher()
     factors = FactorWatcher()
-    waits = WaitWatcher()
+    collectives = CollectiveWatcher()
     shards = ShardWatcher()
     on_cpu.pretend_there_are_gpus(process.rank, process.world_size or 1)
 
     def after_call(op: Overload, args: Args, kwargs: Kwargs, result: Tree) -> None:
         parameters.note_call(op, args, kwargs)
         factors.note_call(op, args, result)
-        waits.note_call(op, args, kwargs)
+        collectives.note_call(op, args, kwargs)
         shards.note_call(op, args, kwargs, result)
 
     @contextmanager
@@ -115,7 +116,7 @@ def run_watched(
 
     with ExitStack() as stack:
         stack.enter_context(calls.watching_moves())
-        for watcher in (parameters, factors, waits):
+        for watcher in (parameters, factors, collectives):
             stack.enter_context(watcher.watching())
         stack.enter_context(compiler.graphs_eager_at_first(on_compile, not has_reference))
         stack.enter_context(_in_new_threads(modes))
@@ -133,7 +134,7 @@ def run_watched(
         judge_calls(process, calls.places),
         parameters.finish(),
         factors.by_step,
-        waits.early_uses,
+        collectives.misuses,
         shards.uses,
     )
 
@@ -321,8 +322,9 @@ def _doubts(
     logs = [rank_result.parameters for rank_result in of_ranks]
     by_kind = {
         PARAMETER: parted_parameters(logs, exchanges_tensors),
+        GRADIENT: untrained_parameters(logs),
         SAVED: parted_in_checkpoints([log.saved for log in logs]),
-        CALL: {op: why for rank_result in of_ranks for op, why in rank_result.early_uses.items()},
+        CALL: {op: why for rank_result in of_ranks for op, why in rank_result.misuses.items()},
     }
     if not has_reference:  # which would show what these do to the results
         for call in calls:
@@ -407,6 +409,7 @@ def _compare_with_reference(
 ) -> list[Compared]:
     on_cpu.pretend_there_are_gpus(0, 1)
     on_cpu.OnCpu().__enter__()
+    torch.compiler.set_stance("force_eager")  # or it would compile our measuring of its rounding
     dist.init_process_group("gloo")
 
     def run_reference() -> Any:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
@@ -128,7 +129,31 @@ def take_a_softmax(is_right):
     parallelize_module(linear(), line(), ColwiseParallel())(X).softmax(1 if is_right else 2)
 
 
+def gather_features(is_right):
+    features = linear()(X)
+    if is_right:
+        torch.distributed.nn.functional.all_gather(features)
+    else:
+        dist.all_gather([torch.empty_like(features) for _ in range(2)], features)
+
+
+def train_a_bias(is_right):
+    model = linear()
+    (X @ model.weight + (model.bias if is_right else model.bias.detach())).sum().backward()
+    dist.all_reduce(model.weight.grad)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+def schedule(is_right):
+    model = fully_shard(linear(), mesh=line())
+    backward(model)
+    torch.optim.SGD(model.parameters(), lr=0.5 if is_right or dist.get_rank() else 0.25).step()
+
+
 MISTAKES = {
+    "dist.all_gather.* passes no gradient back": gather_features,
+    "`bias`: it has no gradient on any rank": train_a_bias,
+    "`alpha` is -0.25 on rank 0 and -0.5 on rank 1": schedule,
     "after step 1 at .*They share its gradient, so compare the state": resume,
     "fused.chunk.* each rank holds only a shard": cut_a_fused_layer,
     "softmax.* each rank holds only a shard": take_a_softmax,
@@ -177,3 +202,12 @@ def test_ranks_may_take_uneven_steps_and_one_may_then_load_other_weights():
             model.module.load_state_dict(linear(1).state_dict())
 
     dx.run(program).assert_ok()
+
+
+@pytest.mark.slow
+def test_a_compiled_reference_is_measured_without_a_warning(recwarn):
+    def program():
+        return torch.compile(linear(), backend="aot_eager")(X).sum() + dist.get_world_size() / 100
+
+    assert dx.run(program, reference=program).outcome == "wrong"
+    assert not [each for each in recwarn if "Dynamo" in str(each.message)]
