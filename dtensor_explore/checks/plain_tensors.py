@@ -100,6 +100,7 @@ class ParameterWatcher:
             from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
         original_plan = DefaultSavePlanner.create_local_plan
         original_backward = torch.autograd.backward
+        note_leaves = torch.compiler.disable(self._note_leaves)
 
         def create_local_plan(planner: DefaultSavePlanner) -> SavePlan:
             self._note_checkpoint(planner.state_dict)
@@ -108,7 +109,7 @@ class ParameterWatcher:
         def backward(tensors: Tree, *args: Any, **kwargs: Any) -> None:
             if self._backward_passes < 2 and not in_backward():  # two, as a GAN has
                 self._backward_passes += 1
-                self._note_leaves(tensors_in(tensors))
+                note_leaves(tensors_in(tensors))
             original_backward(tensors, *args, **kwargs)
 
         with (
@@ -138,7 +139,8 @@ class ParameterWatcher:
         for tensor, shape, history in self._leaves.values():
             if tensor.shape == shape:
                 _note_values(tensor, history, _END)
-            history.steps = int(self._history_of(tensor) is not None)
+            stepped = self._history_of(tensor)
+            history.steps = stepped.steps if stepped else 0
         leaves = [leaf.history for leaf in self._leaves.values()]
         return ParameterLog(self._histories, leaves, self._saved)
 
@@ -162,10 +164,14 @@ class ParameterWatcher:
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         self._stepping = self._stepping or optimizer
-        new = [p for p in _plain_parameters(self._stepping) if self._history_of(p) is None]
+        parameters = _plain_parameters(self._stepping)
+        new = [p for p in parameters if self._history_of(p) is None]
         for parameter, history in zip(new, _new_histories(new, len(self._histories)), strict=True):
             self._watched[id(parameter)] = weakref.ref(parameter), history
             self._histories.append(history)
+        for parameter in parameters:
+            if parameter.grad is not None:  # which the step itself may drop
+                self._watched[id(parameter)][1].gets_gradients = True
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if optimizer is not self._stepping:
@@ -309,7 +315,7 @@ def parted_parameters(
             how = _how_starts_differ(ours, theirs, ranks_exchange_tensors)
         ends = {ours.checksums.get(_END), theirs.checksums.get(_END)} - {None}
         if ours.checksums[0] == theirs.checksums[0] and len(ends) > 1:
-            how = f"end with different values of {_parameter_in_words(ours)}, though they hold equal ones"
+            how = f"end with different values of {_parameter_in_words(ours)}, but held equal ones"
         if how:
             parted.setdefault(ours.name, f"{ranks} {how}{quote_site(ours.line)}")
     return parted
@@ -411,9 +417,8 @@ class FactorWatcher:
 
     def __init__(self) -> None:
         self.by_step: dict[int, set[Factor]] = {}
-        self._by_storage = weakref.WeakKeyDictionary[
-            torch.UntypedStorage, set[Factor]
-        ]()  # the factors since the last step
+        # The factors since the last step.
+        self._by_storage = weakref.WeakKeyDictionary[torch.UntypedStorage, set[Factor]]()
         self._steps = 0  # those of several optimizers count as one, with no backward pass between
         self._follows_backward = False
         self._follows_a_norm = False
