@@ -26,6 +26,7 @@ from ..placements.notation import (
     fit_layout,
     is_count,
     parse_pattern,
+    show_layout,
     show_mesh,
 )
 from ..placements.pieces import index_array, layouts_needing_no_move
@@ -354,7 +355,7 @@ def lookup(frame: pd.DataFrame, shape: object, args: Args, source: object) -> pd
             f"lookup runs the call, on at most {_MOST_ELEMENTS:,} elements. Make a dim smaller."
         )
     given = tuple(tuple(arg) if isinstance(arg, (list, tuple)) else arg for arg in args)
-    positions, refusals = [], []
+    positions, refusals, remarks = [], [], []
     with sandbox():
         for _, rows in view_classes.checked_classes(frame).groupby(
             ["op", "mesh"], sort=False, observed=True
@@ -364,14 +365,25 @@ def lookup(frame: pd.DataFrame, shape: object, args: Args, source: object) -> pd
             if isinstance(found, Refused):
                 refusals.append(f"{call.op}: {found.why}")
             else:
-                positions.append(found)
+                positions.append(found[0])
+                remarks.append(_about_own_call(found[1]))
     if not positions:
         raise ExploreError(f"No class holds this call. {' '.join(refusals[:1])}".strip())
-    return frame.iloc[positions]
+    table = frame.iloc[positions]
+    table.attrs = {**frame.attrs, "caveat": " ".join(dict.fromkeys(remarks))}  # for the footer
+    return table
 
 
-def _class_of(call: ViewCall, source: object, rows: pd.DataFrame) -> int:
-    """The index of its class. A call that is too large to be listed goes by words and by a run."""
+def _about_own_call(case: ViewCase) -> str:
+    """A class shows its smallest case, which may look nothing like the call that was looked up."""
+    call = f"Your call is {list(case.call.shape)} → {list(case.output_shape)}"
+    if case.free_output is None:
+        return f"{call}, and no output placement fits it without moving data."
+    return f"{call}, and its output can be {show_layout(case.free_output)} without moving data."
+
+
+def _class_of(call: ViewCall, source: object, rows: pd.DataFrame) -> tuple[int, ViewCase]:
+    """The index of its class, and its own case. One too large to be listed goes by words and a run."""
     mesh = tuple(map(int, rows["mesh"].iloc[0].split("x")))
     (asked,) = parse_pattern(source, len(mesh))
     layout = fit_layout(asked or (), len(call.shape), mesh, "the input")
@@ -383,13 +395,13 @@ def _class_of(call: ViewCall, source: object, rows: pd.DataFrame) -> int:
     for text in (str(as_given), str(case)):
         for index, members in rows["members"].items():
             if text in members.split("\n"):
-                return int(index)
+                return int(index), case
     with open_world(Topology(mesh)) as world:
         outcome = run_case(as_given, world)
     needless = outcome in ("gathers", "refuses") and case.free_output is not None
     for row in rows.itertuples():
         if (row.outcome, row.false_negative) == (outcome, needless) and is_true_of(row.when, case):
-            return int(row.Index)
+            return int(row.Index), case
     raise ExploreError(
         f"Its outcome is {outcome!r}, which no class of this table has for such a call. "
         "Raise max_dims or max_size, or explore the call."

@@ -198,3 +198,10 @@ def test_the_words_of_a_class_are_true_of_exactly_its_members(mesh):
             assert described == [str(case) in own.split("\n") for own in classes["members"]], str(
                 case
             )
+
+
+def test_lookup_says_what_the_call_itself_could_give():
+    classes = dx.views("flatten", max_dims=2, max_size=4)
+    found = classes.dx.lookup((2, 4), 0, 1, source="S(1)")
+    assert "[2, 4] → [8], and its output can be _S(0, 2)" in " ".join(repr(found).split())
+    assert "caveat" not in classes.attrs
