@@ -222,18 +222,14 @@ def _judge_step(place: CallSite, steps: Sequence[Step]) -> Outcome:
         compared = StepReplay(place.mesh, of_long_sums=True).compare_step(steps)
     except ExploreError as error:
         return Outcome("untested", str(error))
-    for step_comparison in compared:
-        if step_comparison.comparison.differs:
-            what = "written input" if step_comparison.what == TENSOR else step_comparison.what
-            reason = (
-                f"{what} {step_comparison.position} is wrong: {step_comparison.comparison.text}"
-            )
-            return Outcome(
-                "wrong", reason, step_comparison.comparison.kind, gap=step_comparison.comparison.gap
-            )
-    for step_comparison in compared:
-        if step_comparison.comparison.is_undecided:
-            return Outcome("untested", step_comparison.comparison.text)
+    for what, position, comparison, _ in compared:
+        if comparison.differs:
+            noun = "written input" if what == TENSOR else what
+            reason = f"{noun} {position} is wrong: {comparison.text}"
+            return Outcome("wrong", reason, comparison.kind, gap=comparison.gap)
+    for _, _, comparison, _ in compared:
+        if comparison.is_undecided:
+            return Outcome("untested", comparison.text)
     return Outcome("ok") if compared else Outcome("untested", "it gives nothing to compare")
 
 
@@ -289,7 +285,7 @@ def _where_ranks_disagree(place: CallSite, steps: Sequence[Step], why: str) -> O
     """There is then no one call on whole tensors. Ranks may fill their shards as they like, but to
     compute with values of their own is most often a mistake, such as clipping by a local norm."""
     call = steps[0].call
-    if call is None or facts_of(call.op).allocates or not reads_input(call, 0):
+    if call is None or not reads_input(call, 0):
         return Outcome("untested", why)
     results = zip(
         *([*(step.outputs or ()), *step.pieces_afterwards.values()] for step in steps), strict=False

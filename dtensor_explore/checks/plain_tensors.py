@@ -445,31 +445,33 @@ class FactorWatcher:
         elif stem in _MULTIPLYING + _DIVIDING:
             self._note_scaling(op, args[0], args[1], result)
         elif stem == "copy_":
-            self._set(args[0], self._factors_of(args[1]))
+            self._set_factors(args[0], self._factors_of(args[1]))
         elif op.namespace == "c10d" and "reduce" in stem:
             for tensor in tensors_in(args[0]):  # its factors may be the rank's weight in the sum
-                self._set(
+                self._set_factors(
                     tensor, {factor for factor in self._factors_of(tensor) if factor.follows_a_norm}
                 )
 
     def _note_scaling(self, op: Overload, scaled: Tree, by: Tree, result: Tree) -> None:
         if schemas.stem(op) == "mul" and isinstance(by, torch.Tensor) and by.dim() > scaled.dim():
             scaled, by = by, scaled
-        value = _as_number(by)
         inputs = tensors_in(scaled)
-        if value is None or not inputs or inputs[0].requires_grad:
+        if not inputs or inputs[0].requires_grad:  # as in a forward pass
+            return
+        value = _as_number(by)
+        if value is None:
             return
         if schemas.stem(op) in _DIVIDING:
             value = 1 / value if value else math.inf
         factor = Factor(value, str(op), current_line(), self._follows_a_norm)
         for given, made in zip(inputs, tensors_in(result) or inputs, strict=True):
-            self._set(made, {*self._factors_of(given), factor})
+            self._set_factors(made, {*self._factors_of(given), factor})
 
     def _factors_of(self, tensor: torch.Tensor) -> set[Factor]:
         storage = storage_of(tensor)
         return set() if storage is None else self._by_storage.get(storage, set())
 
-    def _set(self, tensor: torch.Tensor, factors: set[Factor]) -> None:
+    def _set_factors(self, tensor: torch.Tensor, factors: set[Factor]) -> None:
         if storage_of(tensor) is not None:
             # A program with no optimizer never clears them, so only some are kept.
             self._by_storage[storage_of(tensor)] = set(itertools.islice(factors, 64))
@@ -484,7 +486,7 @@ class FactorWatcher:
         if gradients and self._steps <= _MOST_STEPS:
             self.by_step.setdefault(self._steps, set()).update(*map(self._factors_of, gradients))
         for gradient in gradients:
-            self._set(gradient, set())
+            self._set_factors(gradient, set())
 
     def _after_step(self, *_: object) -> None:
         self._is_between_steps = True
@@ -581,20 +583,21 @@ class CollectiveWatcher:
 
     def _note_use(self, tensor: torch.Tensor) -> None:
         storage = storage_of(tensor)
-        if storage is not None:
-            for span, op, line in self._pending.get(storage, ()):
-                used = _span(raw_local(tensor) if is_dtensor(tensor) else tensor)
-                if max(span.start, used.start) < min(span.stop, used.stop):
-                    self.misuses.setdefault(
-                        op,
-                        f"the result of the collective{quote_site(line)} is used"
-                        f"{quote_site(current_line())} before any wait(), so its values depend on timing",
-                    )
+        if storage is None or storage not in self._pending:
+            return
+        used = _span(raw_local(tensor) if is_dtensor(tensor) else tensor)
+        for span, op, line in self._pending[storage]:
+            if max(span.start, used.start) < min(span.stop, used.stop):
+                self.misuses.setdefault(
+                    op,
+                    f"the result of the collective{quote_site(line)} is used"
+                    f"{quote_site(current_line())} before any wait(), so its values depend on timing",
+                )
 
 
 def _span(tensor: torch.Tensor) -> range:
     start, size = int(tensor.storage_offset()), tensor.dtype.itemsize
-    count = storage_span(tensor.shape, tensor.stride()) if tensor.numel() else 0
+    count = storage_span(tensor.shape, tensor.stride())
     return range(start * size, (start + count) * size)
 
 
@@ -661,9 +664,7 @@ def _dims_crossed(op: Overload, args: Args, kwargs: Kwargs, result: Tree) -> Seq
     if stem in ("native_layer_norm", "_fused_rms_norm"):
         return range(tensor.ndim - len(args[1]), tensor.ndim)
     cuts = stem in ("split", "split_with_sizes", "slice", "select", "unbind")
-    if (cuts and tensors_in(result)[0].shape != tensor.shape) or stem in (
-        "_softmax",
-        "_log_softmax",
-    ):
+    normalises = stem in ("_softmax", "_log_softmax")
+    if normalises or (cuts and tensors_in(result)[0].shape != tensor.shape):
         return [schemas.named_arguments(op, args, kwargs)["dim"] % tensor.ndim]
     return []

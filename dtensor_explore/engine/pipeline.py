@@ -69,13 +69,12 @@ def mixed_outputs(samples: Sequence[SampleResults]) -> dict[str, Outputs]:
     Other samples show those too, or a rule would count only the samples in which it holds.
     """
     mixed: dict[str, dict[Layouts, dict[Layouts, None]]] = {}
-    if len(samples) > 1:
-        for results in samples:
-            if len(results.sample.traits.outputs) < 2 or results.options.incorrect_only:
-                continue
-            for source, source_result in (
-                results.source_results.items() if results.judgements else ()
-            ):
+    if len(samples) < 2:
+        return {}
+    for results in samples:
+        has_several_outputs = len(results.sample.traits.outputs) > 1
+        if has_several_outputs and results.judgements and not results.options.incorrect_only:
+            for source, source_result in results.source_results.items():
                 known = mixed.setdefault(results.sample.name, {}).setdefault(source, {})
                 known.update(dict.fromkeys(_outputs_with_a_row(results, source_result)[0]))
     return dict(mixed)

@@ -439,8 +439,7 @@ class Symbolic(Mode):
         if facts.aliases and schemas.is_composite(op):  # `to` and `reshape` may copy after all
             with self:
                 return op.decompose(*args, **(kwargs or {}))
-        reads_no_values = facts.aliases or stem.endswith("_like") or stem.startswith("new_")
-        if reads_no_values or not any(map(self._is_symbolic, call.tensors)):
+        if facts.aliases or facts.reads_no_values or not any(map(self._is_symbolic, call.tensors)):
             result = op(*args, **(kwargs or {}))
             if stem == "view" and result.dtype != args[0].dtype:
                 raise NotModelledError("a tensor is read as another dtype")
